@@ -55,11 +55,7 @@ mod pb_pyo3 {
     }
 
     fn read_dlpack(o: &Obj) -> PyResult<i64> {
-        read_ref(
-            from_dlpack(o.as_borrowed(), None, None)?
-                .validate()
-                .map_err(type_error)?,
-        )
+        read_ref(from_dlpack(o.as_borrowed(), None, None)?.validate().map_err(type_error)?)
     }
 
     /// torch's exchange table, looked up once.
@@ -97,13 +93,8 @@ mod pb_pyo3 {
 
     fn to_torch(py: Python<'_>, d: Data) -> PyResult<Obj<'_>> {
         let ptr = d.as_ptr();
-        let mut t = Fixed::new([4i64], [1i64])
-            .prepare()
-            .map_err(type_error)?
-            .initialize(d);
-        t.set_data(ptr as *mut _)
-            .set_dtype(f32::DTYPE)
-            .set_device(DLDevice::CPU);
+        let mut t = Fixed::new([4i64], [1i64]).prepare().map_err(type_error)?.initialize(d);
+        t.set_data(ptr as *mut _).set_dtype(f32::DTYPE).set_device(DLDevice::CPU);
         // SAFETY: the context owns the four floats at `ptr`.
         let t: Dlpack = unsafe { t.finish() };
         torch_api(py).managed_tensor_to_py_object_no_sync(t, py)
@@ -178,10 +169,7 @@ mod pb_pyo3 {
 
     #[pyfunction(signature = (a, b, c, /))]
     fn in_own__class(a: &Bound<Native>, b: &Bound<Native>, c: &Bound<Native>) -> i64 {
-        [a, b, c]
-            .iter()
-            .map(|t| t.get().0[0] as i64 + t.get().0.len() as i64)
-            .sum()
+        [a, b, c].iter().map(|t| t.get().0[0] as i64 + t.get().0.len() as i64).sum()
     }
 
     #[pyfunction]
@@ -238,9 +226,7 @@ mod pb_pyo3 {
 
     #[pyfunction]
     fn cb_ret_numpy(f: &Obj, n: i64) -> PyResult<i64> {
-        (0..n)
-            .map(|_| Ok(read_array(&*f.call0()?.extract::<PyReadonlyArray1<f32>>()?)))
-            .sum()
+        (0..n).map(|_| Ok(read_array(&*f.call0()?.extract::<PyReadonlyArray1<f32>>()?))).sum()
     }
 
     #[pyfunction]
@@ -261,10 +247,7 @@ mod pb_pyo3 {
     #[pyfunction]
     fn cb_raise(f: &Obj, n: i64) -> usize {
         (0..n)
-            .filter(|_| {
-                f.call0()
-                    .is_err_and(|e| e.is_instance_of::<PyValueError>(f.py()))
-            })
+            .filter(|_| f.call0().is_err_and(|e| e.is_instance_of::<PyValueError>(f.py())))
             .count()
     }
 
@@ -283,8 +266,6 @@ mod pb_pyo3 {
 
     #[pyfunction]
     fn cb_thread_kept(py: Python, f: Py<PyAny>, n: i64) -> PyResult<()> {
-        on_new_thread(py, || {
-            Python::attach(|py| py.detach(|| attach_per_call(&f, n)))
-        })
+        on_new_thread(py, || Python::attach(|py| py.detach(|| attach_per_call(&f, n))))
     }
 }
