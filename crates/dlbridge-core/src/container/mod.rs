@@ -1,0 +1,12 @@
+//! Sequences and maps of values, shared between Rust and its callers.
+
+mod buffer;
+mod key;
+mod map;
+mod map_object;
+mod nesting;
+mod sequence;
+
+pub use self::map::{Dict, Map};
+pub use self::nesting::{MAX_DEPTH, too_deep};
+pub use self::sequence::{Array, List};

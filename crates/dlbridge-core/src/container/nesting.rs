@@ -1,0 +1,103 @@
+//! Keeps nested containers from overflowing the stack or leaking in cycles.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashSet;
+
+use crate::object::{Kind, Object};
+use crate::value::Unpacked;
+use crate::{Error, Mismatch, Result, Value, ValueRef};
+
+/// How deeply containers may nest.
+pub const MAX_DEPTH: usize = 256;
+
+/// The error for a container beyond [`MAX_DEPTH`].
+#[cold]
+pub fn too_deep() -> Mismatch {
+    Mismatch::new(
+        "ValueError",
+        format_args!("holds itself or nests deeper than {MAX_DEPTH} levels"),
+    )
+}
+
+/// `kind`, with what an immutable container inherits from `values`.
+pub(super) fn kind_around<'v>(kind: Kind, values: impl Iterator<Item = &'v Value>) -> Result<Kind> {
+    let inherit = |kind: Kind, inner: &Object| Kind {
+        depth: kind.depth.max(inner.depth() + 1),
+        may_block: kind.may_block || inner.drop_may_block(),
+        ..kind
+    };
+    let kind =
+        values.filter_map(|value| value.as_object()).fold(Kind { depth: 1, ..kind }, inherit);
+    if usize::from(kind.depth) <= MAX_DEPTH {
+        Ok(kind)
+    } else {
+        Err(too_deep().about("a container"))
+    }
+}
+
+/// `kind`, for a mutable container, which may come to hold anything.
+pub(super) const fn mutable(kind: Kind) -> Kind {
+    Kind { depth: 1, may_block: true, ..kind }
+}
+
+/// Checks that `value` may be put into the mutable `container`.
+pub(super) fn check_insertion(container: &Object, value: &ValueRef) -> Result<()> {
+    let mut level = Vec::new();
+    level.extend(is_container(value).then(|| value.to_value()).transpose()?);
+    // The containers that were seen stay alive here, so that no address is reused meanwhile.
+    let (mut seen, mut alive) = (HashSet::new(), Vec::new());
+    for _ in 0..MAX_DEPTH {
+        if level.is_empty() {
+            return Ok(());
+        }
+        for value in std::mem::take(&mut level) {
+            let address = value.as_object().map(Object::as_raw);
+            if address == Some(container.as_raw()) {
+                return Err(Error::value_error("a container cannot hold itself"));
+            }
+            if seen.insert(address) {
+                level.extend(children(&value).into_iter().filter(|child| is_container(child)));
+                alive.push(value);
+            }
+        }
+    }
+    Err(too_deep().about("a container"))
+}
+
+fn is_container(value: &ValueRef) -> bool {
+    matches!(value.unpack(), Unpacked::Array(_) | Unpacked::List(_) | Unpacked::Map(_))
+}
+
+fn children(value: &ValueRef) -> Vec<Value> {
+    match value.unpack() {
+        Unpacked::Array(array) => array.to_vec(),
+        Unpacked::List(list) => list.to_vec(),
+        Unpacked::Map(map) => map.entries().into_iter().flat_map(<[Value; 2]>::from).collect(),
+        _ => Vec::new(),
+    }
+}
+
+/// Drops a container's values with bounded recursion.
+///
+/// Mutable containers can be chained to any depth by growing the innermost one.
+pub(super) fn drop_values(values: impl Iterator<Item = Value>) {
+    const DEEPEST: usize = 32;
+    thread_local! {
+        static DEPTH: Cell<usize> = const { Cell::new(0) };
+        static POSTPONED: RefCell<Vec<Value>> = const { RefCell::new(Vec::new()) };
+    }
+    let depth = DEPTH.get();
+    if depth >= DEEPEST {
+        // While the thread exits there is no list, and the closure just drops the values.
+        let _ = POSTPONED.try_with(|postponed| postponed.borrow_mut().extend(values));
+        return;
+    }
+    DEPTH.set(depth + 1);
+    values.for_each(drop);
+    while depth == 0
+        && let Ok(Some(value)) = POSTPONED.try_with(|postponed| postponed.borrow_mut().pop())
+    {
+        drop(value);
+    }
+    DEPTH.set(depth);
+}

@@ -1,0 +1,172 @@
+//! Immutable arrays and mutable lists.
+
+use std::fmt;
+use std::ops::Deref;
+
+use super::buffer::Buffer;
+use super::nesting::check_insertion;
+use crate::convert::object_into_value;
+use crate::object::Object;
+use crate::{Error, FromValue, IntoValue, Result, Value};
+
+/// An immutable sequence of values, which dereferences to a slice. Cloning shares it.
+///
+/// Python sees a `dlbridge.Array`, and Python's lists and tuples arrive as this.
+#[repr(transparent)]
+#[derive(Clone)]
+pub struct Array(pub(super) Object);
+
+impl Array {
+    /// An array of `items`.
+    pub fn new(items: impl IntoIterator<Item: IntoValue>) -> Result<Self> {
+        Self::from_values(items.into_iter().map(Value::new))
+    }
+
+    pub(crate) fn from_values(values: impl Iterator<Item = Result<Value>>) -> Result<Self> {
+        Self::from_buffer(Buffer::collect(values)?)
+    }
+}
+
+impl Deref for Array {
+    type Target = [Value];
+
+    #[inline]
+    fn deref(&self) -> &[Value] {
+        self.buffer().as_slice()
+    }
+}
+
+/// A mutable sequence of values that Rust and Python share. Each method is atomic.
+///
+/// Python sees a `dlbridge.List`. A list cannot come to hold itself.
+///
+/// ```
+/// # use dlbridge_core::{List, Result};
+/// let list = List::new();
+/// list.clone().push("shared")?;
+/// assert_eq!(list.get::<String>(0)?.as_deref(), Some("shared"));
+/// # Result::Ok(())
+/// ```
+#[repr(transparent)]
+#[derive(Clone)]
+pub struct List(pub(super) Object);
+
+fn out_of_range(index: usize) -> Error {
+    Error::new("IndexError", format!("list index {index} is out of range"))
+}
+
+impl List {
+    /// An empty list.
+    pub fn new() -> Self {
+        Self::from_buffer(Buffer::new())
+    }
+
+    /// How many elements there are.
+    pub fn len(&self) -> usize {
+        self.locked(|buffer| buffer.as_slice().len())
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The element at `index` as a `T`, or `None` past the end.
+    pub fn get<T: for<'a> FromValue<'a>>(&self, index: usize) -> Result<Option<T>> {
+        self.value_at(index).map(|value| value.get()).transpose()
+    }
+
+    pub(crate) fn value_at(&self, index: usize) -> Option<Value> {
+        self.locked(|buffer| buffer.as_slice().get(index).cloned())
+    }
+
+    fn admit(&self, value: impl IntoValue) -> Result<Value> {
+        let value = Value::new(value)?;
+        check_insertion(&self.0, &value)?;
+        Ok(value)
+    }
+
+    /// Replaces the element at `index`, and returns the old one.
+    pub fn set(&self, index: usize, value: impl IntoValue) -> Result<Value> {
+        let mut value = self.admit(value)?;
+        self.locked(|buffer| {
+            buffer.as_mut_slice().get_mut(index).map(|old| std::mem::swap(old, &mut value))
+        })
+        .ok_or_else(|| out_of_range(index))?;
+        Ok(value)
+    }
+
+    /// Appends an element.
+    pub fn push(&self, value: impl IntoValue) -> Result<()> {
+        self.insert(usize::MAX, value)
+    }
+
+    /// Puts an element before `index`, or at the end if that is past it.
+    pub fn insert(&self, index: usize, value: impl IntoValue) -> Result<()> {
+        let mut value = self.admit(value)?;
+        self.locked(|buffer| {
+            buffer.reserve(1)?;
+            buffer.insert(index.min(buffer.as_slice().len()), std::mem::take(&mut value));
+            Ok(())
+        })
+    }
+
+    /// Removes the element at `index`, and returns it.
+    pub fn remove(&self, index: usize) -> Result<Value> {
+        self.locked(|buffer| buffer.remove(index)).ok_or_else(|| out_of_range(index))
+    }
+
+    /// Removes the last element, and returns it.
+    pub fn pop(&self) -> Option<Value> {
+        self.locked(|buffer| buffer.remove(buffer.as_slice().len().checked_sub(1)?))
+    }
+
+    /// Replaces all elements at once.
+    pub fn assign(&self, items: impl IntoIterator<Item: IntoValue>) -> Result<()> {
+        let mut new = Buffer::collect(items.into_iter().map(|item| self.admit(item)))?;
+        self.locked(|buffer| std::mem::swap(buffer, &mut new));
+        Ok(())
+    }
+
+    /// The elements as they are now.
+    pub fn to_vec(&self) -> Vec<Value> {
+        self.locked(|buffer| buffer.as_slice().to_vec())
+    }
+
+    pub(crate) fn to_array(&self) -> Result<Array> {
+        Array::new(self.to_vec())
+    }
+}
+
+impl Default for List {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl From<Array> for Value {
+    fn from(array: Array) -> Self {
+        array.0.into()
+    }
+}
+
+impl From<List> for Value {
+    fn from(list: List) -> Self {
+        list.0.into()
+    }
+}
+
+impl fmt::Debug for Array {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (**self).fmt(f)
+    }
+}
+
+impl fmt::Debug for List {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.to_vec().fmt(f)
+    }
+}
+
+object_into_value!([] Array, |array| array.0);
+object_into_value!([] List, |list| list.0);

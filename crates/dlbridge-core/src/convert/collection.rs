@@ -1,0 +1,141 @@
+//! Options, results, sequences and maps of Rust.
+
+use std::collections::{BTreeMap, HashMap};
+use std::error::Error as StdError;
+use std::hash::{BuildHasher, Hash};
+
+use super::{FromValue, IntoValue, Mismatch, Read, Sink, Source, for_each_tuple, into_value};
+use crate::{Error, Result, Shape, Value};
+
+impl<'a, T: FromValue<'a>> FromValue<'a> for Option<T> {
+    #[inline]
+    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+        if source.is_none() { Ok(None) } else { T::read(source).map(Some) }
+    }
+
+    fn absent() -> Option<Self> {
+        Some(None)
+    }
+}
+
+impl<'a, T: FromValue<'a>> FromValue<'a> for Box<T> {
+    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+        T::read(source).map(Self::new)
+    }
+}
+
+#[inline]
+fn element<'a, T: FromValue<'a>>(source: &impl Source<'a>, index: usize) -> Read<T> {
+    source.element(index).map_err(|mismatch| mismatch.at(index.into()))
+}
+
+impl<'a, T: FromValue<'a>> FromValue<'a> for Vec<T> {
+    #[inline]
+    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+        let length = source.length()?.ok_or_else(|| source.mismatch("a list or tuple"))?;
+        let mut items = Self::with_capacity(length);
+        for index in 0..length {
+            items.push(element(source, index)?);
+        }
+        Ok(items)
+    }
+}
+
+/// Checks that `source` is a sequence of `length` elements.
+pub fn read_tuple<'a>(source: &impl Source<'a>, length: usize) -> Read<()> {
+    let expected = format_args!("a tuple or list of length {length}");
+    match source.length()? {
+        Some(found) if found == length => Ok(()),
+        Some(found) => Err(Mismatch::wrong_value(expected, format_args!("length {found}"))),
+        None => Err(source.mismatch(expected)),
+    }
+}
+
+impl<'a, T: FromValue<'a>, const N: usize> FromValue<'a> for [T; N] {
+    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+        read_tuple(source, N)?;
+        let items = (0..N).map(|index| element(source, index)).collect::<Read<Vec<T>>>()?;
+        Ok(items.try_into().unwrap_or_else(|_| unreachable!("N elements were read")))
+    }
+}
+
+impl<'a> FromValue<'a> for Shape {
+    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+        Vec::read(source).map(Self)
+    }
+}
+
+macro_rules! tuple {
+    ($($T:ident $index:tt),*) => {
+        impl<'a, $($T: FromValue<'a>),*> FromValue<'a> for ($($T,)*) {
+            fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+                read_tuple(source, [$($index),*].len())?;
+                Ok(($(element::<$T>(source, $index)?,)*))
+            }
+        }
+
+        into_value! {
+            [$($T: IntoValue),*] ($($T,)*), |tuple, sink| sink.tuple([$(tuple.$index.write(sink)?),*]);
+        }
+    };
+}
+
+for_each_tuple!(tuple);
+
+fn read_map<'a, M, K, V>(source: &impl Source<'a>) -> Read<M>
+where
+    M: Default + Extend<(K, V)>,
+    K: FromValue<'a>,
+    V: FromValue<'a>,
+{
+    let mut map = M::default();
+    let is_mapping = source.entries(|key, value| map.extend([(key, value)]))?;
+    if is_mapping { Ok(map) } else { Err(source.mismatch("a dict")) }
+}
+
+impl<'a, K, V, H> FromValue<'a> for HashMap<K, V, H>
+where
+    K: FromValue<'a> + Eq + Hash,
+    V: FromValue<'a>,
+    H: BuildHasher + Default,
+{
+    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+        read_map::<_, K, V>(source)
+    }
+}
+
+impl<'a, K: FromValue<'a> + Ord, V: FromValue<'a>> FromValue<'a> for BTreeMap<K, V> {
+    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+        read_map::<_, K, V>(source)
+    }
+}
+
+fn write_list<'a, S: Sink<'a>>(
+    items: impl IntoIterator<Item: IntoValue + 'a>,
+    sink: S,
+) -> Result<S::Output> {
+    sink.list(items.into_iter().map(|item| item.write(sink)))
+}
+
+fn write_map<'a, S: Sink<'a>>(
+    entries: impl IntoIterator<Item = (impl IntoValue + 'a, impl IntoValue + 'a)>,
+    sink: S,
+) -> Result<S::Output> {
+    sink.map(entries.into_iter().map(|(key, value)| Ok([key.write(sink)?, value.write(sink)?])))
+}
+
+into_value! {
+    [T: IntoValue] Option<T>, |option, sink| match option {
+        Some(value) => value.write(sink),
+        None => sink.owned(Value::NONE),
+    };
+    [T: IntoValue, E: Into<Box<dyn StdError + Send + Sync>> + 'static] Result<T, E>, |result, sink| {
+        result.map_err(Error::from_std)?.write(sink)
+    };
+    [T: IntoValue] Box<T>, |boxed, sink| (*boxed).write(sink);
+    [T: IntoValue] Vec<T>, |items, sink| write_list(items, sink);
+    [T: IntoValue, const N: usize] [T; N], |items, sink| write_list(items, sink);
+    [K: IntoValue, V: IntoValue, H] HashMap<K, V, H>, |map, sink| write_map(map, sink);
+    [K: IntoValue, V: IntoValue] BTreeMap<K, V>, |map, sink| write_map(map, sink);
+    [] Shape, |shape, sink| sink.owned(Value::shape(&shape.0));
+}

@@ -1,0 +1,91 @@
+//! Values, functions and containers, which cross as shared references.
+
+use super::{FromValue, Read, Source, into_value};
+use crate::value::Unpacked;
+use crate::{Array, Dict, Function, List, Map, Result, Value, ValueRef};
+
+/// Implements `IntoValue` for a handle and for a reference to it, given the place of its object.
+macro_rules! object_into_value {
+    ([$($generics:tt)*] $type:ty, |$this:ident| $object:expr) => {
+        $crate::convert::into_value! {
+            [$($generics)*] $type, |$this, sink| sink.owned($object.into());
+            [$($generics)*] &$type, |$this, sink| sink.object(&$object);
+        }
+    };
+}
+pub(crate) use object_into_value;
+
+impl<'a> FromValue<'a> for Value {
+    #[inline]
+    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+        source.value()
+    }
+
+    #[inline]
+    fn take(value: Value) -> Result<Self, Value> {
+        Ok(value)
+    }
+}
+
+impl<'a: 'b, 'b> FromValue<'a> for &'b ValueRef {
+    #[inline]
+    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+        source.value_ref()
+    }
+}
+
+impl<'a> FromValue<'a> for Function {
+    #[inline]
+    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+        source.function()?.ok_or_else(|| source.mismatch("callable"))
+    }
+}
+
+impl<'a> FromValue<'a> for Array {
+    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+        match source.value_ref()?.unpack() {
+            Unpacked::Array(array) => Ok(array.clone()),
+            Unpacked::List(list) => Ok(list.to_array()?),
+            _ => Ok(Self::new(Vec::<Value>::read(source)?)?),
+        }
+    }
+}
+
+impl<'a> FromValue<'a> for Map {
+    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+        match source.value_ref()?.unpack() {
+            Unpacked::Map(map) if map.as_dict().is_none() => Ok(map.clone()),
+            Unpacked::Map(dict) => Ok(Self::new(dict.entries())?),
+            _ => Err(source.mismatch("a dict")),
+        }
+    }
+}
+
+// A builtin list or dict is refused for these two: it would be copied, and writes would be lost.
+
+impl<'a> FromValue<'a> for List {
+    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+        match source.value_ref()?.unpack() {
+            Unpacked::List(list) => Ok(list.clone()),
+            _ => Err(source.mismatch("a dlbridge.List")),
+        }
+    }
+}
+
+impl<'a> FromValue<'a> for Dict {
+    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+        let dict = match source.value_ref()?.unpack() {
+            Unpacked::Map(map) => map.as_dict(),
+            _ => None,
+        };
+        dict.ok_or_else(|| source.mismatch("a dlbridge.Dict"))
+    }
+}
+
+into_value! {
+    [] Value, |value, sink| sink.owned(value);
+    [] &Value, |value, sink| sink.borrowed(value);
+    [] &ValueRef, |value, sink| sink.borrowed(value);
+    [] Function, |function, sink| sink.owned(function.into());
+    [] &Function, |function, sink| sink.object(function.as_object());
+}

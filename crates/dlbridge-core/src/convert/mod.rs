@@ -1,0 +1,222 @@
+//! Conversion between Rust types and values.
+//!
+//! Each type's rules are written once, against a [`Source`] or a [`Sink`]. The core has one of
+//! each for type-erased values. The Python side has its own, which skip the erased form.
+
+mod collection;
+mod handle;
+mod mismatch;
+mod number;
+mod packer;
+mod reader;
+mod record;
+mod text;
+
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+
+pub use self::collection::read_tuple;
+pub(crate) use self::handle::object_into_value;
+pub use self::mismatch::{Mismatch, Segment};
+pub(crate) use self::packer::Packer;
+pub use self::reader::Reader;
+pub use self::record::{Ignored, Record, read_variant};
+use crate::object::Object;
+use crate::{DataType, Function, Result, Tensor, TensorRef, Value, ValueRef};
+
+/// The result of reading a value.
+pub type Read<T> = Result<T, Mismatch>;
+
+/// A type that can be a parameter of an exported function or the result of a call.
+///
+/// `'a` is how long the argument lives. Derive this, or implement it on top of another type:
+///
+/// ```
+/// # use dlbridge_core::{FromValue, Mismatch, Source};
+/// struct Probability(f64);
+///
+/// impl<'a> FromValue<'a> for Probability {
+///     fn read<S: Source<'a>>(source: &S) -> Result<Self, Mismatch> {
+///         match f64::read(source)? {
+///             p @ 0.0..=1.0 => Ok(Self(p)),
+///             p => Err(Mismatch::wrong_value("between 0 and 1", p)),
+///         }
+///     }
+/// }
+/// ```
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be read from a Python or native value",
+    note = "use a number, string, tensor, `Function`, a collection of those, or `#[derive(FromValue)]`"
+)]
+pub trait FromValue<'a>: Sized {
+    /// Converts the value that `source` holds.
+    fn read<S: Source<'a>>(source: &S) -> Result<Self, Mismatch>;
+
+    /// Whether `read` never looks, so that a callee need not convert its result.
+    #[doc(hidden)]
+    const IGNORES_VALUE: bool = false;
+
+    /// Takes an owned value over if that is all there is to do, and otherwise hands it back.
+    #[doc(hidden)]
+    #[inline]
+    fn take(value: Value) -> Result<Self, Value> {
+        Err(value)
+    }
+
+    /// What a field of this type is when its key is missing.
+    #[doc(hidden)]
+    fn absent() -> Option<Self> {
+        None
+    }
+}
+
+/// A type that can be the result of an exported function or an argument of a call.
+///
+/// Derive this, or implement it on top of another type:
+///
+/// ```
+/// # use dlbridge_core::{IntoValue, Result, Sink};
+/// struct Probability(f64);
+///
+/// impl IntoValue for Probability {
+///     fn write<'a, S: Sink<'a>>(self, sink: S) -> Result<S::Output> {
+///         self.0.write(sink)
+///     }
+/// }
+/// ```
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot become a Python or native value",
+    note = "use a number, string, tensor, `Function`, a collection of those, or `#[derive(IntoValue)]`"
+)]
+pub trait IntoValue {
+    /// Converts `self` to the form that `sink` makes.
+    fn write<'a, S: Sink<'a>>(self, sink: S) -> Result<S::Output>
+    where
+        Self: 'a;
+}
+
+/// A Python or native value that is being read. Only dlbridge implements this.
+///
+/// Pass it on to another type's [`FromValue::read`].
+// A method that returns `None` or `false` means "not of that type".
+pub trait Source<'a>: Sized {
+    /// The error for a value of the wrong type: "must be `expected`, got …".
+    #[cold]
+    fn mismatch(&self, expected: impl Display) -> Mismatch {
+        Mismatch::wrong_type(expected, self.type_name())
+    }
+
+    #[doc(hidden)]
+    fn type_name(&self) -> String;
+    #[doc(hidden)]
+    fn is_none(&self) -> bool;
+
+    /// A shortcut for plain values; `None` leaves the decision to `value_ref`.
+    #[doc(hidden)]
+    fn quick_bool(&self) -> Option<bool>;
+    #[doc(hidden)]
+    fn quick_int(&self) -> Option<i64>;
+    #[doc(hidden)]
+    fn quick_float(&self) -> Option<f64>;
+
+    #[doc(hidden)]
+    fn str(&self) -> Read<Option<&'a str>>;
+    #[doc(hidden)]
+    fn bytes(&self) -> Read<Option<&'a [u8]>>;
+    #[doc(hidden)]
+    fn path(&self) -> Read<Option<PathBuf>>;
+    /// The dtype of a class such as `numpy.float32`, which would otherwise count as a function.
+    #[doc(hidden)]
+    fn scalar_type(&self) -> Read<Option<DataType>> {
+        Ok(None)
+    }
+    #[doc(hidden)]
+    fn tensor_ref(&self) -> Read<Option<&'a TensorRef>>;
+    #[doc(hidden)]
+    fn tensor(&self) -> Read<Option<Tensor>>;
+    #[doc(hidden)]
+    fn function(&self) -> Read<Option<Function>>;
+    #[doc(hidden)]
+    fn value(&self) -> Read<Value>;
+    #[doc(hidden)]
+    fn value_ref(&self) -> Read<&'a ValueRef>;
+
+    /// The length of a sequence.
+    #[doc(hidden)]
+    fn length(&self) -> Read<Option<usize>>;
+    /// An element of a sequence. The caller adds the index to a mismatch.
+    #[doc(hidden)]
+    fn element<T: FromValue<'a>>(&self, index: usize) -> Read<T>;
+    /// Visits the entries of a mapping.
+    #[doc(hidden)]
+    fn entries<K: FromValue<'a>, V: FromValue<'a>>(&self, visit: impl FnMut(K, V)) -> Read<bool>;
+    /// An entry of a mapping, or else an attribute. The caller adds the name to a mismatch.
+    #[doc(hidden)]
+    fn field<T: FromValue<'a>>(&self, name: &str) -> Read<Option<T>>;
+}
+
+/// Makes a Python or native value. Only dlbridge implements this.
+///
+/// Pass it on to another type's [`IntoValue::write`].
+pub trait Sink<'a>: Copy {
+    /// What it makes.
+    type Output;
+
+    #[doc(hidden)]
+    fn owned(self, value: Value) -> Result<Self::Output>;
+    #[doc(hidden)]
+    fn borrowed(self, value: &'a ValueRef) -> Result<Self::Output>;
+    #[doc(hidden)]
+    fn object(self, object: &'a Object) -> Result<Self::Output>;
+    #[doc(hidden)]
+    fn tensor(self, tensor: &'a TensorRef) -> Result<Self::Output>;
+    #[doc(hidden)]
+    fn moved(self, value: Value) -> Result<Self::Output>;
+    #[doc(hidden)]
+    fn str(self, text: &str) -> Result<Self::Output>;
+    #[doc(hidden)]
+    fn bytes(self, bytes: &[u8]) -> Result<Self::Output>;
+    #[doc(hidden)]
+    fn path(self, path: &Path) -> Result<Self::Output>;
+    #[doc(hidden)]
+    fn list(self, items: impl Iterator<Item = Result<Self::Output>>) -> Result<Self::Output>;
+    #[doc(hidden)]
+    fn tuple<const N: usize>(self, items: [Self::Output; N]) -> Result<Self::Output>;
+    #[doc(hidden)]
+    fn map(self, entries: impl Iterator<Item = Result<[Self::Output; 2]>>) -> Result<Self::Output>;
+}
+
+macro_rules! for_each_tuple {
+    ($apply:ident) => {
+        $apply!(A 0);
+        $apply!(A 0, B 1);
+        $apply!(A 0, B 1, C 2);
+        $apply!(A 0, B 1, C 2, D 3);
+        $apply!(A 0, B 1, C 2, D 3, E 4);
+        $apply!(A 0, B 1, C 2, D 3, E 4, F 5);
+        $apply!(A 0, B 1, C 2, D 3, E 4, F 5, G 6);
+        $apply!(A 0, B 1, C 2, D 3, E 4, F 5, G 6, H 7);
+        $apply!(A 0, B 1, C 2, D 3, E 4, F 5, G 6, H 7, I 8);
+        $apply!(A 0, B 1, C 2, D 3, E 4, F 5, G 6, H 7, I 8, J 9);
+        $apply!(A 0, B 1, C 2, D 3, E 4, F 5, G 6, H 7, I 8, J 9, K 10);
+        $apply!(A 0, B 1, C 2, D 3, E 4, F 5, G 6, H 7, I 8, J 9, K 10, L 11);
+    };
+}
+pub(crate) use for_each_tuple;
+
+/// Implements [`IntoValue`] with one expression.
+macro_rules! into_value {
+    ($([$($generics:tt)*] $type:ty, |$this:tt, $sink:ident| $body:expr;)*) => {$(
+        impl<$($generics)*> $crate::IntoValue for $type {
+            #[inline]
+            fn write<'a, S: $crate::Sink<'a>>(self, $sink: S) -> $crate::Result<S::Output>
+            where
+                Self: 'a,
+            {
+                let $this = self;
+                $body
+            }
+        }
+    )*};
+}
+pub(crate) use into_value;

@@ -1,0 +1,155 @@
+//! Booleans, integers and floats.
+
+use super::{FromValue, Mismatch, Read, Source, into_value};
+use crate::tensor::Number;
+use crate::value::Unpacked;
+use crate::{Function, Result, Value};
+
+/// Any real number that `source` holds, a 0-d tensor on the host included.
+#[cold]
+fn real<'a>(source: &impl Source<'a>, expected: &str) -> Read<Real<'a>> {
+    let number = match source.value_ref()?.unpack() {
+        Unpacked::Bool(value) => Some(Number::Bool(value)),
+        Unpacked::Int(value) => Some(Number::Int(value.into())),
+        Unpacked::Float(value) => Some(Number::Float(value)),
+        Unpacked::BigInt(words) => return Ok(Real::Big(words)),
+        Unpacked::Tensor(_) | Unpacked::ForeignTensor(_) | Unpacked::LentTensor(_) => {
+            source.tensor_ref()?.map(Number::of_scalar).transpose()?.flatten()
+        }
+        Unpacked::Opaque(_) => match Value::attribute(source.value_ref()?, "__index__")? {
+            Some(method) => Some(Number::Int(method.get::<Function>()?.call(())?)),
+            None => None,
+        },
+        _ => None,
+    };
+    match number {
+        Some(Number::Bool(value)) => Ok(Real::Bool(value)),
+        Some(Number::Int(value)) => Ok(Real::Int(value)),
+        Some(Number::Float(value)) => Ok(Real::Float(value)),
+        Some(Number::Complex(_)) | None => Err(source.mismatch(expected)),
+    }
+}
+
+enum Real<'a> {
+    Bool(bool),
+    Int(i128),
+    Big(&'a [i64]),
+    Float(f64),
+}
+
+fn overflow(range: impl std::fmt::Display) -> Mismatch {
+    Mismatch::new("OverflowError", format_args!("is out of the range of {range}"))
+}
+
+#[cold]
+fn wide_int<'a, T: TryFrom<i128> + TryFrom<u128>>(source: &impl Source<'a>) -> Read<Option<T>> {
+    let join = |low: i64, high: i64| (i128::from(high) << 64) | i128::from(low as u64);
+    Ok(match real(source, "an int")? {
+        Real::Bool(value) => T::try_from(i128::from(value)).ok(),
+        Real::Int(value) => T::try_from(value).ok(),
+        Real::Big(&[low, high]) => T::try_from(join(low, high)).ok(),
+        Real::Big(&[low, high, 0]) => T::try_from(join(low, high) as u128).ok(),
+        Real::Big(_) => None,
+        Real::Float(_) => return Err(source.mismatch("an int")),
+    })
+}
+
+macro_rules! integers {
+    ($($type:ident)*) => {$(
+        impl<'a> FromValue<'a> for $type {
+            #[inline]
+            fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+                if let Some(Ok(value)) = source.quick_int().map(Self::try_from) {
+                    return Ok(value);
+                }
+                let range = || format!("{} ({} to {})", stringify!($type), Self::MIN, Self::MAX);
+                wide_int(source)?.ok_or_else(|| overflow(range()))
+            }
+        }
+
+        into_value! {
+            [] $type, |value, sink| sink.owned(match i64::try_from(value) {
+                Ok(small) => small.into(),
+                Err(_) => {
+                    let (wide, sign) = (value as u128, if value > 0 { 0 } else { -1 });
+                    Value::integer(&[wide as i64, (wide >> 64) as i64, sign])
+                }
+            });
+            [] &$type, |value, sink| (*value).write(sink);
+        }
+    )*};
+}
+
+integers!(i8 i16 i32 i64 i128 isize u8 u16 u32 u64 u128 usize);
+
+/// The nearest float to a big integer, or an infinity.
+fn big_to_float(words: &[i64]) -> f64 {
+    let (low, &[middle, top]) = words.split_last_chunk().unwrap_or((&[], &[0, 0]));
+    // At least 63 bits are significant here, so the lowest can stand for all that are cut off.
+    let sticky = i128::from(low.iter().any(|&word| word != 0));
+    let leading = (i128::from(top) << 64) | i128::from(middle as u64) | sticky;
+    leading as f64 * 2f64.powi(64 * low.len().min(32) as i32)
+}
+
+impl<'a> FromValue<'a> for f64 {
+    #[inline]
+    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+        if let Some(value) = source.quick_float().or_else(|| Some(source.quick_int()? as f64)) {
+            return Ok(value);
+        }
+        match real(source, "a float")? {
+            Real::Bool(value) => Ok(value.into()),
+            Real::Int(value) => Ok(value as f64),
+            Real::Float(value) => Ok(value),
+            Real::Big(words) => Some(big_to_float(words))
+                .filter(|value| value.is_finite())
+                .ok_or_else(|| overflow("f64")),
+        }
+    }
+}
+
+impl<'a> FromValue<'a> for f32 {
+    #[inline]
+    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+        let wide = f64::read(source)?;
+        let narrow = wide as f32;
+        if narrow.is_infinite() && wide.is_finite() { Err(overflow("f32")) } else { Ok(narrow) }
+    }
+}
+
+impl<'a> FromValue<'a> for bool {
+    #[inline]
+    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+        if let Some(value) = source.quick_bool() {
+            return Ok(value);
+        }
+        match real(source, "a bool")? {
+            Real::Bool(value) => Ok(value),
+            _ => Err(source.mismatch("a bool")),
+        }
+    }
+}
+
+impl<'a> FromValue<'a> for () {
+    const IGNORES_VALUE: bool = true;
+
+    #[inline]
+    fn read<S: Source<'a>>(_: &S) -> Read<Self> {
+        Ok(())
+    }
+
+    #[inline]
+    fn take(_: Value) -> Result<Self, Value> {
+        Ok(())
+    }
+}
+
+into_value! {
+    [] (), |(), sink| sink.owned(Value::NONE);
+    [] bool, |value, sink| sink.owned(value.into());
+    [] f64, |value, sink| sink.owned(value.into());
+    [] f32, |value, sink| f64::from(value).write(sink);
+    [] &bool, |value, sink| (*value).write(sink);
+    [] &f64, |value, sink| (*value).write(sink);
+    [] &f32, |value, sink| (*value).write(sink);
+}

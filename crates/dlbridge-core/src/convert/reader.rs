@@ -1,0 +1,185 @@
+//! Reads type-erased values.
+
+use std::cell::Cell;
+use std::path::PathBuf;
+
+use super::{FromValue, Mismatch, Read, Segment, Source};
+use crate::container::{MAX_DEPTH, too_deep};
+use crate::scratch::Scratch;
+use crate::value::Unpacked;
+use crate::{Error, Function, Tensor, TensorRef, Value, ValueRef};
+
+/// The [`Source`] of a type-erased value.
+pub struct Reader<'a> {
+    value: Cell<&'a ValueRef>,
+    scratch: &'a Scratch,
+    depth: usize,
+}
+
+impl<'a> Reader<'a> {
+    /// Reads `value`, keeping temporaries in `scratch`.
+    #[inline]
+    pub fn new(value: &'a ValueRef, scratch: &'a Scratch) -> Self {
+        Self { value: Cell::new(value), scratch, depth: 0 }
+    }
+
+    /// What the value holds. A moved value is taken first, and then lives in the scratch space.
+    #[inline]
+    fn unpack(&self) -> Read<Unpacked<'a>> {
+        match self.value.get().unpack() {
+            Unpacked::Moved(slot) => {
+                self.value.set(self.scratch.keep::<Value>(slot.take()?));
+                Ok(self.value.get().unpack())
+            }
+            Unpacked::Unknown(index) => Err(Unpacked::unknown(index).into()),
+            unpacked => Ok(unpacked),
+        }
+    }
+
+    fn read_child<T: FromValue<'a>>(&self, value: &'a ValueRef) -> Read<T> {
+        if self.depth >= MAX_DEPTH {
+            return Err(too_deep());
+        }
+        T::read(&Self { depth: self.depth + 1, ..Self::new(value, self.scratch) })
+    }
+
+    fn read_owned_child<T: FromValue<'a>>(&self, value: Value) -> Read<T> {
+        T::take(value).or_else(|value| self.read_child(self.scratch.keep::<Value>(value)))
+    }
+
+    /// Reads an owned handle without leaving another reference behind, so that a moved value
+    /// keeps its sole owner.
+    fn moved<T: FromValue<'a>>(&self) -> Read<Option<T>> {
+        let Unpacked::Moved(slot) = self.value.get().unpack() else { return Ok(None) };
+        Ok(T::take(slot.take()?)
+            .map_err(|value| self.value.set(self.scratch.keep::<Value>(value)))
+            .ok())
+    }
+}
+
+impl<'a> Source<'a> for Reader<'a> {
+    fn type_name(&self) -> String {
+        self.value.get().type_name()
+    }
+
+    #[inline]
+    fn is_none(&self) -> bool {
+        self.value.get().is_none()
+    }
+
+    #[inline]
+    fn quick_bool(&self) -> Option<bool> {
+        if let Unpacked::Bool(value) = self.value.get().unpack() { Some(value) } else { None }
+    }
+
+    #[inline]
+    fn quick_int(&self) -> Option<i64> {
+        if let Unpacked::Int(value) = self.value.get().unpack() { Some(value) } else { None }
+    }
+
+    #[inline]
+    fn quick_float(&self) -> Option<f64> {
+        if let Unpacked::Float(value) = self.value.get().unpack() { Some(value) } else { None }
+    }
+
+    fn str(&self) -> Read<Option<&'a str>> {
+        let Unpacked::Str(text) = self.unpack()? else { return Ok(None) };
+        let invalid = |error| Mismatch::new("UnicodeError", format_args!("is not text: {error}"));
+        str::from_utf8(text).map(Some).map_err(invalid)
+    }
+
+    fn bytes(&self) -> Read<Option<&'a [u8]>> {
+        Ok(if let Unpacked::Bytes(bytes) = self.unpack()? { Some(bytes) } else { None })
+    }
+
+    fn path(&self) -> Read<Option<PathBuf>> {
+        if let Some(method) = Value::attribute(self.value_ref()?, "__fspath__")? {
+            return Ok(Some(method.get::<Function>()?.call::<String>(())?.into()));
+        }
+        #[cfg(unix)]
+        if let Some(bytes) = self.bytes()? {
+            use std::os::unix::ffi::OsStrExt;
+            return Ok(Some(std::ffi::OsStr::from_bytes(bytes).into()));
+        }
+        Ok(self.str()?.map(PathBuf::from))
+    }
+
+    #[inline]
+    fn tensor_ref(&self) -> Read<Option<&'a TensorRef>> {
+        Ok(Some(match self.unpack()? {
+            Unpacked::Tensor(tensor) => tensor,
+            Unpacked::ForeignTensor(_) => {
+                self.scratch.keep::<Tensor>(Tensor::adopt(self.value.get())?)
+            }
+            Unpacked::LentTensor(_) => TensorRef::lent(self.value.get(), self.scratch)?,
+            _ => return Ok(None),
+        }))
+    }
+
+    fn tensor(&self) -> Read<Option<Tensor>> {
+        if let Some(tensor) = self.moved()? {
+            return Ok(Some(tensor));
+        }
+        Ok(self.tensor_ref()?.map(TensorRef::share).transpose()?)
+    }
+
+    fn function(&self) -> Read<Option<Function>> {
+        Ok(match self.unpack()? {
+            Unpacked::Function(function) => Some(function.clone()),
+            _ => None,
+        })
+    }
+
+    fn value(&self) -> Read<Value> {
+        Ok(self.value.get().to_value()?)
+    }
+
+    #[inline]
+    fn value_ref(&self) -> Read<&'a ValueRef> {
+        self.unpack()?;
+        Ok(self.value.get())
+    }
+
+    fn length(&self) -> Read<Option<usize>> {
+        Ok(match self.unpack()? {
+            Unpacked::Array(array) => Some(array.len()),
+            Unpacked::List(list) => Some(list.len()),
+            Unpacked::Shape(sizes) => Some(sizes.len()),
+            _ => None,
+        })
+    }
+
+    fn element<T: FromValue<'a>>(&self, index: usize) -> Read<T> {
+        let element = match self.unpack()? {
+            Unpacked::Array(array) if index < array.len() => return self.read_child(&array[index]),
+            Unpacked::List(list) => list.value_at(index),
+            Unpacked::Shape(sizes) => sizes.get(index).map(|&size| size.into()),
+            _ => None,
+        };
+        let shrunk = || Error::value_error("a list shrank while it was being read");
+        self.read_owned_child(element.ok_or_else(shrunk)?)
+    }
+
+    fn entries<K: FromValue<'a>, V: FromValue<'a>>(
+        &self,
+        mut visit: impl FnMut(K, V),
+    ) -> Read<bool> {
+        let Unpacked::Map(map) = self.unpack()? else { return Ok(false) };
+        for (key, value) in self.scratch.keep(map.entries()) {
+            let at_key = |mismatch: Mismatch| mismatch.at(Segment(format!("[{key:?}]")));
+            visit(
+                self.read_child(key).map_err(Mismatch::in_key)?,
+                self.read_child(value).map_err(at_key)?,
+            );
+        }
+        Ok(true)
+    }
+
+    fn field<T: FromValue<'a>>(&self, name: &str) -> Read<Option<T>> {
+        let field = match self.unpack()? {
+            Unpacked::Map(map) => map.lookup(&Value::from(name)),
+            _ => Value::attribute(self.value.get(), name)?,
+        };
+        field.map(|value| self.read_owned_child(value)).transpose()
+    }
+}

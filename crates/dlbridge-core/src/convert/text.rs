@@ -1,0 +1,89 @@
+//! Strings, bytes and paths, and the small values that can be written as text.
+
+use std::borrow::Cow;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use super::{FromValue, Mismatch, Read, Source, into_value};
+use crate::value::Unpacked;
+use crate::{Bytes, DataType, Device, Pointer};
+
+impl<'a: 'b, 'b> FromValue<'a> for &'b str {
+    #[inline]
+    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+        source.str()?.ok_or_else(|| source.mismatch("a str"))
+    }
+}
+
+impl<'a> FromValue<'a> for String {
+    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+        <&str>::read(source).map(Self::from)
+    }
+}
+
+impl<'a: 'b, 'b> FromValue<'a> for &'b [u8] {
+    #[inline]
+    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+        source.bytes()?.ok_or_else(|| source.mismatch("bytes"))
+    }
+}
+
+impl<'a> FromValue<'a> for Bytes {
+    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+        <&[u8]>::read(source).map(|bytes| Self(bytes.into()))
+    }
+}
+
+impl<'a> FromValue<'a> for PathBuf {
+    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+        source.path()?.ok_or_else(|| source.mismatch("a path"))
+    }
+}
+
+fn parse<'a, T: FromStr>(source: &impl Source<'a>, expected: &str) -> Read<T> {
+    let text = source.str()?.ok_or_else(|| source.mismatch(expected))?;
+    text.parse().map_err(|_| Mismatch::wrong_value(expected, format_args!("'{text}'")))
+}
+
+impl<'a> FromValue<'a> for DataType {
+    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+        match source.value_ref()?.unpack() {
+            Unpacked::DataType(dtype) => Ok(dtype),
+            _ => source.scalar_type()?.map_or_else(|| parse(source, "a dtype"), Ok),
+        }
+    }
+}
+
+impl<'a> FromValue<'a> for Device {
+    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+        match source.value_ref()?.unpack() {
+            Unpacked::Device(device) => Ok(device),
+            _ => parse(source, "a device"),
+        }
+    }
+}
+
+impl<'a> FromValue<'a> for Pointer {
+    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+        match source.value_ref()?.unpack() {
+            Unpacked::Pointer(pointer) => Ok(pointer),
+            _ => Err(source.mismatch("a ctypes.c_void_p")),
+        }
+    }
+}
+
+into_value! {
+    [] &str, |text, sink| sink.str(text);
+    [] &String, |text, sink| sink.str(text);
+    [] String, |text, sink| sink.str(&text);
+    [] Cow<'_, str>, |text, sink| sink.str(&text);
+    [] &[u8], |bytes, sink| sink.bytes(bytes);
+    [] &Bytes, |bytes, sink| sink.bytes(&bytes.0);
+    [] Bytes, |bytes, sink| sink.bytes(&bytes.0);
+    [] &Path, |path, sink| sink.path(path);
+    [] &PathBuf, |path, sink| sink.path(path);
+    [] PathBuf, |path, sink| sink.path(&path);
+    [] DataType, |dtype, sink| sink.owned(dtype.into());
+    [] Device, |device, sink| sink.owned(device.into());
+    [] Pointer, |pointer, sink| sink.owned(pointer.into());
+}

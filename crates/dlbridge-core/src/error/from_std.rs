@@ -1,0 +1,108 @@
+//! Turns Rust's errors into the Python exceptions that fit.
+
+use std::any::Any;
+use std::error::Error as StdError;
+use std::sync::OnceLock;
+use std::{collections, io, num, str, string};
+
+use super::{Error, Status};
+
+type Adopter = fn(&(dyn StdError + 'static)) -> Option<Error>;
+
+static ADOPTER: OnceLock<Adopter> = OnceLock::new();
+
+/// Lets the host recognise its own Rust error type, wherever in a chain it occurs.
+pub fn set_error_adopter(adopter: Adopter) {
+    ADOPTER.get_or_init(|| adopter);
+}
+
+impl Error {
+    /// Converts any Rust error, with its chain of sources.
+    ///
+    /// I/O errors become `OSError` or a subclass, parsing errors `ValueError`, and most others
+    /// `RuntimeError`. A dlbridge or PyO3 error stays what it is.
+    #[inline]
+    pub fn from_std(error: impl Into<Box<dyn StdError + Send + Sync>> + 'static) -> Self {
+        let mut slot = Some(error);
+        if let Some(ours) = (&mut slot as &mut dyn Any).downcast_mut::<Option<Self>>() {
+            return ours.take().expect("the slot was just filled");
+        }
+        convert(&*slot.expect("the slot was just filled").into())
+    }
+}
+
+fn convert(error: &(dyn StdError + 'static)) -> Error {
+    let io = error.downcast_ref::<io::Error>();
+    // `io::Error` hides the error that it wraps from `source`.
+    let inner = io.and_then(io::Error::get_ref).map_or(error, |inner| inner);
+    let known = || inner.downcast_ref().cloned().or_else(|| ADOPTER.get()?(inner));
+    known().unwrap_or_else(|| {
+        let (kind, status) = io.map_or_else(|| (kind_of(error), None), io_kind);
+        let converted = Error::new(kind, error.to_string());
+        let status = status.unwrap_or(converted.status());
+        converted.rebuilt(status, error.source().map(convert))
+    })
+}
+
+fn kind_of(error: &(dyn StdError + 'static)) -> &'static str {
+    macro_rules! is {
+        ($($type:ty),*) => { $(error.is::<$type>())||* };
+    }
+    if is!(num::ParseIntError, num::ParseFloatError, str::ParseBoolError) {
+        "ValueError"
+    } else if is!(str::Utf8Error, string::FromUtf8Error) {
+        "UnicodeError"
+    } else if is!(num::TryFromIntError) {
+        "OverflowError"
+    } else if is!(collections::TryReserveError) {
+        "MemoryError"
+    } else {
+        "RuntimeError"
+    }
+}
+
+fn io_kind(error: &io::Error) -> (&'static str, Option<Status>) {
+    use io::ErrorKind::*;
+    match error.kind() {
+        NotFound => ("FileNotFoundError", Some(Status::NotFound)),
+        AlreadyExists => ("FileExistsError", Some(Status::AlreadyExists)),
+        PermissionDenied => ("PermissionError", Some(Status::PermissionDenied)),
+        TimedOut => ("TimeoutError", Some(Status::DeadlineExceeded)),
+        IsADirectory => ("IsADirectoryError", None),
+        NotADirectory => ("NotADirectoryError", None),
+        BrokenPipe => ("BrokenPipeError", None),
+        ConnectionRefused => ("ConnectionRefusedError", None),
+        ConnectionReset => ("ConnectionResetError", None),
+        ConnectionAborted => ("ConnectionAbortedError", None),
+        Interrupted => ("InterruptedError", None),
+        WouldBlock => ("BlockingIOError", None),
+        OutOfMemory => ("MemoryError", None),
+        _ => ("OSError", None),
+    }
+}
+
+macro_rules! from_std {
+    ($($type:ty),*) => {$(
+        impl From<$type> for Error {
+            fn from(error: $type) -> Self {
+                convert(&error)
+            }
+        }
+    )*};
+}
+
+from_std!(
+    io::Error,
+    num::ParseIntError,
+    num::ParseFloatError,
+    num::TryFromIntError,
+    str::Utf8Error,
+    string::FromUtf8Error,
+    collections::TryReserveError
+);
+
+impl From<Box<dyn StdError + Send + Sync>> for Error {
+    fn from(error: Box<dyn StdError + Send + Sync>) -> Self {
+        convert(&*error)
+    }
+}

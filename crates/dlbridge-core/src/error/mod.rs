@@ -1,0 +1,134 @@
+//! Errors that cross languages intact.
+
+mod barrier;
+mod from_std;
+mod object;
+pub(crate) mod slot;
+mod status;
+
+use std::borrow::Cow;
+use std::fmt;
+
+pub use self::barrier::barrier;
+pub use self::from_std::set_error_adopter;
+use self::object::{Parts, Render, Text};
+pub use self::status::Status;
+use crate::object::Object;
+
+const PANIC: &str = "PanicError";
+const SHUTDOWN: &str = "ShutdownError";
+
+/// A result whose error can cross into Python.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// An error of Rust, Python or another library. Cloning shares it.
+///
+/// One that came from a Python exception goes back to Python as that same object.
+///
+/// ```
+/// # use dlbridge_core::{Error, Status};
+/// let error = Error::value_error("the step must be positive");
+/// assert_eq!(error.status(), Status::InvalidArgument);
+/// assert_eq!(error.to_string(), "ValueError: the step must be positive");
+/// ```
+#[repr(transparent)]
+#[derive(Clone)]
+pub struct Error(Object);
+
+impl Error {
+    /// An error that Python sees as the builtin exception named `kind`, such as `"KeyError"`.
+    ///
+    /// Any other kind arrives as a `RuntimeError` whose message starts with the kind.
+    #[cold]
+    pub fn new(kind: &str, message: impl Into<Cow<'static, str>>) -> Self {
+        let text = Ok(Text { message: message.into(), backtrace: String::new() });
+        Self::from_parts(Parts {
+            kind,
+            status: Status::of_kind(kind),
+            text,
+            cause: None,
+            payload: None,
+        })
+    }
+
+    /// A `ValueError`.
+    pub fn value_error(message: impl Into<Cow<'static, str>>) -> Self {
+        Self::new("ValueError", message)
+    }
+
+    /// A `TypeError`.
+    pub fn type_error(message: impl Into<Cow<'static, str>>) -> Self {
+        Self::new("TypeError", message)
+    }
+
+    /// A `RuntimeError`.
+    pub fn runtime_error(message: impl Into<Cow<'static, str>>) -> Self {
+        Self::new("RuntimeError", message)
+    }
+
+    /// The error of a callback that came after Python had begun to exit.
+    #[doc(hidden)]
+    pub fn shutdown() -> Self {
+        Self::new(SHUTDOWN, "Python is shutting down")
+    }
+
+    /// An error around a host's exception, whose text `render` makes when it is first needed.
+    #[doc(hidden)]
+    pub fn lazy(kind: &str, status: Status, payload: Object, render: Render) -> Self {
+        Self::from_parts(Parts {
+            kind,
+            status,
+            text: Err(render),
+            cause: None,
+            payload: Some(payload),
+        })
+    }
+
+    /// The same error with another status code. [`Status::Ok`] becomes [`Status::Unknown`].
+    #[must_use]
+    pub fn with_status(self, status: Status) -> Self {
+        let status = if status == Status::Ok { Status::Unknown } else { status };
+        self.rebuilt(status, self.caused_by().cloned())
+    }
+
+    /// The same error with `cause` as its source, which Python sees as `__cause__`.
+    #[must_use]
+    pub fn with_cause(self, cause: impl Into<Self>) -> Self {
+        self.rebuilt(self.status(), Some(cause.into()))
+    }
+
+    fn rebuilt(&self, status: Status, cause: Option<Self>) -> Self {
+        let text =
+            Text { message: self.message().to_owned().into(), backtrace: self.traceback().into() };
+        let payload = self.payload().cloned();
+        Self::from_parts(Parts { kind: self.kind(), status, text: Ok(text), cause, payload })
+    }
+
+    /// Whether a callback failed only because Python is exiting. Clean-up code can ignore that.
+    pub fn is_shutdown(&self) -> bool {
+        self.kind() == SHUTDOWN
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.message() {
+            "" => f.write_str(self.kind()),
+            message => write!(f, "{}: {message}", self.kind()),
+        }
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{self}")?;
+        self.traceback().lines().try_for_each(|frame| write!(f, "\n{frame}"))?;
+        self.caused_by().map_or(Ok(()), |cause| write!(f, "\nCaused by {cause:?}"))
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.caused_by().map(|cause| cause as _)
+    }
+}

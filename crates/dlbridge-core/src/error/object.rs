@@ -1,0 +1,222 @@
+//! The error object: the ABI's cell, then what copies of dlbridge share, then private text.
+#![allow(unsafe_code)]
+
+use std::borrow::Cow;
+use std::cell::UnsafeCell;
+use std::ptr;
+use std::sync::{Mutex, OnceLock, PoisonError};
+
+use dlbridge_abi::call::{BACKTRACE_APPEND, ByteArray, ErrorCell, ObjectHeader, type_index};
+
+use super::{Error, Status, barrier};
+use crate::object::{Kind, Object};
+use crate::value::slice_or_empty;
+
+/// What an error says.
+pub(super) struct Text {
+    pub message: Cow<'static, str>,
+    pub backtrace: String,
+}
+
+/// Makes the message and the backtrace from the error's payload.
+pub(super) type Render = fn(&Object) -> (String, String);
+
+pub(super) struct Parts<'a> {
+    pub kind: &'a str,
+    pub status: Status,
+    pub text: Result<Text, Render>,
+    pub cause: Option<Error>,
+    pub payload: Option<Object>,
+}
+
+#[repr(C)]
+struct Head {
+    cell: UnsafeCell<ErrorCell>,
+    status: i32,
+    /// Gives the message and the original backtrace, and makes sure that the cell has them.
+    text: extern "C" fn(&Error) -> Rendered,
+}
+
+#[repr(C)]
+struct Rendered {
+    message: ByteArray,
+    backtrace: ByteArray,
+}
+
+#[repr(C)]
+struct Body {
+    head: Head,
+    text: OnceLock<Text>,
+    render: Option<Render>,
+    /// The backtrace after foreign callers have changed it.
+    updated_backtrace: Mutex<Vec<u8>>,
+}
+
+fn byte_array(bytes: &[u8]) -> ByteArray {
+    ByteArray { data: bytes.as_ptr(), size: bytes.len() }
+}
+
+impl Error {
+    pub(super) fn from_parts(parts: Parts<'_>) -> Self {
+        let Parts { kind, status, text, cause, payload } = parts;
+        let raw = |object: Option<Object>| object.map_or(ptr::null_mut(), Object::into_raw);
+        let (message, backtrace) = text.as_ref().map_or(("", ""), |t| (&t.message, &t.backtrace));
+        let (message, backtrace) =
+            (byte_array(message.as_bytes()), byte_array(backtrace.as_bytes()));
+        // SAFETY: the body starts with the cell. The kind is copied to the tail, and the other
+        // text is static or on the heap, so moving `text` does not move it.
+        Self(unsafe {
+            Object::build(Kind::plain(type_index::ERROR), kind.len(), |tail| {
+                ptr::copy_nonoverlapping(kind.as_ptr(), tail, kind.len());
+                let cell = ErrorCell {
+                    kind: ByteArray { data: tail, size: kind.len() },
+                    message,
+                    backtrace,
+                    update_backtrace: Some(update_backtrace),
+                    cause_chain: raw(cause.map(|cause| cause.0)),
+                    extra_context: raw(payload),
+                };
+                Body {
+                    head: Head { cell: cell.into(), status: status as i32, text: render_once },
+                    render: text.as_ref().err().copied(),
+                    text: text.map_or_else(|_| OnceLock::new(), OnceLock::from),
+                    updated_backtrace: Mutex::default(),
+                }
+            })
+        })
+    }
+
+    /// Takes one of our error objects as it is, and copies another library's.
+    #[doc(hidden)]
+    pub fn from_object(object: &Object) -> Self {
+        if object.type_index() != type_index::ERROR {
+            return Self::runtime_error("a function failed with an object that is not an error");
+        }
+        if object.is_ours() {
+            return Self(object.clone());
+        }
+        // Only the text is read, which asks the least of the other library's ABI version.
+        // SAFETY: the object is an error, whose cell starts with these three valid ranges.
+        let [kind, message, backtrace] = unsafe { object.body::<[ByteArray; 3]>() }
+            // SAFETY: as above.
+            .map(|text| String::from_utf8_lossy(unsafe { slice_or_empty(text.data, text.size) }));
+        Self::from_parts(Parts {
+            kind: &kind,
+            status: Status::of_kind(&kind),
+            text: Ok(Text { message: message.into_owned().into(), backtrace: backtrace.into() }),
+            cause: None,
+            payload: None,
+        })
+    }
+
+    fn head(&self) -> &Head {
+        // SAFETY: an `Error` always holds an error object that a copy of dlbridge made.
+        unsafe { self.0.body() }
+    }
+
+    /// The name of the Python exception class, such as `ValueError`.
+    #[inline]
+    pub fn kind(&self) -> &str {
+        // SAFETY: the kind is a copy of a `str`, and never changes.
+        unsafe { self.str((*self.head().cell.get()).kind) }
+    }
+
+    /// The canonical status code, which is never [`Status::Ok`].
+    #[inline]
+    pub fn status(&self) -> Status {
+        Status::from_code(self.head().status).unwrap_or(Status::Unknown)
+    }
+
+    /// What went wrong. For a Python exception, the first call takes the GIL to format it.
+    pub fn message(&self) -> &str {
+        // SAFETY: rendered text is a `str` that the error keeps unchanged.
+        unsafe { self.str((self.head().text)(self).message) }
+    }
+
+    /// The frames of a Python exception or a foreign error, one per line and innermost first.
+    pub fn traceback(&self) -> &str {
+        // SAFETY: as in `message`.
+        unsafe { self.str((self.head().text)(self).backtrace) }
+    }
+
+    /// # Safety
+    /// `text` must be UTF-8 that lives, unchanged, as long as the error.
+    #[inline]
+    unsafe fn str(&self, text: ByteArray) -> &str {
+        // SAFETY: the caller's promise.
+        unsafe { str::from_utf8_unchecked(slice_or_empty(text.data, text.size)) }
+    }
+
+    /// The error that led to this one.
+    #[doc(hidden)]
+    pub fn caused_by(&self) -> Option<&Self> {
+        // SAFETY: the field never changes, and is null or an `Error`.
+        unsafe {
+            (*(&raw const (*self.head().cell.get()).cause_chain).cast::<Option<Self>>()).as_ref()
+        }
+    }
+
+    /// The object that travels with the error: for a Python exception, the exception.
+    #[doc(hidden)]
+    #[inline]
+    pub fn payload(&self) -> Option<&Object> {
+        // SAFETY: the field never changes, and is null or an object.
+        unsafe {
+            (*(&raw const (*self.head().cell.get()).extra_context).cast::<Option<Object>>())
+                .as_ref()
+        }
+    }
+
+    /// The object with its cell filled in, as foreign code expects it.
+    pub(crate) fn into_rendered(self) -> Object {
+        (self.head().text)(&self);
+        self.0
+    }
+}
+
+extern "C" fn render_once(error: &Error) -> Rendered {
+    // SAFETY: only this copy's errors point at this function.
+    let body = unsafe { error.0.body::<Body>() };
+    let text = body.text.get().unwrap_or_else(|| {
+        // Rendering waits for the GIL, so it must happen outside the once-cell's lock.
+        let render = || Ok(body.render.zip(error.payload()).map(|(render, p)| render(p)));
+        let (message, backtrace) = barrier(render).ok().flatten().unwrap_or_default();
+        body.text.get_or_init(|| {
+            // SAFETY: this runs once, and nobody reads these two fields before it has.
+            unsafe {
+                (*body.head.cell.get()).message = byte_array(message.as_bytes());
+                (*body.head.cell.get()).backtrace = byte_array(backtrace.as_bytes());
+            }
+            Text { message: message.into(), backtrace }
+        })
+    });
+    Rendered {
+        message: byte_array(text.message.as_bytes()),
+        backtrace: byte_array(text.backtrace.as_bytes()),
+    }
+}
+
+unsafe extern "C" fn update_backtrace(this: *mut ObjectHeader, text: *const ByteArray, mode: i32) {
+    // SAFETY: only this copy's errors point at this function, and the caller lends `text`. Rust
+    // never reads the cell's backtrace elsewhere, and the mutex orders the writers.
+    unsafe {
+        let body = &*this.add(1).cast::<Body>();
+        let mut kept = body.updated_backtrace.lock().unwrap_or_else(PoisonError::into_inner);
+        let shown = &raw mut (*body.head.cell.get()).backtrace;
+        let before = if mode == BACKTRACE_APPEND {
+            slice_or_empty((*shown).data, (*shown).size)
+        } else {
+            &[]
+        };
+        *kept = [before, slice_or_empty((*text).data, (*text).size)].concat();
+        *shown = byte_array(&kept);
+    }
+}
+
+impl Drop for Body {
+    fn drop(&mut self) {
+        let cell = self.head.cell.get_mut();
+        // SAFETY: the cell owns both references.
+        drop(unsafe { (Object::steal(cell.cause_chain), Object::steal(cell.extra_context)) });
+    }
+}

@@ -1,0 +1,207 @@
+//! Packs arguments on the stack, lending what it can.
+#![allow(unsafe_code)]
+
+use std::marker::PhantomData;
+use std::ptr;
+use std::sync::atomic::{AtomicPtr, Ordering};
+
+use dlbridge_abi::call::{Any, ObjectHeader, Payload, type_index};
+use dlbridge_abi::dlpack::DLTensor;
+use smallvec::SmallVec;
+
+use crate::convert::Packer;
+use crate::object::Object;
+use crate::{Error, IntoValue, Result, Sink, Value, ValueRef};
+
+/// The arguments of one call. The last ones may have names.
+#[derive(Clone, Copy)]
+pub struct Args<'a> {
+    values: &'a [ValueRef],
+    names: &'a [ValueRef],
+}
+
+impl<'a> Args<'a> {
+    /// `names` are strings, and belong to the last of `values`.
+    #[inline]
+    pub fn new(values: &'a [ValueRef], names: &'a [ValueRef]) -> Self {
+        assert!(names.len() <= values.len(), "more names than arguments");
+        Self { values, names }
+    }
+
+    /// Arguments without names.
+    #[inline]
+    pub fn positional(values: &'a [ValueRef]) -> Self {
+        Self { values, names: &[] }
+    }
+
+    /// All values, the named ones last.
+    #[inline]
+    pub fn values(self) -> &'a [ValueRef] {
+        self.values
+    }
+
+    /// The names of the last values.
+    #[inline]
+    pub fn names(self) -> &'a [ValueRef] {
+        self.names
+    }
+}
+
+/// Passes a value so that the callee takes over this reference instead of adding its own.
+///
+/// If it was the only reference, the callee is the sole owner and may reuse the value in place.
+#[derive(Debug)]
+pub struct Move<T>(pub T);
+
+impl<T: IntoValue> IntoValue for Move<T> {
+    fn write<'a, S: Sink<'a>>(self, sink: S) -> Result<S::Output>
+    where
+        Self: 'a,
+    {
+        sink.moved(Value::new(self.0)?)
+    }
+}
+
+/// The caller's slot behind an rvalue reference.
+#[repr(transparent)]
+pub struct MoveSlot(AtomicPtr<ObjectHeader>);
+
+impl MoveSlot {
+    /// A slot that owns `object` until someone takes it.
+    pub fn new(object: Object) -> Self {
+        Self(AtomicPtr::new(object.into_raw()))
+    }
+
+    pub(crate) fn take_object(&self) -> Option<Object> {
+        // SAFETY: the slot owns one reference, and the swap gives it to one caller.
+        unsafe { Object::steal(self.0.swap(ptr::null_mut(), Ordering::AcqRel)) }
+    }
+
+    /// Empties the slot.
+    pub fn take(&self) -> Result<Value> {
+        let taken = self.take_object().map(Value::from);
+        taken.ok_or_else(|| Error::value_error("the value has already been moved"))
+    }
+}
+
+impl Drop for MoveSlot {
+    fn drop(&mut self) {
+        self.take_object();
+    }
+}
+
+/// One argument, ready to be lent.
+pub(crate) enum Packed<'a> {
+    Owned(Value),
+    Borrowed(Borrowed<'a>),
+    Moved(MoveSlot),
+}
+
+pub(crate) struct Borrowed<'a>(Any, PhantomData<&'a ValueRef>);
+
+impl<'a> Packed<'a> {
+    #[inline]
+    fn borrowed(type_index: i32, payload: Payload) -> Self {
+        Self::Borrowed(Borrowed(Any { type_index, small_len: 0, payload }, PhantomData))
+    }
+
+    #[inline]
+    pub fn value(value: &'a ValueRef) -> Self {
+        Self::Borrowed(Borrowed(*value.as_raw(), PhantomData))
+    }
+
+    #[inline]
+    pub fn object(object: &'a Object) -> Self {
+        Self::borrowed(object.type_index(), Payload { object: object.as_raw() })
+    }
+
+    pub fn lent_tensor(tensor: &'a crate::TensorRef) -> Self {
+        let pointer = ptr::from_ref::<DLTensor>(tensor.as_dlpack()).cast_mut().cast();
+        Self::borrowed(type_index::DL_TENSOR_PTR, Payload { pointer })
+    }
+
+    /// The raw form, valid while `self` is neither moved nor dropped.
+    #[inline]
+    fn as_raw(&self) -> Any {
+        match self {
+            Self::Owned(value) => *value.as_raw(),
+            Self::Borrowed(borrowed) => borrowed.0,
+            Self::Moved(slot) => Any {
+                type_index: type_index::OBJECT_RVALUE_REF,
+                small_len: 0,
+                payload: Payload { pointer: slot.0.as_ptr().cast() },
+            },
+        }
+    }
+
+    #[inline]
+    pub fn into_value(self) -> Result<Value> {
+        match self {
+            Self::Owned(value) => Ok(value),
+            // SAFETY: the value is borrowed for `'a`.
+            Self::Borrowed(borrowed) => unsafe { ValueRef::from_raw(&borrowed.0) }.to_value(),
+            Self::Moved(slot) => slot.take(),
+        }
+    }
+}
+
+/// The arguments of [`Function::call`](crate::Function::call): a tuple of up to 12
+/// [`IntoValue`]s, or a slice or `Vec` of values.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a list of arguments",
+    note = "pass a tuple; one argument is written `(x,)`"
+)]
+pub trait IntoArgs {
+    /// Packs the arguments and lends them to `call`.
+    #[doc(hidden)]
+    fn lend<R>(self, call: impl FnOnce(&[ValueRef]) -> Result<R>) -> Result<R>;
+}
+
+impl IntoArgs for &[ValueRef] {
+    #[inline]
+    fn lend<R>(self, call: impl FnOnce(&[ValueRef]) -> Result<R>) -> Result<R> {
+        call(self)
+    }
+}
+
+impl IntoArgs for &[Value] {
+    #[inline]
+    fn lend<R>(self, call: impl FnOnce(&[ValueRef]) -> Result<R>) -> Result<R> {
+        call(Value::as_refs(self))
+    }
+}
+
+impl IntoArgs for &[&ValueRef] {
+    fn lend<R>(self, call: impl FnOnce(&[ValueRef]) -> Result<R>) -> Result<R> {
+        let raw: SmallVec<[Any; 8]> = self.iter().map(|value| *value.as_raw()).collect();
+        // SAFETY: `self` keeps the values borrowed.
+        call(unsafe { ValueRef::from_raw_slice(&raw) })
+    }
+}
+
+impl<T: IntoValue> IntoArgs for Vec<T> {
+    fn lend<R>(self, call: impl FnOnce(&[ValueRef]) -> Result<R>) -> Result<R> {
+        let pack = |argument: T| argument.write(Packer::new());
+        let packed = self.into_iter().map(pack).collect::<Result<SmallVec<[_; 8]>>>()?;
+        let raw: SmallVec<[Any; 8]> = packed.iter().map(Packed::as_raw).collect();
+        // SAFETY: `packed` stays in place until the call is over.
+        call(unsafe { ValueRef::from_raw_slice(&raw) })
+    }
+}
+
+macro_rules! tuple_args {
+    ($($T:ident $index:tt),*) => {
+        impl<$($T: IntoValue),*> IntoArgs for ($($T,)*) {
+            #[inline]
+            fn lend<R>(self, call: impl FnOnce(&[ValueRef]) -> Result<R>) -> Result<R> {
+                let _packed = ($(self.$index.write(Packer::new())?,)*);
+                let raw = [$(_packed.$index.as_raw()),*];
+                // SAFETY: `_packed` stays in place until the call is over.
+                call(unsafe { ValueRef::from_raw_slice(&raw) })
+            }
+        }
+    };
+}
+
+tuple_args!();
+crate::convert::for_each_tuple!(tuple_args);

@@ -1,0 +1,93 @@
+//! Functions of any language.
+
+mod args;
+mod closure;
+mod export;
+mod object;
+mod signature;
+
+use std::fmt;
+
+pub(crate) use self::args::Packed;
+pub use self::args::{Args, IntoArgs, Move, MoveSlot};
+pub use self::closure::TypedClosure;
+pub use self::export::{Call, Export, NamedClass};
+pub use self::object::{Callee, call_symbol};
+pub use self::signature::{Param, Signature, Summary};
+use crate::convert::Reader;
+use crate::object::Object;
+use crate::scratch::Scratch;
+use crate::{FromValue, IntoValue, Result, Value};
+
+/// A function of Rust, Python or any library that speaks the call ABI.
+///
+/// It can be stored, cloned, called and dropped on any thread.
+///
+/// ```
+/// # use dlbridge_core::{Function, Result};
+/// let add = Function::new(|a: i64, b: i64| a + b);
+/// assert_eq!(add.call::<i64>((1, 2))?, 3);
+/// # Result::Ok(())
+/// ```
+#[repr(transparent)]
+#[derive(Clone)]
+pub struct Function(Object);
+
+impl Function {
+    /// Calls the function with a tuple of arguments or a slice of values.
+    ///
+    /// The result is checked against `R`. With `R = ()` it is ignored, whatever it is.
+    #[inline]
+    pub fn call<R: for<'a> FromValue<'a>>(&self, args: impl IntoArgs) -> Result<R> {
+        args.lend(|values| self.call_typed(Args::positional(values)))
+    }
+
+    /// Like [`Function::call`], with keyword arguments after the positional ones.
+    pub fn call_with_keywords<'k, R: for<'a> FromValue<'a>>(
+        &self,
+        args: impl IntoArgs,
+        keywords: impl IntoIterator<Item = (&'k str, impl IntoValue)>,
+    ) -> Result<R> {
+        let (mut names, mut named) = (Vec::new(), Vec::new());
+        for (name, value) in keywords {
+            names.push(Value::from(name));
+            named.push(Value::new(value)?);
+        }
+        args.lend(|positional| {
+            let all: Vec<_> = positional.iter().chain(Value::as_refs(&named)).collect();
+            all.as_slice().lend(|values| self.call_typed(Args::new(values, Value::as_refs(&names))))
+        })
+    }
+
+    #[inline]
+    fn call_typed<R: for<'a> FromValue<'a>>(&self, args: Args<'_>) -> Result<R> {
+        let result = self.call_erased(args, !R::IGNORES_VALUE)?;
+        R::take(result).or_else(|result| {
+            Scratch::with(|scratch| R::read(&Reader::new(&result, scratch)))
+                .map_err(|mismatch| mismatch.about("the function's result"))
+        })
+    }
+
+    /// The function as an object of the call ABI.
+    #[doc(hidden)]
+    #[inline]
+    pub fn as_object(&self) -> &Object {
+        &self.0
+    }
+}
+
+impl From<Function> for Value {
+    #[inline]
+    fn from(function: Function) -> Self {
+        function.0.into()
+    }
+}
+
+impl fmt::Debug for Function {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.summary() {
+            Some(summary) => write!(f, "Function({})", summary.name()),
+            None => write!(f, "Function({:p})", self.0.as_raw()),
+        }
+    }
+}

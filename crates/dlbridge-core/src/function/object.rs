@@ -1,0 +1,209 @@
+//! The function object and its two C entries.
+//!
+//! Foreign callers use the ABI's safe call. Copies of dlbridge use a second entry, which takes
+//! keywords and returns its error directly, so that the error's text can stay unformatted.
+#![allow(unsafe_code)]
+
+use std::ffi::{c_int, c_void};
+use std::mem::ManuallyDrop;
+use std::ptr;
+
+use dlbridge_abi::call::{Any, FunctionCell, ObjectHeader, type_index};
+
+use super::{Args, Export, Function, Summary, export};
+use crate::error::{barrier, slot};
+use crate::object::{Kind, Object, Role};
+use crate::value::slice_or_empty;
+use crate::{Error, Result, Value, ValueRef};
+
+/// What a function object runs.
+pub trait Callee: Send + Sync + 'static {
+    /// What kind of function this makes.
+    const ROLE: Role = Role::PLAIN;
+    /// Whether dropping it can run a user's destructor.
+    const DROP_MAY_BLOCK: bool = true;
+
+    /// Handles one call. Unless `wants_result`, the caller drops the result unseen.
+    fn call(&self, args: Args<'_>, wants_result: bool) -> Result<Value>;
+}
+
+/// The function, its arguments, the names of the last ones, and room for the result if wanted.
+type Entry = unsafe extern "C" fn(
+    *mut ObjectHeader,
+    *const ValueRef,
+    usize,
+    *const ValueRef,
+    usize,
+    Option<&mut Value>,
+) -> Option<Error>;
+
+#[repr(C, align(16))]
+struct Head {
+    cell: FunctionCell,
+    entry: Entry,
+    summary: Option<&'static Summary>,
+}
+
+#[repr(C)]
+struct Body<C> {
+    head: Head,
+    callee: C,
+}
+
+impl Function {
+    /// A function that runs `callee`.
+    #[doc(hidden)]
+    pub fn from_callee<C: Callee>(callee: C, summary: Option<&'static Summary>) -> Self {
+        let kind = Kind {
+            role: C::ROLE,
+            may_block: C::DROP_MAY_BLOCK,
+            ..Kind::plain(type_index::FUNCTION)
+        };
+        let cell = FunctionCell { safe_call, cpp_call: ptr::null_mut() };
+        let head = Head { cell, entry: enter::<C>, summary };
+        // SAFETY: the body starts with the cell, and a callee is `Send + Sync`.
+        Self(unsafe { Object::build(kind, 0, |_| Body { head, callee }) })
+    }
+
+    #[inline]
+    fn head(&self) -> Option<&Head> {
+        // SAFETY: every function of ours starts with this head.
+        self.0.is_ours().then(|| unsafe { self.0.body() })
+    }
+
+    /// The name and documentation of an exported function.
+    #[doc(hidden)]
+    pub fn summary(&self) -> Option<&'static Summary> {
+        self.head()?.summary
+    }
+
+    /// The callee, if the function has the role of `C`.
+    ///
+    /// # Safety
+    /// Every callee of that role, in any copy of dlbridge, must have the layout of `C`.
+    #[doc(hidden)]
+    #[inline]
+    pub unsafe fn callee<C: Callee>(&self) -> Option<&C> {
+        // SAFETY: the caller's promise.
+        (self.0.role() == Some(C::ROLE)).then(|| unsafe { &self.0.body::<Body<C>>().callee })
+    }
+
+    /// Calls the function with values that are already packed.
+    #[doc(hidden)]
+    #[inline]
+    pub fn call_erased(&self, args: Args<'_>, wants_result: bool) -> Result<Value> {
+        let Some(head) = self.head() else { return self.call_foreign(args) };
+        let (values, names) = (args.values(), args.names());
+        let mut result = Value::NONE;
+        let out = wants_result.then_some(&mut result);
+        // SAFETY: the entry belongs to this object, and both slices outlive the call.
+        let error = unsafe {
+            (head.entry)(
+                self.0.as_raw(),
+                values.as_ptr(),
+                values.len(),
+                names.as_ptr(),
+                names.len(),
+                out,
+            )
+        };
+        error.map_or(Ok(result), Err)
+    }
+
+    fn call_foreign(&self, args: Args<'_>) -> Result<Value> {
+        if !args.names().is_empty() {
+            return Err(Error::type_error("a function of another library takes no keywords"));
+        }
+        let (values, count) = (args.values().as_ptr().cast(), args.values().len().try_into()?);
+        let mut result = Value::NONE.into_raw();
+        // SAFETY: every function object has the cell. On success the callee hands over an owned
+        // value; should it point at lent memory instead, that is copied or refused at once.
+        unsafe {
+            let safe_call = self.0.body::<FunctionCell>().safe_call;
+            if safe_call(self.0.as_raw().cast(), values, count, &raw mut result) != 0 {
+                return Err(slot::take());
+            }
+            if result.type_index < type_index::OBJECT {
+                ValueRef::from_raw(&result).to_value()
+            } else {
+                Ok(Value::steal(result))
+            }
+        }
+    }
+}
+
+unsafe extern "C" fn enter<C: Callee>(
+    this: *mut ObjectHeader,
+    values: *const ValueRef,
+    count: usize,
+    names: *const ValueRef,
+    named: usize,
+    result: Option<&mut Value>,
+) -> Option<Error> {
+    // SAFETY: `from_callee` pairs this entry with this body, and `call_erased` passes slices.
+    let (callee, values, names) = unsafe {
+        let callee = &(*this.add(1).cast::<Body<C>>()).callee;
+        (
+            callee,
+            std::slice::from_raw_parts(values, count),
+            std::slice::from_raw_parts(names, named),
+        )
+    };
+    barrier(|| {
+        let value = callee.call(Args::new(values, names), result.is_some())?;
+        if let Some(result) = result {
+            *result = value;
+        }
+        Ok(())
+    })
+    .err()
+}
+
+unsafe extern "C" fn safe_call(
+    this: *mut c_void,
+    args: *const Any,
+    count: i32,
+    result: *mut Any,
+) -> c_int {
+    // SAFETY: the ABI passes the function object itself, which the caller keeps alive, and valid
+    // arguments.
+    unsafe {
+        let function = ManuallyDrop::new(Object::steal(this.cast()).map(Function));
+        serve(args, count, result, |args| match &*function {
+            Some(function) => function.call_erased(args, true),
+            None => Err(Error::value_error("a function was called without its handle")),
+        })
+    }
+}
+
+/// The body of an exported function's `__tvm_ffi_<name>` symbol.
+///
+/// # Safety
+/// The arguments must be those of a safe call.
+pub unsafe fn call_symbol<E: Export>(args: *const Any, count: i32, result: *mut Any) -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe { serve(args, count, result, export::call_erased::<E>) }
+}
+
+/// # Safety
+/// The first three arguments must be those of a safe call.
+unsafe fn serve(
+    args: *const Any,
+    count: i32,
+    result: *mut Any,
+    body: impl FnOnce(Args<'_>) -> Result<Value>,
+) -> c_int {
+    // SAFETY: the caller lends `count` valid values.
+    let values = unsafe { ValueRef::from_raw_slice(slice_or_empty(args, count.max(0) as usize)) };
+    match barrier(|| body(Args::positional(values))) {
+        Ok(value) => {
+            // SAFETY: the caller provides a slot that holds nothing to release.
+            unsafe { result.write(value.into_raw()) };
+            0
+        }
+        Err(error) => {
+            slot::raise(error);
+            -1
+        }
+    }
+}

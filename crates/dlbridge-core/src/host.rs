@@ -1,0 +1,68 @@
+//! What the core asks of the language that hosts it, without knowing its types.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::ptr::{self, NonNull};
+use std::sync::atomic::Ordering;
+
+use dlbridge_abi::call::ByteArray;
+
+use crate::shared::shared;
+use crate::{Error, Result, Value};
+
+/// The host's services. All copies of dlbridge share one; fields are only appended.
+#[repr(C)]
+pub struct Host {
+    /// The size of this struct in the copy that installed it.
+    pub size: usize,
+    /// Runs pending signal handlers.
+    pub check_interrupt: extern "C" fn() -> Option<Error>,
+    /// Frees what a dead object had in its wrapper slot. Any thread may call it.
+    pub free_wrapper: unsafe extern "C" fn(NonNull<c_void>),
+    /// Reads an attribute of a live host object, and sets the flag if it has one.
+    pub attribute:
+        unsafe extern "C" fn(*mut c_void, ByteArray, &mut Value, &mut bool) -> Option<Error>,
+}
+
+impl Host {
+    /// Makes this the process's host.
+    pub fn install(&'static self) {
+        shared().host.store(ptr::from_ref(self).cast_mut(), Ordering::Release);
+    }
+}
+
+fn host() -> Option<&'static Host> {
+    // SAFETY: only `install` stores here, and it takes a `&'static Host`.
+    unsafe { shared().host.load(Ordering::Acquire).as_ref() }
+}
+
+/// Fails with `KeyboardInterrupt` once the user has pressed Ctrl-C.
+///
+/// Call it now and then in a long loop. It is cheap, and needs neither the GIL nor any Python
+/// type. Python delivers signals to its main thread alone; on its other threads this fails only
+/// once Python is exiting, and on native threads never.
+pub fn check_interrupt() -> Result<()> {
+    host().and_then(|host| (host.check_interrupt)()).map_or(Ok(()), Err)
+}
+
+/// # Safety
+/// `wrapper` must come from the wrapper slot of an object that has just died.
+pub(crate) unsafe fn free_wrapper(wrapper: NonNull<c_void>) {
+    if let Some(host) = host() {
+        // SAFETY: the caller's promise.
+        unsafe { (host.free_wrapper)(wrapper) }
+    }
+}
+
+/// # Safety
+/// `object` must be a live object of the host.
+pub(crate) unsafe fn attribute(object: *mut c_void, name: &str) -> Result<Option<Value>> {
+    let Some(host) = host() else { return Ok(None) };
+    let name = ByteArray { data: name.as_ptr(), size: name.len() };
+    let (mut value, mut found) = (Value::NONE, false);
+    // SAFETY: the caller's promise.
+    match unsafe { (host.attribute)(object, name, &mut value, &mut found) } {
+        Some(error) => Err(error),
+        None => Ok(found.then_some(value)),
+    }
+}

@@ -1,0 +1,59 @@
+//! The tensors, values, functions and errors of dlbridge. There is no Python in this crate.
+//!
+//! Depend on `dlbridge`, which re-exports what is meant for users.
+
+#[cfg(not(target_pointer_width = "64"))]
+compile_error!("dlbridge shares DLPack's 64-bit sizes as `usize`, so it needs a 64-bit target");
+
+mod class;
+mod container;
+mod convert;
+mod error;
+mod fork;
+mod function;
+mod host;
+mod loaded;
+mod lock;
+mod object;
+mod registry;
+mod scratch;
+mod shared;
+mod tensor;
+mod value;
+
+pub use class::{Class, Handle};
+pub use container::{Array, Dict, List, Map};
+pub use convert::{FromValue, IntoValue, Mismatch, Sink, Source};
+pub use error::{Error, Result, Status};
+pub use function::{Function, IntoArgs, Move, TypedClosure};
+pub use host::check_interrupt;
+pub use registry::{
+    get_global_func, list_global_funcs, register_global_func, remove_global_func,
+    replace_global_func,
+};
+pub use tensor::{
+    ANY_RANK, Converted, DataType, Device, Element, Iter, IterMut, Stream, StreamGuard, Tensor,
+    TensorMut, TensorRef, TensorView, element, layout, place,
+};
+pub use value::{Bytes, Pointer, Shape, Value, ValueRef};
+
+/// What the Python side and the macros build on. It may change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::class::{ClassInfo, Member, MemberKind, class_of};
+    pub use crate::container::{MAX_DEPTH, too_deep};
+    pub use crate::convert::{Ignored, Read, Reader, Record, Segment, read_tuple, read_variant};
+    pub use crate::error::{barrier, set_error_adopter};
+    pub use crate::fork::at_fork;
+    pub use crate::function::{
+        Args, Call, Callee, Export, MoveSlot, NamedClass, Param, Signature, Summary, call_symbol,
+    };
+    pub use crate::host::Host;
+    pub use crate::loaded::Loaded;
+    pub use crate::lock::SpinLock;
+    pub use crate::object::{Object, Role};
+    pub use crate::scratch::Scratch;
+    pub use crate::shared::{Shared, join, shared};
+    pub use crate::tensor::{Exported, Hooks, MAX_RANK, Managed, Spec};
+    pub use crate::value::Unpacked;
+}

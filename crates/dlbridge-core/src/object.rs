@@ -1,0 +1,378 @@
+//! Reference-counted objects in the layout of the call ABI.
+//!
+//! Ours are one allocation: `[Prefix][ObjectHeader][body][tail]`. The body starts with the cell
+//! that the ABI prescribes, and the tail holds data of variable size.
+#![allow(unsafe_code)]
+
+use std::alloc::{self, Layout};
+use std::ffi::{c_int, c_void};
+use std::mem::{ManuallyDrop, offset_of};
+use std::ptr::{self, NonNull};
+use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering, fence};
+
+use dlbridge_abi::call::{AllocHeader, DELETE_STRONG, DELETE_WEAK, ObjectHeader};
+
+use crate::error::barrier;
+use crate::{host, shared};
+
+const STRONG_ONE: u64 = 1;
+const WEAK_ONE: u64 = 1 << 32;
+const ALIGN: usize = 16;
+/// Up to here `malloc` and `memset` beat `calloc`, which skips the allocator's thread cache.
+const SMALL: usize = 1024;
+
+/// What an object is, where its type index does not say. Every copy of dlbridge reads this.
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub struct Role(u16);
+
+impl Role {
+    /// What the type index says.
+    pub const PLAIN: Self = Self(0);
+    /// An immutable map.
+    pub const MAP: Self = Self(1);
+    /// A mutable map.
+    pub const DICT: Self = Self(2);
+    /// An instance of a Rust class.
+    pub const INSTANCE: Self = Self(3);
+    /// A function that calls Python.
+    pub const CALLBACK: Self = Self(4);
+    /// The type-erased form of a Python builtin that dlbridge made.
+    pub const BUILTIN: Self = Self(5);
+}
+
+/// The facts about an object that are fixed when it is made.
+#[derive(Clone, Copy)]
+pub(crate) struct Kind {
+    pub type_index: i32,
+    pub role: Role,
+    /// Dropping the body may run a user's destructor, which may wait for other threads.
+    pub may_block: bool,
+    /// How many levels of containers this is.
+    pub depth: u16,
+}
+
+impl Kind {
+    pub const fn plain(type_index: i32) -> Self {
+        Self { type_index, role: Role::PLAIN, may_block: false, depth: 0 }
+    }
+}
+
+/// Other copies of dlbridge read the fields from `role` on, so new ones go in front.
+#[repr(C)]
+struct Prefix {
+    drop_body: unsafe fn(*mut u8),
+    size: usize,
+    role: Role,
+    depth: u16,
+    may_block: bool,
+    wrapper: AtomicPtr<c_void>,
+    alloc: AllocHeader,
+}
+
+#[repr(C)]
+struct Head {
+    prefix: Prefix,
+    header: ObjectHeader,
+}
+
+const _: () = assert!(size_of::<Head>().is_multiple_of(ALIGN));
+
+/// A strong reference to an object, which any library may have made.
+#[repr(transparent)]
+pub struct Object(NonNull<ObjectHeader>);
+
+// SAFETY: the ABI counts references atomically and lets any thread run a deleter. Our own bodies
+// are `Send + Sync`, as `Object::build` requires.
+unsafe impl Send for Object {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Object {}
+
+impl Object {
+    /// Makes an object whose body may point at itself or at `tail` bytes behind it.
+    ///
+    /// `body` gets the header's and the tail's addresses; the tail is 8-byte aligned. The result
+    /// is `None` if there is no memory.
+    ///
+    /// # Safety
+    /// The body must start with the cell that `kind` promises, and be safe to use and drop on any
+    /// thread.
+    #[inline]
+    pub(crate) unsafe fn try_build<B: 'static>(
+        kind: Kind,
+        tail: usize,
+        zeroed: bool,
+        body: impl FnOnce(*mut ObjectHeader, *mut u8) -> B,
+    ) -> Option<Self> {
+        const { assert!(align_of::<B>() <= ALIGN, "box a body that is over-aligned") };
+        let tail_offset = size_of::<Head>() + size_of::<B>().next_multiple_of(8);
+        let size = tail_offset.checked_add(tail)?;
+        let layout = Layout::from_size_align(size, ALIGN).ok()?;
+        let lazily_zeroed = zeroed && size > SMALL;
+        // SAFETY: the layout is not empty, and every write lies within it and is aligned.
+        unsafe {
+            let start =
+                if lazily_zeroed { alloc::alloc_zeroed(layout) } else { alloc::alloc(layout) };
+            let head = NonNull::new(start)?.cast::<Head>().as_ptr();
+            if zeroed && !lazily_zeroed {
+                start.add(tail_offset).write_bytes(0, tail);
+            }
+            head.write(Head {
+                prefix: Prefix {
+                    drop_body: |body| body.cast::<B>().drop_in_place(),
+                    size,
+                    role: kind.role,
+                    depth: kind.depth,
+                    may_block: kind.may_block,
+                    wrapper: AtomicPtr::new(ptr::null_mut()),
+                    alloc: AllocHeader { delete_space: None },
+                },
+                header: ObjectHeader {
+                    ref_counts: AtomicU64::new(STRONG_ONE + WEAK_ONE),
+                    type_index: kind.type_index,
+                    padding: 0,
+                    deleter: Some(shared::THIS_COPY.deleter),
+                },
+            });
+            let header = &raw mut (*head).header;
+            head.add(1).cast::<B>().write(body(header, start.add(tail_offset)));
+            Some(Self(NonNull::new_unchecked(header)))
+        }
+    }
+
+    /// Like [`Object::try_build`], but aborts without memory, as `Box` does.
+    ///
+    /// # Safety
+    /// As for [`Object::try_build`].
+    #[inline]
+    pub(crate) unsafe fn build<B: 'static>(
+        kind: Kind,
+        tail: usize,
+        body: impl FnOnce(*mut u8) -> B,
+    ) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { Self::try_build(kind, tail, false, |_, tail| body(tail)) }
+            .unwrap_or_else(|| alloc::handle_alloc_error(Layout::new::<B>()))
+    }
+
+    /// Takes over one strong reference. Null gives `None`.
+    ///
+    /// # Safety
+    /// `header` must be null or a valid object of which the caller owns a strong reference.
+    #[inline]
+    pub unsafe fn steal(header: *mut ObjectHeader) -> Option<Self> {
+        NonNull::new(header).map(Self)
+    }
+
+    /// Gives this reference away.
+    #[inline]
+    pub fn into_raw(self) -> *mut ObjectHeader {
+        ManuallyDrop::new(self).as_raw()
+    }
+
+    /// The object's address.
+    #[inline]
+    pub fn as_raw(&self) -> *mut ObjectHeader {
+        self.0.as_ptr()
+    }
+
+    #[inline]
+    fn header(&self) -> &ObjectHeader {
+        // SAFETY: our strong reference keeps the header alive.
+        unsafe { self.0.as_ref() }
+    }
+
+    /// The ABI's index of the object's type.
+    #[inline]
+    pub fn type_index(&self) -> i32 {
+        self.header().type_index
+    }
+
+    /// How many strong references there are now.
+    #[inline]
+    pub fn strong_count(&self) -> usize {
+        self.header().ref_counts.load(Ordering::Acquire) as u32 as usize
+    }
+
+    /// Whether no other reference exists or can come to exist.
+    #[inline]
+    pub fn is_unique(&self) -> bool {
+        self.header().ref_counts.load(Ordering::Acquire) == STRONG_ONE + WEAK_ONE
+    }
+
+    /// The address that follows the header.
+    #[inline]
+    pub(crate) fn body_ptr<B>(&self) -> *mut B {
+        self.as_raw().wrapping_add(1).cast()
+    }
+
+    /// # Safety
+    /// The body must start with a `B`.
+    #[inline]
+    pub(crate) unsafe fn body<B>(&self) -> &B {
+        // SAFETY: the caller's promise; our strong reference keeps the body alive.
+        unsafe { &*self.body_ptr() }
+    }
+
+    /// Whether this very copy of dlbridge made the object, so that its Rust types are ours.
+    #[inline]
+    pub(crate) fn is_local(&self) -> bool {
+        self.header().deleter.is_some_and(|d| ptr::fn_addr_eq(d, shared::THIS_COPY.deleter))
+    }
+
+    /// Whether any copy of dlbridge made the object, so that it has our additions to the ABI.
+    #[inline]
+    pub(crate) fn is_ours(&self) -> bool {
+        self.is_local() || self.header().deleter.is_some_and(shared::is_a_copys_deleter)
+    }
+
+    #[inline]
+    fn prefix(&self) -> Option<&Prefix> {
+        // SAFETY: our objects have a prefix, which lives as long as the header.
+        self.is_ours().then(|| unsafe { &(*head_of(self.as_raw())).prefix })
+    }
+
+    /// What one of our objects is. A foreign object has no role.
+    #[inline]
+    pub fn role(&self) -> Option<Role> {
+        self.prefix().map(|prefix| prefix.role)
+    }
+
+    pub(crate) fn depth(&self) -> u16 {
+        self.prefix().map_or(0, |prefix| prefix.depth)
+    }
+
+    /// Whether dropping the last reference may wait for other threads.
+    #[inline]
+    pub fn drop_may_block(&self) -> bool {
+        self.prefix().is_none_or(|prefix| prefix.may_block)
+    }
+
+    /// Drops this reference if another remains, and otherwise hands it back.
+    #[inline]
+    pub fn drop_unless_last(self) -> Option<Self> {
+        let fewer = |counts: u64| (counts as u32 > 1).then(|| counts - STRONG_ONE);
+        if self
+            .header()
+            .ref_counts
+            .fetch_update(Ordering::Release, Ordering::Relaxed, fewer)
+            .is_err()
+        {
+            return Some(self);
+        }
+        std::mem::forget(self);
+        None
+    }
+
+    /// A word in which the host remembers its wrapper of this object. Foreign objects have none.
+    ///
+    /// # Safety
+    /// What is left in the word when the object dies is passed to the host's `free_wrapper`.
+    #[inline]
+    pub unsafe fn wrapper_slot(&self) -> Option<&AtomicPtr<c_void>> {
+        self.prefix().map(|prefix| &prefix.wrapper)
+    }
+}
+
+fn head_of(header: *mut ObjectHeader) -> *mut Head {
+    header.wrapping_byte_sub(offset_of!(Head, header)).cast()
+}
+
+/// The deleter of every object that this copy makes.
+pub(crate) unsafe extern "C" fn delete(header: *mut ObjectHeader, flags: c_int) {
+    let head = head_of(header);
+    // SAFETY: `try_build` made this object, and the ABI asks for each step once, in this order,
+    // when no reference of that strength is left.
+    unsafe {
+        let Prefix { drop_body, size, .. } = (*head).prefix;
+        if flags & DELETE_STRONG != 0 {
+            // A deleter cannot report failure; the panic hook has shown the message.
+            let _ = barrier(|| {
+                drop_body(head.add(1).cast());
+                Ok(())
+            });
+            if let Some(wrapper) = NonNull::new((*head).prefix.wrapper.load(Ordering::Acquire)) {
+                host::free_wrapper(wrapper);
+            }
+        }
+        if flags & DELETE_WEAK != 0 {
+            alloc::dealloc(head.cast(), Layout::from_size_align_unchecked(size, ALIGN));
+        }
+    }
+}
+
+impl Clone for Object {
+    #[inline]
+    fn clone(&self) -> Self {
+        let before = self.header().ref_counts.fetch_add(STRONG_ONE, Ordering::Relaxed);
+        // Leaked clones must not carry into the weak count.
+        if (before as i32) < 0 {
+            std::process::abort();
+        }
+        Self(self.0)
+    }
+}
+
+impl Drop for Object {
+    #[inline]
+    fn drop(&mut self) {
+        let before = self.header().ref_counts.fetch_sub(STRONG_ONE, Ordering::Release);
+        if before as u32 == 1 {
+            // SAFETY: that was the last strong reference.
+            unsafe { destroy(self.as_raw(), before) }
+        }
+    }
+}
+
+/// # Safety
+/// The strong count must just have fallen to zero, from the combined count `before`.
+unsafe fn destroy(header: *mut ObjectHeader, before: u64) {
+    fence(Ordering::Acquire);
+    // SAFETY: the weak reference that the strong ones shared is ours until we give it up here.
+    unsafe {
+        let Some(deleter) = (*header).deleter else { return };
+        if before == STRONG_ONE + WEAK_ONE {
+            return deleter(header, DELETE_STRONG | DELETE_WEAK);
+        }
+        deleter(header, DELETE_STRONG);
+        if (*header).ref_counts.fetch_sub(WEAK_ONE, Ordering::AcqRel) == WEAK_ONE {
+            deleter(header, DELETE_WEAK);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use dlbridge_abi::call::type_index;
+
+    use super::*;
+
+    #[test]
+    fn a_weak_reference_keeps_the_header_but_not_the_body() {
+        let body = Arc::new(());
+        // SAFETY: a plain object has no cell.
+        let object = unsafe { Object::build(Kind::plain(type_index::OBJECT), 0, |_| body.clone()) };
+        let header = object.as_raw();
+        object.header().ref_counts.fetch_add(WEAK_ONE, Ordering::Relaxed);
+        assert!(!object.is_unique());
+        drop(object);
+        assert_eq!(Arc::strong_count(&body), 1);
+        // SAFETY: we hold the last weak reference.
+        unsafe {
+            assert_eq!((*header).ref_counts.load(Ordering::Relaxed), WEAK_ONE);
+            delete(header, DELETE_WEAK);
+        }
+    }
+
+    #[test]
+    fn the_prefix_keeps_the_offsets_that_other_copies_read() {
+        let back = |field| size_of::<Prefix>() - field;
+        assert_eq!(back(offset_of!(Prefix, alloc)), 8);
+        assert_eq!(back(offset_of!(Prefix, wrapper)), 16);
+        assert_eq!(back(offset_of!(Prefix, may_block)), 20);
+        assert_eq!(back(offset_of!(Prefix, depth)), 22);
+        assert_eq!(back(offset_of!(Prefix, role)), 24);
+    }
+}

@@ -1,0 +1,102 @@
+//! The state that all copies of dlbridge in a process share.
+//!
+//! Every extension links its own copy of this crate. Each starts on its own table, and [`join`]s
+//! the table of the first copy when it meets a host.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::ptr;
+use std::sync::atomic::{AtomicPtr, Ordering};
+
+use dlbridge_abi::call::Deleter;
+
+use crate::host::Host;
+use crate::tensor::{loans, stream};
+use crate::{Device, Dict, Error, Result, TensorRef, error, object, registry};
+
+/// Changes only if a field is ever changed rather than appended.
+const VERSION: u32 = 1;
+
+/// The shared C table. Fields are only appended; a reader checks `size` before using a later one.
+#[repr(C)]
+pub struct Shared {
+    version: u32,
+    size: u32,
+    copies: AtomicPtr<LinkedCopy>,
+    pub(crate) host: AtomicPtr<Host>,
+    pub(crate) borrow: extern "C" fn(&TensorRef, write: bool) -> Option<&'static loans::Ticket>,
+    pub(crate) stream: extern "C" fn(Device) -> *mut c_void,
+    pub(crate) swap_stream: extern "C" fn(Device, *mut c_void) -> *mut c_void,
+    pub(crate) swap_error: extern "C" fn(Option<Error>) -> Option<Error>,
+    pub(crate) globals: extern "C" fn() -> &'static Dict,
+}
+
+/// One copy of dlbridge. Its objects are known by their deleter.
+#[repr(C)]
+pub(crate) struct LinkedCopy {
+    pub deleter: Deleter,
+    next: AtomicPtr<LinkedCopy>,
+}
+
+pub(crate) static THIS_COPY: LinkedCopy =
+    LinkedCopy { deleter: object::delete, next: AtomicPtr::new(ptr::null_mut()) };
+
+static LOCAL: Shared = Shared {
+    version: VERSION,
+    size: size_of::<Shared>() as u32,
+    copies: AtomicPtr::new((&raw const THIS_COPY).cast_mut()),
+    host: AtomicPtr::new(ptr::null_mut()),
+    borrow: loans::borrow,
+    stream: stream::current,
+    swap_stream: stream::swap,
+    swap_error: error::slot::swap,
+    globals: registry::local_globals,
+};
+
+static CURRENT: AtomicPtr<Shared> = AtomicPtr::new((&raw const LOCAL).cast_mut());
+
+/// The table in use.
+#[inline]
+pub fn shared() -> &'static Shared {
+    // SAFETY: `CURRENT` only ever holds `&'static Shared`s.
+    unsafe { &*CURRENT.load(Ordering::Acquire) }
+}
+
+/// Switches this copy to another copy's table, for good. Calls must not overlap.
+pub fn join(table: &'static Shared) -> Result<()> {
+    if ptr::eq(table, shared()) {
+        return Ok(());
+    }
+    let refuse = |why: String| Err(Error::new("ImportError", why));
+    if table.version != VERSION {
+        return refuse(format!(
+            "this process uses dlbridge's state table {}, but this library needs {VERSION}",
+            table.version
+        ));
+    }
+    if !ptr::eq(shared(), &LOCAL) {
+        return refuse("this copy of dlbridge already shares another state table".into());
+    }
+    if !loans::retire() {
+        return refuse("dlbridge must be initialised before the first tensor view is made".into());
+    }
+    let this = (&raw const THIS_COPY).cast_mut();
+    let _ = table.copies.fetch_update(Ordering::AcqRel, Ordering::Acquire, |first| {
+        THIS_COPY.next.store(first, Ordering::Release);
+        Some(this)
+    });
+    CURRENT.store(ptr::from_ref(table).cast_mut(), Ordering::Release);
+    registry::hand_over()
+}
+
+pub(crate) fn is_a_copys_deleter(deleter: Deleter) -> bool {
+    let mut link = &shared().copies;
+    // SAFETY: the list holds statics of libraries that are never unloaded.
+    while let Some(copy) = unsafe { link.load(Ordering::Acquire).as_ref() } {
+        if ptr::fn_addr_eq(copy.deleter, deleter) {
+            return true;
+        }
+        link = &copy.next;
+    }
+    false
+}

@@ -1,0 +1,196 @@
+//! Conversion between element types, for the parameters that ask for it.
+
+use std::ops::Deref;
+
+use super::element::{Bool, Complex, bf16, f16};
+use super::layout::{COrder, Strided};
+use super::parameter::{Demand, Refusal};
+use super::place::Host;
+use crate::convert::Read;
+use crate::{
+    ANY_RANK, DataType, Element, FromValue, Mismatch, Result, Source, Tensor, TensorRef, TensorView,
+};
+
+/// An element of any numeric type, exactly.
+#[derive(Clone, Copy, Debug)]
+pub enum Number {
+    Bool(bool),
+    Int(i128),
+    Float(f64),
+    Complex(Complex<f64>),
+}
+
+/// An element type that [`Converted`] can convert from and to.
+pub trait Numeric: Element {
+    fn widen(self) -> Number;
+
+    /// `None` if more than rounding would be lost.
+    fn narrow(number: Number) -> Option<Self>;
+}
+
+impl Number {
+    fn whole(self) -> Option<i128> {
+        match self {
+            Self::Bool(value) => Some(value.into()),
+            Self::Int(value) => Some(value),
+            Self::Float(value) => (value.fract() == 0.0).then_some(value as i128),
+            Self::Complex(_) => None,
+        }
+    }
+
+    fn real(self) -> Option<f64> {
+        if let Self::Float(value) = self {
+            Some(value)
+        } else {
+            self.whole().map(|value| value as f64)
+        }
+    }
+}
+
+impl Numeric for Bool {
+    fn widen(self) -> Number {
+        Number::Bool(self.get())
+    }
+
+    fn narrow(number: Number) -> Option<Self> {
+        number.whole().filter(|value| matches!(value, 0 | 1)).map(|value| Self(value as u8))
+    }
+}
+
+macro_rules! numeric {
+    (integers $($type:ty)*) => {$(
+        impl Numeric for $type {
+            fn widen(self) -> Number {
+                Number::Int(self.into())
+            }
+
+            fn narrow(number: Number) -> Option<Self> {
+                number.whole()?.try_into().ok()
+            }
+        }
+    )*};
+    (floats $($type:ty = $round:expr;)*) => {$(
+        impl Numeric for $type {
+            fn widen(self) -> Number {
+                Number::Float(self.into())
+            }
+
+            fn narrow(number: Number) -> Option<Self> {
+                let exact = number.real()?;
+                Some($round(exact)).filter(|rounded: &Self| rounded.is_finite() == exact.is_finite())
+            }
+        }
+    )*};
+    (complex $($part:ty)*) => {$(
+        impl Numeric for Complex<$part> {
+            fn widen(self) -> Number {
+                Number::Complex(Complex::new(self.re.into(), self.im.into()))
+            }
+
+            fn narrow(number: Number) -> Option<Self> {
+                let exact = if let Number::Complex(value) = number { value } else { number.real()?.into() };
+                let part = |value| <$part>::narrow(Number::Float(value));
+                Some(Self::new(part(exact.re)?, part(exact.im)?))
+            }
+        }
+    )*};
+}
+
+numeric!(integers i8 i16 i32 i64 u8 u16 u32 u64);
+numeric!(floats f16 = f16::from_f64; bf16 = bf16::from_f64; f32 = |x| x as f32; f64 = |x| x;);
+numeric!(complex f32 f64);
+
+/// Gives each element to `visit`, in C order. `false` if the dtype is not numeric.
+fn for_each_number(tensor: &TensorRef, visit: &mut dyn FnMut(Number) -> Read<()>) -> Read<bool> {
+    macro_rules! try_types {
+        ($($type:ty),*) => {$(
+            if tensor.dtype() == DataType::of::<$type>() {
+                let is_aligned = tensor.data_ptr().cast::<$type>().is_aligned();
+                let aligned = if is_aligned { None } else { Some(tensor.copy()?) };
+                let view = aligned.as_deref().unwrap_or(tensor).view::<$type, ANY_RANK>()?;
+                return view.iter().try_for_each(|element| visit(element.widen())).map(|()| true);
+            }
+        )*};
+    }
+    try_types!(
+        Bool,
+        i8,
+        i16,
+        i32,
+        i64,
+        u8,
+        u16,
+        u32,
+        u64,
+        f16,
+        bf16,
+        f32,
+        f64,
+        Complex<f32>,
+        Complex<f64>
+    );
+    Ok(false)
+}
+
+impl Number {
+    /// The one element of a 0-d tensor on the host.
+    pub(crate) fn of_scalar(tensor: &TensorRef) -> Read<Option<Self>> {
+        let mut found = None;
+        if tensor.rank() == 0 && tensor.device().is_host() {
+            for_each_number(tensor, &mut |number| {
+                found = Some(number);
+                Ok(())
+            })?;
+        }
+        Ok(found)
+    }
+}
+
+/// A parameter that takes a host tensor of any numeric dtype and layout, copying it if it must.
+///
+/// It dereferences to a C-contiguous [`TensorView`]. Floats may be rounded. Any other loss, such
+/// as a fraction, an overflow or an imaginary part, is an error. There is no mutable counterpart,
+/// because writes to a copy would be lost.
+#[derive(Debug)]
+pub struct Converted<'a, T: Element, const N: usize = ANY_RANK>(TensorView<'a, T, N, COrder>);
+
+impl<'a, T: Element, const N: usize> Deref for Converted<'a, T, N> {
+    type Target = TensorView<'a, T, N, COrder>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+impl<'a: 'b, 'b, T: Numeric, const N: usize> FromValue<'a> for Converted<'b, T, N> {
+    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+        let demand = &const { Demand::of::<T, N, Strided, Host>(false) };
+        let tensor = source.tensor_ref()?.ok_or_else(|| source.mismatch(demand))?;
+        let refuse = |refusal: Refusal| refusal.into_mismatch(tensor, &source.type_name());
+        match TensorView::try_new(tensor) {
+            Ok(view) => return Ok(Self(view)),
+            Err(Refusal::Unfit(_))
+                if tensor.device().is_host() && (N == ANY_RANK || tensor.rank() == N) => {}
+            Err(Refusal::Unfit(_)) => return Err(refuse(Refusal::Unfit(demand))),
+            Err(refusal) => return Err(refuse(refusal)),
+        }
+        let copy = convert::<T>(tensor)?.ok_or_else(|| refuse(Refusal::Unfit(demand)))?;
+        Ok(Self(TensorView::from_tensor(&copy)?))
+    }
+}
+
+fn convert<T: Numeric>(tensor: &TensorRef) -> Result<Option<Tensor>, Mismatch> {
+    if tensor.dtype() == T::DTYPE {
+        return Ok(Some(tensor.copy()?));
+    }
+    let copy = Tensor::zeros::<T>(tensor.shape())?;
+    let mut view = copy.view_mut::<T, ANY_RANK>()?;
+    let mut targets = view.iter_mut();
+    let is_numeric = for_each_number(tensor, &mut |number| {
+        let lossy = || format!("holds a {} value that does not fit {}", tensor.dtype(), T::DTYPE);
+        let narrowed = T::narrow(number).ok_or_else(|| Mismatch::new("ValueError", lossy()))?;
+        *targets.next().expect("the copy has the same shape") = narrowed;
+        Ok(())
+    })?;
+    Ok(is_numeric.then(|| copy.clone()))
+}

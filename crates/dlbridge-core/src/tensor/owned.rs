@@ -1,0 +1,294 @@
+//! Tensors that keep their memory alive.
+#![allow(unsafe_code)]
+
+use std::fmt;
+use std::mem::{ManuallyDrop, MaybeUninit};
+use std::ops::Deref;
+use std::ptr;
+
+use dlbridge_abi::call::type_index;
+use dlbridge_abi::dlpack::{DLTensor, FLAG_READ_ONLY};
+
+use super::Spec;
+use super::geometry::MAX_RANK;
+use crate::convert::Read;
+use crate::object::{Kind, Object};
+use crate::value::Unpacked;
+use crate::{
+    DataType, Device, Element, Error, Mismatch, Result, Stream, TensorRef, Value, ValueRef,
+};
+
+/// What JAX and TensorFlow need in order to share memory.
+const ALIGN: usize = 64;
+
+/// A tensor of any dtype, rank and device that keeps its memory alive.
+///
+/// Cloning shares the memory. It dereferences to [`TensorRef`], which has the metadata and views.
+///
+/// ```
+/// # use dlbridge_core::{Result, Tensor};
+/// let tensor = Tensor::zeros::<f32>([2, 3])?;
+/// tensor.view_mut::<f32, 2>()?[[1, 2]] = 5.0;
+/// assert_eq!(tensor.view::<f32, 2>()?.iter().sum::<f32>(), 5.0);
+/// # Result::Ok(())
+/// ```
+#[repr(transparent)]
+#[derive(Clone)]
+pub struct Tensor(pub(super) Object);
+
+#[repr(C)]
+struct Body<O> {
+    description: MaybeUninit<TensorRef>,
+    owner: O,
+}
+
+pub(super) fn host_spec(dtype: DataType, shape: &[usize], data: *mut u8) -> Spec {
+    let dl = DLTensor {
+        data: data.cast(),
+        device: Device::CPU.into(),
+        ndim: shape.len().try_into().unwrap_or(i32::MAX),
+        dtype: dtype.into(),
+        shape: shape.as_ptr().cast_mut().cast(),
+        strides: ptr::null_mut(),
+        byte_offset: 0,
+    };
+    Spec::new(dl, 0)
+}
+
+#[inline]
+fn element_count(shape: &[usize]) -> Option<usize> {
+    shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size))
+}
+
+#[cold]
+fn no_memory(dtype: DataType, shape: &[usize]) -> Error {
+    Error::new("MemoryError", format!("no memory for a {dtype}{shape:?} tensor"))
+}
+
+impl Tensor {
+    /// Header, description, dimensions and `data_size` zeroed bytes take one allocation.
+    ///
+    /// # Safety
+    /// Unless it has data of its own, `owner` must keep what `spec` describes alive.
+    #[inline(always)]
+    unsafe fn build<O: Send + Sync + 'static>(
+        mut spec: Spec,
+        owner: O,
+        data_size: Option<usize>,
+        owns_memory: bool,
+    ) -> Option<Read<Self>> {
+        let rank = match spec.rank() {
+            Ok(rank) => rank,
+            Err(mismatch) => return Some(Err(mismatch)),
+        };
+        let dims_size = 2 * rank * size_of::<i64>();
+        let tail_size =
+            data_size.map_or(Some(dims_size), |size| size.checked_add(dims_size + ALIGN))?;
+        let mut tail = ptr::null_mut();
+        // SAFETY: the description is the cell, and is written before the object can be seen; until
+        // then it may be uninitialised. The tail fits the dimensions and the aligned data.
+        unsafe {
+            let kind = Kind::plain(type_index::TENSOR);
+            let object = Object::try_build(kind, tail_size, data_size.is_some(), |_, start| {
+                tail = start;
+                Body { description: MaybeUninit::uninit(), owner }
+            })?;
+            if data_size.is_some() {
+                spec.dl.data = tail.add(dims_size).map_addr(|at| at.next_multiple_of(ALIGN)).cast();
+            }
+            Some(TensorRef::new(&spec, rank, tail.cast(), object.as_raw()).map(
+                |mut description| {
+                    description.owns_memory = owns_memory;
+                    object.body_ptr::<TensorRef>().write(description);
+                    Self(object)
+                },
+            ))
+        }
+    }
+
+    /// A tensor on memory that `owner` keeps alive. On failure `owner` is dropped.
+    ///
+    /// # Safety
+    /// `spec` must be truthful, and its memory and origin must live as long as `owner`.
+    #[doc(hidden)]
+    #[inline]
+    pub unsafe fn wrap(spec: Spec, owner: impl Send + Sync + 'static) -> Read<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { Self::build(spec, owner, None, false) }
+            .unwrap_or_else(|| Err(Mismatch::new("MemoryError", "could not be described")))
+    }
+
+    /// A tensor on memory that it alone owns, through `owner`.
+    ///
+    /// # Safety
+    /// As for [`Tensor::wrap`].
+    pub(super) unsafe fn own(spec: Spec, owner: impl Send + Sync + 'static) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        let built = unsafe { Self::build(spec, owner, None, true) };
+        built.ok_or_else(|| Error::new("MemoryError", ""))?.map_err(|m| m.about("the new tensor"))
+    }
+
+    /// A C-contiguous tensor of zeros, aligned to 64 bytes.
+    #[inline]
+    pub fn zeros<T: Element>(shape: impl AsRef<[usize]>) -> Result<Self> {
+        Self::zeros_of(T::DTYPE, shape)
+    }
+
+    /// Like [`Tensor::zeros`], for a dtype that is known only at run time.
+    #[inline]
+    pub fn zeros_of(dtype: DataType, shape: impl AsRef<[usize]>) -> Result<Self> {
+        Self::allocate(dtype, shape.as_ref(), dtype.width(), 0)
+    }
+
+    #[inline]
+    pub(super) fn allocate(
+        dtype: DataType,
+        shape: &[usize],
+        pitch: u32,
+        flags: u64,
+    ) -> Result<Self> {
+        let spec = Spec { flags, ..host_spec(dtype, shape, ptr::null_mut()) };
+        let count = if shape.len() > MAX_RANK || shape.contains(&0) {
+            Some(0)
+        } else {
+            element_count(shape)
+        };
+        let size =
+            count.and_then(|count| count.checked_mul(pitch as usize)).map(|bits| bits.div_ceil(8));
+        // SAFETY: the tensor has data of its own, of the size that its shape needs.
+        let built = size.and_then(|size| unsafe { Self::build(spec, (), Some(size), true) });
+        built.ok_or_else(|| no_memory(dtype, shape))?.map_err(|m| m.about("the new tensor"))
+    }
+
+    /// A C-contiguous copy of `elements`, aligned to 64 bytes.
+    #[inline]
+    pub fn from_slice<T: Element>(elements: &[T], shape: impl AsRef<[usize]>) -> Result<Self> {
+        let shape = shape.as_ref();
+        check_count(elements.len(), shape)?;
+        let tensor = Self::zeros::<T>(shape)?;
+        // SAFETY: the new tensor has as many elements, and nobody else has seen it.
+        unsafe {
+            ptr::copy_nonoverlapping(elements.as_ptr(), tensor.data_ptr().cast(), elements.len())
+        };
+        Ok(tensor)
+    }
+
+    /// A C-contiguous tensor that takes over `elements` without a copy.
+    ///
+    /// A `Vec` is seldom aligned to 64 bytes, so JAX and TensorFlow will get a copy.
+    pub fn from_vec<T: Element>(mut elements: Vec<T>, shape: impl AsRef<[usize]>) -> Result<Self> {
+        let shape = shape.as_ref();
+        check_count(elements.len(), shape)?;
+        let spec = host_spec(T::DTYPE, shape, elements.as_mut_ptr().cast());
+        // SAFETY: the vector has as many elements as the shape, and moving it does not move them.
+        unsafe { Self::own(spec, elements) }
+    }
+
+    /// Validates the tensor object of another library that `value` holds.
+    #[doc(hidden)]
+    pub fn adopt(value: &ValueRef) -> Read<Self> {
+        let Unpacked::ForeignTensor(object) = value.unpack() else {
+            return Err(Mismatch::wrong_type("a tensor", value.type_name()));
+        };
+        // SAFETY: every tensor object has this cell, and keeps the memory alive.
+        unsafe {
+            let dl = *object.body::<DLTensor>();
+            let spec = Spec { stream: Stream::current(dl.device.into()), ..Spec::new(dl, 0) };
+            Self::wrap(spec, object.clone())
+        }
+    }
+
+    /// Whether dlbridge allocated the memory and nothing else, in any language, can reach it.
+    ///
+    /// A buffer that was passed to a callback may be reused only then: Python may have kept it.
+    #[inline]
+    pub fn is_unique(&self) -> bool {
+        self.owns_memory && self.0.is_unique()
+    }
+
+    /// A tensor on the same memory that cannot be written through.
+    pub fn to_read_only(&self) -> Result<Self> {
+        if self.is_read_only() {
+            return Ok(self.clone());
+        }
+        let spec = self.spec();
+        self.alias(Spec { flags: spec.flags | FLAG_READ_ONLY, hooks: None, ..spec })
+    }
+
+    /// The bytes of a C-contiguous tensor, as a 1-d `uint8` tensor on the same memory.
+    ///
+    /// This reaches elements that no Rust type stands for, such as packed 4-bit floats.
+    pub fn to_bytes(&self) -> Result<Self> {
+        if !self.is_c_contiguous() {
+            return Err(Error::value_error("only a C-contiguous tensor can be seen as bytes"));
+        }
+        let (mut spec, mut size) = (self.spec(), self.nbytes() as i64);
+        spec.dl = DLTensor {
+            ndim: 1,
+            dtype: u8::DTYPE.into(),
+            shape: &raw mut size,
+            strides: ptr::null_mut(),
+            ..spec.dl
+        };
+        // The alias has no origin to tell of writes, so the original hears of one in advance.
+        if !self.is_read_only() {
+            self.note_write();
+        }
+        self.alias(Spec { hooks: None, ..spec })
+    }
+
+    /// `spec` must lie within this tensor's memory.
+    fn alias(&self, spec: Spec) -> Result<Self> {
+        let spec = Spec { origin: ptr::null_mut(), ..spec };
+        // SAFETY: the clone keeps the memory alive.
+        unsafe { Self::wrap(spec, self.clone()) }.map_err(|mismatch| mismatch.about("the tensor"))
+    }
+
+    /// The tensor as an object of the call ABI.
+    #[doc(hidden)]
+    #[inline]
+    pub fn as_object(&self) -> &Object {
+        &self.0
+    }
+
+    /// Takes `value` over if it holds one of our tensors.
+    #[inline]
+    pub(super) fn from_value(value: Value) -> Result<Self, Value> {
+        let Unpacked::Tensor(tensor) = value.unpack() else { return Err(value) };
+        // SAFETY: the value is forgotten, so its reference moves to the result.
+        let tensor = unsafe { ptr::read(tensor) };
+        let _ = ManuallyDrop::new(value);
+        Ok(tensor)
+    }
+}
+
+#[inline]
+fn check_count(given: usize, shape: &[usize]) -> Result<()> {
+    if element_count(shape) == Some(given) {
+        return Ok(());
+    }
+    Err(Error::value_error(format!("{given} elements do not make a tensor of shape {shape:?}")))
+}
+
+impl Deref for Tensor {
+    type Target = TensorRef;
+
+    #[inline]
+    fn deref(&self) -> &TensorRef {
+        // SAFETY: a `Tensor` always holds a tensor object that a copy of dlbridge made.
+        unsafe { self.0.body() }
+    }
+}
+
+impl From<Tensor> for Value {
+    #[inline]
+    fn from(tensor: Tensor) -> Self {
+        tensor.0.into()
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&**self, f)
+    }
+}

@@ -1,0 +1,144 @@
+//! Builds the raw form of scalars, text and other leaf values.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::ptr;
+
+use dlbridge_abi::call::{BigIntCell, ByteArray, OpaqueCell, Payload, ShapeCell, type_index};
+
+use crate::object::{Kind, Object};
+use crate::{DataType, Device, Pointer, Value};
+
+const SMALL_LEN: usize = 7;
+
+impl Value {
+    /// A string that need not be valid UTF-8; that is checked when it is read.
+    pub(crate) fn text(text: &[u8]) -> Self {
+        Self::byte_string(type_index::SMALL_STR, type_index::STR, text)
+    }
+
+    /// A copy of `bytes`.
+    #[doc(hidden)]
+    pub fn bytes(bytes: &[u8]) -> Self {
+        Self::byte_string(type_index::SMALL_BYTES, type_index::BYTES, bytes)
+    }
+
+    fn byte_string(small_index: i32, heap_index: i32, content: &[u8]) -> Self {
+        let size = content.len();
+        if size <= SMALL_LEN {
+            let mut bytes = [0; 8];
+            bytes[..size].copy_from_slice(content);
+            let mut value = Self::plain(small_index, Payload { bytes });
+            value.0.0.small_len = size as u32;
+            return value;
+        }
+        // SAFETY: the cell is a `ByteArray` over the tail, which fits the content and the
+        // terminator that C callers rely on.
+        unsafe {
+            Object::build(Kind::plain(heap_index), size + 1, |tail| {
+                ptr::copy_nonoverlapping(content.as_ptr(), tail, size);
+                tail.add(size).write(0);
+                ByteArray { data: tail, size }
+            })
+        }
+        .into()
+    }
+
+    pub(crate) fn shape(sizes: &[i64]) -> Self {
+        // SAFETY: the cell describes the tail.
+        unsafe { with_words(type_index::SHAPE, sizes, |data, size| ShapeCell { data, size }) }
+    }
+
+    /// An integer from two's-complement words, least significant first.
+    #[doc(hidden)]
+    pub fn integer(mut words: &[i64]) -> Self {
+        while let [.., below, top] = *words
+            && top == below >> 63
+        {
+            words = &words[..words.len() - 1];
+        }
+        match *words {
+            [] => 0.into(),
+            [small] => small.into(),
+            // SAFETY: the tail directly follows the cell, as the ABI wants.
+            _ => unsafe { with_words(type_index::BIG_INT, words, |_, size| BigIntCell { size }) },
+        }
+    }
+
+    /// Wraps an object of the host, which `owner` keeps alive.
+    ///
+    /// # Safety
+    /// `handle` must be a `PyObject*` that lives as long as `owner`.
+    #[doc(hidden)]
+    pub unsafe fn opaque(handle: *mut c_void, owner: impl Send + Sync + 'static) -> Self {
+        #[repr(C)]
+        struct Body<O>(OpaqueCell, O);
+        let kind = Kind::plain(type_index::OPAQUE_PY_OBJECT);
+        // SAFETY: the body starts with the cell.
+        unsafe { Object::build(kind, 0, |_| Body(OpaqueCell { handle }, owner)) }.into()
+    }
+}
+
+/// # Safety
+/// `cell` must make the cell of `type_index` from the address and count of the copied words.
+unsafe fn with_words<C: 'static>(
+    type_index: i32,
+    words: &[i64],
+    cell: fn(*const i64, usize) -> C,
+) -> Value {
+    // SAFETY: the tail is aligned for the words and fits them.
+    unsafe {
+        Object::build(Kind::plain(type_index), size_of_val(words), |tail| {
+            ptr::copy_nonoverlapping(words.as_ptr(), tail.cast(), words.len());
+            cell(tail.cast(), words.len())
+        })
+    }
+    .into()
+}
+
+impl From<bool> for Value {
+    #[inline]
+    fn from(value: bool) -> Self {
+        Self::plain(type_index::BOOL, Payload { int: value.into() })
+    }
+}
+
+impl From<i64> for Value {
+    #[inline]
+    fn from(int: i64) -> Self {
+        Self::plain(type_index::INT, Payload { int })
+    }
+}
+
+impl From<f64> for Value {
+    #[inline]
+    fn from(float: f64) -> Self {
+        Self::plain(type_index::FLOAT, Payload { float })
+    }
+}
+
+impl From<&str> for Value {
+    fn from(text: &str) -> Self {
+        Self::text(text.as_bytes())
+    }
+}
+
+impl From<Pointer> for Value {
+    fn from(pointer: Pointer) -> Self {
+        Self::plain(type_index::OPAQUE_PTR, Payload { pointer: pointer.as_ptr() })
+    }
+}
+
+impl From<DataType> for Value {
+    fn from(dtype: DataType) -> Self {
+        let mut payload = Payload { int: 0 };
+        payload.dtype = dtype.into();
+        Self::plain(type_index::DATA_TYPE, payload)
+    }
+}
+
+impl From<Device> for Value {
+    fn from(device: Device) -> Self {
+        Self::plain(type_index::DEVICE, Payload { device: device.into() })
+    }
+}

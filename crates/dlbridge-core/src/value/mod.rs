@@ -1,0 +1,263 @@
+//! Values of any type, borrowed and owned.
+#![allow(unsafe_code)]
+
+mod make;
+mod static_str;
+mod unpack;
+
+use std::ffi::c_void;
+use std::fmt;
+use std::mem::ManuallyDrop;
+use std::ops::Deref;
+
+use dlbridge_abi::call::{Any, Payload, type_index};
+
+pub(crate) use self::static_str::StaticStr;
+pub use self::unpack::Unpacked;
+pub(crate) use self::unpack::slice_or_empty;
+use crate::convert::{Packer, Reader};
+use crate::object::Object;
+use crate::scratch::Scratch;
+use crate::{Error, FromValue, IntoValue, Result};
+
+/// A borrowed value of any type, always seen as `&ValueRef`.
+///
+/// It is to [`Value`] what `str` is to `String`. It may also point at memory that its caller
+/// lends only for the length of a call.
+#[repr(transparent)]
+pub struct ValueRef(Any);
+
+// SAFETY: what a value points at is immutable, or changes atomically or under a lock.
+unsafe impl Send for ValueRef {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for ValueRef {}
+
+/// An owned value of any type. Cloning shares it.
+///
+/// ```
+/// # use dlbridge_core::{Result, Value};
+/// let value = Value::new((1, "two"))?;
+/// assert_eq!(value.get::<(u8, String)>()?, (1, "two".into()));
+/// # Result::Ok(())
+/// ```
+#[repr(transparent)]
+pub struct Value(ValueRef);
+
+/// Bytes, which Python sees as `bytes`. A `Vec<u8>` would be a list of numbers.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Bytes(pub Vec<u8>);
+
+/// The sizes of a tensor's axes, which Python sees as a tuple of ints.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Shape(pub Vec<i64>);
+
+/// An address that dlbridge never follows, which Python sees as a `ctypes.c_void_p`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Pointer(pub usize);
+
+impl ValueRef {
+    /// # Safety
+    /// `any` must be valid under the call ABI for as long as it is borrowed.
+    #[doc(hidden)]
+    #[inline]
+    pub unsafe fn from_raw(any: &Any) -> &Self {
+        // SAFETY: the type is transparent.
+        unsafe { &*std::ptr::from_ref(any).cast() }
+    }
+
+    /// # Safety
+    /// As for [`ValueRef::from_raw`], for each value.
+    #[inline]
+    pub(crate) unsafe fn from_raw_slice(values: &[Any]) -> &[Self] {
+        // SAFETY: the type is transparent.
+        unsafe { std::slice::from_raw_parts(values.as_ptr().cast(), values.len()) }
+    }
+
+    /// The ABI's form of the value, still borrowed.
+    #[doc(hidden)]
+    #[inline]
+    pub fn as_raw(&self) -> &Any {
+        &self.0
+    }
+
+    /// The object, if the value is reference counted.
+    #[doc(hidden)]
+    #[inline]
+    pub fn as_object(&self) -> Option<&Object> {
+        if self.0.type_index < type_index::OBJECT {
+            return None;
+        }
+        // SAFETY: the payload is a pointer to an object or null, which is how `Option<Object>`
+        // is laid out.
+        unsafe { (*(&raw const self.0.payload.object).cast::<Option<Object>>()).as_ref() }
+    }
+
+    /// Whether this is Python's `None`.
+    #[inline]
+    pub fn is_none(&self) -> bool {
+        matches!(self.unpack(), Unpacked::None)
+    }
+
+    /// Converts to a Rust type.
+    pub fn get<T: for<'a> FromValue<'a>>(&self) -> Result<T> {
+        Scratch::with(|scratch| T::read(&Reader::new(self, scratch)))
+            .map_err(|mismatch| mismatch.about("the value"))
+    }
+
+    /// An owned value: objects are shared, lent text is copied, and a moved value is taken.
+    ///
+    /// A lent `DLTensor*` is an error, because its memory cannot be kept.
+    pub fn to_value(&self) -> Result<Value> {
+        if let Some(object) = self.as_object() {
+            return Ok(object.clone().into());
+        }
+        match self.unpack() {
+            Unpacked::Str(text) => Ok(Value::text(text)),
+            Unpacked::Bytes(bytes) => Ok(Value::bytes(bytes)),
+            Unpacked::Moved(slot) => slot.take(),
+            Unpacked::LentTensor(_) => Err(Error::type_error(
+                "a tensor that is only lent for this call cannot be kept; copy it",
+            )),
+            Unpacked::Unknown(index) => Err(Unpacked::unknown(index)),
+            Unpacked::None => Ok(Value::NONE),
+            _ => Ok(Value(Self(self.0))),
+        }
+    }
+}
+
+impl Value {
+    /// Python's `None`.
+    pub const NONE: Self = Self::plain(type_index::NONE, Payload { int: 0 });
+
+    /// Converts from a Rust type.
+    pub fn new(value: impl IntoValue) -> Result<Self> {
+        value.write(Packer::new())?.into_value()
+    }
+
+    /// A value that owns nothing.
+    #[inline]
+    const fn plain(type_index: i32, payload: Payload) -> Self {
+        Self(ValueRef(Any { type_index, small_len: 0, payload }))
+    }
+
+    /// Takes over a value of the call ABI.
+    ///
+    /// # Safety
+    /// `any` must be valid, and the caller must own it. It must not point at lent memory.
+    #[doc(hidden)]
+    #[inline]
+    pub unsafe fn steal(any: Any) -> Self {
+        Self(ValueRef(any))
+    }
+
+    /// Gives the value away in the ABI's form.
+    #[doc(hidden)]
+    #[inline]
+    pub fn into_raw(self) -> Any {
+        ManuallyDrop::new(self).0.0
+    }
+
+    /// The object, if the value is reference counted.
+    #[doc(hidden)]
+    #[inline]
+    pub fn into_object(self) -> Result<Object, Self> {
+        match self.as_object().map(Object::as_raw) {
+            Some(header) => {
+                std::mem::forget(self);
+                // SAFETY: the forgotten value owned a reference to this object.
+                Ok(unsafe { Object::steal(header).unwrap_unchecked() })
+            }
+            None => Err(self),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn as_refs(values: &[Self]) -> &[ValueRef] {
+        // SAFETY: the type is transparent.
+        unsafe { std::slice::from_raw_parts(values.as_ptr().cast(), values.len()) }
+    }
+
+    /// Reads an attribute of the host object that the value wraps, if it wraps one.
+    pub(crate) fn attribute(value: &ValueRef, name: &str) -> Result<Option<Self>> {
+        match value.unpack() {
+            // SAFETY: the value keeps its host object alive.
+            Unpacked::Opaque(object) => unsafe { crate::host::attribute(object, name) },
+            _ => Ok(None),
+        }
+    }
+}
+
+impl Object {
+    /// Lends the object as a value, without touching its count.
+    #[inline]
+    pub fn with_value<R>(&self, body: impl FnOnce(&ValueRef) -> R) -> R {
+        body(&ManuallyDrop::new(Value::plain(self.type_index(), Payload { object: self.as_raw() })))
+    }
+}
+
+impl From<Object> for Value {
+    #[inline]
+    fn from(object: Object) -> Self {
+        Self::plain(object.type_index(), Payload { object: object.into_raw() })
+    }
+}
+
+impl Pointer {
+    /// The address as a pointer.
+    pub fn as_ptr(self) -> *mut c_void {
+        std::ptr::with_exposed_provenance_mut(self.0)
+    }
+}
+
+impl Deref for Value {
+    type Target = ValueRef;
+
+    #[inline]
+    fn deref(&self) -> &ValueRef {
+        &self.0
+    }
+}
+
+impl Default for Value {
+    fn default() -> Self {
+        Self::NONE
+    }
+}
+
+impl Clone for Value {
+    #[inline]
+    fn clone(&self) -> Self {
+        std::mem::forget(self.as_object().cloned());
+        Self(ValueRef(self.0.0))
+    }
+}
+
+impl Drop for Value {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(object) = self.as_object() {
+            // SAFETY: an owned value holds one strong reference, and is not used again.
+            drop(unsafe { Object::steal(object.as_raw()) });
+        }
+    }
+}
+
+impl fmt::Debug for Value {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl fmt::Debug for ValueRef {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.unpack() {
+            Unpacked::None => f.write_str("None"),
+            Unpacked::Bool(value) => f.write_str(if value { "True" } else { "False" }),
+            Unpacked::Int(value) => value.fmt(f),
+            Unpacked::Float(value) => value.fmt(f),
+            Unpacked::Str(text) => write!(f, "'{}'", String::from_utf8_lossy(text).escape_debug()),
+            Unpacked::Bytes(bytes) => write!(f, "b'{}'", bytes.escape_ascii()),
+            _ => write!(f, "<{}>", self.type_name()),
+        }
+    }
+}
