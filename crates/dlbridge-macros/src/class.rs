@@ -1,0 +1,163 @@
+//! Expands `#[class]`.
+
+use proc_macro2::{Ident, Span, TokenStream};
+use quote::{format_ident, quote, quote_spanned};
+use syn::ext::IdentExt;
+use syn::spanned::Spanned;
+use syn::{ImplItem, ImplItemFn, ItemImpl, ReceiverKind, Type, Visibility};
+
+use crate::function::{Function, take_attrs};
+use crate::report::Report;
+use crate::{expand, python_text};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Constructor,
+    Method,
+    Static,
+    Getter,
+    Setter,
+}
+
+struct Member {
+    kind: Kind,
+    ident: Ident,
+    function: Function,
+}
+
+pub fn expand(options: TokenStream, item: TokenStream) -> TokenStream {
+    let mut item: ItemImpl = match syn::parse2(item.clone()) {
+        Ok(block) => block,
+        Err(error) => {
+            let error = syn::Error::new(error.span(), "`#[class]` goes on an `impl` block")
+                .into_compile_error();
+            return quote!(#item #error);
+        }
+    };
+    let mut report = Report::default();
+    if !options.is_empty() {
+        report.error(options, "`#[class]` takes no options");
+    }
+    if let Some((path, _)) = &item.trait_ {
+        report.error(path, "`#[class]` goes on the struct's own `impl` block, not a trait's");
+    }
+    let name = match &*item.self_ty {
+        Type::Path(path) if item.generics.params.is_empty() => path.path.segments.last(),
+        _ => None,
+    };
+    let name = name.map(|segment| segment.ident.unraw().to_string()).unwrap_or_else(|| {
+        report.error(&item.self_ty, "a class is a named type without generic parameters");
+        String::new()
+    });
+    let mut members = Vec::new();
+    for function in &mut item.items {
+        if let ImplItem::Fn(function) = function {
+            members.extend(parse_member(&name, function, &mut report));
+        }
+    }
+    check_members(&members, &mut report);
+    let glue = report.or_expand(|| implement(&item, &name, &members));
+    quote!(#item #glue)
+}
+
+fn parse_member(class: &str, item: &mut ImplItemFn, report: &mut Report) -> Option<Member> {
+    let hold_gil = !take_attrs(&mut item.attrs, "hold_gil").is_empty();
+    let mut marks = Vec::new();
+    for (name, kind) in
+        [("new", Kind::Constructor), ("getter", Kind::Getter), ("setter", Kind::Setter)]
+    {
+        marks.extend(take_attrs(&mut item.attrs, name).into_iter().map(|attr| (kind, attr)));
+    }
+    if let Some((_, second)) = marks.get(1) {
+        report.error(second, "a function is at most one of `#[new]`, `#[getter]` and `#[setter]`");
+    }
+    let ident = item.sig.ident.clone();
+    if !matches!(item.vis, Visibility::Public(_)) {
+        if hold_gil || !marks.is_empty() {
+            report.error(ident, "only `pub` functions are members of the class");
+        }
+        return None;
+    }
+    let receiver = item.sig.receiver();
+    if let Some(receiver) =
+        receiver.filter(|this| !matches!(this.kind, ReceiverKind::Reference(_, _, None)))
+    {
+        report.error(receiver, "threads share the object, so methods take `&self`; keep mutable state in a `Mutex` or an atomic");
+    }
+    let has_self = receiver.is_some();
+    let kind =
+        marks.first().map_or(if has_self { Kind::Method } else { Kind::Static }, |mark| mark.0);
+    let name = ident.unraw().to_string();
+    let property = name.strip_prefix("set_");
+    let fault = match (kind, has_self, item.sig.inputs.len()) {
+        (Kind::Constructor, true, _) => Some("a constructor takes no `self`"),
+        (Kind::Getter, true, 1) => None,
+        (Kind::Getter, ..) => Some("a getter takes `&self` alone"),
+        (Kind::Setter, true, 2) if property.is_some() => None,
+        (Kind::Setter, ..) => Some("a setter is `fn set_x(&self, value: T)`"),
+        _ => None,
+    };
+    if let Some(fault) = fault {
+        report.error(&ident, fault);
+    }
+    let name = match kind {
+        Kind::Constructor => class.to_owned(),
+        Kind::Setter => format!("{class}.{}", property.unwrap_or_default()),
+        _ => format!("{class}.{name}"),
+    };
+    let function =
+        Function { hold_gil, ..Function::parse(name, &item.attrs, &mut item.sig, report) };
+    Some(Member { kind, ident, function })
+}
+
+fn check_members(members: &[Member], report: &mut Report) {
+    let of = |kind| members.iter().filter(move |member| member.kind == kind);
+    for second in of(Kind::Constructor).skip(1) {
+        report.error(&second.ident, "a class has one constructor");
+    }
+    for setter in of(Kind::Setter) {
+        if !of(Kind::Getter).any(|getter| getter.function.name == setter.function.name) {
+            report.error(&setter.ident, "this setter has no `#[getter]`");
+        }
+    }
+}
+
+fn implement(item: &ItemImpl, name: &str, members: &[Member]) -> TokenStream {
+    let class = &item.self_ty;
+    let (mut exports, mut entries) = (Vec::new(), Vec::new());
+    for (index, Member { kind, ident, function }) in members.iter().enumerate() {
+        let marker = format_ident!("DlbridgeMember{index}");
+        let export = expand::implement(function, &quote!(#marker), &quote!(<#class>::#ident));
+        exports.push(quote!(enum #marker {} #export));
+        let kind = match kind {
+            Kind::Constructor => "CONSTRUCTOR",
+            Kind::Method => "METHOD",
+            Kind::Static => "STATIC",
+            Kind::Getter => "GETTER",
+            Kind::Setter => "SETTER",
+        };
+        let kind = Ident::new(kind, Span::call_site());
+        entries.push(quote!(::dlbridge::__private::Member::new::<#marker>(::dlbridge::__private::MemberKind::#kind)));
+    }
+    let constructor = members.iter().find(|member| member.kind == Kind::Constructor);
+    let header = constructor.map(|new| format!("{name}{}\n--\n\n", new.function.text_signature()));
+    let doc = python_text::docstring(&header.unwrap_or_default(), &item.attrs);
+    let name = python_text::docstring(name, &[]);
+    let class_trait = quote_spanned!(class.span()=> ::dlbridge::Class);
+    quote! {
+        const _: () = {
+            #(#exports)*
+
+            impl #class_trait for #class {
+                fn info() -> &'static ::dlbridge::__private::ClassInfo {
+                    static INFO: ::dlbridge::__private::ClassInfo =
+                        ::dlbridge::__private::ClassInfo::new(#name, #doc, &[#(#entries),*]);
+                    &INFO
+                }
+            }
+
+            ::dlbridge::__private::class_into_value!(#class);
+            ::dlbridge::__private::python_class!(#class);
+        };
+    }
+}

@@ -1,0 +1,162 @@
+//! Expands `#[export]`.
+
+use proc_macro2::{Ident, Span, TokenStream};
+use quote::{format_ident, quote, quote_spanned};
+use syn::ext::IdentExt;
+use syn::parse::Parser;
+use syn::{ItemFn, LitStr};
+
+use crate::function::{Function, Role};
+use crate::python_text;
+use crate::report::Report;
+
+pub fn export(options: TokenStream, item: TokenStream) -> TokenStream {
+    let mut item: ItemFn = match syn::parse2(item.clone()) {
+        Ok(function) => function,
+        Err(error) => {
+            let error = syn::Error::new(error.span(), "`#[export]` goes on a function")
+                .into_compile_error();
+            return quote!(#item #error);
+        }
+    };
+    let mut report = Report::default();
+    let ident = item.sig.ident.clone();
+    let mut function =
+        Function::parse(ident.unraw().to_string(), &item.attrs, &mut item.sig, &mut report);
+    report.check(parse_options(options, &mut function));
+    if let Some(receiver) = item.sig.receiver() {
+        report.error(
+            receiver,
+            "`#[export]` goes on a free function; for methods, use `#[dlbridge::class]`",
+        );
+    }
+    let glue = report.or_expand(|| {
+        let (vis, name) = (&item.vis, &function.name);
+        let export = implement(&function, &quote!(#ident::Export), &quote!(#ident));
+        // The module shares the function's name, so that one `use` brings both.
+        quote! {
+            #[doc(hidden)]
+            #vis mod #ident {
+                pub enum Export {}
+                ::dlbridge::__private::python_entry!();
+                ::dlbridge::__private::library_entry!(#name);
+            }
+            #export
+        }
+    });
+    quote!(#item #glue)
+}
+
+fn parse_options(options: TokenStream, function: &mut Function) -> syn::Result<()> {
+    let parser = syn::meta::parser(|option| {
+        if option.path.is_ident("hold_gil") {
+            function.hold_gil = true;
+        } else if option.path.is_ident("name") {
+            let name: LitStr = option.value()?.parse()?;
+            if !python_text::is_identifier(&name.value()) {
+                return Err(syn::Error::new_spanned(name, "this is not a Python identifier"));
+            }
+            function.name = name.value();
+        } else if option.path.is_ident("tensor_cls") {
+            let literal: LitStr = option.value()?.parse()?;
+            let path = literal.value();
+            if !path.contains('.') || !path.split('.').all(python_text::is_identifier) {
+                return Err(syn::Error::new_spanned(
+                    literal,
+                    "write a module and a class, such as \"numpy.ndarray\"",
+                ));
+            }
+            function.tensor_class = Some(path);
+        } else {
+            return Err(
+                option.error("unknown option; there are `hold_gil`, `name` and `tensor_cls`")
+            );
+        }
+        Ok(())
+    });
+    parser.parse2(options)
+}
+
+/// Implements `Export` for `marker`, so that it calls `callee`.
+pub fn implement(function: &Function, marker: &TokenStream, callee: &TokenStream) -> TokenStream {
+    let signature = signature(function);
+    // The types are inferred from the callee. The spans send their errors to the user's tokens.
+    let call = |at: Span| Ident::new("call", Span::mixed_site().located_at(at));
+    let mut index = 0usize;
+    let (mut names, mut reads) = (Vec::new(), Vec::new());
+    for param in &function.params {
+        let (span, call) = (param.type_span, call(param.type_span));
+        reads.push(match &param.role {
+            Role::Required => quote_spanned!(span=> #call.required(#index)?),
+            Role::Default(default) => quote_spanned! {span=>
+                match #call.optional(#index)? {
+                    ::core::option::Option::Some(given) => given,
+                    ::core::option::Option::None => #default,
+                }
+            },
+            Role::Rest => quote_spanned!(span=> #call.rest()?),
+        });
+        index += usize::from(!matches!(param.role, Role::Rest));
+        names.push(format_ident!(
+            "argument{}",
+            names.len(),
+            span = Span::mixed_site().located_at(span)
+        ));
+    }
+    let (span, call) = (function.result_span, call(function.result_span));
+    let result = Ident::new("result", Span::mixed_site().located_at(span));
+    let run = quote_spanned! {span=>
+        let #result = #call.run(move || #callee(#(#names),*));
+        #call.finish(#result)
+    };
+    let tensor_class = function.tensor_class.as_ref().map(|path| {
+        quote! {
+            #[inline(always)]
+            fn tensor_class() -> ::core::option::Option<&'static ::dlbridge::__private::NamedClass> {
+                static CLASS: ::dlbridge::__private::NamedClass =
+                    ::dlbridge::__private::NamedClass(#path, ::std::sync::OnceLock::new());
+                ::core::option::Option::Some(&CLASS)
+            }
+        }
+    });
+    quote! {
+        impl ::dlbridge::__private::Export for #marker {
+            const SIGNATURE: &'static ::dlbridge::__private::Signature = &#signature;
+
+            #tensor_class
+
+            #[inline(always)]
+            #[allow(clippy::redundant_closure, clippy::let_unit_value)]
+            fn invoke<'a, C: ::dlbridge::__private::Call<'a>>(#call: C) -> ::dlbridge::Result<C::Output> {
+                #(let #names = #reads;)*
+                #run
+            }
+        }
+    }
+}
+
+fn signature(function: &Function) -> TokenStream {
+    let Function { name, hold_gil, params, .. } = function;
+    let short_name = name.rsplit('.').next().unwrap_or(name);
+    let header = format!("{short_name}{}\n--\n\n", function.text_signature());
+    let (name, doc) =
+        (python_text::docstring(name, &[]), python_text::docstring(&header, &function.docs));
+    let rest_at = params.iter().position(|param| matches!(param.role, Role::Rest));
+    let positional = rest_at.unwrap_or(params.len());
+    let rest = match rest_at.map(|index| &params[index].name) {
+        Some(name) => quote!(::core::option::Option::Some(#name)),
+        None => quote!(::core::option::Option::None),
+    };
+    let params = params.iter().filter(|param| !matches!(param.role, Role::Rest)).map(|param| {
+        let (name, optional) = (&param.name, matches!(param.role, Role::Default(_)));
+        quote!(::dlbridge::__private::Param { name: #name, optional: #optional })
+    });
+    quote! {
+        ::dlbridge::__private::Signature {
+            summary: ::dlbridge::__private::Summary::new(#name, #doc, #hold_gil),
+            params: &[#(#params),*],
+            positional: #positional,
+            rest: #rest,
+        }
+    }
+}

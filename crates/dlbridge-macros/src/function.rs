@@ -1,0 +1,154 @@
+//! Parses and checks a function that is to be exported.
+
+use proc_macro2::Span;
+use syn::ext::IdentExt;
+use syn::spanned::Spanned;
+use syn::{
+    Attribute, Expr, FnArg, GenericParam, Pat, PatType, ReturnType, Safety, Signature, Type,
+};
+
+use crate::python_text;
+use crate::report::Report;
+
+pub struct Function {
+    /// What callers see; for a method, `Class.method`.
+    pub name: String,
+    pub hold_gil: bool,
+    pub tensor_class: Option<String>,
+    pub docs: Vec<Attribute>,
+    pub params: Vec<Param>,
+    pub result_span: Span,
+}
+
+pub struct Param {
+    pub name: String,
+    pub type_span: Span,
+    pub role: Role,
+}
+
+pub enum Role {
+    Required,
+    Default(Box<Expr>),
+    Rest,
+}
+
+/// Removes the attributes called `name` and returns them.
+pub fn take_attrs(attrs: &mut Vec<Attribute>, name: &str) -> Vec<Attribute> {
+    attrs.extract_if(.., |attr| attr.path().is_ident(name)).collect()
+}
+
+impl Function {
+    /// Checks `sig`, and removes our attributes from its parameters. A receiver becomes `self`.
+    pub fn parse(
+        name: String,
+        attrs: &[Attribute],
+        sig: &mut Signature,
+        report: &mut Report,
+    ) -> Self {
+        check_qualifiers(sig, report);
+        let mut params: Vec<Param> = Vec::new();
+        for input in &mut sig.inputs {
+            let param = match input {
+                FnArg::Receiver(this) => {
+                    Param { name: "self".into(), type_span: this.span(), role: Role::Required }
+                }
+                FnArg::Typed(typed) => parse_param(typed, report),
+            };
+            let has =
+                |wanted: fn(&Role) -> bool| params.iter().any(|earlier| wanted(&earlier.role));
+            let after_rest = has(|role| matches!(role, Role::Rest));
+            match param.role {
+                Role::Rest if after_rest => {
+                    report.error(input, "only one parameter can be `#[rest]`")
+                }
+                Role::Required if !after_rest && has(|role| matches!(role, Role::Default(_))) => {
+                    report.error(
+                        input,
+                        "a parameter without a default cannot follow one with a default",
+                    );
+                }
+                _ => {}
+            }
+            params.push(param);
+        }
+        let result_span = match &sig.output {
+            ReturnType::Type(_, result) => result.span(),
+            ReturnType::Default => sig.ident.span(),
+        };
+        Self {
+            name,
+            hold_gil: false,
+            tensor_class: None,
+            docs: attrs.to_vec(),
+            params,
+            result_span,
+        }
+    }
+
+    /// The parameter list as Python writes it.
+    pub fn text_signature(&self) -> String {
+        let param = |Param { name, role, .. }: &Param| match role {
+            Role::Required => name.clone(),
+            Role::Rest => format!("*{name}"),
+            Role::Default(expr) => {
+                format!("{name}={}", python_text::literal(expr).as_deref().unwrap_or("..."))
+            }
+        };
+        format!("({})", self.params.iter().map(param).collect::<Vec<_>>().join(", "))
+    }
+}
+
+fn check_qualifiers(sig: &Signature, report: &mut Report) {
+    if let Some(token) = sig.asyncness {
+        report.error(token, "an exported function cannot be `async`");
+    }
+    if let Safety::Unsafe(token) = sig.safety {
+        report.error(
+            token,
+            "an exported function cannot be `unsafe`: its callers cannot keep a contract",
+        );
+    }
+    for generic in &sig.generics.params {
+        if !matches!(generic, GenericParam::Lifetime(_)) {
+            report.error(
+                generic,
+                "an exported function cannot be generic; take `&TensorRef` and use `match_dtype!`",
+            );
+        }
+    }
+}
+
+fn parse_param(typed: &mut PatType, report: &mut Report) -> Param {
+    let name = match &*typed.pat {
+        Pat::Ident(pattern) => pattern.ident.unraw().to_string(),
+        pattern => {
+            report
+                .error(pattern, "a parameter needs a plain name, for callers to use as a keyword");
+            String::new()
+        }
+    };
+    if python_text::is_keyword(&name) {
+        report.error(&typed.pat, format!("`{name}` is a keyword in Python; choose another name"));
+    }
+    match &*typed.ty {
+        Type::ImplTrait(_) => report.error(&typed.ty, "an exported function cannot be generic"),
+        Type::Reference(reference) if reference.mutability.is_some() => {
+            report.error(&typed.ty, "arguments are shared, so none can be `&mut`; to write a tensor, take a `TensorMut`");
+        }
+        _ => {}
+    }
+    let mut roles = Vec::new();
+    for attr in take_attrs(&mut typed.attrs, "default") {
+        roles.extend(report.check(attr.parse_args()).map(|expr| (Role::Default(expr), attr)));
+    }
+    for attr in take_attrs(&mut typed.attrs, "rest") {
+        report.check(attr.meta.require_path_only());
+        roles.push((Role::Rest, attr));
+    }
+    let mut roles = roles.into_iter();
+    let role = roles.next().map_or(Role::Required, |(role, _)| role);
+    for (_, attr) in roles {
+        report.error(attr, "a parameter takes one `#[default]` or one `#[rest]`");
+    }
+    Param { name, type_span: typed.ty.span(), role }
+}

@@ -1,0 +1,60 @@
+//! The procedural macros of dlbridge. Use them through the `dlbridge` crate.
+//!
+//! Each parses its input, reports every mistake at once, and expands to thin calls into the core.
+
+mod class;
+mod derive;
+mod expand;
+mod function;
+mod python_text;
+mod report;
+
+use proc_macro::TokenStream;
+
+/// Makes a function callable from Python and through the call ABI.
+///
+/// The function stays an ordinary Rust function. Its parameters are `FromValue`, its result is
+/// `IntoValue`, and its doc comment becomes the docstring.
+///
+/// | option | effect |
+/// | --- | --- |
+/// | `#[export(hold_gil)]` | keeps the GIL, for functions that take less than a microsecond |
+/// | `#[export(name = "other")]` | the name that callers see |
+/// | `#[export(tensor_cls = "numpy.ndarray")]` | the class of results and callback arguments, whatever came in |
+/// | `#[default(EXPR)]` on a parameter | its value when the argument is left out |
+/// | `#[rest]` on a `Vec` parameter | takes surplus positional arguments; later ones are keyword-only |
+#[proc_macro_attribute]
+pub fn export(options: TokenStream, item: TokenStream) -> TokenStream {
+    expand::export(options.into(), item.into()).into()
+}
+
+/// Exposes a struct, with the `pub` functions of this `impl` block, as a class.
+///
+/// Methods take `&self`, and the struct must be `Send + Sync`. A function without `self` is a
+/// static method. Parameters take the options of `#[export]`.
+///
+/// | attribute on a function | effect |
+/// | --- | --- |
+/// | `#[new]` | the constructor |
+/// | `#[getter]` | a property of the function's name |
+/// | `#[setter]` on `set_x` | makes the property `x` writable |
+/// | `#[hold_gil]` | keeps the GIL |
+#[proc_macro_attribute]
+pub fn class(options: TokenStream, item: TokenStream) -> TokenStream {
+    class::expand(options.into(), item.into()).into()
+}
+
+/// Reads a struct or a fieldless enum from a value.
+///
+/// Named fields come from a dict or from an object's attributes, unnamed ones from a tuple, and a
+/// single unnamed one from the value itself. A variant comes from its name in `snake_case`.
+#[proc_macro_derive(FromValue)]
+pub fn derive_from_value(item: TokenStream) -> TokenStream {
+    derive::from_value(item.into()).unwrap_or_else(syn::Error::into_compile_error).into()
+}
+
+/// Writes a struct or a fieldless enum as a value, in the form that `FromValue` reads.
+#[proc_macro_derive(IntoValue)]
+pub fn derive_into_value(item: TokenStream) -> TokenStream {
+    derive::into_value(item.into()).unwrap_or_else(syn::Error::into_compile_error).into()
+}

@@ -1,0 +1,214 @@
+//! Exported functions as real builtins, whose arguments go straight to their Rust types.
+#![allow(unsafe_code)]
+
+use std::cell::UnsafeCell;
+use std::ptr;
+
+use dlbridge_core::internal::{Args, Call, Callee, Export, NamedClass, Role, Signature, Unpacked};
+use dlbridge_core::{Function, IntoValue, Result, Value};
+use pyo3::prelude::*;
+use pyo3::types::{PyCFunction, PyDict, PyModule, PyType};
+use pyo3::{Borrowed, ffi};
+
+use crate::arguments::Arguments;
+use crate::convert::{Frame, PySink, PySource, opaque};
+use crate::cpython::owned;
+use crate::exception::{Exception, Lift, entry};
+use crate::runtime::{init, runtime};
+use crate::tensor::check_producible;
+use crate::thread::{Held, without_gil};
+use crate::{Obj, wrapper};
+
+/// The shared dict from each builtin to its type-erased form.
+pub(crate) const REGISTRY: &str = "builtins";
+
+/// The definition of an exported function's builtin.
+pub struct Builtin {
+    definition: UnsafeCell<ffi::PyMethodDef>,
+    erased: extern "C" fn() -> Function,
+}
+
+// SAFETY: CPython takes the definition as a mutable pointer, but only reads it.
+unsafe impl Sync for Builtin {}
+
+pub(crate) const fn method_definition(
+    [name, doc]: [*const std::ffi::c_char; 2],
+    entry: ffi::PyCFunctionFastWithKeywords,
+) -> ffi::PyMethodDef {
+    ffi::PyMethodDef {
+        ml_name: name,
+        ml_meth: ffi::PyMethodDefPointer { PyCFunctionFastWithKeywords: entry },
+        ml_flags: ffi::METH_FASTCALL | ffi::METH_KEYWORDS,
+        ml_doc: doc,
+    }
+}
+
+impl Builtin {
+    /// The builtin of `E`.
+    pub const fn of<E: Export>() -> Self {
+        let definition = method_definition(E::SIGNATURE.summary.c_strings(), trampoline::<E>);
+        Self { definition: UnsafeCell::new(definition), erased: Function::from_export::<E> }
+    }
+
+    /// Adds the function to `module`. `#[pymodule_export]` calls a method of this name.
+    pub fn add_to_module(&'static self, module: &Bound<'_, PyModule>) -> PyResult<()> {
+        Ok(self.add_to(module).map_err(Exception::from)?)
+    }
+
+    fn add_to(&'static self, module: &Bound<'_, PyModule>) -> Result<()> {
+        let py = module.py();
+        init(py)?;
+        let name = module.name().lift(py)?;
+        // SAFETY: the definition is static, and both objects are alive.
+        let builtin = unsafe {
+            owned(py, ffi::PyCFunction_NewEx(self.definition.get(), module.as_ptr(), name.as_ptr()))
+        }?;
+        let erased = (self.erased)();
+        let summary = erased.summary();
+        let erased =
+            Function::from_callee(Erased { builtin: Held::new(builtin.clone()), erased }, summary);
+        let erased = wrapper::wrap(py, &Value::from(erased), None)?;
+        runtime().get(py, REGISTRY)?.set_item(&builtin, erased).lift(py)?;
+        module.add_function(builtin.cast_into().lift(py)?).lift(py)
+    }
+}
+
+/// A builtin as a `Function`: Rust calls it without the GIL, and Python gets the builtin back.
+#[repr(C)]
+pub(crate) struct Erased {
+    pub builtin: Held,
+    erased: Function,
+}
+
+impl Callee for Erased {
+    const ROLE: Role = Role::BUILTIN;
+    const DROP_MAY_BLOCK: bool = false;
+
+    fn call(&self, args: Args<'_>, wants_result: bool) -> Result<Value> {
+        self.erased.call_erased(args, wants_result)
+    }
+}
+
+impl Erased {
+    pub fn of(function: &Function) -> Option<&Self> {
+        // SAFETY: every copy of dlbridge gives this role to this layout alone.
+        unsafe { function.callee() }
+    }
+
+    /// The type-erased form of `callable`, if any copy of dlbridge exported it.
+    pub fn find(callable: &Obj<'_>) -> Result<Option<Function>> {
+        if !callable.is_exact_instance_of::<PyCFunction>() {
+            return Ok(None);
+        }
+        let py = callable.py();
+        let registry = runtime().get(py, REGISTRY)?.cast_into::<PyDict>().lift(py)?;
+        let found = registry.get_item(callable).lift(py)?;
+        found.as_ref().and_then(wrapper::value_of).map(|value| value.get()).transpose()
+    }
+}
+
+unsafe extern "C" fn trampoline<E: Export>(
+    _module: *mut ffi::PyObject,
+    args: *const *mut ffi::PyObject,
+    positional: ffi::Py_ssize_t,
+    names: *mut ffi::PyObject,
+) -> *mut ffi::PyObject {
+    // SAFETY: Python calls a builtin with the GIL and with the arguments of a vectorcall.
+    let (py, arguments) = unsafe {
+        let py = Python::assume_attached();
+        (py, Arguments::new(py, args, positional as usize, names))
+    };
+    entry(py, || {
+        Frame::with(py, |frame| {
+            if let Some(named) = E::tensor_class() {
+                frame.note_tensor_class(Some(resolve(py, named)?));
+            }
+            let direct = names.is_null() && E::SIGNATURE.binds_directly(positional as usize);
+            let binding = if direct { None } else { Some(bind(E::SIGNATURE, arguments, frame)?) };
+            let result = E::invoke(PyCall::<E> {
+                frame,
+                arguments,
+                binding,
+                export: std::marker::PhantomData,
+            })?;
+            Ok(result.unbind().into_bound(py))
+        })
+    })
+}
+
+/// The class that `named` names. Its module is imported at the first call.
+#[inline]
+fn resolve<'py>(
+    py: Python<'py>,
+    named: &'static NamedClass,
+) -> Result<Borrowed<'static, 'py, PyType>> {
+    #[cold]
+    fn find(py: Python<'_>, path: &str) -> Result<Value> {
+        let (module, name) = path.rsplit_once('.').unwrap_or_default();
+        let class = py.import(module).and_then(|module| module.getattr(name)).lift(py)?;
+        Ok(opaque(check_producible(&class)?.into_any()))
+    }
+    let class = match named.1.get() {
+        Some(class) => class,
+        // Found outside the cell's lock, since an import runs Python.
+        None => find(py, named.0).map(|found| named.1.get_or_init(|| found))?,
+    };
+    let Unpacked::Opaque(class) = class.unpack() else {
+        unreachable!("only `find` fills the cell")
+    };
+    // SAFETY: the static keeps the object alive.
+    unsafe { Borrowed::from_ptr(py, class.cast()) }.cast().lift(py)
+}
+
+#[inline(never)]
+fn bind<'a>(
+    signature: &Signature,
+    arguments: Arguments<'_>,
+    frame: &Frame<'a>,
+) -> Result<&'a [Option<u32>]> {
+    let binding = signature.bind(arguments.positional(), arguments.name_texts())?;
+    let room = frame.scratch().room(binding.len());
+    // SAFETY: the room is fresh, fits the binding, and lasts for `'a`.
+    unsafe {
+        ptr::copy_nonoverlapping(binding.as_ptr(), room, binding.len());
+        Ok(std::slice::from_raw_parts(room, binding.len()))
+    }
+}
+
+struct PyCall<'a, E> {
+    frame: &'a Frame<'a>,
+    arguments: Arguments<'a>,
+    binding: Option<&'a [Option<u32>]>,
+    export: std::marker::PhantomData<E>,
+}
+
+impl<'a, E: Export> Call<'a> for PyCall<'a, E> {
+    type Source = PySource<'a, 'a>;
+    type Output = Obj<'a>;
+
+    #[inline(always)]
+    fn signature(&self) -> &'static Signature {
+        E::SIGNATURE
+    }
+
+    #[inline(always)]
+    fn source(&self, index: usize) -> Option<Self::Source> {
+        let index = self.binding.map_or(Some(index), |binding| Some(binding[index]? as usize))?;
+        Some(PySource::argument(&self.arguments.values[index], self.frame))
+    }
+
+    fn surplus(&self) -> impl Iterator<Item = Self::Source> {
+        let surplus = &self.arguments.values[E::SIGNATURE.surplus(self.arguments.positional())];
+        surplus.iter().map(|object| PySource::argument(object, self.frame))
+    }
+
+    #[inline(always)]
+    fn run<R: Send>(&self, body: impl FnOnce() -> R + Send) -> R {
+        if E::SIGNATURE.summary.hold_gil() { body() } else { without_gil(self.frame.py(), body) }
+    }
+
+    #[inline(always)]
+    fn finish<R: IntoValue>(self, result: R) -> Result<Obj<'a>> {
+        result.write(PySink::new(self.frame.py(), self.frame.tensor_class()))
+    }
+}

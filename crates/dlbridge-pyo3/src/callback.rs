@@ -1,0 +1,154 @@
+//! Python callables as functions that Rust can call from any thread.
+#![allow(unsafe_code)]
+
+use std::ptr;
+use std::sync::atomic::{AtomicPtr, Ordering};
+
+use dlbridge_core::internal::{Args, Callee, Role};
+use dlbridge_core::{Function, Result, Value};
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+use pyo3::{Borrowed, ffi};
+use smallvec::SmallVec;
+
+use crate::classes::lent::{Loans, is_lent};
+use crate::convert::{Frame, TensorClass, to_object};
+use crate::exception::Lift;
+use crate::thread::{Held, check_stack, with_python};
+use crate::{Obj, cpython};
+
+/// Every copy of dlbridge reads this layout.
+#[repr(C)]
+pub(crate) struct Callback {
+    callable: Held,
+    /// What Python gets when the function comes back; without it, a `dlbridge.Function`.
+    origin: Option<Held>,
+    /// The class of tensor arguments. It owns its reference, and is set at most once.
+    tensor_class: AtomicPtr<ffi::PyObject>,
+}
+
+impl Callback {
+    pub fn function(
+        callable: &Obj<'_>,
+        origin: Option<&Obj<'_>>,
+        class: TensorClass<'_, '_>,
+    ) -> Function {
+        let hold = |object: &Obj<'_>| Held::new(object.clone());
+        let callback = Self {
+            callable: hold(callable),
+            origin: origin.map(hold),
+            tensor_class: AtomicPtr::default(),
+        };
+        callback.adopt_class(class);
+        Function::from_callee(callback, None)
+    }
+
+    #[inline]
+    pub fn of(function: &Function) -> Option<&Self> {
+        // SAFETY: every copy of dlbridge gives this role to this layout alone.
+        unsafe { function.callee() }
+    }
+
+    pub fn callable<'py>(&self, py: Python<'py>) -> &Obj<'py> {
+        self.callable.bind(py)
+    }
+
+    pub fn origin<'py>(&self, py: Python<'py>) -> Option<&Obj<'py>> {
+        self.origin.as_ref().map(|origin| origin.bind(py))
+    }
+
+    #[inline]
+    pub fn tensor_class<'py>(&self, py: Python<'py>) -> TensorClass<'_, 'py> {
+        // SAFETY: the field is null or a class that it keeps alive for as long as `self`.
+        unsafe {
+            Borrowed::from_ptr_or_opt(py, self.tensor_class.load(Ordering::Acquire))
+                .map(|class| class.cast_unchecked())
+        }
+    }
+
+    /// Sets the class of tensor arguments, unless there is one.
+    pub fn adopt_class(&self, class: TensorClass<'_, '_>) {
+        let Some(class) = class.map(Borrowed::to_owned) else { return };
+        let set = self.tensor_class.compare_exchange(
+            ptr::null_mut(),
+            class.as_ptr(),
+            Ordering::AcqRel,
+            Ordering::Acquire,
+        );
+        if set.is_ok() {
+            std::mem::forget(class);
+        }
+    }
+
+    /// The objects that this owns a reference to, or nulls.
+    pub fn references(&self) -> [*mut ffi::PyObject; 3] {
+        let origin = self.origin.as_ref().map_or(ptr::null_mut(), Held::as_ptr);
+        [self.callable.as_ptr(), origin, self.tensor_class.load(Ordering::Acquire)]
+    }
+
+    #[inline(always)]
+    fn call_attached(&self, py: Python<'_>, args: Args<'_>, wants_result: bool) -> Result<Value> {
+        let class = self.tensor_class(py);
+        let mut slots = SmallVec::<[Option<Obj<'_>>; 13]>::new();
+        slots.push(None);
+        let mut loans = Loans::new();
+        for value in args.values() {
+            slots.push(Some(if is_lent(value) {
+                // SAFETY: the loans end before this call does.
+                unsafe { loans.lend(py, value) }?
+            } else {
+                to_object(py, value, class)?
+            }));
+        }
+        let names = if args.names().is_empty() { None } else { Some(name_tuple(py, args)?) };
+        let result = cpython::call(self.callable(py), &mut slots, names.as_ref());
+        let result = match result {
+            Ok(result) if wants_result && !result.is_none() => read_result(&result, class),
+            other => other.map(|_| Value::NONE),
+        };
+        let ended = loans.end();
+        result.and_then(|value| ended.map(|()| value))
+    }
+}
+
+#[inline(never)]
+fn read_result(result: &Obj<'_>, class: TensorClass<'_, '_>) -> Result<Value> {
+    Frame::with(result.py(), |frame| {
+        frame.continue_call(class);
+        frame.read(result).map_err(|mismatch| mismatch.about("the function's result"))
+    })
+}
+
+#[cold]
+fn name_tuple<'py>(py: Python<'py>, args: Args<'_>) -> Result<Bound<'py, PyTuple>> {
+    let names = args.names().iter().map(|name| name.get::<String>()).collect::<Result<Vec<_>>>()?;
+    // A vectorcall may assume that the names differ.
+    if let Some((_, twice)) =
+        names.iter().enumerate().find(|(index, name)| names[..*index].contains(name))
+    {
+        return Err(dlbridge_core::Error::type_error(format!(
+            "the keyword '{twice}' is given twice"
+        )));
+    }
+    PyTuple::new(py, names).lift(py)
+}
+
+impl Callee for Callback {
+    const ROLE: Role = Role::CALLBACK;
+    const DROP_MAY_BLOCK: bool = false;
+
+    #[inline(always)]
+    fn call(&self, args: Args<'_>, wants_result: bool) -> Result<Value> {
+        check_stack()?;
+        with_python(|py| self.call_attached(py, args, wants_result))
+    }
+}
+
+impl Drop for Callback {
+    fn drop(&mut self) {
+        // SAFETY: `Held` is transparent over a pointer that owns its reference, as this one does.
+        drop(unsafe {
+            std::mem::transmute::<*mut ffi::PyObject, Option<Held>>(*self.tensor_class.get_mut())
+        });
+    }
+}

@@ -1,0 +1,74 @@
+//! `dlbridge.DataType` and `dlbridge.Device`.
+
+use std::fmt::Display;
+
+use dlbridge_core::{DataType, Device, FromValue, IntoValue, Result};
+use pyo3::prelude::*;
+use pyo3::types::PyString;
+
+use super::{Definition, comparison, give, held, take};
+use crate::PyClass;
+use crate::exception::{Lift, is_ordinary};
+use crate::wrapper::Ability;
+
+/// The methods of a small value that has a name, and equals whatever converts to it.
+fn define_common<T>(class: &Definition<'_>) -> Result<()>
+where
+    T: for<'a> FromValue<'a> + IntoValue + Display + PartialEq,
+{
+    class.constructor(|class, arguments| {
+        let [value] = arguments.without_first().exactly()?;
+        give(class.py(), take::<T>(value, "the argument")?)
+    })?;
+    class.method(c"__str__", c"", |this, _| give(this.py(), held::<T>(this)?.to_string()))?;
+    class.method(c"__repr__", c"", |this, _| {
+        let class = this.get_type().name().lift(this.py())?;
+        give(this.py(), format!("dlbridge.{class}('{}')", held::<T>(this)?))
+    })?;
+    class.method(c"__eq__", c"", |this, arguments| {
+        let ([other], py) = (arguments.exactly()?, this.py());
+        // Converting a tensor only to refuse it could consume it.
+        if crate::convert::Route::of(other)?.adapter().is_some() {
+            return comparison(py, None);
+        }
+        match take::<T>(other, "the operand") {
+            Ok(other) => comparison(py, Some(held::<T>(this)? == other)),
+            Err(error) if is_ordinary(py, &error) => comparison(py, None),
+            Err(error) => Err(error),
+        }
+    })?;
+    class.method(c"__hash__", c"", |this, _| {
+        let py = this.py();
+        give(py, PyString::new(py, &held::<T>(this)?.to_string()).hash().lift(py)?)
+    })
+}
+
+pub(super) fn define_dtype<'py>(base: &PyClass<'py>) -> Result<PyClass<'py>> {
+    let doc = c"DataType(dtype, /)\n--\n\nAn element type, from a name such as 'float32' or from NumPy's or torch's dtype.";
+    let class = Definition::new(base, c"dlbridge.DataType", doc, Ability::None)?;
+    define_common::<DataType>(&class)?;
+    class.property(c"code", c"The DLPack type code.", |this| {
+        give(this.py(), held::<DataType>(this)?.code())
+    })?;
+    class.property(c"bits", c"The width of one lane.", |this| {
+        give(this.py(), held::<DataType>(this)?.bits())
+    })?;
+    class.property(c"lanes", c"Lanes per element.", |this| {
+        give(this.py(), held::<DataType>(this)?.lanes())
+    })?;
+    Ok(class.finish())
+}
+
+pub(super) fn define_device<'py>(base: &PyClass<'py>) -> Result<PyClass<'py>> {
+    let doc =
+        c"Device(device, /)\n--\n\nA device, from a name such as 'cuda:1' or from torch's device.";
+    let class = Definition::new(base, c"dlbridge.Device", doc, Ability::None)?;
+    define_common::<Device>(&class)?;
+    class.property(c"type", c"The name of the device type, such as 'cuda'.", |this| {
+        give(this.py(), held::<Device>(this)?.to_string().split(':').next())
+    })?;
+    class.property(c"index", c"Which device of its type this is.", |this| {
+        give(this.py(), held::<Device>(this)?.index())
+    })?;
+    Ok(class.finish())
+}

@@ -1,0 +1,127 @@
+//! `dlbridge.Function`, and the methods of Rust classes, which are functions that bind.
+#![allow(unsafe_code)]
+
+use dlbridge_core::internal::{Args, Summary};
+use dlbridge_core::{Error, Function, IntoArgs, IntoValue, Result, Sink, Value};
+use pyo3::prelude::*;
+use pyo3::{Borrowed, ffi};
+
+use super::{Definition, give, held};
+use crate::arguments::Arguments;
+use crate::callback::Callback;
+use crate::convert::{Frame, Route, to_object};
+use crate::exception::{Lift, entry};
+use crate::thread::{check_stack, without_gil};
+use crate::wrapper::Ability;
+use crate::{Obj, PyClass};
+
+pub(super) fn define<'py>(base: &PyClass<'py>) -> Result<PyClass<'py>> {
+    let doc = c"A function that native code can hold, and call from any thread.";
+    let class = Definition::new(base, c"dlbridge.Function", doc, Ability::Call)?;
+    class.method(c"__repr__", c"", |this, _| {
+        let (py, function) = (this.py(), held::<Function>(this)?);
+        let what = match (Callback::of(&function), function.summary()) {
+            (Some(callback), _) => format!("of {}", callback.callable(py).repr().lift(py)?),
+            (_, Some(summary)) => summary.name().to_owned(),
+            _ => format!("at {:p}", function.as_object().as_raw()),
+        };
+        give(py, format!("<dlbridge.Function {what}>"))
+    })?;
+    Ok(class.finish())
+}
+
+/// `inspect` and `help` take anything with `__get__` and `__text_signature__` for a builtin method.
+pub(super) fn define_method<'py>(base: &PyClass<'py>) -> Result<PyClass<'py>> {
+    fn summary(this: &Obj<'_>) -> Result<&'static Summary> {
+        held::<Function>(this)?
+            .summary()
+            .ok_or_else(|| Error::new("AttributeError", "the method has no name"))
+    }
+    let class = Definition::new(base, c"dlbridge.Method", c"", Ability::Call)?;
+    class.property(c"__qualname__", c"", |this| give(this.py(), summary(this)?.name()))?;
+    class.property(c"__name__", c"", |this| {
+        give(this.py(), summary(this)?.name().rsplit('.').next())
+    })?;
+    class.property(c"__text_signature__", c"", |this| {
+        give(this.py(), summary(this)?.signature_and_doc().0)
+    })?;
+    class
+        .property(c"__doc__", c"", |this| give(this.py(), summary(this)?.signature_and_doc().1))?;
+    class.method(c"__repr__", c"", |this, _| {
+        give(this.py(), format!("<method {}>", summary(this)?.name()))
+    })?;
+    class.method(c"__get__", c"", |this, arguments| {
+        match arguments.values.first().filter(|receiver| !receiver.is_none()) {
+            Some(receiver) => this
+                .py()
+                .import("types")
+                .and_then(|types| types.call_method1("MethodType", (this, receiver)))
+                .lift(this.py()),
+            None => Ok(this.clone()),
+        }
+    })?;
+    Ok(class.finish())
+}
+
+pub(crate) unsafe extern "C" fn vectorcall(
+    this: *mut ffi::PyObject,
+    args: *const *mut ffi::PyObject,
+    count_and_flag: usize,
+    names: *mut ffi::PyObject,
+) -> *mut ffi::PyObject {
+    // SAFETY: Python calls this with the GIL, a live object and the arguments of a vectorcall.
+    unsafe {
+        let py = Python::assume_attached();
+        let arguments =
+            Arguments::new(py, args, ffi::PyVectorcall_NARGS(count_and_flag) as usize, names);
+        entry(py, || call(&Borrowed::from_ptr(py, this), arguments))
+    }
+}
+
+enum Argument {
+    Shared(Value),
+    Moved(Value),
+}
+
+impl IntoValue for Argument {
+    fn write<'a, S: Sink<'a>>(self, sink: S) -> Result<S::Output> {
+        match self {
+            Self::Shared(value) => sink.owned(value),
+            Self::Moved(value) => sink.moved(value),
+        }
+    }
+}
+
+/// Calls the function that `this` wraps, through its type-erased entry.
+pub(super) fn call<'py>(this: &Obj<'py>, arguments: Arguments<'_>) -> Result<Obj<'py>> {
+    let py = this.py();
+    check_stack()?;
+    Frame::with(py, |frame| {
+        let function: Function =
+            frame.read(this).map_err(|mismatch| mismatch.about("the callee"))?;
+        let convert = |(index, object): (usize, &Obj<'_>)| {
+            let value = frame
+                .read(object)
+                .map_err(|mismatch| mismatch.about(format_args!("argument {}", index + 1)))?;
+            Ok(if matches!(Route::of(object)?, Route::Moved) {
+                Argument::Moved(value)
+            } else {
+                Argument::Shared(value)
+            })
+        };
+        let values =
+            arguments.values.iter().enumerate().map(convert).collect::<Result<Vec<_>>>()?;
+        let names =
+            arguments.name_texts().map(|name| name.map(Value::from)).collect::<Result<Vec<_>>>()?;
+        // A callback would only take the GIL back.
+        let hold_gil =
+            Callback::of(&function).is_some() || function.summary().is_some_and(Summary::hold_gil);
+        let result = values.lend(|values| {
+            names.as_slice().lend(|names| {
+                let call = || function.call_erased(Args::new(values, names), true);
+                if hold_gil { call() } else { without_gil(py, call) }
+            })
+        })?;
+        Ok(to_object(frame.py(), &result, frame.tensor_class())?.unbind().into_bound(py))
+    })
+}

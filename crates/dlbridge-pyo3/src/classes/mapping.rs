@@ -1,0 +1,127 @@
+//! `dlbridge.Map` and `dlbridge.Dict`. A value is converted only when it is read.
+
+use dlbridge_core::internal::Unpacked;
+use dlbridge_core::{Dict, Error, Map, Result, Value};
+use pyo3::exceptions::PyKeyError;
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+
+use super::{Definition, give, give_element, held, new_mutable, take};
+use crate::exception::Lift;
+use crate::wrapper::{self, Ability};
+use crate::{Obj, PyClass};
+
+/// The map itself even if it is a dict, where [`held`] would take a snapshot.
+fn map_of<'a>(this: &'a Obj<'_>) -> Result<&'a Map> {
+    match wrapper::value_of(this).map(|value| value.unpack()) {
+        Some(Unpacked::Map(map)) => Ok(map),
+        _ => Err(Error::type_error("expected a dlbridge.Map or dlbridge.Dict")),
+    }
+}
+
+/// Whether native code can tell that a key equals another, without asking Python.
+fn compares_natively(key: &Value) -> bool {
+    match key.unpack() {
+        Unpacked::Array(elements) => elements.iter().all(compares_natively),
+        Unpacked::Opaque(_) | Unpacked::Function(_) | Unpacked::Tensor(_) => false,
+        _ => true,
+    }
+}
+
+/// The native key for `key`: one of the map's that Python finds equal, or else a new one.
+fn native_key(this: &Obj<'_>, key: &Obj<'_>) -> Result<Value> {
+    let (py, map) = (this.py(), map_of(this)?);
+    let hash = key.hash().lift(py)?;
+    let new: Value = take(key, "the key")?;
+    if compares_natively(&new) || map.get::<()>(&new)?.is_some() {
+        return Ok(new);
+    }
+    for (known, _) in map.entries().into_iter().filter(|(known, _)| !compares_natively(known)) {
+        let object = give_element(this, &known)?;
+        if object.is(key)
+            || (object.hash().lift(py).ok() == Some(hash) && object.eq(key).lift(py)?)
+        {
+            return Ok(known);
+        }
+    }
+    Ok(new)
+}
+
+fn found<'py>(key: &Obj<'py>, value: Option<Value>) -> Result<Value> {
+    value.ok_or_else(|| PyKeyError::new_err((key.clone().unbind(),))).lift(key.py())
+}
+
+fn define_common(class: &Definition<'_>, py: Python<'_>) -> Result<()> {
+    class.set("__hash__", py.None())?;
+    class.method(c"__len__", c"", |this, _| give(this.py(), map_of(this)?.len()))?;
+    class.method(c"__getitem__", c"", |this, arguments| {
+        let [key] = arguments.exactly()?;
+        give_element(this, found(key, map_of(this)?.get(native_key(this, key)?)?)?)
+    })?;
+    class.method(c"__contains__", c"", |this, arguments| {
+        let [key] = arguments.exactly()?;
+        give(this.py(), map_of(this)?.get::<()>(native_key(this, key)?)?.is_some())
+    })?;
+    class.method(c"__iter__", c"", |this, _| {
+        let keys: Vec<_> = map_of(this)?.entries().into_iter().map(|(key, _)| key).collect();
+        Ok(give_element(this, keys)?.try_iter().lift(this.py())?.into_any())
+    })?;
+    class.method(c"__repr__", c"", |this, _| {
+        let py = this.py();
+        let text = |value| give_element(this, value)?.repr().lift(py);
+        let entry = |(key, value)| Ok(format!("{}: {}", text(key)?, text(value)?));
+        let entries = map_of(this)?.entries().into_iter().map(entry).collect::<Result<Vec<_>>>()?;
+        give(
+            py,
+            format!("dlbridge.{}({{{}}})", this.get_type().name().lift(py)?, entries.join(", ")),
+        )
+    })?;
+    class.mix_in("Mapping", &["get", "keys", "items", "values", "__eq__", "__reversed__"])
+}
+
+pub(super) fn define_map<'py>(base: &PyClass<'py>) -> Result<PyClass<'py>> {
+    let doc = c"An immutable mapping that native code holds. It equals a dict of the same entries.";
+    let class = Definition::new(base, c"dlbridge.Map", doc, Ability::None)?;
+    define_common(&class, base.py())?;
+    Ok(class.finish())
+}
+
+pub(super) fn define_dict<'py>(base: &PyClass<'py>) -> Result<PyClass<'py>> {
+    let doc =
+        c"Dict(entries=(), /, **named)\n--\n\nA mutable mapping that Python and native code share.";
+    let class = Definition::new(base, c"dlbridge.Dict", doc, Ability::None)?;
+    define_common(&class, base.py())?;
+    class.constructor(|class, arguments| {
+        let (py, dict) = (class.py(), Dict::new());
+        let entries = arguments.without_first().pass_to(py.get_type::<PyDict>().as_any())?;
+        for (key, value) in take::<Map>(&entries, "the dict")?.entries() {
+            dict.insert(key, value)?;
+        }
+        new_mutable(py, dict.into())
+    })?;
+    class.method(c"__setitem__", c"", |this, arguments| {
+        let [key, value] = arguments.exactly()?;
+        give(
+            this.py(),
+            held::<Dict>(this)?
+                .insert(native_key(this, key)?, take::<Value>(value, "the value")?)
+                .map(drop),
+        )
+    })?;
+    class.method(c"__delitem__", c"", |this, arguments| {
+        let [key] = arguments.exactly()?;
+        give(this.py(), found(key, held::<Dict>(this)?.remove(native_key(this, key)?)?).map(drop))
+    })?;
+    class.method(c"clear", c"clear($self, /)\n--\n\nRemoves every entry.", |this, arguments| {
+        let ([], dict) = (arguments.exactly()?, held::<Dict>(this)?);
+        give(
+            this.py(),
+            dict.entries().into_iter().try_for_each(|(key, _)| dict.remove(key).map(drop)),
+        )
+    })?;
+    class.mix_in(
+        "MutableMapping",
+        &["pop", "popitem", "update", "setdefault", "_MutableMapping__marker"],
+    )?;
+    Ok(class.finish())
+}

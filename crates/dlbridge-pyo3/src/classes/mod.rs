@@ -1,0 +1,156 @@
+//! The Python classes of native values.
+
+mod define;
+mod descriptors;
+pub(crate) mod function;
+pub(crate) mod instance;
+pub(crate) mod lent;
+mod mapping;
+mod panic;
+mod sequence;
+pub(crate) mod tensor;
+
+use dlbridge_core::internal::{Unpacked, class_of};
+use dlbridge_core::{Error, FromValue, IntoValue, Result, Value, ValueRef};
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::PyDict;
+
+use self::define::Definition;
+use crate::convert::{PySink, TensorClass, take, type_name};
+use crate::exception::Lift;
+use crate::thread::Held;
+use crate::wrapper::{self, Ability};
+use crate::{Obj, PyClass, builtin, cpython};
+
+/// The classes of the first copy of dlbridge, which alone makes wrappers.
+struct Classes {
+    object: Held,
+    tensor: Held,
+    function: Held,
+    method: Held,
+    array: Held,
+    list: Held,
+    map: Held,
+    dict: Held,
+    dtype: Held,
+    device: Held,
+    /// A dict from the address of a Rust class's description to its Python class.
+    instances: Held,
+}
+
+static CLASSES: PyOnceLock<Classes> = PyOnceLock::new();
+
+fn classes(py: Python<'_>) -> Result<&'static Classes> {
+    CLASSES.get(py).ok_or_else(|| Error::runtime_error("dlbridge has not started"))
+}
+
+fn as_class<'py>(py: Python<'py>, class: &Held) -> Result<PyClass<'py>> {
+    class.bind(py).clone().cast_into().lift(py)
+}
+
+/// Makes the classes and tables, and puts them into the shared `namespace`.
+pub(crate) fn define_all(namespace: &Bound<'_, PyDict>) -> Result<()> {
+    let py = namespace.py();
+    let publish = |class: PyClass<'_>| {
+        namespace.set_item(class.name().lift(py)?, &class).lift(py)?;
+        Ok::<_, Error>(Held::new(class.into_any()))
+    };
+    let base = define_object(py)?;
+    let moved = Definition::new(
+        &base,
+        c"dlbridge.Moved",
+        c"A value on its way to one callee; see move().",
+        Ability::None,
+    )?;
+    publish(moved.finish())?;
+    publish(panic::define(py)?)?;
+    namespace.set_item(builtin::REGISTRY, PyDict::new(py)).lift(py)?;
+    let classes = Classes {
+        tensor: publish(tensor::define(&base)?)?,
+        function: publish(function::define(&base)?)?,
+        method: publish(function::define_method(&base)?)?,
+        array: publish(sequence::define_array(&base)?)?,
+        list: publish(sequence::define_list(&base)?)?,
+        map: publish(mapping::define_map(&base)?)?,
+        dict: publish(mapping::define_dict(&base)?)?,
+        dtype: publish(descriptors::define_dtype(&base)?)?,
+        device: publish(descriptors::define_device(&base)?)?,
+        object: publish(base)?,
+        instances: Held::new(PyDict::new(py).into_any()),
+    };
+    CLASSES.set(py, classes).map_err(|_| Error::runtime_error("dlbridge failed to start earlier"))
+}
+
+fn define_object(py: Python<'_>) -> Result<PyClass<'_>> {
+    fn address(object: &Obj<'_>) -> Option<usize> {
+        Some(wrapper::value_of(object)?.as_object()?.as_raw().addr())
+    }
+    let class = Definition::root(
+        py,
+        c"dlbridge.Object",
+        c"A native object. Two are equal if they wrap the same one.",
+    )?;
+    class.method(c"__eq__", c"", |this, arguments| {
+        let [other] = arguments.exactly()?;
+        comparison(this.py(), address(other).map(|other| address(this) == Some(other)))
+    })?;
+    class.method(c"__hash__", c"", |this, _| give(this.py(), address(this).unwrap_or(0) >> 4))?;
+    Ok(class.finish())
+}
+
+/// The class that wraps `value`.
+#[inline]
+pub(crate) fn class_for<'py>(py: Python<'py>, value: &ValueRef) -> Result<PyClass<'py>> {
+    let classes = classes(py)?;
+    let class = match value.unpack() {
+        Unpacked::Tensor(_) => &classes.tensor,
+        Unpacked::Function(_) => &classes.function,
+        Unpacked::Array(_) => &classes.array,
+        Unpacked::List(_) => &classes.list,
+        Unpacked::Map(map) if map.as_dict().is_some() => &classes.dict,
+        Unpacked::Map(_) => &classes.map,
+        Unpacked::DataType(_) => &classes.dtype,
+        Unpacked::Device(_) => &classes.device,
+        _ => match value.as_object().and_then(class_of) {
+            Some(info) => return instance::class_for(py, info, "dlbridge"),
+            None => &classes.object,
+        },
+    };
+    as_class(py, class)
+}
+
+/// The value that the receiver of a method holds, as a `T`.
+fn held<T: for<'a> FromValue<'a>>(this: &Obj<'_>) -> Result<T> {
+    let not_a_wrapper = || {
+        Error::type_error(format!(
+            "{} is not a dlbridge object",
+            type_name(&cpython::class_of(this))
+        ))
+    };
+    wrapper::value_of(this).ok_or_else(not_a_wrapper)?.get()
+}
+
+/// Converts a method's result.
+fn give<'py>(py: Python<'py>, value: impl IntoValue) -> Result<Obj<'py>> {
+    value.write(PySink::new(py, None))
+}
+
+/// Converts an element of the container `this`.
+fn give_element<'py>(this: &Obj<'py>, value: impl IntoValue) -> Result<Obj<'py>> {
+    value.write(PySink::new(this.py(), wrapper::tensor_class_of(this)))
+}
+
+/// The wrapper of a mutable container that Python has made.
+///
+/// Its tensors come out as `object`, which is to say as whatever they went in as.
+fn new_mutable<'py>(py: Python<'py>, container: Value) -> Result<Obj<'py>> {
+    let any_class = py.get_type::<PyAny>();
+    let class: TensorClass<'_, 'py> = Some(any_class.as_borrowed());
+    wrapper::wrap(py, &container, class)
+}
+
+/// The result of `__eq__`; `None` leaves the answer to the other operand.
+fn comparison(py: Python<'_>, equal: Option<bool>) -> Result<Obj<'_>> {
+    equal.map_or_else(|| Ok(py.NotImplemented().into_bound(py)), |equal| give(py, equal))
+}

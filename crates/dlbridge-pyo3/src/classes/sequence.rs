@@ -1,0 +1,177 @@
+//! `dlbridge.Array` and `dlbridge.List`. An element is converted only when it is read.
+
+use dlbridge_core::internal::Unpacked;
+use dlbridge_core::{Error, List, Result, Value};
+use pyo3::prelude::*;
+use pyo3::types::{PyList, PySlice, PyTuple};
+
+use super::{Definition, comparison, give, give_element, held, new_mutable, take};
+use crate::exception::Lift;
+use crate::wrapper::{self, Ability};
+use crate::{Obj, PyClass};
+
+fn length(object: &Obj<'_>) -> Option<usize> {
+    match wrapper::value_of(object)?.unpack() {
+        Unpacked::Array(array) => Some(array.len()),
+        Unpacked::List(list) => Some(list.len()),
+        _ => None,
+    }
+}
+
+fn out_of_range() -> Error {
+    Error::new("IndexError", "index out of range")
+}
+
+fn element<'py>(this: &Obj<'py>, index: usize) -> Result<Obj<'py>> {
+    let value = match wrapper::value_of(this).map(|value| value.unpack()) {
+        Some(Unpacked::Array(array)) => array.get(index).cloned(),
+        _ => held::<List>(this)?.get(index)?,
+    };
+    give_element(this, value.ok_or_else(out_of_range)?)
+}
+
+/// The position that `index` means, which counts from the end if it is negative.
+fn position(this: &Obj<'_>, index: &Obj<'_>) -> Result<Option<usize>> {
+    let index: isize = index.extract().lift(this.py())?;
+    Ok(index.try_into().ok().or_else(|| length(this)?.checked_add_signed(index)))
+}
+
+fn builtin_list<'py>(iterable: &Obj<'py>) -> Result<Obj<'py>> {
+    iterable.py().get_type::<PyList>().call1((iterable,)).lift(iterable.py())
+}
+
+fn define_common(class: &Definition<'_>) -> Result<()> {
+    class.method(c"__len__", c"", |this, _| give(this.py(), length(this)))?;
+    class.method(c"__getitem__", c"", |this, arguments| {
+        let ([index], py) = (arguments.exactly()?, this.py());
+        let Ok(slice) = index.cast::<PySlice>() else {
+            return element(this, position(this, index)?.ok_or_else(out_of_range)?);
+        };
+        let range = slice.indices(length(this).unwrap_or(0) as isize).lift(py)?;
+        let elements = (0..range.slicelength as isize)
+            .map(|count| element(this, (range.start + count * range.step) as usize));
+        Ok(PyList::new(py, elements.collect::<Result<Vec<_>>>()?).lift(py)?.into_any())
+    })?;
+    class.method(c"__eq__", c"", |this, arguments| {
+        let ([other], py) = (arguments.exactly()?, this.py());
+        let is_sequence = other.is_instance_of::<PyList>()
+            || other.is_instance_of::<PyTuple>()
+            || length(other).is_some();
+        let equal = || {
+            Ok::<_, Error>(this.is(other) || builtin_list(this)?.eq(builtin_list(other)?).lift(py)?)
+        };
+        comparison(py, is_sequence.then(equal).transpose()?)
+    })?;
+    class.method(c"__repr__", c"", |this, _| {
+        let py = this.py();
+        give(
+            py,
+            format!(
+                "dlbridge.{}({})",
+                this.get_type().name().lift(py)?,
+                builtin_list(this)?.repr().lift(py)?
+            ),
+        )
+    })?;
+    class.mix_in("Sequence", &["__iter__", "__contains__", "__reversed__", "index", "count"])
+}
+
+pub(super) fn define_array<'py>(base: &PyClass<'py>) -> Result<PyClass<'py>> {
+    let doc = c"An immutable sequence that native code holds. It equals a list or tuple of the same elements.";
+    let class = Definition::new(base, c"dlbridge.Array", doc, Ability::None)?;
+    define_common(&class)?;
+    class.method(c"__hash__", c"", |this, _| {
+        let py = this.py();
+        give(py, py.get_type::<PyTuple>().call1((this,)).and_then(|tuple| tuple.hash()).lift(py)?)
+    })?;
+    Ok(class.finish())
+}
+
+/// Changes a slice the way a builtin list does, without converting the elements that stay.
+fn edit_slice(this: &Obj<'_>, slice: &Obj<'_>, replacement: Option<&Obj<'_>>) -> Result<()> {
+    let (py, list) = (this.py(), held::<List>(this)?);
+    let mut values = list.to_vec();
+    let order = PyList::new(py, 0..values.len()).lift(py)?.into_any();
+    match replacement {
+        Some(replacement) => {
+            let kept = values.len();
+            values.extend(take::<Vec<Value>>(&builtin_list(replacement)?, "the replacement")?);
+            order.set_item(slice, PyList::new(py, kept..values.len()).lift(py)?)
+        }
+        None => order.del_item(slice),
+    }
+    .lift(py)?;
+    list.assign(order.extract::<Vec<usize>>().lift(py)?.into_iter().map(|index| &values[index]))
+}
+
+pub(super) fn define_list<'py>(base: &PyClass<'py>) -> Result<PyClass<'py>> {
+    let doc = c"List(iterable=(), /)\n--\n\nA mutable sequence that Python and native code share.";
+    let class = Definition::new(base, c"dlbridge.List", doc, Ability::None)?;
+    define_common(&class)?;
+    class.set("__hash__", base.py().None())?;
+    class.constructor(|class, arguments| {
+        let list = List::new();
+        if arguments.values.len() > 1 {
+            let [iterable] = arguments.without_first().exactly()?;
+            list.assign(take::<Vec<Value>>(&builtin_list(iterable)?, "the list")?)?;
+        }
+        new_mutable(class.py(), list.into())
+    })?;
+    class.method(c"__setitem__", c"", |this, arguments| {
+        let [index, value] = arguments.exactly()?;
+        if index.is_instance_of::<PySlice>() {
+            return give(this.py(), edit_slice(this, index, Some(value)));
+        }
+        let index = position(this, index)?.ok_or_else(out_of_range)?;
+        give(
+            this.py(),
+            held::<List>(this)?.set(index, take::<Value>(value, "the element")?).map(drop),
+        )
+    })?;
+    class.method(c"__delitem__", c"", |this, arguments| {
+        let [index] = arguments.exactly()?;
+        if index.is_instance_of::<PySlice>() {
+            return give(this.py(), edit_slice(this, index, None));
+        }
+        give(
+            this.py(),
+            held::<List>(this)?.remove(position(this, index)?.ok_or_else(out_of_range)?).map(drop),
+        )
+    })?;
+    class.method(
+        c"insert",
+        c"insert($self, index, value, /)\n--\n\nPuts value before index.",
+        |this, arguments| {
+            let [index, value] = arguments.exactly()?;
+            give(
+                this.py(),
+                held::<List>(this)?.insert(
+                    position(this, index)?.unwrap_or(0),
+                    take::<Value>(value, "the element")?,
+                ),
+            )
+        },
+    )?;
+    class.method(
+        c"append",
+        c"append($self, value, /)\n--\n\nPuts value at the end.",
+        |this, arguments| {
+            let [value] = arguments.exactly()?;
+            give(this.py(), held::<List>(this)?.push(take::<Value>(value, "the element")?))
+        },
+    )?;
+    class.method(
+        c"pop",
+        c"pop($self, index=-1, /)\n--\n\nRemoves an element and returns it.",
+        |this, arguments| {
+            let list = held::<List>(this)?;
+            if arguments.values.is_empty() {
+                return give_element(this, list.pop().ok_or_else(out_of_range)?);
+            }
+            let [index] = arguments.exactly()?;
+            give_element(this, list.remove(position(this, index)?.ok_or_else(out_of_range)?)?)
+        },
+    )?;
+    class.mix_in("MutableSequence", &["clear", "reverse", "extend", "remove", "__iadd__"])?;
+    Ok(class.finish())
+}

@@ -1,0 +1,152 @@
+//! `dlbridge.Tensor`.
+#![allow(unsafe_code)]
+
+use dlbridge_abi::dlpack::{VERSION, device_type};
+use dlbridge_core::internal::{Signature, Unpacked};
+use dlbridge_core::{Device, Error, Result, Shape, Stream, Tensor};
+use pyo3::prelude::*;
+
+use super::{Definition, give};
+use crate::arguments::{Arguments, optional, signature};
+use crate::exception::Lift;
+use crate::frameworks::numpy;
+use crate::tensor::capsule::{self, Form};
+use crate::tensor::{exchange, own_table, protocol, unfit_for};
+use crate::wrapper::{self, Ability};
+use crate::{Obj, PyClass};
+
+const ARRAY: Signature = signature(c"__array__", &[optional("dtype"), optional("copy")], 2);
+const DLPACK: Signature = signature(
+    c"__dlpack__",
+    &[optional("stream"), optional("max_version"), optional("dl_device"), optional("copy")],
+    0,
+);
+
+pub(crate) fn tensor_of<'a>(object: &'a Obj<'_>) -> Result<&'a Tensor> {
+    match wrapper::value_of(object).map(|value| value.unpack()) {
+        Some(Unpacked::Tensor(tensor)) => Ok(tensor),
+        _ => Err(Error::type_error("expected a dlbridge.Tensor")),
+    }
+}
+
+pub(super) fn shape_of(sizes: &[usize]) -> Shape {
+    Shape(sizes.iter().map(|&size| size as i64).collect())
+}
+
+pub(super) fn define<'py>(base: &PyClass<'py>) -> Result<PyClass<'py>> {
+    let doc = c"A tensor that native code holds. Any framework can take it without a copy.";
+    let class = Definition::new(base, c"dlbridge.Tensor", doc, Ability::Buffer)?;
+    class.property(c"shape", c"The size of each axis.", |this| {
+        give(this.py(), shape_of(tensor_of(this)?.shape()))
+    })?;
+    class.property(c"strides", c"The step of each axis, in elements.", |this| {
+        give(
+            this.py(),
+            Shape(tensor_of(this)?.strides().iter().map(|&stride| stride as i64).collect()),
+        )
+    })?;
+    class.property(c"ndim", c"The number of axes.", |this| {
+        give(this.py(), tensor_of(this)?.rank())
+    })?;
+    class.property(c"dtype", c"The element type.", |this| {
+        give(this.py(), tensor_of(this)?.dtype())
+    })?;
+    class.property(c"device", c"Where the elements are.", |this| {
+        give(this.py(), tensor_of(this)?.device())
+    })?;
+    class.property(c"read_only", c"Whether writing is forbidden.", |this| {
+        give(this.py(), tensor_of(this)?.is_read_only())
+    })?;
+    class.method(
+        c"data_ptr",
+        c"data_ptr($self, /)\n--\n\nThe address of the first element.",
+        |this, arguments| {
+            let [] = arguments.exactly()?;
+            give(this.py(), tensor_of(this)?.data_ptr().addr())
+        },
+    )?;
+    class.method(c"__repr__", c"", |this, _| {
+        give(this.py(), format!("<dlbridge.Tensor {}>", &**tensor_of(this)?))
+    })?;
+    class.method(
+        c"__dlpack_device__",
+        c"__dlpack_device__($self, /)\n--\n\nThe DLPack device type and index.",
+        |this, arguments| {
+            let ([], device) = (arguments.exactly()?, tensor_of(this)?.device());
+            give(this.py(), (device.device_type(), device.index()))
+        },
+    )?;
+    class.method(
+        c"__dlpack__",
+        c"__dlpack__($self, /, *, stream=None, max_version=None, dl_device=None, copy=None)\n--\n\nExports a DLPack capsule.",
+        dlpack,
+    )?;
+    class.method(
+        c"__array__",
+        c"__array__($self, /, dtype=None, copy=None)\n--\n\nThe tensor as a NumPy array.",
+        |this, arguments| {
+            let [dtype, copy] = arguments.unless_none(&ARRAY)?;
+            numpy::as_array(this.py(), tensor_of(this)?, dtype, flag(copy)?)
+        },
+    )?;
+    class.set(exchange::ATTRIBUTE, own_table::table_capsule(base.py())?)?;
+    Ok(class.finish())
+}
+
+fn flag(argument: Option<&Obj<'_>>) -> Result<Option<bool>> {
+    argument.map(|flag| flag.is_truthy().lift(flag.py())).transpose()
+}
+
+fn pair(argument: Option<&Obj<'_>>) -> Result<Option<(i32, i32)>> {
+    argument.map(|pair| pair.extract().lift(pair.py())).transpose()
+}
+
+fn dlpack<'a>(this: &'a Obj<'a>, arguments: Arguments<'a>) -> Result<Obj<'a>> {
+    let [stream, max_version, device, copy] = arguments.unless_none(&DLPACK)?;
+    let (tensor, is_copy) = (tensor_of(this)?, flag(copy)? == Some(true));
+    let is_versioned = pair(max_version)?.is_some_and(|(major, _)| major >= VERSION.major as i32);
+    let wanted = pair(device)?
+        .map_or(tensor.device(), |(device_type, index)| Device::new(device_type, index));
+    // A copy lands in ordinary host memory.
+    if wanted != tensor.device() && !(is_copy && wanted == Device::CPU && tensor.device().is_host())
+    {
+        return Err(unfit_for(
+            &format!("a consumer on {wanted}"),
+            tensor,
+            "dlbridge moves nothing between devices",
+        ));
+    }
+    order_stream(tensor, stream)?;
+    let tensor = if is_copy { tensor.copy()? } else { tensor.clone() };
+    if !is_versioned {
+        capsule::check_flagless(&tensor)?;
+    }
+    capsule::export(
+        this.py(),
+        tensor,
+        if is_versioned { Form::Versioned { is_copy } } else { Form::Legacy },
+    )
+}
+
+/// Makes the consumer's stream wait for the tensor, as the protocol asks.
+fn order_stream(tensor: &Tensor, number: Option<&Obj<'_>>) -> Result<()> {
+    let device = tensor.device();
+    let number = number.map(|number| number.extract::<i64>().lift(number.py())).transpose()?;
+    let is_reserved = |number| {
+        if device.device_type() == device_type::ROCM {
+            matches!(number, 1 | 2)
+        } else {
+            number == 0
+        }
+    };
+    let consumer = match number {
+        Some(-1) => return Ok(()),
+        None => Stream::DEFAULT,
+        Some(number) if !device.has_streams() || number < 0 || is_reserved(number) => {
+            return Err(Error::value_error(format!("{number} is not a stream on {device}")));
+        }
+        // SAFETY: the protocol has the consumer name one of its streams.
+        Some(number) => unsafe { protocol::stream_of_number(number as usize, device) },
+    };
+    consumer.wait_for(tensor.stream(), device)
+}

@@ -1,0 +1,140 @@
+//! Any Python object as a type-erased value.
+#![allow(unsafe_code)]
+
+use dlbridge_core::internal::{Read, Segment, Unpacked};
+use dlbridge_core::{Array, Error, Function, List, Map, Result, Source, Value};
+use pyo3::prelude::*;
+use pyo3::types::{PyByteArray, PyBytes, PyInt};
+
+use super::{PySource, Route};
+use crate::builtin::Erased;
+use crate::callback::Callback;
+use crate::cpython::{class_of, exact_int, owned};
+use crate::exception::{Lift, is_ordinary};
+use crate::tensor::{self, buffer, capsule};
+use crate::thread::Held;
+use crate::{Obj, wrapper};
+
+/// A value that carries `object` as it is.
+#[inline]
+pub(crate) fn opaque(object: Obj<'_>) -> Value {
+    // SAFETY: the owner keeps that very object alive.
+    unsafe { Value::opaque(object.as_ptr().cast(), Held::new(object)) }
+}
+
+pub(crate) fn integer(object: &Obj<'_>) -> Result<Value> {
+    if let Some(small) = exact_int(object) {
+        return Ok(small.into());
+    }
+    let py = object.py();
+    // SAFETY: the call returns a new reference to an exact int, or raises.
+    let int = unsafe { owned(py, pyo3::ffi::PyNumber_Index(object.as_ptr())) }?;
+    if let Some(small) = exact_int(&int) {
+        return Ok(small.into());
+    }
+    let bits: usize = int.call_method0("bit_length").and_then(|bits| bits.extract()).lift(py)?;
+    let (size, order) = (PyInt::new(py, (bits / 64 + 1) * 8), pyo3::intern!(py, "little"));
+    let signed = [("signed", pyo3::types::PyBool::new(py, true).to_owned().into_any())];
+    let bytes =
+        crate::cpython::call_with(&int.getattr("to_bytes").lift(py)?, &[&size, order], &signed)?;
+    let (words, _) = bytes.cast::<PyBytes>().lift(py)?.as_bytes().as_chunks();
+    Ok(Value::integer(&words.iter().copied().map(i64::from_le_bytes).collect::<Vec<_>>()))
+}
+
+pub(crate) fn real(object: &Obj<'_>) -> Result<Value> {
+    object.extract::<f64>().map(Value::from).lift(object.py())
+}
+
+impl PySource<'_, '_> {
+    pub(super) fn convert(&self) -> Read<Value> {
+        let (object, frame) = (self.object(), self.frame());
+        Ok(match Route::of(object)? {
+            Route::Leaf(convert) => convert(object)?,
+            Route::Bytes => match object.cast::<PyByteArray>() {
+                Ok(mutable) => Value::bytes(&mutable.to_vec()),
+                Err(_) => Value::bytes(self.bytes()?.unwrap_or_default()),
+            },
+            Route::Sequence => self.container(|| self.sequence())?,
+            Route::Mapping => self.container(|| self.mapping())?,
+            Route::Wrapper => self.wrapped()?,
+            Route::Moved => {
+                let holder =
+                    wrapper::value_of(object).map(|holder| holder.get::<List>()).transpose()?;
+                let moved = holder.and_then(|holder| holder.pop());
+                tensor::admit(
+                    moved.ok_or_else(|| Error::value_error("the value has already been moved"))?,
+                    frame,
+                )?
+            }
+            Route::Tensor(_) if capsule::is_other_capsule(object) => opaque(object.clone()),
+            Route::Tensor(adapter) => tensor::import(adapter, object, frame)?.into(),
+            Route::Buffer => match tensor::import(&buffer::ADAPTER, object, frame) {
+                Ok(tensor) => tensor.into(),
+                Err(mismatch) => match mismatch.about("a buffer") {
+                    error if is_ordinary(frame.py(), &error) => opaque(object.clone()),
+                    error => return Err(error.into()),
+                },
+            },
+            Route::Callable => self.callable()?.into(),
+            Route::Opaque => opaque(object.clone()),
+        })
+    }
+
+    pub(super) fn callable(&self) -> Result<Function> {
+        Ok(Erased::find(self.object())?
+            .unwrap_or_else(|| self.frame().callback(self.object(), self.object())))
+    }
+
+    pub(super) fn wrapped(&self) -> Read<Value> {
+        let (object, frame) = (self.object(), self.frame());
+        let Some(value) = wrapper::value_of(object) else { return Ok(opaque(object.clone())) };
+        match value.unpack() {
+            Unpacked::Tensor(_) => {
+                frame.note_tensor_class(Some(class_of(object)));
+                return tensor::admit(value.clone(), frame);
+            }
+            Unpacked::Function(function) => {
+                // One without a class of its own takes this call's, so it needs an object of its own.
+                if let Some(callback) =
+                    Callback::of(function).filter(|it| it.tensor_class(frame.py()).is_none())
+                {
+                    return Ok(frame.callback(callback.callable(frame.py()), object).into());
+                }
+            }
+            Unpacked::Array(_) => frame.note_tensor_class(wrapper::tensor_class_of(object)),
+            Unpacked::Map(map) if map.as_dict().is_none() => {
+                frame.note_tensor_class(wrapper::tensor_class_of(object))
+            }
+            _ => {}
+        }
+        Ok(value.clone())
+    }
+
+    fn container(&self, convert: impl FnOnce() -> Read<Value>) -> Read<Value> {
+        /// Above this, repeats cost too little to be worth a table.
+        const SHALLOW: usize = 3;
+        if self.depth() < SHALLOW {
+            convert()
+        } else {
+            self.frame().convert_once(self.object(), convert)
+        }
+    }
+
+    fn sequence(&self) -> Read<Value> {
+        let length = self.length()?.unwrap_or(0);
+        let mut failure = None;
+        let elements = (0..length).map_while(|index| {
+            self.element::<Value>(index)
+                .map_err(|mismatch| failure = Some(mismatch.at(Segment::from(index))))
+                .ok()
+        });
+        let array = Array::new(elements);
+        failure.map_or_else(|| Ok(array?.into()), Err)
+    }
+
+    fn mapping(&self) -> Read<Value> {
+        let mut entries = Vec::new();
+        self.entries(|key: Value, value: Value| entries.push((key, value)))?;
+        Ok(Map::new(entries)?.into())
+    }
+}

@@ -1,0 +1,28 @@
+//! Conversion between Python objects and Rust types or values.
+
+mod frame;
+mod from_object;
+mod lineage;
+mod route;
+mod sink;
+mod source;
+mod to_object;
+
+use dlbridge_core::{FromValue, Result};
+
+pub(crate) use self::frame::Frame;
+pub(crate) use self::from_object::{integer, opaque, real};
+pub(crate) use self::lineage::{Lineage, module_of, package_of, type_name};
+pub(crate) use self::route::{Route, Rule};
+pub(crate) use self::sink::PySink;
+pub(crate) use self::source::PySource;
+pub(crate) use self::to_object::to_object;
+use crate::Obj;
+
+/// The class that tensors come out as. With none, they are `dlbridge.Tensor`.
+pub(crate) type TensorClass<'a, 'py> = Option<pyo3::Borrowed<'a, 'py, pyo3::types::PyType>>;
+
+/// Converts one object on its own. An error calls it `subject`.
+pub(crate) fn take<T: for<'a> FromValue<'a>>(object: &Obj<'_>, subject: &str) -> Result<T> {
+    Frame::with(object.py(), |frame| frame.read(object)).map_err(|mismatch| mismatch.about(subject))
+}

@@ -1,0 +1,153 @@
+//! How each Python class is converted: decided once, and then found in a table.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use dlbridge_core::{Pointer, Result, Value};
+use pyo3::PyTypeInfo;
+use pyo3::prelude::*;
+use pyo3::types::{
+    PyBool, PyByteArray, PyBytes, PyCapsule, PyDict, PyFloat, PyInt, PyList, PyNone, PyString,
+    PyTuple,
+};
+
+use super::Lineage;
+use super::from_object::{integer, real};
+use crate::cpython::{class_of, instances_are_buffers, instances_are_callable, version_tag};
+use crate::exception::Lift;
+use crate::frameworks::{arrow, jax, mlx, numpy, tensorflow, torch};
+use crate::runtime::runtime;
+use crate::tensor::{Adapter, buffer, capsule, exchange, protocol};
+use crate::{Obj, PyClass, wrapper};
+
+/// What instances of a class become.
+pub(crate) enum Route {
+    /// A value without parts, which this function makes.
+    Leaf(fn(&Obj<'_>) -> Result<Value>),
+    Bytes,
+    Sequence,
+    Mapping,
+    /// One of our own classes, which holds a value.
+    Wrapper,
+    /// The result of `dlbridge.move`.
+    Moved,
+    Tensor(&'static Adapter),
+    /// A tensor if its format allows, and otherwise just an object.
+    Buffer,
+    Callable,
+    Opaque,
+}
+
+pub(crate) struct Rule {
+    pub claims: fn(&Lineage<'_>) -> Result<bool>,
+    pub route: Route,
+}
+
+fn derives<T: PyTypeInfo>(lineage: &Lineage<'_>) -> Result<bool> {
+    lineage.class.is_subclass_of::<T>().lift(lineage.class.py())
+}
+
+fn pointer(object: &Obj<'_>) -> Result<Value> {
+    let address: Option<usize> =
+        object.getattr("value").and_then(|value| value.extract()).lift(object.py())?;
+    Ok(Pointer(address.unwrap_or(0)).into())
+}
+
+macro_rules! rule {
+    ($claims:expr => $route:expr) => {
+        &Rule { claims: $claims, route: $route }
+    };
+}
+
+/// The first rule that claims a class decides.
+static RULES: &[&Rule] = &[
+    rule!(derives::<PyNone> => Route::Leaf(|_| Ok(Value::NONE))),
+    rule!(derives::<PyBool> => Route::Leaf(|object| Ok(object.is_truthy().lift(object.py())?.into()))),
+    rule!(derives::<PyInt> => Route::Leaf(integer)),
+    rule!(derives::<PyFloat> => Route::Leaf(real)),
+    rule!(derives::<PyString> => Route::Leaf(|text| Ok(text.extract::<&str>().lift(text.py())?.into()))),
+    rule!(|class| Ok(derives::<PyBytes>(class)? || derives::<PyByteArray>(class)?) => Route::Bytes),
+    rule!(|class| Ok(derives::<PyList>(class)? || derives::<PyTuple>(class)?) => Route::Sequence),
+    rule!(derives::<PyDict> => Route::Mapping),
+    rule!(|class| Ok(class.class.is(&runtime().get(class.class.py(), "Moved")?)) => Route::Moved),
+    rule!(|class| Ok(wrapper::is_wrapper_class(&class.class)) => Route::Wrapper),
+    rule!(derives::<PyCapsule> => Route::Tensor(&capsule::ADAPTER)),
+    &numpy::MASKED_ARRAY,
+    &numpy::ARRAY,
+    &numpy::CUSTOM_ARRAY,
+    &numpy::DTYPE,
+    &numpy::SCALAR,
+    &torch::TENSOR,
+    &torch::CUSTOM_TENSOR,
+    &torch::DTYPE,
+    &torch::DEVICE,
+    &jax::ARRAY,
+    &tensorflow::TENSOR,
+    &arrow::ARRAY,
+    &mlx::ARRAY,
+    rule!(exchange::claims => Route::Tensor(&exchange::ADAPTER)),
+    rule!(|class| class.has("__dlpack__") => Route::Tensor(&protocol::ADAPTER)),
+    rule!(|class| Ok(class.inherits("ctypes", "c_void_p")) => Route::Leaf(pointer)),
+    rule!(|class| class.implements("numbers", "Integral") => Route::Leaf(integer)),
+    rule!(|class| class.implements("numbers", "Real") => Route::Leaf(real)),
+    rule!(|class| Ok(instances_are_callable(&class.class)) => Route::Callable),
+    rule!(|class| Ok(instances_are_buffers(&class.class)) => Route::Buffer),
+    rule!(|_| Ok(true) => Route::Opaque),
+];
+
+/// Each entry is a class's version tag, some bits of its address, and the index of its rule.
+///
+/// Python never reuses a tag and gives a changed class a new one, so the table holds no
+/// references and needs no invalidation.
+static TABLE: [AtomicU64; 512] = [const { AtomicU64::new(0) }; 512];
+const INDEX_BITS: u64 = 0xff;
+
+#[inline(always)]
+fn place(class: &PyClass<'_>) -> (&'static AtomicU64, u64) {
+    let tag = version_tag(class);
+    let address = (class.as_ptr().addr() as u32) << 4;
+    (&TABLE[tag as usize % TABLE.len()], u64::from(tag) << 32 | u64::from(address) | INDEX_BITS)
+}
+
+impl Route {
+    #[inline(always)]
+    pub fn of(object: &Obj<'_>) -> Result<&'static Self> {
+        Self::of_class(&class_of(object))
+    }
+
+    #[inline(always)]
+    pub fn of_class(class: &PyClass<'_>) -> Result<&'static Self> {
+        let (entry, key) = place(class);
+        let entry = entry.load(Ordering::Relaxed);
+        match RULES.get((entry & INDEX_BITS) as usize) {
+            Some(rule) if entry | INDEX_BITS == key && entry != 0 => Ok(&rule.route),
+            _ => Self::decide(class),
+        }
+    }
+
+    #[cold]
+    fn decide(class: &PyClass<'_>) -> Result<&'static Self> {
+        let lineage = Lineage::of(class);
+        // A lookup gives the class a tag if it has none.
+        lineage.has("__dlpack__")?;
+        let (entry, key) = place(class);
+        for (index, rule) in RULES.iter().enumerate() {
+            if (rule.claims)(&lineage)? {
+                if key >> 32 != 0 {
+                    entry.store(key & !INDEX_BITS | index as u64, Ordering::Relaxed);
+                }
+                return Ok(&rule.route);
+            }
+        }
+        Ok(&Self::Opaque)
+    }
+
+    /// How a parameter that asks for a tensor reads instances.
+    #[inline(always)]
+    pub fn adapter(&self) -> Option<&'static Adapter> {
+        match self {
+            Self::Tensor(adapter) => Some(adapter),
+            Self::Buffer | Self::Bytes => Some(&buffer::ADAPTER),
+            _ => None,
+        }
+    }
+}

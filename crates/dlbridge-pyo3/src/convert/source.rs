@@ -1,0 +1,279 @@
+//! Reads Python objects straight into Rust types.
+
+use std::cell::Cell;
+use std::path::PathBuf;
+
+use dlbridge_core::internal::{MAX_DEPTH, Read, Reader, Segment, Unpacked, too_deep};
+use dlbridge_core::{
+    DataType, Error, FromValue, Function, Mismatch, Source, Tensor, TensorRef, Value, ValueRef,
+};
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyByteArray, PyBytes, PyDict, PyFloat, PyList, PyString, PyTuple};
+
+use super::{Frame, Route, type_name};
+use crate::cpython::{class_of, exact_int, optional_attribute, utf8};
+use crate::exception::Lift;
+use crate::frameworks::numpy;
+use crate::thread::check_stack;
+use crate::{Obj, tensor, wrapper};
+
+/// The [`Source`] of a Python object that lives for `'o`, in a frame that lives for `'a`.
+pub(crate) struct PySource<'o, 'a> {
+    object: &'o Obj<'a>,
+    /// The object again, once it is known to live as long as the frame.
+    anchored: Cell<Option<&'a Obj<'a>>>,
+    /// Its erased form, once that is made. Making it can consume the object, as with a capsule.
+    erased: Cell<Option<&'a ValueRef>>,
+    frame: &'a Frame<'a>,
+    depth: usize,
+}
+
+impl<'a> PySource<'a, 'a> {
+    /// Reads an argument, which its caller keeps alive.
+    #[inline(always)]
+    pub fn argument(object: &'a Obj<'a>, frame: &'a Frame<'a>) -> Self {
+        Self { anchored: Cell::new(Some(object)), ..Self::temporary(object, frame, 0) }
+    }
+}
+
+impl<'o, 'a> PySource<'o, 'a> {
+    /// Reads an object that may go away, such as an element of a list that another thread changes.
+    #[inline(always)]
+    pub fn temporary(object: &'o Obj<'a>, frame: &'a Frame<'a>, depth: usize) -> Self {
+        Self { object, anchored: Cell::new(None), erased: Cell::new(None), frame, depth }
+    }
+
+    pub(super) fn object(&self) -> &'o Obj<'a> {
+        self.object
+    }
+
+    pub(super) fn frame(&self) -> &'a Frame<'a> {
+        self.frame
+    }
+
+    pub(super) fn depth(&self) -> usize {
+        self.depth
+    }
+
+    #[inline(always)]
+    fn anchor(&self) -> &'a Obj<'a> {
+        self.anchored.get().unwrap_or_else(|| {
+            let kept = self.frame.keep(self.object);
+            self.anchored.set(Some(kept));
+            kept
+        })
+    }
+
+    #[inline(always)]
+    fn child<T: FromValue<'a>>(&self, object: &Obj<'a>) -> Read<T> {
+        if self.depth >= 8 {
+            self.check_depth()?;
+        }
+        T::read(&PySource::temporary(object, self.frame, self.depth + 1))
+    }
+
+    #[cold]
+    fn check_depth(&self) -> Read<()> {
+        if self.depth >= MAX_DEPTH { Err(too_deep()) } else { Ok(check_stack()?) }
+    }
+
+    /// A reader of the erased form, if the object is one of ours or has been converted already.
+    fn native(&self) -> Read<Option<Reader<'a>>> {
+        let is_native = self.erased.get().is_some()
+            || matches!(Route::of(self.object)?, Route::Wrapper | Route::Moved);
+        is_native.then(|| Ok(Reader::new(self.value_ref()?, self.frame.scratch()))).transpose()
+    }
+
+    #[inline(never)]
+    fn native_element<T: FromValue<'a>>(&self, index: usize) -> Read<T> {
+        let shrunk = || Error::value_error("a list shrank while it was being read");
+        self.native()?
+            .filter(|_| !self.object.is_instance_of::<PyList>())
+            .ok_or_else(shrunk)?
+            .element(index)
+    }
+
+    #[inline(never)]
+    fn other_tensor_ref(&self, route: &Route) -> Read<Option<&'a TensorRef>> {
+        if let Some(value) = wrapper::value_of(self.anchor())
+            && let Unpacked::Tensor(tensor) = value.unpack()
+            && !tensor.device().has_streams()
+        {
+            self.frame.note_tensor_class(Some(class_of(self.object)));
+            return Ok(Some(tensor));
+        }
+        match route.adapter() {
+            Some(adapter) if self.erased.get().is_none() => {
+                Ok(Some(self.frame.scratch().keep::<Tensor>(tensor::import(
+                    adapter,
+                    self.object,
+                    self.frame,
+                )?)))
+            }
+            _ => self.native()?.map_or(Ok(None), |reader| reader.tensor_ref()),
+        }
+    }
+}
+
+impl<'a> Source<'a> for PySource<'_, 'a> {
+    fn type_name(&self) -> String {
+        type_name(&class_of(self.object))
+    }
+
+    #[inline(always)]
+    fn is_none(&self) -> bool {
+        self.object.is_none()
+    }
+
+    #[inline(always)]
+    fn quick_bool(&self) -> Option<bool> {
+        self.object.cast_exact::<PyBool>().ok().map(PyBoolMethods::is_true)
+    }
+
+    #[inline(always)]
+    fn quick_int(&self) -> Option<i64> {
+        exact_int(self.object)
+    }
+
+    #[inline(always)]
+    fn quick_float(&self) -> Option<f64> {
+        self.object.cast_exact::<PyFloat>().ok().map(PyFloatMethods::value)
+    }
+
+    #[inline(always)]
+    fn str(&self) -> Read<Option<&'a str>> {
+        if !self.object.is_instance_of::<PyString>() {
+            return Ok(None);
+        }
+        Ok(self.anchor().cast().ok().map(utf8).transpose()?)
+    }
+
+    fn bytes(&self) -> Read<Option<&'a [u8]>> {
+        // A bytearray can change under us, so it is copied.
+        if self.object.is_instance_of::<PyByteArray>() {
+            return Reader::new(self.value_ref()?, self.frame.scratch()).bytes();
+        }
+        Ok(self.anchor().cast::<PyBytes>().ok().map(PyBytesMethods::as_bytes))
+    }
+
+    fn path(&self) -> Read<Option<PathBuf>> {
+        let (object, py) = (self.object, self.frame.py());
+        let is_text = object.is_instance_of::<PyString>() || object.is_instance_of::<PyBytes>();
+        if !is_text && optional_attribute(object, "__fspath__")?.is_none() {
+            return Ok(None);
+        }
+        let text =
+            py.import("os").and_then(|os| os.call_method1("fsdecode", (object,))).lift(py)?;
+        Ok(Some(text.extract::<std::ffi::OsString>().lift(py)?.into()))
+    }
+
+    fn scalar_type(&self) -> Read<Option<DataType>> {
+        Ok(numpy::dtype_of_scalar_type(self.object)?)
+    }
+
+    #[inline(always)]
+    fn tensor_ref(&self) -> Read<Option<&'a TensorRef>> {
+        let route = Route::of(self.object)?;
+        if let Route::Tensor(adapter) = route
+            && let Some(borrow) = adapter.borrow
+            && let Some(tensor) = borrow(self.anchor(), self.frame)?
+        {
+            self.frame.note_tensor_class(Some(class_of(self.object)));
+            return Ok(Some(tensor));
+        }
+        self.other_tensor_ref(route)
+    }
+
+    fn tensor(&self) -> Read<Option<Tensor>> {
+        match Route::of(self.object)? {
+            _ if self.erased.get().is_some() => {
+                self.native()?.map_or(Ok(None), |reader| reader.tensor())
+            }
+            Route::Wrapper | Route::Moved => Ok(Tensor::take(self.convert()?).ok()),
+            route => route
+                .adapter()
+                .map(|adapter| tensor::import(adapter, self.object, self.frame))
+                .transpose(),
+        }
+    }
+
+    fn function(&self) -> Read<Option<Function>> {
+        match self.native()? {
+            Some(reader) => reader.function(),
+            None => Ok(self.object.is_callable().then(|| self.callable()).transpose()?),
+        }
+    }
+
+    #[inline]
+    fn value(&self) -> Read<Value> {
+        if let Some(int) = self.quick_int() {
+            return Ok(int.into());
+        }
+        self.erased.get().map_or_else(|| self.convert(), |value| Ok(value.to_value()?))
+    }
+
+    fn value_ref(&self) -> Read<&'a ValueRef> {
+        if let Some(value) = self.erased.get() {
+            return Ok(value);
+        }
+        let value: &ValueRef = self.frame.scratch().keep::<Value>(self.convert()?);
+        self.erased.set(Some(value));
+        Ok(value)
+    }
+
+    #[inline]
+    fn length(&self) -> Read<Option<usize>> {
+        if let Ok(list) = self.object.cast::<PyList>() {
+            return Ok(Some(list.len()));
+        }
+        if let Ok(tuple) = self.object.cast::<PyTuple>() {
+            return Ok(Some(tuple.len()));
+        }
+        self.native()?.map_or(Ok(None), |reader| reader.length())
+    }
+
+    #[inline(always)]
+    fn element<T: FromValue<'a>>(&self, index: usize) -> Read<T> {
+        match crate::cpython::item(self.object, index) {
+            Some(item) => self.child(&item),
+            None => self.native_element(index),
+        }
+    }
+
+    fn entries<K: FromValue<'a>, V: FromValue<'a>>(
+        &self,
+        mut visit: impl FnMut(K, V),
+    ) -> Read<bool> {
+        let py = self.frame.py();
+        let Ok(dict) = self.object.cast::<PyDict>() else {
+            return self.native()?.map_or(Ok(false), |reader| reader.entries(visit));
+        };
+        // A snapshot, since reading a value can run Python, which can change the dict. A subclass
+        // such as `OrderedDict` may keep an order of its own.
+        let items = if dict.is_exact_instance_of::<PyDict>() {
+            dict.items()
+        } else {
+            dict.as_mapping().items().lift(py)?
+        };
+        for item in items {
+            let (key, value): (Obj<'a>, Obj<'a>) = item.extract().lift(py)?;
+            let at_key = |mismatch: Mismatch| {
+                let key = key.repr().lift(py).and_then(|text| utf8(&text).map(str::to_owned));
+                mismatch.at(Segment(format!("[{}]", key.unwrap_or_default())))
+            };
+            visit(self.child(&key).map_err(Mismatch::in_key)?, self.child(&value).map_err(at_key)?);
+        }
+        Ok(true)
+    }
+
+    fn field<T: FromValue<'a>>(&self, name: &str) -> Read<Option<T>> {
+        let field = match self.object.cast::<PyDict>() {
+            Ok(dict) => dict.get_item(name).lift(self.frame.py())?,
+            Err(_) => match self.native()? {
+                Some(reader) => return reader.field(name),
+                None => optional_attribute(self.object, name)?,
+            },
+        };
+        field.map(|field| self.child(&field)).transpose()
+    }
+}

@@ -1,0 +1,95 @@
+//! Any type-erased value as a Python object.
+#![allow(unsafe_code)]
+
+use dlbridge_core::internal::Unpacked;
+use dlbridge_core::{Error, Result, Tensor, ValueRef};
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyBytes, PyInt, PyTuple};
+use pyo3::{Borrowed, ffi};
+
+use super::TensorClass;
+use crate::builtin::Erased;
+use crate::callback::Callback;
+use crate::cpython::{call_with, owned};
+use crate::exception::{Lift, to_exception};
+use crate::{Obj, tensor, wrapper};
+
+/// A new reference to the Python form of `value`. Tensors come out as `class`.
+#[inline(always)]
+pub(crate) fn to_object<'py>(
+    py: Python<'py>,
+    value: &ValueRef,
+    class: TensorClass<'_, 'py>,
+) -> Result<Obj<'py>> {
+    match value.unpack() {
+        Unpacked::None => Ok(py.None().into_bound(py)),
+        Unpacked::Bool(value) => Ok(PyBool::new(py, value).to_owned().into_any()),
+        // SAFETY: the call returns a new reference or raises.
+        Unpacked::Int(value) => unsafe { owned(py, ffi::PyLong_FromLongLong(value)) },
+        // SAFETY: as above.
+        Unpacked::Float(value) => unsafe { owned(py, ffi::PyFloat_FromDouble(value)) },
+        Unpacked::Tensor(tensor) => tensor::export(py, tensor, class),
+        _ => rare_to_object(py, value, class),
+    }
+}
+
+#[inline(never)]
+fn rare_to_object<'py>(
+    py: Python<'py>,
+    value: &ValueRef,
+    class: TensorClass<'_, 'py>,
+) -> Result<Obj<'py>> {
+    match value.unpack() {
+        Unpacked::None
+        | Unpacked::Bool(_)
+        | Unpacked::Int(_)
+        | Unpacked::Float(_)
+        | Unpacked::Tensor(_) => to_object(py, value, class),
+        Unpacked::BigInt(words) => {
+            let bytes: Vec<u8> = words.iter().flat_map(|word| word.to_le_bytes()).collect();
+            let from_bytes = py.get_type::<PyInt>().getattr("from_bytes").lift(py)?;
+            let signed = [("signed", PyBool::new(py, true).to_owned().into_any())];
+            call_with(
+                &from_bytes,
+                &[&PyBytes::new(py, &bytes), pyo3::intern!(py, "little")],
+                &signed,
+            )
+        }
+        // SAFETY: the call checks and copies the bytes, and returns a new reference or raises.
+        Unpacked::Str(text) => unsafe {
+            owned(py, ffi::PyUnicode_FromStringAndSize(text.as_ptr().cast(), text.len() as _))
+        },
+        Unpacked::Bytes(bytes) => Ok(PyBytes::new(py, bytes).into_any()),
+        Unpacked::Pointer(pointer) => py
+            .import("ctypes")
+            .and_then(|ctypes| ctypes.call_method1("c_void_p", (pointer.0,)))
+            .lift(py),
+        Unpacked::Shape(sizes) => Ok(PyTuple::new(py, sizes).lift(py)?.into_any()),
+        Unpacked::ForeignTensor(_) => tensor::export(
+            py,
+            &Tensor::adopt(value).map_err(|mismatch| mismatch.about("a tensor"))?,
+            class,
+        ),
+        // A callback's arguments are lent another way. Here there is no end to the loan.
+        Unpacked::LentTensor(_) => to_object(py, &*value.to_value()?, class),
+        Unpacked::Moved(slot) => to_object(py, &*slot.take()?, class),
+        Unpacked::Function(function) => {
+            let builtin = || Erased::of(function).map(|erased| erased.builtin.bind(py));
+            match Callback::of(function).and_then(|callback| callback.origin(py)).or_else(builtin) {
+                Some(origin) => Ok(origin.clone()),
+                None => wrapper::wrap(py, value, None),
+            }
+        }
+        Unpacked::Array(_) | Unpacked::List(_) | Unpacked::Map(_) => {
+            wrapper::wrap(py, value, class)
+        }
+        Unpacked::DataType(_) | Unpacked::Device(_) | Unpacked::Object(_) => {
+            wrapper::wrap(py, value, None)
+        }
+        Unpacked::Error(error) => Ok(to_exception(py, &Error::from_object(error))?.into_any()),
+        // SAFETY: an opaque value keeps its Python object alive.
+        Unpacked::Opaque(object) => Ok(unsafe { Borrowed::from_ptr_or_opt(py, object.cast()) }
+            .map_or_else(|| py.None().into_bound(py), Borrowed::to_owned)),
+        Unpacked::Unknown(index) => Err(Unpacked::unknown(index)),
+    }
+}

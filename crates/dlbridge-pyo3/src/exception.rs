@@ -1,0 +1,298 @@
+//! Exceptions as errors, and errors as exceptions.
+#![allow(unsafe_code)]
+
+use std::error::Error as StdError;
+use std::fmt;
+
+use dlbridge_core::internal::{Object, Unpacked};
+use dlbridge_core::{Error, Result, Status};
+use pyo3::exceptions::{self as builtin, PyBaseException};
+use pyo3::prelude::*;
+use pyo3::types::{PyString, PyType};
+use pyo3::{Borrowed, PyTypeInfo, ffi};
+
+use crate::convert::opaque;
+use crate::cpython::{self, class_of, optional_attribute, restore_exception};
+use crate::runtime::{init, runtime};
+use crate::thread::{is_attached, with_python};
+use crate::{Obj, PyClass};
+
+/// The attribute of an exception or its class that holds a status code other than the usual one.
+pub(crate) const STATUS_ATTRIBUTE: &str = "__dlbridge_status__";
+
+/// An error of dlbridge or of PyO3, for `?` in a plain `#[pyfunction]`.
+///
+/// ```
+/// # use dlbridge_core::Tensor;
+/// # use dlbridge_pyo3::{Exception, PyTensor};
+/// #[pyo3::pyfunction]
+/// fn zeros(size: usize) -> Result<PyTensor, Exception> {
+///     Ok(Tensor::zeros::<f32>([size])?.into())
+/// }
+/// ```
+#[derive(Debug)]
+pub struct Exception(Error);
+
+impl From<Error> for Exception {
+    fn from(error: Error) -> Self {
+        Self(error)
+    }
+}
+
+impl From<PyErr> for Exception {
+    fn from(error: PyErr) -> Self {
+        Self(even_at_exit(|py| from_pyerr(py, || error)).unwrap_or_else(|error| error))
+    }
+}
+
+impl From<Exception> for Error {
+    fn from(exception: Exception) -> Self {
+        exception.0
+    }
+}
+
+impl From<Exception> for PyErr {
+    fn from(exception: Exception) -> Self {
+        let convert = |py: Python<'_>| {
+            raise(py, exception.0);
+            Self::fetch(py)
+        };
+        even_at_exit(convert)
+            .unwrap_or_else(|error| builtin::PyRuntimeError::new_err(error.to_string()))
+    }
+}
+
+impl fmt::Display for Exception {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl StdError for Exception {}
+
+/// Like `with_python`, but a thread that has the GIL is not refused during the exit.
+fn even_at_exit<R>(body: impl FnOnce(Python<'_>) -> R) -> Result<R> {
+    if is_attached() {
+        // SAFETY: the thread is attached.
+        return Ok(body(unsafe { Python::assume_attached() }));
+    }
+    with_python(|py| Ok(body(py)))
+}
+
+/// Turns PyO3's results into ours.
+pub(crate) trait Lift<T> {
+    fn lift(self, py: Python<'_>) -> Result<T>;
+}
+
+impl<T, E: Into<PyErr>> Lift<T> for Result<T, E> {
+    #[inline]
+    fn lift(self, py: Python<'_>) -> Result<T> {
+        self.map_err(|error| from_pyerr(py, || error.into()))
+    }
+}
+
+#[cold]
+fn from_pyerr(py: Python<'_>, error: impl FnOnce() -> PyErr) -> Error {
+    // Our entries skip PyO3's bookkeeping, without which it would not release what the error holds.
+    // SAFETY: the thread is attached.
+    unsafe { Python::attach_unchecked(|py| error().restore(py)) };
+    fetch(py)
+}
+
+/// Recognises PyO3's error and our own in a chain of Rust errors.
+pub(crate) fn adopt(error: &(dyn StdError + 'static)) -> Option<Error> {
+    if let Some(exception) = error.downcast_ref::<Exception>() {
+        return Some(exception.0.clone());
+    }
+    let error = error.downcast_ref::<PyErr>()?;
+    Some(even_at_exit(|py| from_pyerr(py, || error.clone_ref(py))).unwrap_or_else(|error| error))
+}
+
+/// Takes the exception that is being raised. Its text is formatted only if someone asks.
+#[cold]
+pub(crate) fn fetch(py: Python<'_>) -> Error {
+    let Some(exception) = cpython::take_exception(py) else {
+        return Error::new("SystemError", "Python failed without raising an exception")
+            .with_status(Status::Internal);
+    };
+    let (class, status) = (exception.get_type(), status_of(&exception));
+    // SAFETY: the class is alive, and no Python runs before the name has been copied.
+    let name =
+        unsafe { std::ffi::CStr::from_ptr((*class.as_type_ptr()).tp_name) }.to_string_lossy();
+    let kind = name.rsplit('.').next().unwrap_or_default();
+    let payload = opaque(exception).into_object().expect("an opaque value is an object");
+    Error::lazy(kind, status, payload, render)
+}
+
+fn status_of(exception: &Obj<'_>) -> Status {
+    let py = exception.py();
+    // SAFETY: every exception has these fields. Others cannot be raised, but are checked for.
+    let can_have_attribute = exception.is_instance_of::<PyBaseException>()
+        && unsafe {
+            !(*exception.as_ptr().cast::<ffi::PyBaseExceptionObject>()).dict.is_null()
+                || ffi::PyType_HasFeature(exception.get_type_ptr(), ffi::Py_TPFLAGS_HEAPTYPE) != 0
+        };
+    if can_have_attribute && let Some(status) = declared_status(exception) {
+        return status;
+    }
+    [
+        (builtin::PyValueError::type_object_raw(py), Status::InvalidArgument),
+        (builtin::PyTypeError::type_object_raw(py), Status::InvalidArgument),
+        (builtin::PyStopIteration::type_object_raw(py), Status::OutOfRange),
+        (builtin::PyMemoryError::type_object_raw(py), Status::ResourceExhausted),
+        (builtin::PyNotImplementedError::type_object_raw(py), Status::Unimplemented),
+        (builtin::PyKeyboardInterrupt::type_object_raw(py), Status::Cancelled),
+    ]
+    .into_iter()
+    // SAFETY: both are live classes.
+    .find(|&(class, _)| unsafe { ffi::PyType_IsSubtype(class_of(exception).as_type_ptr(), class) } != 0)
+    .map_or(Status::Unknown, |(_, status)| status)
+}
+
+fn declared_status(exception: &Obj<'_>) -> Option<Status> {
+    let py = exception.py();
+    let name = pyo3::intern!(py, STATUS_ATTRIBUTE);
+    // The generic lookup skips a user's `__getattr__`, which could raise this very exception.
+    // SAFETY: both objects are alive, and the call returns a new reference or raises.
+    let code = unsafe {
+        Bound::from_owned_ptr_or_opt(
+            py,
+            ffi::PyObject_GenericGetAttr(exception.as_ptr(), name.as_ptr()),
+        )
+    };
+    drop(cpython::take_exception(py));
+    Status::from_code(cpython::exact_int(&code?)?.try_into().ok()?)
+        .filter(|&status| status != Status::Ok)
+}
+
+/// The exception that `payload` wraps.
+fn original<'py>(py: Python<'py>, payload: &Object) -> Option<Bound<'py, PyBaseException>> {
+    let object = payload.with_value(|value| {
+        if let Unpacked::Opaque(object) = value.unpack() { Some(object) } else { None }
+    })?;
+    // SAFETY: an opaque value keeps its Python object alive.
+    unsafe { Borrowed::from_ptr(py, object.cast()) }.to_owned().cast_into().ok()
+}
+
+/// Whether a fallback may swallow `error`, which it must not do to `KeyboardInterrupt` and its kind.
+pub(crate) fn is_ordinary(py: Python<'_>, error: &Error) -> bool {
+    let original = error.payload().and_then(|payload| original(py, payload));
+    original.is_none_or(|exception| exception.is_instance_of::<builtin::PyException>())
+}
+
+fn render(payload: &Object) -> (String, String) {
+    let render = |py: Python<'_>| {
+        let Some(exception) = original(py, payload) else { return Default::default() };
+        cpython::sparing_exception(py, || {
+            let message = exception.str().lift(py).and_then(|text| lossy(&text));
+            let message = message.unwrap_or_else(|_| "<the exception's str() failed>".into());
+            (message, backtrace(&exception).unwrap_or_default())
+        })
+    };
+    even_at_exit(render)
+        .unwrap_or_else(|_| ("<lost, because Python has shut down>".into(), String::new()))
+}
+
+fn lossy(text: &Obj<'_>) -> Result<String> {
+    let bytes = text.call_method1("encode", ("utf-8", "backslashreplace")).lift(text.py())?;
+    Ok(String::from_utf8_lossy(bytes.extract().lift(text.py())?).into_owned())
+}
+
+/// The frames in the ABI's form, innermost first.
+fn backtrace(exception: &Obj<'_>) -> Result<String> {
+    let py = exception.py();
+    let get = |object: &Obj<'_>, path: &[&str]| {
+        let found = path.iter().try_fold(object.clone(), |object, name| object.getattr(name));
+        lossy(found.and_then(|found| found.str()).lift(py)?.as_any())
+    };
+    let mut lines = Vec::new();
+    let mut entry = exception.getattr("__traceback__").lift(py)?;
+    while !entry.is_none() {
+        let file = get(&entry, &["tb_frame", "f_code", "co_filename"])?;
+        let function = get(&entry, &["tb_frame", "f_code", "co_name"])?;
+        lines.push(format!(
+            "  File \"{file}\", line {}, in {function}\n",
+            get(&entry, &["tb_lineno"])?
+        ));
+        entry = entry.getattr("tb_next").lift(py)?;
+    }
+    Ok(lines.into_iter().rev().collect())
+}
+
+fn class_for<'py>(py: Python<'py>, error: &Error) -> Result<Option<PyClass<'py>>> {
+    let found = match error.kind() {
+        "ValueError" => return Ok(Some(py.get_type::<builtin::PyValueError>())),
+        "TypeError" => return Ok(Some(py.get_type::<builtin::PyTypeError>())),
+        "PanicError" => Some(init(py).and_then(|()| runtime().get(py, "PanicError"))?),
+        // A daemon thread is about to be stopped anyway, and this ends it without a word.
+        _ if error.is_shutdown() && runtime().was_closed_by_another_thread() => {
+            return Ok(Some(py.get_type::<builtin::PySystemExit>()));
+        }
+        _ if error.is_shutdown() => None,
+        kind => optional_attribute(py.import("builtins").lift(py)?.as_any(), kind)?,
+    };
+    let class = found.and_then(|found| found.cast_into::<PyType>().ok());
+    Ok(class.filter(|class| class.is_subclass_of::<PyBaseException>().lift(py).unwrap_or(false)))
+}
+
+/// The exception for `error`: the original if it came from one, else the builtin that fits.
+pub(crate) fn to_exception<'py>(
+    py: Python<'py>,
+    error: &Error,
+) -> Result<Bound<'py, PyBaseException>> {
+    let exception = match error.payload().and_then(|payload| original(py, payload)) {
+        Some(original) => original,
+        None => {
+            let make =
+                |class: PyClass<'py>, text: &str| class.call1((PyString::new(py, text),)).lift(py);
+            // Some builtins, such as `UnicodeDecodeError`, cannot be made from a message.
+            let fitting = class_for(py, error)?.and_then(|class| make(class, error.message()).ok());
+            let fallback = || make(py.get_type::<builtin::PyRuntimeError>(), &error.to_string());
+            fitting.map_or_else(fallback, Ok)?.cast_into().lift(py)?
+        }
+    };
+    if let Some(cause) = error.caused_by() {
+        exception.setattr("__cause__", to_exception(py, cause)?).lift(py)?;
+    }
+    if status_of(&exception) != error.status() {
+        exception.setattr(STATUS_ATTRIBUTE, error.status() as i32).lift(py)?;
+    }
+    Ok(exception)
+}
+
+/// Raises `error` in Python.
+#[cold]
+pub(crate) fn raise(py: Python<'_>, error: Error) {
+    // If the exception cannot be made, the reason for that is raised instead.
+    let (exception, error) = match to_exception(py, &error) {
+        Ok(exception) => (Some(exception), error),
+        Err(failure) => (failure.payload().and_then(|payload| original(py, payload)), failure),
+    };
+    let is_original = error.payload().is_some();
+    // Releasing the error can run Python, which must not find an exception pending.
+    drop(error);
+    match exception {
+        Some(exception) if is_original => restore_exception(exception),
+        // SAFETY: the object is an instance of the class. This call also chains the context.
+        Some(exception) => unsafe {
+            ffi::PyErr_SetObject(exception.get_type_ptr().cast(), exception.as_ptr())
+        },
+        // SAFETY: the thread is attached.
+        None => _ = unsafe { ffi::PyErr_NoMemory() },
+    }
+}
+
+/// Runs `body` for a C entry that returns a new reference or raises.
+#[inline(always)]
+pub(crate) fn entry<'py>(
+    py: Python<'py>,
+    body: impl FnOnce() -> Result<Obj<'py>>,
+) -> *mut ffi::PyObject {
+    match dlbridge_core::internal::barrier(body) {
+        Ok(object) => object.into_ptr(),
+        Err(error) => {
+            raise(py, error);
+            std::ptr::null_mut()
+        }
+    }
+}

@@ -1,0 +1,29 @@
+//! MLX.
+
+use dlbridge_core::element::Complex;
+use dlbridge_core::{DataType, Result, Tensor};
+
+use super::lookup;
+use crate::convert::{Lineage, Route, Rule};
+use crate::tensor::{Adapter, copy_unless, has_negative_stride, protocol, unfit_for};
+use crate::{Obj, PyClass};
+
+pub(crate) static ARRAY: Rule =
+    Rule { claims: |class| Ok(class.inherits("mlx", "array")), route: Route::Tensor(&ADAPTER) };
+
+static ADAPTER: Adapter = Adapter {
+    package: Some("mlx"),
+    export,
+    produces: |class| Ok(Lineage::of(class).is("mlx", "array")),
+    ..Adapter::importing(protocol::import)
+};
+
+fn export<'py>(tensor: &Tensor, class: &PyClass<'py>) -> Result<Option<Obj<'py>>> {
+    if [DataType::of::<f64>(), DataType::of::<Complex<f64>>()].contains(&tensor.dtype()) {
+        return Err(unfit_for("MLX", tensor, "it would be narrowed silently; use 32 bits"));
+    }
+    // It asks for the legacy capsule, which cannot say read-only.
+    let fits = !tensor.is_read_only() && !has_negative_stride(tensor);
+    protocol::offer(&lookup(class.py(), "mlx.core", "from_dlpack")?, &copy_unless(fits, tensor)?)
+        .map(Some)
+}

@@ -1,0 +1,168 @@
+//! NumPy.
+
+mod api;
+
+use dlbridge_core::internal::Read;
+use dlbridge_core::{DataType, Error, Mismatch, Result, Tensor, Value};
+use pyo3::prelude::*;
+use pyo3::types::PyType;
+
+use self::api::Api;
+use super::lookup;
+use crate::Obj;
+use crate::convert::{Frame, Lineage, Route, Rule, integer, opaque, real};
+use crate::cpython::class_of;
+use crate::exception::{Lift, is_ordinary};
+use crate::tensor::{Adapter, buffer, capsule, protocol, unfit_for};
+
+pub(crate) static MASKED_ARRAY: Rule = Rule {
+    claims: |class| Ok(class.inherits("numpy", "MaskedArray")),
+    route: Route::Tensor(&Adapter::importing(|_, _| {
+        Err(Mismatch::new(
+            "TypeError",
+            "is a masked array, whose mask would be lost; pass `.filled()` or `.data`",
+        ))
+    })),
+};
+
+pub(crate) static ARRAY: Rule = Rule {
+    claims: |class| Ok(class.inherits("numpy", "ndarray") && class.has_from("numpy", "__dlpack__")?),
+    route: Route::Tensor(&Adapter { borrow: Some(api::borrow), import, ..CUSTOM_ADAPTER }),
+};
+
+/// A subclass with a `__dlpack__` of its own.
+pub(crate) static CUSTOM_ARRAY: Rule = Rule {
+    claims: |class| Ok(class.inherits("numpy", "ndarray")),
+    route: Route::Tensor(&CUSTOM_ADAPTER),
+};
+
+pub(crate) static DTYPE: Rule = Rule {
+    claims: |class| Ok(class.inherits("numpy", "dtype")),
+    route: Route::Leaf(|dtype| {
+        Ok(dtype_of(dtype)?.map_or_else(|| opaque(dtype.clone()), Value::from))
+    }),
+};
+
+pub(crate) static SCALAR: Rule =
+    Rule { claims: |class| Ok(class.inherits("numpy", "generic")), route: Route::Leaf(scalar) };
+
+const CUSTOM_ADAPTER: Adapter = Adapter {
+    package: Some("numpy"),
+    export: |tensor, class| to_array(class.py(), tensor).map(Some),
+    produces: |class| Ok(Lineage::of(class).is("numpy", "ndarray")),
+    ..Adapter::importing(protocol::import)
+};
+
+fn dtype_of(dtype: &Obj<'_>) -> Result<Option<DataType>> {
+    let read = || {
+        PyResult::Ok((
+            dtype.getattr("name")?.extract::<String>()?,
+            dtype.getattr("isnative")?.is_truthy()?,
+        ))
+    };
+    let (name, is_native) = read().lift(dtype.py())?;
+    // `longdouble` calls itself `float128`, but is no IEEE type of that width.
+    Ok(name.parse().ok().filter(|_| is_native && name != "float128"))
+}
+
+/// The dtype of a class such as `numpy.float32`.
+pub(crate) fn dtype_of_scalar_type(object: &Obj<'_>) -> Result<Option<DataType>> {
+    match object.cast::<PyType>() {
+        Ok(class) if Lineage::of(class).inherits("numpy", "generic") => {
+            dtype_of(&lookup(object.py(), "numpy", "dtype")?.call1((class,)).lift(object.py())?)
+        }
+        _ => Ok(None),
+    }
+}
+
+/// Real numbers, those of `ml_dtypes` too, count as numbers. Complex numbers and dates do not.
+fn scalar(scalar: &Obj<'_>) -> Result<Value> {
+    let py = scalar.py();
+    let kind: char =
+        scalar.getattr("dtype").and_then(|dtype| dtype.getattr("kind")?.extract()).lift(py)?;
+    let name = || class_of(scalar).name().map(|name| name.to_string()).lift(py);
+    match kind {
+        'b' => Ok(scalar.is_truthy().lift(py)?.into()),
+        'i' | 'u' => integer(scalar),
+        'f' => real(scalar),
+        _ if name()?.contains("float") => real(scalar),
+        _ => Ok(opaque(scalar.clone())),
+    }
+}
+
+fn import(array: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
+    if let Some(tensor) = api::import(array)? {
+        return Ok(tensor);
+    }
+    let py = array.py();
+    let refusal = match protocol::request_on(array, None) {
+        Ok(managed) => return capsule::adopt(managed, frame, Some(array), |_| {}),
+        Err(mismatch) => mismatch.about("the array"),
+    };
+    if !is_ordinary(py, &refusal) {
+        return Err(refusal.into());
+    }
+    // Older releases export neither read-only arrays nor the types of `ml_dtypes`.
+    let dtype = array.getattr("dtype").lift(py)?;
+    let item_size: usize = dtype.getattr("itemsize").and_then(|size| size.extract()).lift(py)?;
+    match dtype_of(&dtype)?.filter(|known| usize::from(known.bits()) == 8 * item_size) {
+        Some(known) if item_size <= 2 => {
+            let bits = array.call_method1("view", (format!("u{item_size}"),)).lift(py)?;
+            buffer::import_as(&bits, array, Some(known))
+        }
+        Some(_) => buffer::import(array),
+        None => Err(Mismatch::wrong_type(
+            "an array of numbers in native byte order",
+            format_args!(
+                "numpy.ndarray of dtype {}; convert it with `astype` first",
+                dtype.str().lift(py)?
+            ),
+        )),
+    }
+}
+
+#[inline]
+fn to_array<'py>(py: Python<'py>, tensor: &Tensor) -> Result<Obj<'py>> {
+    if !tensor.device().is_host() {
+        return Err(unfit_for("NumPy", tensor, "it is not on the host"));
+    }
+    let api = Api::get(py)?;
+    let descriptor = api
+        .builtin_descriptor(py, tensor.dtype())?
+        .map_or_else(|| extended_descriptor(py, tensor), Ok)?;
+    api.new_array(tensor, descriptor)
+}
+
+/// The body of `__array__`.
+pub(crate) fn as_array<'py>(
+    py: Python<'py>,
+    tensor: &Tensor,
+    dtype: Option<&Obj<'py>>,
+    copy: Option<bool>,
+) -> Result<Obj<'py>> {
+    let shared = to_array(py, tensor)?;
+    let convert = lookup(py, "numpy", if copy == Some(true) { "array" } else { "asarray" })?;
+    let array = convert.call1((&shared, dtype)).lift(py)?;
+    if copy == Some(false) && !array.is(&shared) {
+        return Err(Error::value_error("the tensor cannot take another dtype without a copy"));
+    }
+    Ok(array)
+}
+
+/// NumPy knows bfloat16 and the 8-bit floats only through `ml_dtypes`.
+#[cold]
+fn extended_descriptor<'py>(py: Python<'py>, tensor: &Tensor) -> Result<Obj<'py>> {
+    let refuse = |why, cause: Error| unfit_for("NumPy", tensor, why).with_cause(cause);
+    py.import("ml_dtypes")
+        .lift(py)
+        .map_err(|cause| refuse("its dtype takes the ml_dtypes package", cause))?;
+    let descriptor = lookup(py, "ml_dtypes", &tensor.dtype().to_string())
+        .and_then(|scalar_type| lookup(py, "numpy", "dtype")?.call1((scalar_type,)).lift(py))
+        .map_err(|cause| refuse("it has no such dtype", cause))?;
+    let item_size: u32 = descriptor.getattr("itemsize").and_then(|size| size.extract()).lift(py)?;
+    if 8 * item_size == tensor.pitch() {
+        Ok(descriptor)
+    } else {
+        Err(unfit_for("NumPy", tensor, "its elements are packed"))
+    }
+}

@@ -1,0 +1,72 @@
+//! TensorFlow.
+
+use dlbridge_core::internal::Read;
+use dlbridge_core::{Mismatch, Result, Stream, Tensor};
+use pyo3::prelude::*;
+
+use super::{force_read_only, lookup};
+use crate::convert::{Frame, Lineage, Route, Rule};
+use crate::cpython::{call_with, optional_attribute};
+use crate::exception::Lift;
+use crate::tensor::capsule::{self, Form};
+use crate::tensor::{Adapter, copy_unless, is_aligned, protocol, unfit_for};
+use crate::{Obj, PyClass};
+
+pub(crate) static TENSOR: Rule = Rule {
+    claims: |class| {
+        Ok(class.inherits("tensorflow", "EagerTensor") || class.is("tensorflow", "Tensor"))
+    },
+    route: Route::Tensor(&ADAPTER),
+};
+
+static ADAPTER: Adapter = Adapter {
+    package: Some("tensorflow"),
+    export,
+    produces: |class| {
+        let lineage = Lineage::of(class);
+        Ok(lineage.is("tensorflow", "Tensor") || lineage.is("tensorflow", "EagerTensor"))
+    },
+    ..Adapter::importing(import)
+};
+
+/// TensorFlow aborts the process when it is asked to export some of its other dtypes.
+const EXPORTABLE: &str = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 \
+    float16 bfloat16 float32 float64 complex64 complex128";
+
+fn is_exportable(dtype: &str) -> bool {
+    EXPORTABLE.split_whitespace().any(|name| name == dtype)
+}
+
+fn import(tensor: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
+    let dtype: String = tensor
+        .getattr("dtype")
+        .and_then(|dtype| dtype.getattr("name")?.extract())
+        .lift(tensor.py())?;
+    if !is_exportable(&dtype) {
+        return Err(Mismatch::wrong_type(
+            "a tensor of numbers",
+            format_args!("a TensorFlow tensor of dtype {dtype}"),
+        ));
+    }
+    if optional_attribute(tensor, "__dlpack__")?.is_none() {
+        return Err(Mismatch::wrong_type("a tensor with values", "a symbolic TensorFlow tensor"));
+    }
+    // It refuses the `stream` keyword.
+    capsule::adopt(protocol::request_on(tensor, None)?, frame, Some(tensor), force_read_only)
+}
+
+fn export<'py>(tensor: &Tensor, class: &PyClass<'py>) -> Result<Option<Obj<'py>>> {
+    let py = class.py();
+    // It would take a vector dtype for its scalar.
+    if !is_exportable(&tensor.dtype().to_string()) {
+        return Err(unfit_for("TensorFlow", tensor, "it has no such dtype"));
+    }
+    Stream::DEFAULT.wait_for(tensor.stream(), tensor.device())?;
+    // It imports unaligned data, and then aborts in the first operation.
+    let fits = tensor.is_c_contiguous()
+        && is_aligned(tensor, 64)
+        && !crate::tensor::has_negative_stride(tensor);
+    let capsule = capsule::export(py, copy_unless(fits, tensor)?, Form::Legacy)?;
+    call_with(&lookup(py, "tensorflow", "experimental.dlpack.from_dlpack")?, &[&capsule], &[])
+        .map(Some)
+}

@@ -1,0 +1,238 @@
+//! PyTorch. Its tensors have state that DLPack drops, which every route treats alike.
+
+mod hooks;
+mod shim;
+
+use dlbridge_core::internal::Read;
+use dlbridge_core::{Device, Mismatch, Result, Tensor, TensorRef, Value};
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+
+use self::shim::Shim;
+use super::lookup;
+use crate::convert::{Frame, Lineage, Route, Rule, opaque};
+use crate::cpython::{call, call_method, class_of};
+use crate::exception::Lift;
+use crate::tensor::exchange::Table;
+use crate::tensor::{
+    Adapter, capsule, has_negative_stride, is_aligned, protocol, tuned_routes_allowed,
+};
+use crate::thread::Held;
+use crate::{Obj, PyClass};
+
+pub(crate) static TENSOR: Rule = Rule {
+    claims: |class| {
+        Ok(class.is("torch", "Tensor")
+            || (class.is("torch", "Parameter") && class.inherits("torch", "Tensor")))
+    },
+    route: Route::Tensor(&Adapter { borrow: Some(shim::borrow), import, ..CUSTOM_ADAPTER }),
+};
+
+/// A subclass can override anything, so it is asked through its methods.
+pub(crate) static CUSTOM_TENSOR: Rule = Rule {
+    claims: |class| Ok(class.inherits("torch", "Tensor")),
+    route: Route::Tensor(&CUSTOM_ADAPTER),
+};
+
+pub(crate) static DTYPE: Rule = Rule {
+    claims: |class| Ok(class.is("torch", "dtype")),
+    route: Route::Leaf(|dtype| {
+        let name = dtype.str().lift(dtype.py())?.to_string();
+        let parsed = name.trim_start_matches("torch.").parse::<dlbridge_core::DataType>();
+        Ok(parsed.map_or_else(|_| opaque(dtype.clone()), Value::from))
+    }),
+};
+
+pub(crate) static DEVICE: Rule =
+    Rule { claims: |class| Ok(class.is("torch", "device")), route: Route::Leaf(device) };
+
+const CUSTOM_ADAPTER: Adapter = Adapter {
+    package: Some("torch"),
+    export,
+    produces: |class| Ok(Lineage::of(class).is("torch", "Tensor")),
+    ..Adapter::importing(import_by_methods)
+};
+
+/// What is looked up once.
+struct Torch {
+    tensor_class: Held,
+    /// Missing in older releases.
+    table: Option<Table>,
+    shim: Option<Shim>,
+    untyped_storage: Held,
+    increment_version: Held,
+    /// Newer releases advance a whole list of tensors, and older ones a single tensor.
+    increments_lists: bool,
+}
+
+impl Torch {
+    #[inline]
+    fn get(py: Python<'_>) -> Result<&'static Self> {
+        static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
+        TORCH.get_or_try_init(py, || Self::load(py))
+    }
+
+    #[cold]
+    fn load(py: Python<'_>) -> Result<Self> {
+        let class = lookup(py, "torch", "Tensor")?.cast_into().lift(py)?;
+        let increment_version = lookup(py, "torch", "_C._increment_version")?;
+        Ok(Self {
+            table: Table::of(&class)?,
+            shim: if tuned_routes_allowed() { Shim::load(py)? } else { None },
+            untyped_storage: Held::new(class.getattr("untyped_storage").lift(py)?),
+            increments_lists: increment_version
+                .call1((pyo3::types::PyTuple::empty(py),))
+                .lift(py)
+                .is_ok(),
+            increment_version: Held::new(increment_version),
+            tensor_class: Held::new(class.into_any()),
+        })
+    }
+
+    /// The tensor's storage. Holding it keeps the memory alive through `set_` and `.data = …`.
+    fn storage<'py>(&self, tensor: &Obj<'py>) -> Result<Obj<'py>> {
+        call(self.untyped_storage.bind(tensor.py()), &mut [None, Some(tensor.clone())], None)
+    }
+}
+
+/// What a tensor knows and DLPack does not.
+struct HiddenState {
+    conjugate: bool,
+    negative: bool,
+    /// It requires a gradient, and grad mode is on.
+    tracked: bool,
+}
+
+impl HiddenState {
+    #[inline]
+    fn check(self) -> Read<()> {
+        let predicate = if self.conjugate {
+            "has its conjugate bit set, which DLPack cannot carry; call resolve_conj() first"
+        } else if self.negative {
+            "has its negative bit set, which DLPack cannot carry; call resolve_neg() first"
+        } else if self.tracked {
+            "requires grad, and autograd cannot see into native code; call detach(), use \
+             torch.no_grad(), or give the function a gradient with dlbridge.op"
+        } else {
+            return Ok(());
+        };
+        Err(Mismatch::new("ValueError", predicate))
+    }
+}
+
+/// Refuses a tensor that reaches beyond its storage, or whose storage has no memory.
+///
+/// Fake, zero and freed tensors export an address all the same: their bare offset.
+#[inline]
+fn check_storage(tensor: &TensorRef, offset: i64, storage_size: i64) -> Read<()> {
+    let offset = offset.saturating_mul(i64::from(tensor.pitch() / 8));
+    let has_memory = tensor.data_ptr().addr() as i64 != offset
+        && offset.saturating_add(tensor.byte_span().end) <= storage_size;
+    if has_memory || tensor.is_empty() {
+        Ok(())
+    } else {
+        Err(Mismatch::new("ValueError", "has elements but no memory"))
+    }
+}
+
+fn import(tensor: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
+    shim::import(tensor)?.map_or_else(|| import_by_methods(tensor, frame), Ok)
+}
+
+fn import_by_methods(tensor: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
+    let py = tensor.py();
+    let torch = Torch::get(py)?;
+    let is = |name| call_method(tensor, name)?.is_truthy().lift(py);
+    let requires_grad =
+        tensor.getattr("requires_grad").and_then(|flag| flag.is_truthy()).lift(py)?;
+    let tracked = requires_grad
+        && lookup(py, "torch", "is_grad_enabled")?
+            .call0()
+            .and_then(|on| on.is_truthy())
+            .lift(py)?;
+    HiddenState { conjugate: is("is_conj")?, negative: is("is_neg")?, tracked }.check()?;
+    check_dense(tensor)?;
+
+    let method =
+        |class: &Obj<'_>| class.getattr("__dlpack__").map(|method| method.as_ptr()).lift(py);
+    let is_overridden = method(&class_of(tensor))? != method(torch.tensor_class.bind(py))?;
+    let managed = match torch.table.filter(|_| !is_overridden) {
+        Some(table) => table.request(tensor, frame)?,
+        None if requires_grad => protocol::request(&call_method(tensor, "detach")?, frame)?,
+        None => protocol::request(tensor, frame)?,
+    };
+    // An override may export other memory than the tensor's own.
+    let storage = (!is_overridden).then(|| torch.storage(tensor)).transpose()?;
+    let imported = capsule::adopt_with(managed, frame, Some(tensor), storage.clone(), |spec| {
+        spec.hooks = Some(&hooks::HOOKS)
+    })?;
+    let storage = storage.map_or_else(|| torch.storage(tensor), Ok)?;
+    let number = |object, name| call_method(object, name)?.extract::<i64>().lift(py);
+    let is_own_memory =
+        !is_overridden || number(tensor, "data_ptr")? == imported.data_ptr().addr() as i64;
+    if is_own_memory {
+        check_storage(&imported, number(tensor, "storage_offset")?, number(&storage, "nbytes")?)?;
+    }
+    Ok(imported)
+}
+
+/// torch's own refusal of these is a page of C++.
+fn check_dense(tensor: &Obj<'_>) -> Read<()> {
+    let py = tensor.py();
+    let layout = tensor.getattr("layout").lift(py)?;
+    let is = |name| tensor.getattr(name).and_then(|flag| flag.is_truthy()).lift(py);
+    if is("is_meta")? {
+        return Err(Mismatch::new(
+            "ValueError",
+            "is a meta tensor, which has elements but no memory",
+        ));
+    }
+    if is("is_nested")? {
+        return Err(Mismatch::wrong_type("a dense tensor", "a nested tensor"));
+    }
+    if !layout.is(&lookup(py, "torch", "strided")?) {
+        let layout = layout.str().lift(py)?;
+        return Err(Mismatch::wrong_type(
+            "a dense tensor",
+            format_args!("one of layout {layout}; call to_dense() first"),
+        ));
+    }
+    Ok(())
+}
+
+fn export<'py>(tensor: &Tensor, class: &PyClass<'py>) -> Result<Option<Obj<'py>>> {
+    let py = class.py();
+    // torch would write to read-only memory, and cannot express the other two.
+    let is_aligned =
+        is_aligned(tensor, (tensor.pitch() as usize / 8).clamp(1, 8).next_power_of_two());
+    let copy;
+    let tensor = if !tensor.is_read_only() && !has_negative_stride(tensor) && is_aligned {
+        tensor
+    } else {
+        copy = tensor.copy()?;
+        &copy
+    };
+    match Torch::get(py)?.table {
+        Some(table) => table.export(py, tensor),
+        None => protocol::offer(&lookup(py, "torch", "from_dlpack")?, tensor),
+    }
+    .map(Some)
+}
+
+fn device(device: &Obj<'_>) -> Result<Value> {
+    let py = device.py();
+    let mut name = device.str().lift(py)?.to_string();
+    // To torch, a bare `cuda` is the current GPU, and an AMD GPU is `cuda` too.
+    if name == "cuda"
+        && lookup(py, "torch", "cuda.is_initialized")?
+            .call0()
+            .and_then(|is| is.is_truthy())
+            .lift(py)?
+    {
+        name = format!("cuda:{}", lookup(py, "torch", "cuda.current_device")?.call0().lift(py)?);
+    }
+    if !lookup(py, "torch", "version.hip")?.is_none() {
+        name = name.replace("cuda", "rocm");
+    }
+    Ok(name.parse::<Device>().map_or_else(|_| opaque(device.clone()), Value::from))
+}

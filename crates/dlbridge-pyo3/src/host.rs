@@ -1,0 +1,106 @@
+//! What the process's first copy of dlbridge does for all: the core's hooks, exit and fork.
+#![allow(unsafe_code)]
+
+use std::cell::Cell;
+use std::ffi::c_void;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use dlbridge_abi::call::ByteArray;
+use dlbridge_core::internal::{Host, at_fork, barrier};
+use dlbridge_core::{Error, Result, Value};
+use pyo3::prelude::*;
+use pyo3::{Borrowed, ffi};
+
+use crate::convert::take;
+use crate::cpython::optional_attribute;
+use crate::exception::Lift;
+use crate::runtime::runtime;
+use crate::thread::gate::GATE;
+use crate::thread::{release, with_python, without_gil};
+use crate::wrapper;
+
+static HOST: Host = Host {
+    size: size_of::<Host>(),
+    check_interrupt,
+    free_wrapper: wrapper::free_parked,
+    attribute,
+};
+
+pub(crate) fn install(py: Python<'_>) -> Result<()> {
+    extern "C" fn in_child() {
+        GATE.reset_after_fork();
+        release::reset_after_fork();
+    }
+    HOST.install();
+    at_fork(None, None, Some(in_child));
+    let hook = ExitHook { has_run: AtomicBool::new(false) };
+    py.import("atexit")
+        .and_then(|atexit| atexit.call_method1("register", (hook,)))
+        .lift(py)
+        .map(drop)
+}
+
+/// Closes the gate when `atexit` lets go of it, which is after every handler has run.
+///
+/// Users' handlers can therefore still use callbacks, whenever they were registered.
+#[pyclass(frozen, module = "dlbridge")]
+struct ExitHook {
+    /// `multiprocessing` discards the handlers of a forked child without running them.
+    has_run: AtomicBool,
+}
+
+#[pymethods]
+impl ExitHook {
+    fn __call__(&self) {
+        self.has_run.store(true, Ordering::Relaxed);
+    }
+}
+
+impl Drop for ExitHook {
+    fn drop(&mut self) {
+        if *self.has_run.get_mut() {
+            runtime().mark_closed();
+            // SAFETY: Python drops its objects with the GIL.
+            without_gil(unsafe { Python::assume_attached() }, || GATE.close());
+        }
+    }
+}
+
+extern "C" fn check_interrupt() -> Option<Error> {
+    /// Taking the GIL can cost a whole switch interval, so it is not done on every check.
+    const INTERVAL: Duration = Duration::from_millis(20);
+    thread_local!(static LAST: Cell<Option<Instant>> = const { Cell::new(None) });
+
+    let now = Instant::now();
+    // SAFETY: the call works on any thread at any time.
+    let is_native = unsafe { ffi::PyGILState_GetThisThreadState() }.is_null();
+    if is_native || LAST.get().is_some_and(|last| now - last < INTERVAL) {
+        return None;
+    }
+    LAST.set(Some(now));
+    barrier(|| with_python(|py| py.check_signals().lift(py))).err()
+}
+
+unsafe extern "C" fn attribute(
+    object: *mut c_void,
+    name: ByteArray,
+    value: &mut Value,
+    found: &mut bool,
+) -> Option<Error> {
+    let read = |py: Python<'_>| {
+        // SAFETY: the core passes a live object and the bytes of a `str`.
+        let (object, name) = unsafe {
+            (
+                Borrowed::from_ptr(py, object.cast()),
+                std::slice::from_raw_parts(name.data, name.size),
+            )
+        };
+        if let Some(attribute) = optional_attribute(&object, str::from_utf8(name)?)? {
+            *value = take(&attribute, "an attribute")?;
+            *found = true;
+        }
+        Ok(())
+    };
+    barrier(|| with_python(read)).err()
+}

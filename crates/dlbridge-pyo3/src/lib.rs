@@ -1,0 +1,36 @@
+//! The Python side of dlbridge: conversion both ways, callbacks, threads and shutdown.
+//!
+//! Depend on `dlbridge`, which re-exports what is meant for users as `dlbridge::python`.
+
+#[cfg(any(Py_LIMITED_API, PyPy, GraalPy, not(Py_3_10), all(Py_GIL_DISABLED, not(Py_3_14))))]
+compile_error!("dlbridge needs CPython 3.10 or later (free-threaded: 3.14), without PyO3's `abi3`");
+
+mod arguments;
+mod builtin;
+mod callback;
+mod caster;
+mod classes;
+mod convert;
+mod cpython;
+mod exception;
+mod frameworks;
+mod host;
+mod package;
+mod runtime;
+mod tensor;
+mod thread;
+mod wrapper;
+
+pub use caster::{PyTensor, PyTensorMut, PyTensorView, extract, to_python};
+pub use exception::Exception;
+
+/// What the macros and the `dlbridge` package build on. It may change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::builtin::Builtin;
+    pub use crate::classes::instance::ModuleClass;
+    pub use crate::package::fill_package;
+}
+
+type Obj<'py> = pyo3::Bound<'py, pyo3::PyAny>;
+type PyClass<'py> = pyo3::Bound<'py, pyo3::types::PyType>;

@@ -1,0 +1,152 @@
+//! The Python state that all copies of dlbridge in a process share.
+//!
+//! The first copy to start builds the classes and publishes this table in the interpreter's
+//! dictionary. The later ones use that table, so no extension needs the `dlbridge` package.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, c_char, c_void};
+use std::ptr;
+use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
+
+use dlbridge_core::internal::{ClassInfo, Shared, join, set_error_adopter, shared};
+use dlbridge_core::{Error, Result, ValueRef};
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::PyDict;
+use pyo3::{Borrowed, ffi};
+
+use crate::cpython::{capsule_pointer, static_capsule};
+use crate::exception::{self, Lift};
+use crate::thread::{self, Pass, release};
+use crate::{Obj, classes, host, wrapper};
+
+const KEY: &CStr = c"dlbridge.runtime";
+/// Changes only if a field is ever changed rather than appended.
+const VERSION: u32 = 1;
+
+/// The shared C table. Fields are only appended; a reader checks `size` before using a later one.
+#[repr(C)]
+pub(crate) struct Runtime {
+    version: u32,
+    size: u32,
+    core: extern "C" fn() -> &'static Shared,
+    /// A dict of the classes and tables, by name.
+    namespace: AtomicPtr<ffi::PyObject>,
+    /// The thread that closed the gate, or 0 while it is open.
+    closed_by: AtomicU64,
+    pub attach: unsafe extern "C" fn() -> Pass,
+    pub detach: unsafe extern "C" fn(Pass),
+    pub defer: unsafe extern "C" fn(release::Work, *mut c_void),
+    /// Not null while there is deferred work.
+    pub pending: &'static AtomicPtr<release::Node>,
+    pub drain: unsafe extern "C" fn(),
+    /// The wrapper of a value, given the class for tensors in it or null.
+    pub wrap: unsafe extern "C" fn(&ValueRef, *mut ffi::PyObject) -> *mut ffi::PyObject,
+    /// The class of a Rust struct, given the name of its module.
+    pub instance_class:
+        unsafe extern "C" fn(&'static ClassInfo, *const c_char) -> *mut ffi::PyObject,
+    /// Wrappers are known by their destructor.
+    pub wrapper_dealloc: ffi::destructor,
+}
+
+extern "C" fn core() -> &'static Shared {
+    shared()
+}
+
+static LOCAL: Runtime = Runtime {
+    version: VERSION,
+    size: size_of::<Runtime>() as u32,
+    core,
+    namespace: AtomicPtr::new(ptr::null_mut()),
+    closed_by: AtomicU64::new(0),
+    attach: thread::attach,
+    detach: thread::detach,
+    defer: release::defer,
+    pending: &release::PENDING,
+    drain: release::drain,
+    wrap: wrapper::wrap_entry,
+    instance_class: classes::instance::class_entry,
+    wrapper_dealloc: wrapper::dealloc,
+};
+
+static CURRENT: AtomicPtr<Runtime> = AtomicPtr::new((&raw const LOCAL).cast_mut());
+
+/// The table in use. Every way into this crate calls [`init`] first.
+#[inline]
+pub(crate) fn runtime() -> &'static Runtime {
+    // SAFETY: `CURRENT` only ever holds `&'static Runtime`s.
+    unsafe { &*CURRENT.load(Ordering::Acquire) }
+}
+
+fn this_thread() -> u64 {
+    // SAFETY: the call works on any thread.
+    unsafe { ffi::PyThread_get_thread_ident() as _ }
+}
+
+impl Runtime {
+    #[inline]
+    pub fn is_closed(&self) -> bool {
+        self.closed_by.load(Ordering::Relaxed) != 0
+    }
+
+    pub fn was_closed_by_another_thread(&self) -> bool {
+        self.is_closed() && self.closed_by.load(Ordering::Relaxed) != this_thread()
+    }
+
+    pub fn mark_closed(&self) {
+        self.closed_by.store(this_thread(), Ordering::Relaxed);
+    }
+
+    /// The shared class or table called `name`.
+    pub fn get<'py>(&self, py: Python<'py>, name: &str) -> Result<Obj<'py>> {
+        // SAFETY: the namespace is null or a reference that is never given up.
+        let namespace =
+            unsafe { Borrowed::from_ptr_or_opt(py, self.namespace.load(Ordering::Acquire)) };
+        namespace
+            .ok_or_else(|| Error::runtime_error("dlbridge has not started"))?
+            .get_item(name)
+            .lift(py)
+    }
+}
+
+/// Starts this copy of dlbridge, if it has not started.
+#[inline]
+pub(crate) fn init(py: Python<'_>) -> Result<()> {
+    static STARTED: PyOnceLock<()> = PyOnceLock::new();
+    STARTED.get_or_try_init(py, || start(py)).copied()
+}
+
+#[cold]
+fn start(py: Python<'_>) -> Result<()> {
+    // SAFETY: the thread is attached, and the interpreter keeps its dictionary.
+    let state = unsafe {
+        Bound::from_borrowed_ptr_or_opt(
+            py,
+            ffi::PyInterpreterState_GetDict(ffi::PyInterpreterState_Get()),
+        )
+    };
+    let state = state.ok_or_else(|| Error::new("MemoryError", ""))?;
+    let key = KEY.to_str()?;
+    if !state.contains(key).lift(py)? {
+        let namespace = PyDict::new(py);
+        classes::define_all(&namespace)?;
+        LOCAL.namespace.store(namespace.into_ptr(), Ordering::Release);
+        host::install(py)?;
+    }
+    // Another copy may have come first even so; what was prepared above then lies unused.
+    let published =
+        state.call_method1("setdefault", (key, static_capsule(py, &LOCAL, KEY)?)).lift(py)?;
+    let table = capsule_pointer(&published, Some(KEY)).map(|table| table.cast::<Runtime>());
+    // SAFETY: a capsule of that name holds a static table, whose version comes first.
+    let Some(table) = table.filter(|table| unsafe { table.cast::<u32>().read() } == VERSION) else {
+        return Err(Error::new(
+            "ImportError",
+            "this process already uses an incompatible dlbridge",
+        ));
+    };
+    // SAFETY: the version says that the table has at least our fields.
+    join((unsafe { table.as_ref() }.core)())?;
+    CURRENT.store(table.as_ptr(), Ordering::Release);
+    set_error_adopter(exception::adopt);
+    Ok(())
+}

@@ -1,0 +1,208 @@
+//! The buffer protocol, in and out.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, c_int};
+use std::ptr;
+
+use dlbridge_abi::dlpack::{DLTensor, FLAG_READ_ONLY, type_code as code};
+use dlbridge_core::internal::{Read, Spec, barrier};
+use dlbridge_core::{DataType, Device, Error, Mismatch, Result, Tensor, TensorRef};
+use pyo3::prelude::*;
+use pyo3::{Borrowed, ffi};
+use smallvec::SmallVec;
+
+use super::{Adapter, unfit_for};
+use crate::Obj;
+use crate::classes::tensor::tensor_of;
+use crate::exception::{fetch, raise};
+use crate::thread::{DropAttached, Held};
+
+pub(crate) static ADAPTER: Adapter = Adapter::importing(|object, _| import(object));
+
+/// Formats of the `struct` module. The first that fits a dtype is the one that we export.
+const FORMATS: [(&CStr, u8, u8); 16] = [
+    (c"?", code::BOOL, 8),
+    (c"b", code::INT, 8),
+    (c"B", code::UINT, 8),
+    (c"h", code::INT, 16),
+    (c"H", code::UINT, 16),
+    (c"i", code::INT, 32),
+    (c"I", code::UINT, 32),
+    (c"l", code::INT, std::ffi::c_long::BITS as u8),
+    (c"L", code::UINT, std::ffi::c_long::BITS as u8),
+    (c"q", code::INT, 64),
+    (c"Q", code::UINT, 64),
+    (c"e", code::FLOAT, 16),
+    (c"f", code::FLOAT, 32),
+    (c"d", code::FLOAT, 64),
+    (c"Zf", code::COMPLEX, 64),
+    (c"Zd", code::COMPLEX, 128),
+];
+
+fn dtype_of(format: &[u8], item_size: isize) -> Option<DataType> {
+    let native_order = if cfg!(target_endian = "little") { b'<' } else { b'>' };
+    let name = match format {
+        [order, name @ ..] if [b'@', b'=', native_order].contains(order) => name,
+        name => name,
+    };
+    let bits = u8::try_from(item_size.checked_mul(8)?).ok()?;
+    // The size of these depends on the prefix and the platform.
+    let code = match name {
+        b"l" | b"n" => code::INT,
+        b"L" | b"N" => code::UINT,
+        _ => FORMATS.iter().find(|known| known.0.to_bytes() == name && known.2 == bits)?.1,
+    };
+    Some(DataType::new(code, bits, 1))
+}
+
+/// Strides in elements. `None` if one that matters is not a whole number of them.
+#[inline]
+pub(crate) fn element_stride(bytes: isize, size: isize, item_size: isize) -> Option<i64> {
+    let shift = item_size.trailing_zeros();
+    (item_size.count_ones() == 1 && (bytes.trailing_zeros() >= shift || size <= 1))
+        .then(|| (bytes >> shift) as i64)
+}
+
+/// Strides in bytes. One that overflows belongs to an axis that is never stepped along.
+pub(crate) fn byte_strides(tensor: &TensorRef) -> impl Iterator<Item = isize> {
+    let item_size = tensor.pitch() as isize / 8;
+    tensor.strides().iter().map(move |stride| stride.checked_mul(item_size).unwrap_or(0))
+}
+
+/// A buffer that has been requested. It stays in its box, since exporters may point into it.
+struct Requested(ffi::Py_buffer);
+
+// SAFETY: it is only touched again to be released, with the GIL.
+unsafe impl Send for Requested {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Requested {}
+
+impl Drop for Requested {
+    fn drop(&mut self) {
+        // SAFETY: the buffer was filled or is empty, and its owner drops it with the GIL.
+        unsafe { ffi::PyBuffer_Release(&raw mut self.0) }
+    }
+}
+
+pub(crate) fn import(object: &Obj<'_>) -> Read<Tensor> {
+    import_as(object, object, None)
+}
+
+/// The buffer of `object`, as a tensor that came from `origin`. `dtype` replaces one of its width.
+pub(crate) fn import_as(
+    object: &Obj<'_>,
+    origin: &Obj<'_>,
+    dtype: Option<DataType>,
+) -> Read<Tensor> {
+    let mut buffer = Box::new(Requested(ffi::Py_buffer::new()));
+    // SAFETY: the object is alive, and the struct is ready to be filled.
+    if unsafe { ffi::PyObject_GetBuffer(object.as_ptr(), &raw mut buffer.0, ffi::PyBUF_RECORDS_RO) }
+        != 0
+    {
+        return Err(fetch(object.py()).into());
+    }
+    let ffi::Py_buffer { buf, itemsize, readonly, ndim, format, shape, strides, .. } = buffer.0;
+    // SAFETY: the exporter filled the struct. A missing format means bytes.
+    let format = if format.is_null() { c"B" } else { unsafe { CStr::from_ptr(format) } };
+    let Some(own_dtype) = dtype_of(format.to_bytes(), itemsize) else {
+        return Err(Mismatch::wrong_type(
+            "a buffer of numbers in native byte order",
+            format_args!("the format {format:?}"),
+        ));
+    };
+    let dtype = dtype
+        .filter(|dtype| (dtype.bits(), dtype.lanes()) == (own_dtype.bits(), 1))
+        .unwrap_or(own_dtype);
+    let axes = if strides.is_null() || shape.is_null() { 0 } else { ndim.max(0) as usize };
+    // SAFETY: both arrays have `ndim` entries.
+    let steps = (0..axes)
+        .map(|axis| unsafe { element_stride(*strides.add(axis), *shape.add(axis), itemsize) });
+    let Some(mut steps) = steps.collect::<Option<SmallVec<[i64; 8]>>>() else {
+        return Err(Mismatch::new(
+            "BufferError",
+            "has strides that are not whole elements; copy it first",
+        ));
+    };
+    let strides = if steps.is_empty() { ptr::null_mut() } else { steps.as_mut_ptr() };
+    let (device, dtype) = (Device::CPU.into(), dtype.into());
+    let dl =
+        DLTensor { data: buf, device, ndim, dtype, shape: shape.cast(), strides, byte_offset: 0 };
+    let spec = Spec {
+        origin: origin.as_ptr().cast(),
+        ..Spec::new(dl, if readonly == 0 { 0 } else { FLAG_READ_ONLY })
+    };
+    // SAFETY: the exporter keeps the memory in place until the buffer is released.
+    unsafe { Tensor::wrap(spec, (DropAttached::new(buffer), Held::new(origin.clone()))) }
+}
+
+/// The format of `tensor`, if it can be exported as `flags` ask.
+fn check_export(tensor: &Tensor, flags: c_int) -> Result<&'static CStr> {
+    let asks = |flag| flags & flag == flag;
+    let (c_order, f_order) = (tensor.is_c_contiguous(), tensor.is_f_contiguous());
+    let format = FORMATS.iter().find(|known| DataType::new(known.1, known.2, 1) == tensor.dtype());
+    let refusal = if !tensor.device().is_host() {
+        "it is not on the host"
+    } else if asks(ffi::PyBUF_WRITABLE) && tensor.is_read_only() {
+        "it is read-only"
+    } else if (!c_order && (asks(ffi::PyBUF_C_CONTIGUOUS) || !asks(ffi::PyBUF_STRIDES)))
+        || (!f_order && asks(ffi::PyBUF_F_CONTIGUOUS))
+        || (!c_order && !f_order && asks(ffi::PyBUF_ANY_CONTIGUOUS))
+    {
+        "it is not contiguous in the order asked for"
+    } else if let Some((format, ..)) = format {
+        return Ok(format);
+    } else {
+        "there is no format for its dtype"
+    };
+    Err(unfit_for("the buffer protocol", tensor, refusal))
+}
+
+pub(crate) unsafe extern "C" fn get_buffer(
+    object: *mut ffi::PyObject,
+    view: *mut ffi::Py_buffer,
+    flags: c_int,
+) -> c_int {
+    // SAFETY: Python calls this with the GIL and a live object.
+    let (py, object) = unsafe {
+        (Python::assume_attached(), Borrowed::from_ptr(Python::assume_attached(), object))
+    };
+    let describe = || -> Result<_, Error> {
+        let tensor = tensor_of(&object)?;
+        let format = check_export(tensor, flags)?;
+        let if_asked = |flag, pointer: *const isize| {
+            if flags & flag == flag && tensor.rank() > 0 {
+                pointer.cast_mut()
+            } else {
+                ptr::null_mut()
+            }
+        };
+        let strides = Box::new(byte_strides(tensor).collect::<Vec<_>>());
+        let mut view = ffi::Py_buffer::new();
+        view.buf =
+            if tensor.is_empty() { ptr::dangling_mut::<u128>().cast() } else { tensor.data_ptr() };
+        view.len = tensor.nbytes() as isize;
+        view.itemsize = tensor.pitch() as isize / 8;
+        view.readonly = tensor.is_read_only().into();
+        view.ndim = if flags & ffi::PyBUF_ND == 0 { 1 } else { tensor.rank() as c_int };
+        view.format = if flags & ffi::PyBUF_FORMAT == 0 {
+            ptr::null_mut()
+        } else {
+            format.as_ptr().cast_mut()
+        };
+        view.shape = if_asked(ffi::PyBUF_ND, tensor.shape().as_ptr().cast());
+        view.strides = if_asked(ffi::PyBUF_STRIDES, strides.as_ptr());
+        view.internal = Box::into_raw(strides).cast();
+        view.obj = object.to_owned().into_ptr();
+        Ok(view)
+    };
+    let described = barrier(describe).map_err(|error| raise(py, error));
+    let outcome = if described.is_ok() { 0 } else { -1 };
+    // SAFETY: Python passes a struct to fill. An empty one tells it that there is no buffer.
+    unsafe { view.write(described.unwrap_or(ffi::Py_buffer::new())) };
+    outcome
+}
+
+pub(crate) unsafe extern "C" fn release_buffer(_: *mut ffi::PyObject, view: *mut ffi::Py_buffer) {
+    // SAFETY: Python releases each buffer of `get_buffer` once.
+    drop(unsafe { Box::from_raw((*view).internal.cast::<Vec<isize>>()) });
+}

@@ -1,0 +1,166 @@
+//! DLPack capsules, in and out.
+#![allow(unsafe_code)]
+
+use std::ffi::CStr;
+
+use dlbridge_core::internal::{Exported, Managed, Read, Spec};
+use dlbridge_core::{Device, Mismatch, Result, Stream, Tensor};
+use pyo3::prelude::*;
+use pyo3::sync::critical_section::with_critical_section;
+use pyo3::types::PyCapsule;
+use pyo3::{Borrowed, ffi};
+
+use super::{Adapter, unfit_for};
+use crate::Obj;
+use crate::convert::{Frame, type_name};
+use crate::cpython::{capsule_pointer, class_of, owned, sparing_exception};
+use crate::thread::{DropAttached, Held};
+
+const LEGACY: &CStr = c"dltensor";
+const VERSIONED: &CStr = c"dltensor_versioned";
+const USED_LEGACY: &CStr = c"used_dltensor";
+const USED_VERSIONED: &CStr = c"used_dltensor_versioned";
+
+pub(crate) static ADAPTER: Adapter =
+    Adapter::importing(|capsule, frame| adopt(take(capsule)?, frame, None, |_| {}));
+
+fn is_named(capsule: &Obj<'_>, names: &[&CStr]) -> bool {
+    names.iter().any(|name| capsule_pointer(capsule, Some(name)).is_some())
+}
+
+/// Whether `object` is a capsule that has nothing to do with DLPack.
+pub(crate) fn is_other_capsule(object: &Obj<'_>) -> bool {
+    object.is_exact_instance_of::<PyCapsule>()
+        && !is_named(object, &[LEGACY, VERSIONED, USED_LEGACY, USED_VERSIONED])
+}
+
+/// Renames the capsule and takes its tensor over, in one step that cannot fail halfway.
+pub(crate) fn take(capsule: &Obj<'_>) -> Read<Managed> {
+    let claim = |name, used: &'static CStr| {
+        let pointer = capsule_pointer(capsule, Some(name))?;
+        // SAFETY: it is a valid capsule, and the new name is static.
+        unsafe { ffi::PyCapsule_SetName(capsule.as_ptr(), used.as_ptr()) };
+        Some(pointer)
+    };
+    // SAFETY: the name says what the capsule holds, and the renaming made it ours. Callers drop
+    // it with the GIL.
+    let managed = with_critical_section(capsule, || unsafe {
+        let versioned =
+            claim(VERSIONED, USED_VERSIONED).map(|managed| Managed::versioned(managed.cast()));
+        versioned
+            .or_else(|| claim(LEGACY, USED_LEGACY).map(|managed| Managed::legacy(managed.cast())))
+    });
+    managed.ok_or_else(|| {
+        if is_named(capsule, &[USED_LEGACY, USED_VERSIONED]) {
+            Mismatch::new(
+                "ValueError",
+                "is a DLPack capsule that has been used already; export the tensor again",
+            )
+        } else if capsule.is_exact_instance_of::<PyCapsule>() {
+            Mismatch::wrong_type("a tensor", "a capsule that is not DLPack's")
+        } else {
+            let got = type_name(&class_of(capsule));
+            Mismatch::new(
+                "TypeError",
+                format_args!("has a __dlpack__ that returned {got} instead of a capsule"),
+            )
+        }
+    })
+}
+
+/// A tensor that owns `managed` and came from `origin`. It is taken to be ready on the call's stream.
+///
+/// `amend` may add flags and hooks, or give elements of the same width another dtype.
+pub(crate) fn adopt(
+    managed: Managed,
+    frame: &Frame<'_>,
+    origin: Option<&Obj<'_>>,
+    amend: impl FnOnce(&mut Spec),
+) -> Read<Tensor> {
+    adopt_with(managed, frame, origin, None, amend)
+}
+
+/// Like [`adopt`], and keeps `anchor` alive too.
+pub(crate) fn adopt_with(
+    managed: Managed,
+    frame: &Frame<'_>,
+    origin: Option<&Obj<'_>>,
+    anchor: Option<Obj<'_>>,
+    amend: impl FnOnce(&mut Spec),
+) -> Read<Tensor> {
+    let spec = managed.spec();
+    let owner = (
+        DropAttached::new(Box::new(managed)),
+        origin.cloned().map(Held::new),
+        anchor.map(Held::new),
+    );
+    let mut spec = spec?;
+    let device = Device::from(spec.dl.device);
+    if device.has_streams() {
+        spec.stream = frame.agree_on_stream(device, Stream::current(device));
+    }
+    spec.origin = origin.map_or(spec.origin, |origin| origin.as_ptr().cast());
+    amend(&mut spec);
+    // SAFETY: a managed tensor keeps what it describes alive, and the owner has the origin too.
+    unsafe { Tensor::wrap(spec, owner) }
+}
+
+/// Which managed tensor a capsule holds.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Form {
+    /// It has no flags, so the consumer will not know of a read-only tensor.
+    Legacy,
+    Versioned {
+        is_copy: bool,
+    },
+}
+
+/// Refuses a tensor whose flags a legacy capsule would lose.
+pub(crate) fn check_flagless(tensor: &Tensor) -> Result<()> {
+    if tensor.spec().flags == 0 {
+        return Ok(());
+    }
+    Err(unfit_for(
+        "a legacy consumer",
+        tensor,
+        "its flags would be lost; pass max_version=(1, 0) or copy=True",
+    ))
+}
+
+/// A capsule of `tensor`, which releases it unless a consumer takes it.
+pub(crate) fn export(py: Python<'_>, tensor: Tensor, form: Form) -> Result<Obj<'_>> {
+    let exported = Exported::new(tensor, form == Form::Versioned { is_copy: true });
+    let (managed, name) = match form {
+        Form::Legacy => (exported.legacy().cast(), LEGACY),
+        Form::Versioned { .. } => (exported.versioned().cast(), VERSIONED),
+    };
+    // SAFETY: the name is static. Nobody sees the capsule before it has its context, and if there
+    // is no capsule, nobody has seen the export.
+    unsafe {
+        match owned(py, ffi::PyCapsule_New(managed.as_ptr(), name.as_ptr(), Some(destroy))) {
+            Ok(capsule) => {
+                ffi::PyCapsule_SetContext(
+                    capsule.as_ptr(),
+                    Box::into_raw(Box::new(exported)).cast(),
+                );
+                Ok(capsule)
+            }
+            Err(error) => {
+                exported.reclaim();
+                Err(error)
+            }
+        }
+    }
+}
+
+unsafe extern "C" fn destroy(capsule: *mut ffi::PyObject) {
+    // SAFETY: Python destroys the capsule with the GIL, and `export` gave it this context. The
+    // borrowed handle leaves the capsule's count, which is 0, alone.
+    unsafe {
+        let py = Python::assume_attached();
+        let exported = Box::from_raw(ffi::PyCapsule_GetContext(capsule).cast::<Exported>());
+        if is_named(&Borrowed::from_ptr(py, capsule), &[LEGACY, VERSIONED]) {
+            sparing_exception(py, || exported.reclaim());
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! Classes with a C exchange table, `__dlpack_c_exchange_api__`.
+#![allow(unsafe_code)]
+
+use std::ffi::CStr;
+use std::ptr::{self, NonNull};
+
+use dlbridge_abi::dlpack::{DLPackExchangeAPI, DLPackExchangeAPIHeader, VERSION};
+use dlbridge_core::internal::{Exported, Managed, Read};
+use dlbridge_core::{Device, Error, Mismatch, Result, Stream, Tensor};
+use pyo3::prelude::*;
+
+use super::{Adapter, capsule, protocol};
+use crate::convert::{Frame, Lineage};
+use crate::cpython::{capsule_pointer, class_of, optional_attribute, owned};
+use crate::exception::fetch;
+use crate::{Obj, PyClass};
+
+pub(crate) const ATTRIBUTE: &str = "__dlpack_c_exchange_api__";
+pub(crate) const CAPSULE_NAME: &CStr = c"dlpack_exchange_api";
+
+pub(crate) static ADAPTER: Adapter = Adapter {
+    export: |tensor, class| match Table::of(class)?.filter(Table::can_export) {
+        Some(table) => table.export(class.py(), tensor).map(Some),
+        None => protocol::export(tensor, class),
+    },
+    produces: |class| {
+        Ok(Table::of(class)?.is_some_and(|table| table.can_export())
+            || (protocol::ADAPTER.produces)(class)?)
+    },
+    ..Adapter::importing(|object, frame| match Table::of(&class_of(object))? {
+        Some(table) => capsule::adopt(table.request(object, frame)?, frame, Some(object), |_| {}),
+        None => protocol::import(object, frame),
+    })
+};
+
+/// A subclass that overrides `__dlpack__` means it, and the inherited table would skip that.
+pub(crate) fn claims(lineage: &Lineage<'_>) -> Result<bool> {
+    let Some(table) = lineage.distance_to(ATTRIBUTE)? else { return Ok(false) };
+    Ok(lineage.distance_to("__dlpack__")?.is_none_or(|method| table <= method)
+        && Table::of(&lineage.class)?.is_some())
+}
+
+/// A table of our major version. The protocol has it live as long as the process.
+#[derive(Clone, Copy)]
+pub(crate) struct Table(&'static DLPackExchangeAPI);
+
+// SAFETY: a table never changes, and its functions are only called with the GIL.
+unsafe impl Send for Table {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Table {}
+
+impl Table {
+    pub fn of(class: &PyClass<'_>) -> Result<Option<Self>> {
+        /// More than there will ever be major versions; a chain that loops ends here.
+        const LONGEST_CHAIN: usize = 64;
+        let capsule = optional_attribute(class, ATTRIBUTE)?;
+        let newest = capsule.and_then(|capsule| capsule_pointer(&capsule, Some(CAPSULE_NAME)));
+        let newest = newest.map(NonNull::cast::<DLPackExchangeAPIHeader>);
+        // SAFETY: every version starts with the header, and ours is followed by our fields.
+        Ok(unsafe {
+            std::iter::successors(newest, |header| NonNull::new(header.as_ref().prev_api))
+                .take(LONGEST_CHAIN)
+                .find(|header| header.as_ref().version.major == VERSION.major)
+                .map(|header| Self(header.cast().as_ref()))
+        })
+    }
+
+    fn can_export(&self) -> bool {
+        self.0.managed_tensor_to_py_object_no_sync.is_some()
+    }
+
+    fn current_stream(self, py: Python<'_>, device: Device) -> Result<Stream> {
+        let Some(ask) = self.0.current_work_stream else { return Ok(Stream::DEFAULT) };
+        let mut handle = ptr::null_mut();
+        // SAFETY: the function gives one of the producer's streams, or raises.
+        unsafe {
+            if ask(device.device_type(), device.index(), &raw mut handle) == 0 {
+                Ok(Stream::from_raw(handle))
+            } else {
+                Err(fetch(py))
+            }
+        }
+    }
+
+    /// Asks for the tensor of `object`, an instance of the table's class, ready on the call's stream.
+    pub fn request(self, object: &Obj<'_>, frame: &Frame<'_>) -> Read<Managed> {
+        let py = object.py();
+        let Some(export) = self.0.managed_tensor_from_py_object_no_sync else {
+            return protocol::request(object, frame);
+        };
+        let mut managed = ptr::null_mut();
+        // SAFETY: the function takes instances of its class, and hands over a tensor or raises.
+        let managed = unsafe {
+            if export(object.as_ptr().cast(), &raw mut managed) != 0 {
+                return Err(fetch(py).into());
+            }
+            NonNull::new(managed).map(|managed| Managed::versioned(managed))
+        };
+        let managed = managed.ok_or_else(|| Mismatch::new("BufferError", "exported no tensor"))?;
+        let device = Device::from(managed.spec()?.dl.device);
+        if !device.has_streams() {
+            return Ok(managed);
+        }
+        let own = self.current_stream(py, device)?;
+        let agreed = frame.agree_on_stream(device, own);
+        if agreed != own && optional_attribute(object, "__dlpack__")?.is_some() {
+            // The table does not synchronise, but the producer's method does.
+            return protocol::request(object, frame);
+        }
+        agreed.wait_for(own, device)?;
+        Ok(managed)
+    }
+
+    /// `tensor` as an instance of the table's class, ready on that framework's current stream.
+    pub fn export<'py>(self, py: Python<'py>, tensor: &Tensor) -> Result<Obj<'py>> {
+        let Some(import) = self.0.managed_tensor_to_py_object_no_sync else {
+            return Err(Error::type_error("the exchange table cannot make tensors"));
+        };
+        if tensor.device().has_streams() {
+            self.current_stream(py, tensor.device())?.wait_for(tensor.stream(), tensor.device())?;
+        }
+        let (exported, mut object) = (Exported::new(tensor.clone(), false), ptr::null_mut());
+        // SAFETY: the function takes the tensor over and gives a new reference, or else raises and
+        // has no more use for the tensor.
+        unsafe {
+            if import(exported.versioned().as_ptr(), &raw mut object) == 0 {
+                return owned(py, object.cast());
+            }
+            let error = fetch(py);
+            exported.reclaim();
+            Err(error)
+        }
+    }
+}

@@ -1,0 +1,176 @@
+//! Tensors in from Python and out to it. Each framework and protocol has an [`Adapter`].
+#![allow(unsafe_code)]
+
+pub(crate) mod buffer;
+pub(crate) mod capsule;
+pub(crate) mod exchange;
+pub(crate) mod own_table;
+pub(crate) mod protocol;
+
+use std::sync::OnceLock;
+
+use dlbridge_core::internal::{Read, Spec, Unpacked, barrier};
+use dlbridge_core::{Error, Result, Tensor, TensorRef, Value};
+use pyo3::Borrowed;
+use pyo3::prelude::*;
+
+use crate::convert::{Frame, Route, TensorClass, type_name};
+use crate::cpython::class_of;
+use crate::exception::Lift;
+use crate::runtime::runtime;
+use crate::thread::with_python;
+use crate::{Obj, PyClass, wrapper};
+
+type Borrow = for<'a> fn(&'a Obj<'a>, &Frame<'a>) -> Read<Option<&'a TensorRef>>;
+type Import = fn(&Obj<'_>, &Frame<'_>) -> Read<Tensor>;
+type Export = for<'py> fn(&Tensor, &PyClass<'py>) -> Result<Option<Obj<'py>>>;
+
+/// How the tensors of one framework or protocol cross.
+pub(crate) struct Adapter {
+    /// The framework's package, if all of its classes count as one kind of tensor.
+    pub package: Option<&'static str>,
+    /// Describes a tensor without allocating. `None` leaves it to `import`.
+    pub borrow: Option<Borrow>,
+    pub import: Import,
+    /// Makes a tensor of the class's kind. `None` if there is no way to.
+    pub export: Export,
+    /// Whether `export` gives instances of this very class.
+    pub produces: fn(&PyClass<'_>) -> Result<bool>,
+}
+
+impl Adapter {
+    /// An adapter for tensors that only ever come in.
+    pub const fn importing(import: Import) -> Self {
+        Self {
+            package: None,
+            borrow: None,
+            import,
+            export: |_, _| Ok(None),
+            produces: |_| Ok(false),
+        }
+    }
+}
+
+/// Whether the routes that rely on a framework's private layout may be used.
+pub(crate) fn tuned_routes_allowed() -> bool {
+    static ALLOWED: OnceLock<bool> = OnceLock::new();
+    *ALLOWED.get_or_init(|| {
+        std::env::var_os("DLBRIDGE_PORTABLE").is_none_or(|set| set.is_empty() || set == "0")
+    })
+}
+
+pub(crate) fn import(adapter: &Adapter, object: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
+    let tensor = (adapter.import)(object, frame)?;
+    frame.note_tensor_class(Some(class_of(object)));
+    Ok(tensor)
+}
+
+/// Brings a native value into a call. A tensor on another stream is ordered before the call's.
+pub(crate) fn admit(value: Value, frame: &Frame<'_>) -> Read<Value> {
+    let Unpacked::Tensor(tensor) = value.unpack() else { return Ok(value) };
+    let (device, ready_on) = (tensor.device(), tensor.stream());
+    let stream =
+        if device.has_streams() { frame.agree_on_stream(device, ready_on) } else { ready_on };
+    if stream == ready_on {
+        return Ok(value);
+    }
+    stream.wait_for(ready_on, device)?;
+    // SAFETY: the clone keeps the same memory and origin alive.
+    Ok(unsafe { Tensor::wrap(Spec { stream, ..tensor.spec() }, tensor.clone()) }?.into())
+}
+
+/// The Python object that `tensor` came from.
+#[inline]
+pub(crate) fn origin<'a, 'py>(
+    py: Python<'py>,
+    tensor: &'a TensorRef,
+) -> Option<Borrowed<'a, 'py, PyAny>> {
+    // SAFETY: a tensor keeps its origin alive.
+    unsafe { Borrowed::from_ptr_or_opt(py, tensor.origin().cast()) }
+}
+
+/// The body of a hook that makes an owned tensor of a borrowed one, given an owner for its origin.
+pub(crate) fn share_with<O: Send + Sync + 'static>(
+    tensor: &TensorRef,
+    shared: &mut Option<Tensor>,
+    owner: fn(&Obj<'_>) -> Result<O>,
+) -> Option<Error> {
+    let share = |py: Python<'_>| {
+        let origin = origin(py, tensor).expect("a borrowed tensor has an origin");
+        // SAFETY: the owner keeps the origin, and so its memory, alive.
+        unsafe { Tensor::wrap(tensor.spec(), owner(&origin)?) }
+            .map_err(|mismatch| mismatch.about("the tensor"))
+    };
+    barrier(|| with_python(share)).map(|tensor| *shared = Some(tensor)).err()
+}
+
+/// `tensor` as a `dlbridge.Tensor`.
+#[inline]
+pub(crate) fn as_native<'py>(py: Python<'py>, tensor: &Tensor) -> Result<Obj<'py>> {
+    tensor.as_object().with_value(|value| wrapper::wrap(py, value, None))
+}
+
+/// `tensor` as `class`: the object that it came from if that is of this kind, or a new one.
+pub(crate) fn export<'py>(
+    py: Python<'py>,
+    tensor: &Tensor,
+    class: TensorClass<'_, 'py>,
+) -> Result<Obj<'py>> {
+    let Some(class) = class else { return as_native(py, tensor) };
+    let origin = origin(py, tensor);
+    if let Some(origin) = origin.filter(|origin| origin.get_type_ptr() == class.as_type_ptr()) {
+        return Ok(origin.to_owned());
+    }
+    let adapter = Route::of_class(&class)?.adapter();
+    if let Some(origin) = origin {
+        let package = adapter.and_then(|adapter| adapter.package);
+        let same_package = package.is_some()
+            && Route::of(&origin)?.adapter().is_some_and(|it| it.package == package);
+        if same_package || origin.is_instance(&class).lift(py)? {
+            return Ok(origin.to_owned());
+        }
+    }
+    let exported = adapter.map(|adapter| (adapter.export)(tensor, &class)).transpose()?.flatten();
+    exported.map_or_else(|| as_native(py, tensor), Ok)
+}
+
+/// Checks that tensors can be made as `class`.
+pub(crate) fn check_producible<'py>(class: &Obj<'py>) -> Result<PyClass<'py>> {
+    let py = class.py();
+    let Ok(class) = class.cast::<pyo3::types::PyType>() else {
+        return Err(Error::type_error(format!(
+            "tensor_cls must be a class, got {}",
+            type_name(&class_of(class))
+        )));
+    };
+    let produces = |adapter: &Adapter| (adapter.produces)(class);
+    if class.is(&runtime().get(py, "Tensor")?)
+        || Route::of_class(class)?.adapter().map_or(Ok(false), produces)?
+    {
+        return Ok(class.clone());
+    }
+    Err(Error::type_error(format!(
+        "tensors cannot be made as {}; tensor_cls must be a framework's base tensor class, or have \
+         `from_dlpack` or `__dlpack_c_exchange_api__`",
+        type_name(class)
+    )))
+}
+
+/// The error for a tensor that `consumer` has no way to hold.
+#[cold]
+pub(crate) fn unfit_for(consumer: &str, tensor: &TensorRef, why: &str) -> Error {
+    Error::new("BufferError", format!("a tensor ({tensor}) cannot be given to {consumer}: {why}"))
+}
+
+/// `tensor` itself, or a copy if the consumer could not cope with it.
+pub(crate) fn copy_unless(fits: bool, tensor: &Tensor) -> Result<Tensor> {
+    if fits { Ok(tensor.clone()) } else { tensor.copy() }
+}
+
+pub(crate) fn has_negative_stride(tensor: &TensorRef) -> bool {
+    tensor.strides().iter().any(|&stride| stride < 0)
+}
+
+pub(crate) fn is_aligned(tensor: &TensorRef, alignment: usize) -> bool {
+    tensor.data_ptr().addr().is_multiple_of(alignment)
+}

@@ -1,0 +1,132 @@
+//! The C exchange table of `dlbridge.Tensor`.
+#![allow(unsafe_code)]
+
+use std::ffi::{CString, c_int, c_void};
+use std::ptr::{self, NonNull};
+
+use dlbridge_abi::dlpack::{
+    DLManagedTensorVersioned, DLPackExchangeAPI, DLPackExchangeAPIHeader, DLTensor, SetError,
+    VERSION,
+};
+use dlbridge_core::internal::{MAX_RANK, Managed, barrier};
+use dlbridge_core::{Device, Error, Result, Stream, Tensor};
+use pyo3::{Borrowed, Python};
+
+use super::{as_native, capsule, exchange};
+use crate::Obj;
+use crate::classes::tensor::tensor_of;
+use crate::convert::Frame;
+use crate::cpython::static_capsule;
+use crate::exception::raise;
+
+#[repr(transparent)]
+struct Table(DLPackExchangeAPI);
+
+// SAFETY: the table never changes, and its one pointer is null.
+unsafe impl Sync for Table {}
+
+static TABLE: Table = Table(DLPackExchangeAPI {
+    header: DLPackExchangeAPIHeader { version: VERSION, prev_api: ptr::null_mut() },
+    managed_tensor_allocator: Some(allocate),
+    managed_tensor_from_py_object_no_sync: Some(export),
+    managed_tensor_to_py_object_no_sync: Some(import),
+    dltensor_from_py_object_no_sync: Some(describe),
+    current_work_stream: Some(current_stream),
+});
+
+pub(crate) fn table_capsule(py: Python<'_>) -> Result<Obj<'_>> {
+    static_capsule(py, &TABLE, exchange::CAPSULE_NAME)
+}
+
+/// Writes the result of `body` to `out`, or raises.
+///
+/// # Safety
+/// The thread must be attached, and `out` writable.
+unsafe fn answer<T>(out: *mut T, body: impl FnOnce(Python<'_>) -> Result<T>) -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let py = Python::assume_attached();
+        barrier(|| body(py))
+            .map(|result| out.write(result))
+            .map_err(|error| raise(py, error))
+            .map_or(-1, |()| 0)
+    }
+}
+
+/// The tensor of `object`, ready on the stream that `current_stream` reports.
+///
+/// # Safety
+/// `object` must be alive.
+unsafe fn ready(py: Python<'_>, object: *mut c_void) -> Result<Tensor> {
+    // SAFETY: the caller's promise.
+    let tensor = tensor_of(&*unsafe { Borrowed::from_ptr(py, object.cast()) })?.clone();
+    Stream::current(tensor.device()).wait_for(tensor.stream(), tensor.device())?;
+    Ok(tensor)
+}
+
+unsafe extern "C" fn export(object: *mut c_void, out: *mut *mut DLManagedTensorVersioned) -> c_int {
+    // SAFETY: the protocol passes a live object and room for the result, with the GIL.
+    unsafe { answer(out, |py| Ok(ready(py, object)?.into_dlpack().as_ptr())) }
+}
+
+unsafe extern "C" fn describe(object: *mut c_void, out: *mut DLTensor) -> c_int {
+    // SAFETY: as in `export`. The object keeps the shape and strides alive.
+    unsafe { answer(out, |py| Ok(*ready(py, object)?.as_dlpack())) }
+}
+
+unsafe extern "C" fn import(
+    managed: *mut DLManagedTensorVersioned,
+    out: *mut *mut c_void,
+) -> c_int {
+    let wrap = |py: Python<'_>| {
+        let Some(managed) = NonNull::new(managed) else { return Ok(py.None().into_ptr().cast()) };
+        // SAFETY: the protocol hands the tensor over.
+        let managed = unsafe { Managed::versioned(managed) };
+        let tensor = Frame::with(py, |frame| capsule::adopt(managed, frame, None, |_| {}));
+        Ok(as_native(py, &tensor.map_err(|mismatch| mismatch.about("the tensor"))?)?
+            .into_ptr()
+            .cast())
+    };
+    // SAFETY: the protocol passes room for the result, with the GIL.
+    unsafe { answer(out, wrap) }
+}
+
+unsafe extern "C" fn current_stream(device_type: i32, index: i32, out: *mut *mut c_void) -> c_int {
+    // SAFETY: the protocol passes room for the result.
+    unsafe { out.write(Stream::current(Device::new(device_type, index)).as_raw()) };
+    0
+}
+
+unsafe extern "C" fn allocate(
+    prototype: *mut DLTensor,
+    out: *mut *mut DLManagedTensorVersioned,
+    context: *mut c_void,
+    set_error: Option<SetError>,
+) -> c_int {
+    let allocate = || {
+        // SAFETY: the protocol passes a valid prototype.
+        let DLTensor { device, ndim, dtype, shape, .. } = unsafe { *prototype };
+        if Device::from(device) != Device::CPU || !(0..=MAX_RANK as i32).contains(&ndim) {
+            return Err(Error::value_error(
+                "dlbridge allocates only CPU tensors of rank 64 or less",
+            ));
+        }
+        // SAFETY: the shape has `ndim` sizes.
+        let sizes = (0..ndim as usize).map(|axis| usize::try_from(unsafe { *shape.add(axis) }));
+        Tensor::zeros_of(dtype.into(), sizes.collect::<Result<Vec<_>, _>>()?)
+    };
+    match barrier(allocate) {
+        Ok(tensor) => {
+            // SAFETY: the protocol passes room for the result.
+            unsafe { out.write(tensor.into_dlpack().as_ptr()) };
+            0
+        }
+        Err(error) => {
+            let [kind, message] =
+                [error.kind(), error.message()].map(|text| CString::new(text).unwrap_or_default());
+            // SAFETY: the callback takes its context and two C strings.
+            set_error.inspect(|set| unsafe { set(context, kind.as_ptr(), message.as_ptr()) });
+            -1
+        }
+    }
+}

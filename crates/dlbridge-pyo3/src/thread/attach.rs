@@ -1,0 +1,120 @@
+//! Takes the GIL on any thread. A native thread keeps its Python thread state until it ends.
+//!
+//! This asks CPython whether the thread is attached. PyO3's own count of that is per extension,
+//! and wrong once another extension has let the GIL go.
+#![allow(unsafe_code)]
+
+use std::cell::Cell;
+
+use dlbridge_core::{Error, Result};
+use pyo3::{Python, ffi};
+
+use super::gate::{Epoch, GATE};
+use super::release;
+use crate::runtime::runtime;
+
+#[inline]
+pub(crate) fn is_attached() -> bool {
+    // SAFETY: both calls work on any thread at any time.
+    unsafe {
+        let current = ffi::compat::PyThreadState_GetUnchecked();
+        // Before 3.12 that is the state of whichever thread has the GIL.
+        !current.is_null() && (cfg!(Py_3_12) || current == ffi::PyGILState_GetThisThreadState())
+    }
+}
+
+/// What [`detach`] needs to undo [`attach`].
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Pass {
+    epoch: Epoch,
+    granted: bool,
+    /// The thread state ends with this pass, because the thread is in its last destructors.
+    temporary: bool,
+}
+
+/// Ends the thread state that [`attach`] made, when the thread ends.
+struct Keeper(Cell<bool>);
+
+thread_local! {
+    static KEEPER: Keeper = const { Keeper(Cell::new(false)) };
+}
+
+impl Drop for Keeper {
+    fn drop(&mut self) {
+        // SAFETY: the thread is not attached, and `detach` follows. `attach` left the state with
+        // one open `PyGILState_Ensure`, which a temporary pass closes.
+        unsafe {
+            if self.0.get() && !is_attached() && !ffi::PyGILState_GetThisThreadState().is_null() {
+                detach(Pass { temporary: true, ..attach() });
+            }
+        }
+    }
+}
+
+/// # Safety
+/// The thread must not be attached, and must pass the result to [`detach`].
+pub(crate) unsafe extern "C" fn attach() -> Pass {
+    let Some(epoch) = GATE.enter() else { return Pass::default() };
+    // SAFETY: inside the gate Python is not finalizing. The first check covers the exits that
+    // skip `atexit`, and with it the closing of the gate.
+    unsafe {
+        if ffi::Py_IsInitialized() == 0 {
+            GATE.leave(epoch);
+            return Pass::default();
+        }
+        let state = ffi::PyGILState_GetThisThreadState();
+        let temporary = if state.is_null() {
+            ffi::PyGILState_Ensure();
+            KEEPER.try_with(|keeper| keeper.0.set(true)).is_err()
+        } else {
+            ffi::PyEval_RestoreThread(state);
+            false
+        };
+        Pass { epoch, granted: true, temporary }
+    }
+}
+
+/// # Safety
+/// `pass` must be this thread's latest from [`attach`].
+pub(crate) unsafe extern "C" fn detach(pass: Pass) {
+    if !pass.granted {
+        return;
+    }
+    // SAFETY: the pass says that the thread is attached, and how.
+    unsafe {
+        if pass.temporary {
+            ffi::PyGILState_Release(ffi::PyGILState_STATE::PyGILState_UNLOCKED);
+        } else {
+            ffi::PyEval_SaveThread();
+        }
+    }
+    GATE.leave(pass.epoch);
+}
+
+/// Runs `body` with the GIL, unless Python is shutting down.
+#[inline(always)]
+pub(crate) fn with_python<R>(body: impl for<'py> FnOnce(Python<'py>) -> Result<R>) -> Result<R> {
+    struct Attached(Pass);
+    impl Drop for Attached {
+        #[inline]
+        fn drop(&mut self) {
+            if self.0.granted {
+                // SAFETY: guards nest, so this is the thread's latest pass.
+                unsafe { (runtime().detach)(self.0) }
+            }
+        }
+    }
+
+    let was_attached = is_attached();
+    // SAFETY: the thread is not attached, and the guard detaches.
+    let attach = || unsafe { (runtime().attach)() };
+    let attached = Attached(if was_attached { Pass::default() } else { attach() });
+    if !attached.0.granted && (!was_attached || runtime().is_closed()) {
+        return Err(Error::shutdown());
+    }
+    // SAFETY: the thread is attached until the guard is dropped.
+    let py = unsafe { Python::assume_attached() };
+    release::drain_if_pending(py);
+    body(py)
+}

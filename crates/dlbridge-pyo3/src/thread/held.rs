@@ -1,0 +1,83 @@
+//! Owners of Python state that can be dropped on any thread without waiting.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::mem::ManuallyDrop;
+use std::ptr::NonNull;
+
+use dlbridge_core::internal::barrier;
+use pyo3::{Python, ffi};
+
+use super::release::when_attached;
+use crate::Obj;
+use crate::cpython::sparing_exception;
+
+/// A strong reference. Unlike PyO3's `Py`, it is released promptly by any extension's next call.
+#[repr(transparent)]
+pub(crate) struct Held(NonNull<ffi::PyObject>);
+
+// SAFETY: the object is only touched with the GIL.
+unsafe impl Send for Held {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Held {}
+
+impl Held {
+    #[inline]
+    pub fn new(object: Obj<'_>) -> Self {
+        // SAFETY: a `Bound` is never null.
+        Self(unsafe { NonNull::new_unchecked(object.into_ptr()) })
+    }
+
+    #[inline]
+    pub fn bind<'py>(&self, _: Python<'py>) -> &Obj<'py> {
+        // SAFETY: `Bound` is transparent over the same pointer, and the thread is attached.
+        unsafe { &*std::ptr::from_ref(self).cast() }
+    }
+
+    #[inline]
+    pub fn as_ptr(&self) -> *mut ffi::PyObject {
+        self.0.as_ptr()
+    }
+}
+
+impl Drop for Held {
+    #[inline]
+    fn drop(&mut self) {
+        unsafe extern "C" fn release(object: *mut c_void) {
+            // SAFETY: the reference was ours, and the thread is attached.
+            unsafe { ffi::Py_DECREF(object.cast()) }
+        }
+        // SAFETY: see above.
+        unsafe { when_attached(release, self.as_ptr().cast()) }
+    }
+}
+
+/// Drops a `T` only with the GIL, and with no exception pending.
+///
+/// Producers' deleters may assume the GIL, wait for it, or crash once Python has exited.
+pub(crate) struct DropAttached<T: Send>(ManuallyDrop<Box<T>>);
+
+impl<T: Send> DropAttached<T> {
+    pub fn new(value: Box<T>) -> Self {
+        Self(ManuallyDrop::new(value))
+    }
+}
+
+impl<T: Send> Drop for DropAttached<T> {
+    fn drop(&mut self) {
+        unsafe extern "C" fn release<T>(value: *mut c_void) {
+            // SAFETY: the box was ours, and the thread is attached.
+            let (py, value) =
+                unsafe { (Python::assume_attached(), Box::from_raw(value.cast::<T>())) };
+            let release = || {
+                drop(value);
+                Ok(())
+            };
+            let _ = sparing_exception(py, || barrier(release));
+        }
+        // SAFETY: the box is not used again, and its contents are `Send`.
+        unsafe {
+            when_attached(release::<T>, Box::into_raw(ManuallyDrop::take(&mut self.0)).cast())
+        }
+    }
+}

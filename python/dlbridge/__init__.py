@@ -1,0 +1,47 @@
+"""Rust and Python call each other with tensors.
+
+Extensions that are built with dlbridge work without this package. It has the classes that they
+all share, and the functions for working with native values directly.
+"""
+
+from ._native import (
+    Array,
+    DataType,
+    Device,
+    Dict,
+    Function,
+    List,
+    Map,
+    Moved,
+    Object,
+    PanicError,
+    Tensor,
+    __version__,
+    convert_func,
+    from_dlpack,
+    list_global_funcs,
+    move,
+)
+from ._registry import get_global_func, register_global_func, remove_global_func
+
+__all__ = [
+    "Array",
+    "DataType",
+    "Device",
+    "Dict",
+    "Function",
+    "List",
+    "Map",
+    "Moved",
+    "Object",
+    "PanicError",
+    "Tensor",
+    "__version__",
+    "convert_func",
+    "from_dlpack",
+    "get_global_func",
+    "list_global_funcs",
+    "move",
+    "register_global_func",
+    "remove_global_func",
+]

@@ -1,0 +1,55 @@
+"""Functions by name, shared by Python and Rust."""
+
+from __future__ import annotations
+
+from . import _native
+
+# Importing `typing` would take longer than all the rest of the package.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any, TypeVar, overload
+
+    F = TypeVar("F", bound=Callable[..., Any])
+
+    @overload
+    def register_global_func(name: str, f: F, *, override: bool = False) -> F: ...
+    @overload
+    def register_global_func(
+        name: str, f: None = None, *, override: bool = False
+    ) -> Callable[[F], F]: ...
+
+
+def register_global_func(
+    name: str, f: F | None = None, *, override: bool = False
+) -> F | Callable[[F], F]:
+    """Makes `f` known to the whole process as `name`, and returns it.
+
+    Without `f` this is a decorator. A name that is taken is a ValueError, unless `override`.
+    """
+    if not isinstance(name, str):
+        raise TypeError(f"the name of a global function must be a str, got {type(name).__name__}")
+
+    def register(f: F) -> F:
+        _native.set_global(name, f, override)
+        return f
+
+    return register if f is None else register(f)
+
+
+def get_global_func(name: str) -> Callable[..., Any]:
+    """The function registered as `name`. An unknown name is a ValueError."""
+    function = _native.get_global(name)
+    if function is None:
+        raise _unknown(name)
+    return function
+
+
+def remove_global_func(name: str) -> None:
+    """Unregisters `name`. An unknown name is a ValueError."""
+    if not _native.remove_global(name):
+        raise _unknown(name)
+
+
+def _unknown(name: str) -> ValueError:
+    return ValueError(f"no global function is named {name!r}")
