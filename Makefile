@@ -1,0 +1,73 @@
+# Every target sets up what it needs, in $(VENV) and target/.
+VENV ?= .venv
+PYTHON ?= $(shell scripts/find-python)
+PEERBENCH_OUT ?= $(CURDIR)/target/peerbench
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+export PYO3_PYTHON := $(BIN)/python
+export PEERBENCH_OUT
+
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+BUILD := $(INSTALL) --no-build-isolation --no-deps --reinstall
+# Rust's tests embed Python. They build apart from the extensions, which must not link it.
+CARGO_CHECKS = CARGO_TARGET_DIR=$(TARGET)/checks \
+	LD_LIBRARY_PATH=$$($(BIN)/python -c "import sysconfig; print(sysconfig.get_config_var('LIBDIR'))"):$$LD_LIBRARY_PATH
+
+.PHONY: demo dev test lint test-rust test-python bench format clean
+.NOTPARALLEL:
+
+demo: $(VENV)/demo.installed
+	$(BUILD) ./examples/ode
+	$(BIN)/python examples/ode/demo.py
+
+dev: $(VENV)/dev.installed
+	cargo build --quiet --release -p dlbridge-probe --no-default-features --features library
+	rm -f tests/probe/dlbridge_probe/plugin.so
+	cp $(firstword $(wildcard $(TARGET)/release/libdlbridge_probe.dylib) $(TARGET)/release/libdlbridge_probe.so) \
+		tests/probe/dlbridge_probe/plugin.so
+	$(BUILD) . ./tests/probe ./tests/twin ./examples/ode
+
+test: lint test-rust test-python
+
+lint: $(VENV)/dev.installed
+	cargo fmt --all --check
+	cargo fmt --manifest-path benches/ext/pyo3/Cargo.toml --check
+	$(CARGO_CHECKS) cargo clippy --quiet --workspace --all-targets --all-features -- -D warnings
+	$(CARGO_CHECKS) cargo clippy --quiet -p dlbridge-probe --no-default-features --features library -- -D warnings
+	$(CARGO_CHECKS) cargo clippy --quiet --manifest-path benches/ext/pyo3/Cargo.toml -- \
+		-D warnings -D clippy::undocumented_unsafe_blocks
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+test-rust: $(VENV)/dev.installed
+	$(CARGO_CHECKS) cargo test --quiet --features dlbridge/ndarray
+
+test-python: dev
+	$(BIN)/pytest --quiet
+	DLBRIDGE_PORTABLE=1 $(BIN)/pytest --quiet tests/tensors
+
+bench: $(VENV)/bench.installed
+	PYTHON=$(BIN)/python benches/build.sh
+	$(BIN)/python benches/run.py
+	$(BIN)/python benches/targets.py --minimum
+
+format: $(VENV)/dev.installed
+	cargo fmt --all
+	cargo fmt --manifest-path benches/ext/pyo3/Cargo.toml
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+clean:
+	rm -rf $(VENV) $(TARGET)
+
+$(VENV)/tools.installed: requirements/build.txt
+	test -x $(BIN)/python || "$(PYTHON)" -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet -r $<
+	touch $@
+
+$(VENV)/%.installed: requirements/%.txt $(wildcard requirements/*.txt) $(VENV)/tools.installed
+	$(INSTALL) -r $<
+	touch $@

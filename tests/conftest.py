@@ -1,0 +1,6 @@
+import os
+
+# Set before any framework is imported.
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ["RUST_BACKTRACE"] = "0"

@@ -1,0 +1,8 @@
+"""The test extension of dlbridge, written on its public, safe API."""
+
+import os
+
+from ._probe import *  # noqa: F403
+
+PLUGIN_PATH = os.path.join(os.path.dirname(__file__), "plugin.so")
+"""The same functions as a plain shared library, with no Python in it."""

@@ -1,0 +1,32 @@
+//! The test extension, written on the public, safe API alone.
+//!
+//! With the `library` feature instead of `python`, it is a plain shared library.
+#![forbid(unsafe_code)]
+
+mod calls;
+#[cfg(feature = "python")]
+mod caster;
+mod tensors;
+mod threads;
+mod values;
+
+#[cfg(feature = "python")]
+#[pyo3::pymodule(gil_used = false)]
+fn _probe(module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+    calls::add_to(module)?;
+    caster::add_to(module)?;
+    tensors::add_to(module)?;
+    threads::add_to(module)?;
+    values::add_to(module)
+}
+
+/// Defines the `add_to` of a module of exported functions and classes.
+macro_rules! members {
+    ($($name:ident),* $(,)?) => {
+        #[cfg(feature = "python")]
+        pub fn add_to(module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+            dlbridge::add_to_module!(module, $($name),*)
+        }
+    };
+}
+use members;

@@ -1,0 +1,101 @@
+//! A second extension, with its own copy of dlbridge and its own allocator.
+
+mod allocator;
+
+use dlbridge::prelude::*;
+use dlbridge::{Dict, List};
+
+#[pyo3::pymodule(gil_used = false)]
+mod dlbridge_twin {
+    use std::sync::atomic::Ordering;
+
+    use pyo3::prelude::*;
+
+    use crate::allocator::{ALLOCATED, FREED};
+    #[pymodule_export]
+    use crate::{
+        Token, apply, call_with_ints, dot, echo, fail, make_dict, make_list, make_scaler, ones,
+        panic, while_writing,
+    };
+
+    /// How many blocks this extension has allocated, and how many it has freed.
+    #[pyfunction]
+    fn allocations() -> (usize, usize) {
+        (ALLOCATED.load(Ordering::Relaxed), FREED.load(Ordering::Relaxed))
+    }
+}
+
+struct Token(i64);
+
+#[dlbridge::class]
+impl Token {
+    #[new]
+    pub fn new(number: i64) -> Self {
+        Self(number)
+    }
+
+    #[getter]
+    pub fn number(&self) -> i64 {
+        self.0
+    }
+}
+
+#[dlbridge::export]
+fn echo(x: Value) -> Value {
+    x
+}
+
+#[dlbridge::export]
+fn apply(f: Function, #[rest] args: Vec<Value>) -> Result<Value> {
+    f.call(args)
+}
+
+#[dlbridge::export]
+fn call_with_ints(f: Function, times: i64) -> Result<i64> {
+    (0..times).map(|i| f.call::<i64>((i, 0.5))).sum()
+}
+
+#[dlbridge::export]
+fn dot(scale: f32, x: TensorView<'_, f32>, y: TensorView<'_, f32>) -> f32 {
+    scale * x.iter().zip(&y).map(|(x, y)| x * y).sum::<f32>()
+}
+
+#[dlbridge::export]
+fn ones(size: usize, #[default(false)] read_only: bool) -> Result<Tensor> {
+    let tensor = Tensor::from_vec(vec![1f32; size], [size])?;
+    if read_only { tensor.to_read_only() } else { Ok(tensor) }
+}
+
+/// Calls `f()` while `x` is borrowed for writing.
+#[dlbridge::export]
+fn while_writing(mut x: TensorMut<'_, f32>, f: Function) -> Result<Value> {
+    x.fill(0.0);
+    f.call(())
+}
+
+#[dlbridge::export]
+fn make_scaler(factor: f64) -> Function {
+    Function::new(move |x: f64| x * factor)
+}
+
+#[dlbridge::export]
+fn make_list() -> Result<List> {
+    let list = List::new();
+    list.push("from the twin").map(|()| list)
+}
+
+#[dlbridge::export]
+fn make_dict() -> Result<Dict> {
+    let dict = Dict::new();
+    dict.insert("from", "the twin").map(|_| dict)
+}
+
+#[dlbridge::export]
+fn fail() -> Result<()> {
+    Err(Error::new("KeyError", "from the twin").with_status(dlbridge::Status::NotFound))
+}
+
+#[dlbridge::export]
+fn panic() {
+    panic!("the twin panicked");
+}
