@@ -104,7 +104,7 @@ pub fn implement(function: &Function, marker: &TokenStream, callee: &TokenStream
         ));
     }
     let (span, call) = (function.result_span, call(function.result_span));
-    let result = Ident::new("result", Span::mixed_site().located_at(span));
+    let result = Ident::new("result", span);
     let run = quote_spanned! {span=>
         let #result = #call.run(move || #callee(#(#names),*));
         #call.finish(#result)
@@ -127,7 +127,9 @@ pub fn implement(function: &Function, marker: &TokenStream, callee: &TokenStream
 
             #[inline(always)]
             #[allow(clippy::redundant_closure, clippy::let_unit_value)]
-            fn invoke<'a, C: ::dlbridge::__private::Call<'a>>(#call: C) -> ::dlbridge::Result<C::Output> {
+            fn invoke<'a, DlbridgeCall: ::dlbridge::__private::Call<'a>>(
+                #call: DlbridgeCall,
+            ) -> ::dlbridge::Result<DlbridgeCall::Output> {
                 #(let #names = #reads;)*
                 #run
             }

@@ -18,6 +18,12 @@ mod dlbridge_twin {
         panic, while_writing,
     };
 
+    /// Calls `f()` from plain PyO3 code, which records that this thread has the GIL.
+    #[pyfunction]
+    fn plain_call<'py>(f: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        f.call0()
+    }
+
     /// How many blocks this extension has allocated, and how many it has freed.
     #[pyfunction]
     fn allocations() -> (usize, usize) {
@@ -32,6 +38,12 @@ impl Token {
     #[new]
     pub fn new(number: i64) -> Self {
         Self(number)
+    }
+
+    /// Evaluates Python through PyO3, from a method that has let the GIL go.
+    pub fn evaluate(&self, source: &str) -> pyo3::PyResult<i64> {
+        use pyo3::prelude::*;
+        Python::attach(|py| py.eval(&std::ffi::CString::new(source)?, None, None)?.extract())
     }
 
     #[getter]

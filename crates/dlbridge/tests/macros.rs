@@ -1,0 +1,45 @@
+//! The macros' errors, and their output among hostile names.
+
+#[test]
+fn misuse_is_reported_at_the_users_tokens() {
+    trybuild::TestCases::new().compile_fail("tests/ui/*.rs");
+}
+
+#[no_implicit_prelude]
+#[allow(dead_code, non_camel_case_types)]
+mod hygiene {
+    struct Result;
+    struct Option;
+    struct Export;
+    struct C(::core::primitive::u8);
+
+    #[::dlbridge::export]
+    pub fn call(
+        call: i32,
+        result: i32,
+        #[default(3)] argument0: i32,
+        #[rest] rest: ::std::vec::Vec<i32>,
+    ) -> i32 {
+        call * 1000 + result * 100 + argument0 * 10 + rest.len() as i32
+    }
+
+    #[::dlbridge::export]
+    pub fn first_word<'a>(text: &'a str, _other: &str) -> &'a str {
+        text.split_once(' ').map_or(text, |parts| parts.0)
+    }
+
+    #[::dlbridge::class]
+    impl C {
+        #[new]
+        pub fn new() -> Self {
+            Self(1)
+        }
+    }
+}
+
+#[test]
+fn the_expansion_depends_on_no_name_in_scope() {
+    assert_eq!(dlbridge::function!(hygiene::call).call::<i32>((1, 2)).unwrap(), 1230);
+    let word = dlbridge::function!(hygiene::first_word).call::<String>(("borrowed result", ""));
+    assert_eq!(word.unwrap(), "borrowed");
+}

@@ -1,0 +1,29 @@
+struct Counter(i32);
+
+#[dlbridge::class]
+impl Counter {
+    pub fn add(&mut self) {
+        self.0 += 1;
+    }
+
+    #[new]
+    pub fn new(&self) -> Self {
+        Self(0)
+    }
+
+    #[getter]
+    fn private(&self) {}
+
+    #[setter]
+    pub fn set_count(&self, _count: i32) {}
+}
+
+#[derive(dlbridge::FromValue)]
+enum Shape {
+    Circle(f64),
+}
+
+#[derive(dlbridge::IntoValue)]
+struct Nothing;
+
+fn main() {}
