@@ -15,7 +15,7 @@ BUILD := $(INSTALL) --no-build-isolation --no-deps --reinstall
 CARGO_CHECKS = CARGO_TARGET_DIR=$(TARGET)/checks \
 	LD_LIBRARY_PATH=$$($(BIN)/python -c "import sysconfig; print(sysconfig.get_config_var('LIBDIR'))"):$$LD_LIBRARY_PATH
 
-.PHONY: demo dev test lint test-rust test-python bench format clean
+.PHONY: demo dev pipeline embed test lint test-rust test-python bench format clean
 .NOTPARALLEL:
 
 demo: $(VENV)/demo.installed
@@ -27,7 +27,14 @@ dev: $(VENV)/dev.installed
 	rm -f tests/probe/dlbridge_probe/plugin.so
 	cp $(firstword $(wildcard $(TARGET)/release/libdlbridge_probe.dylib) $(TARGET)/release/libdlbridge_probe.so) \
 		tests/probe/dlbridge_probe/plugin.so
-	$(BUILD) . ./tests/probe ./tests/twin ./examples/ode
+	$(BUILD) . ./tests/probe ./tests/twin ./examples/ode ./examples/pipeline
+
+pipeline: $(VENV)/dev.installed
+	$(BUILD) . ./examples/pipeline
+	$(BIN)/python examples/pipeline/train.py
+
+embed: $(VENV)/dev.installed
+	$(CARGO_CHECKS) cargo run --quiet -p dlbridge-embed
 
 test: lint test-rust test-python
 
@@ -44,15 +51,18 @@ lint: $(VENV)/dev.installed
 
 test-rust: $(VENV)/dev.installed
 	$(CARGO_CHECKS) cargo test --quiet --features dlbridge/ndarray
+	$(CARGO_CHECKS) cargo test --quiet -p dlbridge-embed
 
 test-python: dev
 	$(BIN)/pytest --quiet
 	DLBRIDGE_PORTABLE=1 $(BIN)/pytest --quiet tests/tensors
 
 bench: $(VENV)/bench.installed
+	$(BUILD) .
 	PYTHON=$(BIN)/python benches/build.sh
 	$(BIN)/python benches/run.py
 	$(BIN)/python benches/targets.py --minimum
+	$(BIN)/python benches/py_func.py
 
 format: $(VENV)/dev.installed
 	cargo fmt --all

@@ -9,7 +9,9 @@ from ._native import (
     DataType,
     Device,
     Dict,
+    Executor,
     Function,
+    Future,
     List,
     Map,
     Moved,
@@ -21,7 +23,11 @@ from ._native import (
     from_dlpack,
     list_global_funcs,
     move,
+    register_error,
+    status_of,
+    submit,
 )
+from ._py_func import Spec, py_func
 from ._registry import get_global_func, register_global_func, remove_global_func
 
 __all__ = [
@@ -29,12 +35,15 @@ __all__ = [
     "DataType",
     "Device",
     "Dict",
+    "Executor",
     "Function",
+    "Future",
     "List",
     "Map",
     "Moved",
     "Object",
     "PanicError",
+    "Spec",
     "Tensor",
     "__version__",
     "convert_func",
@@ -42,6 +51,10 @@ __all__ = [
     "get_global_func",
     "list_global_funcs",
     "move",
+    "py_func",
+    "register_error",
     "register_global_func",
     "remove_global_func",
+    "status_of",
+    "submit",
 ]

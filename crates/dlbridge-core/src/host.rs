@@ -7,8 +7,9 @@ use std::sync::atomic::Ordering;
 
 use dlbridge_abi::call::ByteArray;
 
+use crate::function::{Args, RawArgs, typed_result};
 use crate::shared::shared;
-use crate::{Error, Result, Value};
+use crate::{Error, FromValue, IntoArgs, Result, Value, ValueRef};
 
 /// The host's services. All copies of dlbridge share one; fields are only appended.
 #[repr(C)]
@@ -22,6 +23,8 @@ pub struct Host {
     /// Reads an attribute of a live host object, and sets the flag if it has one.
     pub attribute:
         unsafe extern "C" fn(*mut c_void, ByteArray, &mut Value, &mut bool) -> Option<Error>,
+    /// The trampoline: calls the function whose token is the first argument.
+    pub call_by_token: extern "C" fn(RawArgs<'_>, &mut Value) -> Option<Error>,
 }
 
 impl Host {
@@ -43,6 +46,27 @@ fn host() -> Option<&'static Host> {
 /// once Python is exiting, and on native threads never.
 pub fn check_interrupt() -> Result<()> {
     host().and_then(|host| (host.check_interrupt)()).map_or(Ok(()), Err)
+}
+
+/// Calls the `py_func` that has this token, so that an engine's plan need hold nothing but text.
+///
+/// The token does not keep the function alive. An unknown token is an error with the status
+/// `InvalidArgument`, and so is any token in a process where dlbridge has not met Python.
+pub fn call_by_token<R: for<'a> FromValue<'a>>(token: &str, args: impl IntoArgs) -> Result<R> {
+    let Some(host) = host() else {
+        return Err(Error::value_error(format!(
+            "cannot call '{token}': no trampoline to Python is installed"
+        )));
+    };
+    let (token, mut result) = (Value::from(token), Value::NONE);
+    typed_result(args.lend(|args| {
+        let all: smallvec::SmallVec<[&ValueRef; 8]> =
+            std::iter::once(&*token).chain(args).collect();
+        all.as_slice().lend(|all| {
+            (host.call_by_token)(RawArgs::new(Args::positional(all)), &mut result)
+                .map_or(Ok(result), Err)
+        })
+    }))
 }
 
 /// # Safety

@@ -9,6 +9,7 @@ mod class;
 mod container;
 mod convert;
 mod error;
+mod executor;
 mod fork;
 mod function;
 mod host;
@@ -25,8 +26,9 @@ pub use class::{Class, Handle};
 pub use container::{Array, Dict, List, Map};
 pub use convert::{FromValue, IntoValue, Mismatch, Sink, Source};
 pub use error::{Error, Result, Status};
+pub use executor::{Executor, ExecutorGuard, Future};
 pub use function::{Function, IntoArgs, Move, TypedClosure};
-pub use host::check_interrupt;
+pub use host::{call_by_token, check_interrupt};
 pub use registry::{
     get_global_func, list_global_funcs, register_global_func, remove_global_func,
     replace_global_func,
@@ -46,14 +48,15 @@ pub mod internal {
     pub use crate::error::{barrier, set_error_adopter};
     pub use crate::fork::at_fork;
     pub use crate::function::{
-        Args, Call, Callee, Export, MoveSlot, NamedClass, Param, Signature, Summary, call_symbol,
+        Args, Call, Callee, Export, MoveSlot, NamedClass, Param, RawArgs, Signature, Summary,
+        call_symbol,
     };
     pub use crate::host::Host;
     pub use crate::loaded::Loaded;
     pub use crate::lock::SpinLock;
     pub use crate::object::{Object, Role};
     pub use crate::scratch::Scratch;
-    pub use crate::shared::{Shared, join, shared};
-    pub use crate::tensor::{Exported, Hooks, MAX_RANK, Managed, Spec};
+    pub use crate::shared::{Shared, Work, join, set_detach, shared};
+    pub use crate::tensor::{Exported, Hooks, MAX_RANK, Managed, Number, Spec};
     pub use crate::value::Unpacked;
 }

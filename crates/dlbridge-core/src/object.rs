@@ -1,6 +1,6 @@
 //! Reference-counted objects in the layout of the call ABI.
 //!
-//! Ours are one allocation: `[Prefix][ObjectHeader][body][tail]`. The body starts with the cell
+//! Ours are one allocation: `[private][Prefix][ObjectHeader][body][tail]`. The body starts with the cell
 //! that the ABI prescribes, and the tail holds data of variable size.
 #![allow(unsafe_code)]
 
@@ -58,11 +58,9 @@ impl Kind {
     }
 }
 
-/// Other copies of dlbridge read the fields from `role` on, so new ones go in front.
+/// What every copy of dlbridge finds directly in front of the header.
 #[repr(C)]
 struct Prefix {
-    drop_body: unsafe fn(*mut u8),
-    size: usize,
     role: Role,
     depth: u16,
     may_block: bool,
@@ -72,6 +70,8 @@ struct Prefix {
 
 #[repr(C)]
 struct Head {
+    drop_body: unsafe fn(*mut u8),
+    size: usize,
     prefix: Prefix,
     header: ObjectHeader,
 }
@@ -118,9 +118,9 @@ impl Object {
                 start.add(tail_offset).write_bytes(0, tail);
             }
             head.write(Head {
+                drop_body: |body| body.cast::<B>().drop_in_place(),
+                size,
                 prefix: Prefix {
-                    drop_body: |body| body.cast::<B>().drop_in_place(),
-                    size,
                     role: kind.role,
                     depth: kind.depth,
                     may_block: kind.may_block,
@@ -223,13 +223,18 @@ impl Object {
     /// Whether any copy of dlbridge made the object, so that it has our additions to the ABI.
     #[inline]
     pub(crate) fn is_ours(&self) -> bool {
-        self.is_local() || self.header().deleter.is_some_and(shared::is_a_copys_deleter)
+        self.is_local() || self.header().deleter.and_then(shared::copy_with).is_some()
+    }
+
+    /// How the copy of dlbridge that made the object lets the host's lock go, if that is another.
+    pub fn makers_detach(&self) -> Option<shared::Detach> {
+        shared::copy_with(self.header().deleter.filter(|_| !self.is_local())?)?.detach()
     }
 
     #[inline]
     fn prefix(&self) -> Option<&Prefix> {
         // SAFETY: our objects have a prefix, which lives as long as the header.
-        self.is_ours().then(|| unsafe { &(*head_of(self.as_raw())).prefix })
+        self.is_ours().then(|| unsafe { &*self.as_raw().cast::<Prefix>().sub(1) })
     }
 
     /// What one of our objects is. A foreign object has no role.
@@ -274,17 +279,13 @@ impl Object {
     }
 }
 
-fn head_of(header: *mut ObjectHeader) -> *mut Head {
-    header.wrapping_byte_sub(offset_of!(Head, header)).cast()
-}
-
 /// The deleter of every object that this copy makes.
 pub(crate) unsafe extern "C" fn delete(header: *mut ObjectHeader, flags: c_int) {
-    let head = head_of(header);
+    let head = header.wrapping_byte_sub(offset_of!(Head, header)).cast::<Head>();
     // SAFETY: `try_build` made this object, and the ABI asks for each step once, in this order,
     // when no reference of that strength is left.
     unsafe {
-        let Prefix { drop_body, size, .. } = (*head).prefix;
+        let Head { drop_body, size, .. } = *head;
         if flags & DELETE_STRONG != 0 {
             // A deleter cannot report failure; the panic hook has shown the message.
             let _ = barrier(|| {

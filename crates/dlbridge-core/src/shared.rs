@@ -12,7 +12,7 @@ use dlbridge_abi::call::Deleter;
 
 use crate::host::Host;
 use crate::tensor::{loans, stream};
-use crate::{Device, Dict, Error, Result, TensorRef, error, object, registry};
+use crate::{Device, Dict, Error, Function, Result, TensorRef, error, executor, object, registry};
 
 /// Changes only if a field is ever changed rather than appended.
 const VERSION: u32 = 1;
@@ -28,18 +28,32 @@ pub struct Shared {
     pub(crate) stream: extern "C" fn(Device) -> *mut c_void,
     pub(crate) swap_stream: extern "C" fn(Device, *mut c_void) -> *mut c_void,
     pub(crate) swap_error: extern "C" fn(Option<Error>) -> Option<Error>,
+    pub(crate) swap_executor: extern "C" fn(Option<Function>) -> Option<Function>,
     pub(crate) globals: extern "C" fn() -> &'static Dict,
 }
+
+/// A C function and, by convention, its one argument.
+pub type Work = unsafe extern "C" fn(*mut c_void);
+/// Runs work without the host's lock, which the calling thread must hold.
+pub type Detach = unsafe extern "C" fn(Work, *mut c_void);
 
 /// One copy of dlbridge. Its objects are known by their deleter.
 #[repr(C)]
 pub(crate) struct LinkedCopy {
+    /// Which of the appended fields this copy's objects and tables have.
+    revision: u32,
     pub deleter: Deleter,
+    /// A [`Detach`], or null in a copy without Python.
+    detach: AtomicPtr<()>,
     next: AtomicPtr<LinkedCopy>,
 }
 
-pub(crate) static THIS_COPY: LinkedCopy =
-    LinkedCopy { deleter: object::delete, next: AtomicPtr::new(ptr::null_mut()) };
+pub(crate) static THIS_COPY: LinkedCopy = LinkedCopy {
+    revision: 0,
+    deleter: object::delete,
+    detach: AtomicPtr::new(ptr::null_mut()),
+    next: AtomicPtr::new(ptr::null_mut()),
+};
 
 static LOCAL: Shared = Shared {
     version: VERSION,
@@ -50,6 +64,7 @@ static LOCAL: Shared = Shared {
     stream: stream::current,
     swap_stream: stream::swap,
     swap_error: error::slot::swap,
+    swap_executor: executor::swap,
     globals: registry::local_globals,
 };
 
@@ -89,14 +104,29 @@ pub fn join(table: &'static Shared) -> Result<()> {
     registry::hand_over()
 }
 
-pub(crate) fn is_a_copys_deleter(deleter: Deleter) -> bool {
+/// Says how this copy lets the host's lock go.
+pub fn set_detach(detach: Detach) {
+    THIS_COPY.detach.store(detach as *mut (), Ordering::Release);
+}
+
+impl LinkedCopy {
+    pub fn detach(&self) -> Option<Detach> {
+        // SAFETY: only `set_detach` stores here, and null is `None`.
+        unsafe {
+            std::mem::transmute::<*mut (), Option<Detach>>(self.detach.load(Ordering::Acquire))
+        }
+    }
+}
+
+/// The copy whose objects have this deleter.
+pub(crate) fn copy_with(deleter: Deleter) -> Option<&'static LinkedCopy> {
     let mut link = &shared().copies;
     // SAFETY: the list holds statics of libraries that are never unloaded.
     while let Some(copy) = unsafe { link.load(Ordering::Acquire).as_ref() } {
         if ptr::fn_addr_eq(copy.deleter, deleter) {
-            return true;
+            return Some(copy);
         }
         link = &copy.next;
     }
-    false
+    None
 }

@@ -4,7 +4,7 @@
 use std::ptr;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
-use dlbridge_core::internal::{Args, Callee, Role};
+use dlbridge_core::internal::{Args, Callee, RawArgs, Role};
 use dlbridge_core::{Function, Result, Value};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
@@ -12,8 +12,10 @@ use pyo3::{Borrowed, ffi};
 use smallvec::SmallVec;
 
 use crate::classes::lent::{Loans, is_lent};
-use crate::convert::{Frame, TensorClass, to_object};
-use crate::exception::Lift;
+use crate::convert::{Frame, TensorClass, take, to_object};
+use crate::exception::{Exception, Lift};
+use crate::runtime::{init, runtime};
+use crate::tensor::check_producible;
 use crate::thread::{Held, check_stack, with_python};
 use crate::{Obj, cpython};
 
@@ -88,27 +90,76 @@ impl Callback {
 
     #[inline(always)]
     fn call_attached(&self, py: Python<'_>, args: Args<'_>, wants_result: bool) -> Result<Value> {
-        let class = self.tensor_class(py);
-        let mut slots = SmallVec::<[Option<Obj<'_>>; 13]>::new();
-        slots.push(None);
-        let mut loans = Loans::new();
-        for value in args.values() {
-            slots.push(Some(if is_lent(value) {
-                // SAFETY: the loans end before this call does.
-                unsafe { loans.lend(py, value) }?
-            } else {
-                to_object(py, value, class)?
-            }));
+        let (callable, class) = (self.callable(py), self.tensor_class(py));
+        if callable.get_type_ptr() == runtime().py_func_class.load(Ordering::Relaxed) {
+            return run_py_func(callable, class, args);
         }
-        let names = if args.names().is_empty() { None } else { Some(name_tuple(py, args)?) };
-        let result = cpython::call(self.callable(py), &mut slots, names.as_ref());
-        let result = match result {
+        invoke(callable, class, args, |result| match result {
             Ok(result) if wants_result && !result.is_none() => read_result(&result, class),
             other => other.map(|_| Value::NONE),
-        };
-        let ended = loans.end();
-        result.and_then(|value| ended.map(|()| value))
+        })
     }
+}
+
+/// Calls `callable`, whose tensors arrive as `class`, and lets `finish` make a value of the outcome.
+#[inline(always)]
+pub(crate) fn invoke<'py>(
+    callable: &Obj<'py>,
+    class: TensorClass<'_, 'py>,
+    args: Args<'_>,
+    finish: impl FnOnce(Result<Obj<'py>>) -> Result<Value>,
+) -> Result<Value> {
+    let py = callable.py();
+    let mut slots = SmallVec::<[Option<Obj<'_>>; 13]>::new();
+    slots.push(None);
+    let mut loans = Loans::new();
+    for value in args.values() {
+        slots.push(Some(if is_lent(value) {
+            // SAFETY: the loans end before this call does.
+            unsafe { loans.lend(py, value) }?
+        } else {
+            to_object(py, value, class)?
+        }));
+    }
+    let names = if args.names().is_empty() { None } else { Some(name_tuple(py, args)?) };
+    let result = finish(cpython::call(callable, &mut slots, names.as_ref()));
+    let ended = loans.end();
+    result.and_then(|value| ended.map(|()| value))
+}
+
+#[inline(never)]
+fn run_py_func(operation: &Obj<'_>, class: TensorClass<'_, '_>, args: Args<'_>) -> Result<Value> {
+    let (class, mut result) = (class.map_or(ptr::null_mut(), |class| class.as_ptr()), Value::NONE);
+    // SAFETY: the thread is attached, and the caller has compared the operation's class.
+    let error = unsafe {
+        (runtime().run_py_func)(operation.as_ptr(), class, RawArgs::new(args), &mut result)
+    };
+    error.map_or(Ok(result), Err)
+}
+
+/// A Python callable as a [`Function`] whose tensor arguments arrive as `tensor_cls`.
+///
+/// Without a class they are `dlbridge.Tensor`s, or of the kind of a call that the function is
+/// later passed to from Python.
+pub fn convert_func(
+    f: &Bound<'_, PyAny>,
+    tensor_cls: Option<&Bound<'_, PyAny>>,
+) -> PyResult<Function> {
+    let convert = || {
+        let py = f.py();
+        init(py)?;
+        let class = tensor_cls.map(check_producible).transpose()?;
+        let class = class.as_ref().map(Bound::as_borrowed);
+        let function: Function = take(f, "convert_func(): argument 'f'")?;
+        Ok(match Callback::of(&function) {
+            Some(callback) => {
+                Callback::function(callback.callable(py), None, class.or(callback.tensor_class(py)))
+            }
+            None if class.is_some() => Callback::function(f, None, class),
+            None => function,
+        })
+    };
+    Ok(convert().map_err(|error: dlbridge_core::Error| Exception::from(error))?)
 }
 
 #[inline(never)]

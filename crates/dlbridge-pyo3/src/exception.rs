@@ -20,6 +20,12 @@ use crate::{Obj, PyClass};
 /// The attribute of an exception or its class that holds a status code other than the usual one.
 pub(crate) const STATUS_ATTRIBUTE: &str = "__dlbridge_status__";
 
+/// Marks an exception that has been logged, so that an outer `py_func` does not log it again.
+const LOGGED_ATTRIBUTE: &str = "__dlbridge_logged__";
+
+/// The shared dict of users' exception classes, by name.
+pub(crate) const REGISTRY: &str = "errors";
+
 /// An error of dlbridge or of PyO3, for `?` in a plain `#[pyfunction]`.
 ///
 /// ```
@@ -124,7 +130,7 @@ pub(crate) fn fetch(py: Python<'_>) -> Error {
     Error::lazy(kind, status, payload, render)
 }
 
-fn status_of(exception: &Obj<'_>) -> Status {
+pub(crate) fn status_of(exception: &Obj<'_>) -> Status {
     let py = exception.py();
     // SAFETY: every exception has these fields. Others cannot be raised, but are checked for.
     let can_have_attribute = exception.is_instance_of::<PyBaseException>()
@@ -180,6 +186,13 @@ pub(crate) fn is_ordinary(py: Python<'_>, error: &Error) -> bool {
     original.is_none_or(|exception| exception.is_instance_of::<builtin::PyException>())
 }
 
+pub(crate) fn was_logged(py: Python<'_>, error: &Error) -> bool {
+    let original = error.payload().and_then(|payload| original(py, payload));
+    original.is_some_and(|exception| {
+        matches!(optional_attribute(&exception, LOGGED_ATTRIBUTE), Ok(Some(_)))
+    })
+}
+
 fn render(payload: &Object) -> (String, String) {
     let render = |py: Python<'_>| {
         let Some(exception) = original(py, payload) else { return Default::default() };
@@ -229,7 +242,15 @@ fn class_for<'py>(py: Python<'py>, error: &Error) -> Result<Option<PyClass<'py>>
             return Ok(Some(py.get_type::<builtin::PySystemExit>()));
         }
         _ if error.is_shutdown() => None,
-        kind => optional_attribute(py.import("builtins").lift(py)?.as_any(), kind)?,
+        kind => match optional_attribute(py.import("builtins").lift(py)?.as_any(), kind)? {
+            Some(builtin) => Some(builtin),
+            None => Some(
+                init(py)
+                    .and_then(|()| runtime().get(py, REGISTRY))?
+                    .call_method1("get", (kind,))
+                    .lift(py)?,
+            ),
+        },
     };
     let class = found.and_then(|found| found.cast_into::<PyType>().ok());
     Ok(class.filter(|class| class.is_subclass_of::<PyBaseException>().lift(py).unwrap_or(false)))
@@ -254,7 +275,12 @@ pub(crate) fn to_exception<'py>(
     if let Some(cause) = error.caused_by() {
         exception.setattr("__cause__", to_exception(py, cause)?).lift(py)?;
     }
-    if status_of(&exception) != error.status() {
+    if error.has_been_logged() {
+        // An exception that takes no attributes is merely logged twice.
+        let _ = exception.setattr(LOGGED_ATTRIBUTE, true).lift(py);
+    }
+    // An unknown status leaves a registered class its own.
+    if error.status() != Status::Unknown && status_of(&exception) != error.status() {
         exception.setattr(STATUS_ATTRIBUTE, error.status() as i32).lift(py)?;
     }
     Ok(exception)

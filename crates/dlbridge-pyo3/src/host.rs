@@ -9,31 +9,27 @@ use std::time::{Duration, Instant};
 use dlbridge_abi::call::ByteArray;
 use dlbridge_core::internal::{Host, at_fork, barrier};
 use dlbridge_core::{Error, Result, Value};
+use pyo3::Borrowed;
 use pyo3::prelude::*;
-use pyo3::{Borrowed, ffi};
 
 use crate::convert::take;
 use crate::cpython::optional_attribute;
 use crate::exception::Lift;
 use crate::runtime::runtime;
-use crate::thread::gate::GATE;
-use crate::thread::{release, with_python, without_gil};
-use crate::wrapper;
+use crate::thread::{close_gate, is_python_thread, reset_after_fork, with_python};
+use crate::{py_func, wrapper};
 
 static HOST: Host = Host {
     size: size_of::<Host>(),
     check_interrupt,
     free_wrapper: wrapper::free_parked,
     attribute,
+    call_by_token: py_func::call_by_token,
 };
 
 pub(crate) fn install(py: Python<'_>) -> Result<()> {
-    extern "C" fn in_child() {
-        GATE.reset_after_fork();
-        release::reset_after_fork();
-    }
     HOST.install();
-    at_fork(None, None, Some(in_child));
+    at_fork(None, None, Some(reset_after_fork));
     let hook = ExitHook { has_run: AtomicBool::new(false) };
     py.import("atexit")
         .and_then(|atexit| atexit.call_method1("register", (hook,)))
@@ -62,7 +58,7 @@ impl Drop for ExitHook {
         if *self.has_run.get_mut() {
             runtime().mark_closed();
             // SAFETY: Python drops its objects with the GIL.
-            without_gil(unsafe { Python::assume_attached() }, || GATE.close());
+            close_gate(unsafe { Python::assume_attached() });
         }
     }
 }
@@ -73,9 +69,7 @@ extern "C" fn check_interrupt() -> Option<Error> {
     thread_local!(static LAST: Cell<Option<Instant>> = const { Cell::new(None) });
 
     let now = Instant::now();
-    // SAFETY: the call works on any thread at any time.
-    let is_native = unsafe { ffi::PyGILState_GetThisThreadState() }.is_null();
-    if is_native || LAST.get().is_some_and(|last| now - last < INTERVAL) {
+    if !is_python_thread() || LAST.get().is_some_and(|last| now - last < INTERVAL) {
         return None;
     }
     LAST.set(Some(now));

@@ -13,14 +13,17 @@ mod classes;
 mod convert;
 mod cpython;
 mod exception;
+mod executor;
 mod frameworks;
 mod host;
 mod package;
+mod py_func;
 mod runtime;
 mod tensor;
 mod thread;
 mod wrapper;
 
+pub use callback::convert_func;
 pub use caster::{PyTensor, PyTensorMut, PyTensorView, extract, to_python};
 pub use exception::Exception;
 

@@ -1,17 +1,17 @@
 //! The native half of the `dlbridge` Python package.
 
-use dlbridge_core::{Function, List, Result, Tensor, Value};
+use dlbridge_core::{Error, Function, List, Result, Status, Tensor, Value};
+use pyo3::exceptions::PyBaseException;
 use pyo3::prelude::*;
-use pyo3::types::PyModule;
+use pyo3::types::{PyModule, PyType};
 
-use crate::builtin::Erased;
-use crate::callback::Callback;
 use crate::convert::take;
-use crate::exception::{Exception, Lift};
+use crate::exception::{self, Exception, Lift};
 use crate::runtime::{init, runtime};
-use crate::{Obj, tensor, to_python, wrapper};
+use crate::thread::release_value;
+use crate::{Obj, executor, tensor, to_python, wrapper};
 
-const CLASSES: [&str; 11] = [
+const CLASSES: [&str; 12] = [
     "Array",
     "DataType",
     "Device",
@@ -22,6 +22,7 @@ const CLASSES: [&str; 11] = [
     "Moved",
     "Object",
     "PanicError",
+    "PyFunc",
     "Tensor",
 ];
 
@@ -32,6 +33,11 @@ pub fn fill_package(module: &Bound<'_, PyModule>) -> PyResult<()> {
     for name in CLASSES {
         module.add(name, runtime().get(py, name).map_err(Exception::from)?)?;
     }
+    module.add_class::<executor::Executor>()?;
+    module.add_class::<executor::Future>()?;
+    module.add_function(wrap_pyfunction!(executor::submit, module)?)?;
+    module.add_function(wrap_pyfunction!(register_error, module)?)?;
+    module.add_function(wrap_pyfunction!(status_of, module)?)?;
     module.add_function(wrap_pyfunction!(from_dlpack, module)?)?;
     module.add_function(wrap_pyfunction!(convert_func, module)?)?;
     module.add_function(wrap_pyfunction!(move_value, module)?)?;
@@ -54,21 +60,10 @@ fn from_dlpack<'py>(x: &Obj<'py>) -> Result<Obj<'py>, Exception> {
 #[pyfunction]
 #[pyo3(signature = (f, tensor_cls = None))]
 fn convert_func<'py>(f: &Obj<'py>, tensor_cls: Option<&Obj<'py>>) -> Result<Obj<'py>, Exception> {
-    let py = f.py();
-    let class = tensor_cls.map(tensor::check_producible).transpose()?;
-    let function = match wrapper::value_of(f).map(|value| value.get::<Function>()) {
-        Some(Ok(_)) if class.is_none() => return Ok(f.clone()),
-        Some(Ok(function)) => Some(function),
-        _ if f.is_callable() => Erased::find(f)?,
-        _ => Some(take(f, "convert_func(): argument 'f'")?),
-    };
-    let class = class.as_ref().map(Bound::as_borrowed);
-    let function = match function.as_ref().map(|function| (function, Callback::of(function))) {
-        Some((native, None)) if class.is_none() => native.clone(),
-        Some((_, Some(callback))) => Callback::function(callback.callable(py), None, class),
-        _ => Callback::function(f, None, class),
-    };
-    Ok(wrapper::wrap(py, &Value::from(function), None)?)
+    if tensor_cls.is_none() && f.get_type().is(&runtime().get(f.py(), "Function")?) {
+        return Ok(f.clone());
+    }
+    Ok(wrapper::wrap(f.py(), &Value::from(crate::convert_func(f, tensor_cls)?), None)?)
 }
 
 /// Marks a value to be moved into the one call that it is passed to.
@@ -104,11 +99,36 @@ fn remove_global(py: Python<'_>, name: &str) -> bool {
 
 /// Drops a function whose closure may have a destructor that waits. Says whether there was one.
 fn release(py: Python<'_>, function: Option<Function>) -> bool {
-    function.map(|function| crate::thread::without_gil(py, || drop(function))).is_some()
+    function.map(|function| release_value(py, function.into())).is_some()
 }
 
 /// The names of all global functions, sorted.
 #[pyfunction]
 fn list_global_funcs() -> Vec<String> {
     dlbridge_core::list_global_funcs()
+}
+
+/// Gives an exception class, and its subclasses, a canonical status code such as "NOT_FOUND".
+///
+/// A Rust error whose kind is the class's name is then raised as that class.
+#[pyfunction]
+fn register_error(cls: &Bound<'_, PyType>, status: &str) -> Result<(), Exception> {
+    if !cls.is_subclass_of::<PyBaseException>()? {
+        return Err(Error::type_error(format!("{} is not an exception class", cls.name()?)).into());
+    }
+    let failures = || (1..).map_while(Status::from_code);
+    let Some(status) = failures().find(|known| known.name() == status) else {
+        let names: Vec<_> = failures().map(Status::name).collect();
+        return Err(
+            Error::value_error(format!("the status must be one of {}", names.join(", "))).into()
+        );
+    };
+    cls.setattr(exception::STATUS_ATTRIBUTE, status as i32)?;
+    Ok(runtime().get(cls.py(), exception::REGISTRY)?.set_item(cls.name()?, cls)?)
+}
+
+/// The canonical status code that Rust sees for an exception, such as "INVALID_ARGUMENT".
+#[pyfunction]
+fn status_of(exception: &Bound<'_, PyBaseException>) -> &'static str {
+    exception::status_of(exception).name()
 }

@@ -8,8 +8,8 @@ use std::ffi::{CStr, c_char, c_void};
 use std::ptr;
 use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
 
-use dlbridge_core::internal::{ClassInfo, Shared, join, set_error_adopter, shared};
-use dlbridge_core::{Error, Result, ValueRef};
+use dlbridge_core::internal::{ClassInfo, RawArgs, Shared, Work, join, set_error_adopter, shared};
+use dlbridge_core::{Error, Result, Value, ValueRef};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyDict;
@@ -18,7 +18,7 @@ use pyo3::{Borrowed, ffi};
 use crate::cpython::{capsule_pointer, static_capsule};
 use crate::exception::{self, Lift};
 use crate::thread::{self, Pass, release};
-use crate::{Obj, classes, host, wrapper};
+use crate::{Obj, classes, host, py_func, wrapper};
 
 const KEY: &CStr = c"dlbridge.runtime";
 /// Changes only if a field is ever changed rather than appended.
@@ -36,7 +36,9 @@ pub(crate) struct Runtime {
     closed_by: AtomicU64,
     pub attach: unsafe extern "C" fn() -> Pass,
     pub detach: unsafe extern "C" fn(Pass),
-    pub defer: unsafe extern "C" fn(release::Work, *mut c_void),
+    pub enter_gate: extern "C" fn() -> Pass,
+    pub leave_gate: extern "C" fn(Pass),
+    pub defer: unsafe extern "C" fn(Work, *mut c_void),
     /// Not null while there is deferred work.
     pub pending: &'static AtomicPtr<release::Node>,
     pub drain: unsafe extern "C" fn(),
@@ -45,6 +47,14 @@ pub(crate) struct Runtime {
     /// The class of a Rust struct, given the name of its module.
     pub instance_class:
         unsafe extern "C" fn(&'static ClassInfo, *const c_char) -> *mut ffi::PyObject,
+    /// The class of the callables that `run_py_func` runs.
+    pub py_func_class: AtomicPtr<ffi::PyTypeObject>,
+    pub run_py_func: unsafe extern "C" fn(
+        *mut ffi::PyObject,
+        *mut ffi::PyObject,
+        RawArgs<'_>,
+        &mut Value,
+    ) -> Option<Error>,
     /// Wrappers are known by their destructor.
     pub wrapper_dealloc: ffi::destructor,
 }
@@ -61,11 +71,15 @@ static LOCAL: Runtime = Runtime {
     closed_by: AtomicU64::new(0),
     attach: thread::attach,
     detach: thread::detach,
+    enter_gate: thread::enter_gate,
+    leave_gate: thread::leave_gate,
     defer: release::defer,
-    pending: &release::PENDING,
+    pending: &release::PENDING.newest,
     drain: release::drain,
     wrap: wrapper::wrap_entry,
     instance_class: classes::instance::class_entry,
+    py_func_class: AtomicPtr::new(ptr::null_mut()),
+    run_py_func: py_func::run_entry,
     wrapper_dealloc: wrapper::dealloc,
 };
 
@@ -97,15 +111,16 @@ impl Runtime {
         self.closed_by.store(this_thread(), Ordering::Relaxed);
     }
 
-    /// The shared class or table called `name`.
-    pub fn get<'py>(&self, py: Python<'py>, name: &str) -> Result<Obj<'py>> {
+    /// The shared classes and tables, by name.
+    pub fn namespace<'py>(&self, py: Python<'py>) -> Result<Borrowed<'static, 'py, PyDict>> {
         // SAFETY: the namespace is null or a reference that is never given up.
         let namespace =
             unsafe { Borrowed::from_ptr_or_opt(py, self.namespace.load(Ordering::Acquire)) };
-        namespace
-            .ok_or_else(|| Error::runtime_error("dlbridge has not started"))?
-            .get_item(name)
-            .lift(py)
+        namespace.ok_or_else(|| Error::runtime_error("dlbridge has not started"))?.cast().lift(py)
+    }
+
+    pub fn get<'py>(&self, py: Python<'py>, name: &str) -> Result<Obj<'py>> {
+        self.namespace(py)?.as_any().get_item(name).lift(py)
     }
 }
 
@@ -130,6 +145,10 @@ fn start(py: Python<'_>) -> Result<()> {
     if !state.contains(key).lift(py)? {
         let namespace = PyDict::new(py);
         classes::define_all(&namespace)?;
+        let py_func_class = py.get_type::<py_func::PyFunc>();
+        LOCAL.py_func_class.store(py_func_class.as_type_ptr(), Ordering::Release);
+        namespace.set_item("PyFunc", py_func_class).lift(py)?;
+        namespace.set_item(exception::REGISTRY, PyDict::new(py)).lift(py)?;
         LOCAL.namespace.store(namespace.into_ptr(), Ordering::Release);
         host::install(py)?;
     }
@@ -148,5 +167,6 @@ fn start(py: Python<'_>) -> Result<()> {
     join((unsafe { table.as_ref() }.core)())?;
     CURRENT.store(table.as_ptr(), Ordering::Release);
     set_error_adopter(exception::adopt);
+    thread::lend_detach();
     Ok(())
 }

@@ -34,12 +34,12 @@ mod macros;
 
 pub use dlbridge_abi::dlpack;
 pub use dlbridge_core::{
-    ANY_RANK, Array, Bytes, Class, Converted, DataType, Device, Dict, Element, Error, FromValue,
-    Function, Handle, IntoArgs, IntoValue, Iter, IterMut, List, Map, Mismatch, Move, Pointer,
-    Result, Shape, Sink, Source, Status, Stream, StreamGuard, Tensor, TensorMut, TensorRef,
-    TensorView, TypedClosure, Value, ValueRef, check_interrupt, element, get_global_func, layout,
-    list_global_funcs, match_dtype, place, register_global_func, remove_global_func,
-    replace_global_func,
+    ANY_RANK, Array, Bytes, Class, Converted, DataType, Device, Dict, Element, Error, Executor,
+    ExecutorGuard, FromValue, Function, Future, Handle, IntoArgs, IntoValue, Iter, IterMut, List,
+    Map, Mismatch, Move, Pointer, Result, Shape, Sink, Source, Status, Stream, StreamGuard, Tensor,
+    TensorMut, TensorRef, TensorView, TypedClosure, Value, ValueRef, call_by_token,
+    check_interrupt, element, get_global_func, layout, list_global_funcs, match_dtype, place,
+    register_global_func, remove_global_func, replace_global_func,
 };
 pub use dlbridge_macros::{FromValue, IntoValue, class, export};
 
@@ -52,10 +52,12 @@ pub mod prelude {
     };
 }
 
-/// Tensors and other values in plain `#[pyfunction]`s.
+/// Tensors, functions and other values in plain PyO3 code.
 #[cfg(feature = "python")]
 pub mod python {
-    pub use dlbridge_pyo3::{Exception, PyTensor, PyTensorMut, PyTensorView, extract, to_python};
+    pub use dlbridge_pyo3::{
+        Exception, PyTensor, PyTensorMut, PyTensorView, convert_func, extract, to_python,
+    };
 }
 
 /// What the macros expand to. It may change in any release.

@@ -7,6 +7,7 @@ crate::members! {
     echo, apply, apply_held, apply_with_keywords, status_of, describe_error, panic, fail, fail_with_status,
     read_file, parse_setting, greet, nested_options, sum_of_twenty, renamed_in_rust, make_adder, make_failing,
     make_panicking,
+    lend_as_numpy, lend_as_nonsense, rewrap,
 }
 
 /// Takes any value into Rust and returns it.
@@ -132,6 +133,22 @@ fn sum_of_twenty(
 #[dlbridge::export(name = "renamed")]
 fn renamed_in_rust() -> bool {
     true
+}
+
+/// Returns `f(t)` and `t` for a new tensor `t`, all as NumPy arrays whatever else comes in.
+#[dlbridge::export(tensor_cls = "numpy.ndarray")]
+fn lend_as_numpy(f: Function, #[rest] _others: Vec<Value>) -> Result<(Value, Tensor)> {
+    let tensor = Tensor::zeros::<f32>([2])?;
+    Ok((f.call((&tensor,))?, tensor))
+}
+
+#[dlbridge::export(tensor_cls = "builtins.int")]
+fn lend_as_nonsense() {}
+
+/// The same memory, in a tensor object of dlbridge's.
+#[dlbridge::export]
+fn rewrap(x: Tensor) -> Tensor {
+    x
 }
 
 /// A native function that adds `amount` to an int.

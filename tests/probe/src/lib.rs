@@ -6,6 +6,7 @@
 mod calls;
 #[cfg(feature = "python")]
 mod caster;
+mod engine;
 mod tensors;
 mod threads;
 mod values;
@@ -15,6 +16,7 @@ mod values;
 fn _probe(module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
     calls::add_to(module)?;
     caster::add_to(module)?;
+    engine::add_to(module)?;
     tensors::add_to(module)?;
     threads::add_to(module)?;
     values::add_to(module)

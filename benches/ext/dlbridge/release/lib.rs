@@ -10,8 +10,15 @@ fn cb_thread(f: Function, n: i64) -> Result<()> {
     std::thread::spawn(move || cb_ints(f, n)).join().expect("the callbacks do not panic")
 }
 
+/// What an engine does with a `py_func`: passes a tensor, and reads the one that comes back.
+#[dlbridge::export]
+fn run_operation(operation: Function, n: i64) -> Result<i64> {
+    let input = fresh(0.)?;
+    (0..n).map(|_| Ok(read(&operation.call::<Tensor>((&input,))?.view()?))).sum()
+}
+
 #[pymodule(gil_used = false)]
 fn pb_dlbridge(module: &Bound<'_, PyModule>) -> PyResult<()> {
     add_rows(module)?;
-    dlbridge::add_to_module!(module, cb_thread)
+    dlbridge::add_to_module!(module, cb_thread, run_operation)
 }

@@ -2,6 +2,7 @@
 
 mod barrier;
 mod from_std;
+mod logging;
 mod object;
 pub(crate) mod slot;
 mod status;

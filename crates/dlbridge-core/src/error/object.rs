@@ -4,6 +4,7 @@
 use std::borrow::Cow;
 use std::cell::UnsafeCell;
 use std::ptr;
+use std::sync::atomic::AtomicU8;
 use std::sync::{Mutex, OnceLock, PoisonError};
 
 use dlbridge_abi::call::{BACKTRACE_APPEND, ByteArray, ErrorCell, ObjectHeader, type_index};
@@ -33,6 +34,7 @@ pub(super) struct Parts<'a> {
 struct Head {
     cell: UnsafeCell<ErrorCell>,
     status: i32,
+    logging: AtomicU8,
     /// Gives the message and the original backtrace, and makes sure that the cell has them.
     text: extern "C" fn(&Error) -> Rendered,
 }
@@ -77,7 +79,12 @@ impl Error {
                     extra_context: raw(payload),
                 };
                 Body {
-                    head: Head { cell: cell.into(), status: status as i32, text: render_once },
+                    head: Head {
+                        cell: cell.into(),
+                        status: status as i32,
+                        logging: AtomicU8::new(0),
+                        text: render_once,
+                    },
                     render: text.as_ref().err().copied(),
                     text: text.map_or_else(|_| OnceLock::new(), OnceLock::from),
                     updated_backtrace: Mutex::default(),
@@ -165,6 +172,11 @@ impl Error {
             (*(&raw const (*self.head().cell.get()).extra_context).cast::<Option<Object>>())
                 .as_ref()
         }
+    }
+
+    /// How far the logging of this error has come.
+    pub(super) fn logging(&self) -> &AtomicU8 {
+        &self.head().logging
     }
 
     /// The object with its cell filled in, as foreign code expects it.

@@ -47,6 +47,35 @@ impl<'a> Args<'a> {
     }
 }
 
+/// [`Args`] with a C layout.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct RawArgs<'a> {
+    starts: [*const ValueRef; 2],
+    counts: [usize; 2],
+    borrowed: PhantomData<Args<'a>>,
+}
+
+impl<'a> RawArgs<'a> {
+    /// The same arguments.
+    pub fn new(Args { values, names }: Args<'a>) -> Self {
+        Self {
+            starts: [values.as_ptr(), names.as_ptr()],
+            counts: [values.len(), names.len()],
+            borrowed: PhantomData,
+        }
+    }
+
+    /// The same arguments.
+    pub fn get(self) -> Args<'a> {
+        // SAFETY: the fields came from two slices that are borrowed for `'a`.
+        let [values, names] = [0, 1].map(|part| unsafe {
+            std::slice::from_raw_parts(self.starts[part], self.counts[part])
+        });
+        Args { values, names }
+    }
+}
+
 /// Passes a value so that the callee takes over this reference instead of adding its own.
 ///
 /// If it was the only reference, the callee is the sole owner and may reuse the value in place.

@@ -9,7 +9,7 @@ mod signature;
 use std::fmt;
 
 pub(crate) use self::args::Packed;
-pub use self::args::{Args, IntoArgs, Move, MoveSlot};
+pub use self::args::{Args, IntoArgs, Move, MoveSlot, RawArgs};
 pub use self::closure::TypedClosure;
 pub use self::export::{Call, Export, NamedClass};
 pub use self::object::{Callee, call_symbol};
@@ -17,7 +17,7 @@ pub use self::signature::{Param, Signature, Summary};
 use crate::convert::Reader;
 use crate::object::Object;
 use crate::scratch::Scratch;
-use crate::{FromValue, IntoValue, Result, Value};
+use crate::{Error, FromValue, IntoValue, Result, Value};
 
 /// A function of Rust, Python or any library that speaks the call ABI.
 ///
@@ -61,11 +61,7 @@ impl Function {
 
     #[inline]
     fn call_typed<R: for<'a> FromValue<'a>>(&self, args: Args<'_>) -> Result<R> {
-        let result = self.call_erased(args, !R::IGNORES_VALUE)?;
-        R::take(result).or_else(|result| {
-            Scratch::with(|scratch| R::read(&Reader::new(&result, scratch)))
-                .map_err(|mismatch| mismatch.about("the function's result"))
-        })
+        typed_result(self.call_erased(args, !R::IGNORES_VALUE))
     }
 
     /// The function as an object of the call ABI.
@@ -74,6 +70,15 @@ impl Function {
     pub fn as_object(&self) -> &Object {
         &self.0
     }
+}
+
+/// What Rust makes of the outcome of a call.
+#[inline(always)]
+pub(crate) fn typed_result<R: for<'a> FromValue<'a>>(outcome: Result<Value>) -> Result<R> {
+    R::take(outcome.inspect_err(Error::log_if_requested)?).or_else(|result| {
+        Scratch::with(|scratch| R::read(&Reader::new(&result, scratch)))
+            .map_err(|mismatch| mismatch.about("the function's result"))
+    })
 }
 
 impl From<Function> for Value {

@@ -13,6 +13,7 @@ use crate::{
 
 /// An element of any numeric type, exactly.
 #[derive(Clone, Copy, Debug)]
+#[allow(missing_docs, reason = "the variants are the kinds of number")]
 pub enum Number {
     Bool(bool),
     Int(i128),

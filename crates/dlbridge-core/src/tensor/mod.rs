@@ -11,6 +11,7 @@ mod footprint;
 mod geometry;
 mod iter;
 pub mod layout;
+mod literal;
 pub(crate) mod loans;
 mod managed;
 #[cfg(feature = "ndarray")]
@@ -22,7 +23,7 @@ pub(crate) mod stream;
 mod view;
 
 pub use self::cast::Converted;
-pub(crate) use self::cast::Number;
+pub use self::cast::Number;
 pub use self::descriptor::{Hooks, Spec, TensorRef};
 pub use self::device::Device;
 pub use self::dtype::DataType;

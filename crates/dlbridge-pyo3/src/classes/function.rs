@@ -11,13 +11,22 @@ use crate::arguments::Arguments;
 use crate::callback::Callback;
 use crate::convert::{Frame, Route, to_object};
 use crate::exception::{Lift, entry};
-use crate::thread::{check_stack, without_gil};
+use crate::py_func::PyFunc;
+use crate::thread::{check_stack, without_gil_for};
 use crate::wrapper::Ability;
 use crate::{Obj, PyClass};
 
 pub(super) fn define<'py>(base: &PyClass<'py>) -> Result<PyClass<'py>> {
     let doc = c"A function that native code can hold, and call from any thread.";
     let class = Definition::new(base, c"dlbridge.Function", doc, Ability::Call)?;
+    class.property(c"token", c"The token of a py_func, and otherwise None.", |this| {
+        let (py, function) = (this.py(), held::<Function>(this)?);
+        let operation = Callback::of(&function).map(|callback| callback.callable(py));
+        match operation.filter(|callable| callable.is_exact_instance_of::<PyFunc>()) {
+            Some(operation) => operation.getattr("token").lift(py),
+            None => give(py, ()),
+        }
+    })?;
     class.method(c"__repr__", c"", |this, _| {
         let (py, function) = (this.py(), held::<Function>(this)?);
         let what = match (Callback::of(&function), function.summary()) {
@@ -119,7 +128,11 @@ pub(super) fn call<'py>(this: &Obj<'py>, arguments: Arguments<'_>) -> Result<Obj
         let result = values.lend(|values| {
             names.as_slice().lend(|names| {
                 let call = || function.call_erased(Args::new(values, names), true);
-                if hold_gil { call() } else { without_gil(py, call) }
+                if hold_gil {
+                    call()
+                } else {
+                    without_gil_for(py, function.as_object().clone(), |_| call())
+                }
             })
         })?;
         Ok(to_object(frame.py(), &result, frame.tensor_class())?.unbind().into_bound(py))

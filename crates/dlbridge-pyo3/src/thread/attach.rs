@@ -9,9 +9,9 @@ use std::cell::Cell;
 use dlbridge_core::{Error, Result};
 use pyo3::{Python, ffi};
 
-use super::gate::{Epoch, GATE};
-use super::release;
-use crate::runtime::runtime;
+use super::gate::Epoch;
+use super::{GATE, release};
+use crate::runtime::{Runtime, runtime};
 
 #[inline]
 pub(crate) fn is_attached() -> bool {
@@ -38,6 +38,13 @@ struct Keeper(Cell<bool>);
 
 thread_local! {
     static KEEPER: Keeper = const { Keeper(Cell::new(false)) };
+}
+
+/// Whether Python knows this thread as its own, rather than only through [`attach`].
+pub(crate) fn is_python_thread() -> bool {
+    // SAFETY: the call works on any thread at any time.
+    let has_state = !unsafe { ffi::PyGILState_GetThisThreadState() }.is_null();
+    has_state && KEEPER.try_with(|keeper| !keeper.0.get()).unwrap_or(false)
 }
 
 impl Drop for Keeper {
@@ -92,25 +99,56 @@ pub(crate) unsafe extern "C" fn detach(pass: Pass) {
     GATE.leave(pass.epoch);
 }
 
+pub(crate) extern "C" fn enter_gate() -> Pass {
+    GATE.enter().map_or_else(Pass::default, |epoch| Pass { epoch, granted: true, temporary: false })
+}
+
+pub(crate) extern "C" fn leave_gate(pass: Pass) {
+    if pass.granted {
+        GATE.leave(pass.epoch);
+    }
+}
+
+/// Runs `body`, which may run Python code, in such a way that the exit waits for it.
+///
+/// Python code can lose the GIL. A daemon thread that asks for it back during finalization is
+/// ended by unwinding, which aborts the process once it reaches Rust.
+#[inline]
+pub(crate) fn before_exit<R, E: From<Error>>(body: impl FnOnce() -> Result<R, E>) -> Result<R, E> {
+    struct Inside(Pass, &'static Runtime);
+    impl Drop for Inside {
+        fn drop(&mut self) {
+            (self.1.leave_gate)(self.0);
+        }
+    }
+    let runtime = runtime();
+    let inside = Inside((runtime.enter_gate)(), runtime);
+    if !inside.0.granted && runtime.was_closed_by_another_thread() {
+        return Err(Error::shutdown().into());
+    }
+    body()
+}
+
 /// Runs `body` with the GIL, unless Python is shutting down.
 #[inline(always)]
 pub(crate) fn with_python<R>(body: impl for<'py> FnOnce(Python<'py>) -> Result<R>) -> Result<R> {
-    struct Attached(Pass);
+    /// The runtime is kept, since this copy may join another's meanwhile.
+    struct Attached(Pass, &'static Runtime);
     impl Drop for Attached {
         #[inline]
         fn drop(&mut self) {
             if self.0.granted {
                 // SAFETY: guards nest, so this is the thread's latest pass.
-                unsafe { (runtime().detach)(self.0) }
+                unsafe { (self.1.detach)(self.0) }
             }
         }
     }
 
-    let was_attached = is_attached();
+    let (was_attached, runtime) = (is_attached(), runtime());
     // SAFETY: the thread is not attached, and the guard detaches.
-    let attach = || unsafe { (runtime().attach)() };
-    let attached = Attached(if was_attached { Pass::default() } else { attach() });
-    if !attached.0.granted && (!was_attached || runtime().is_closed()) {
+    let attach = || unsafe { (runtime.attach)() };
+    let attached = Attached(if was_attached { Pass::default() } else { attach() }, runtime);
+    if !attached.0.granted && (!was_attached || runtime.is_closed()) {
         return Err(Error::shutdown());
     }
     // SAFETY: the thread is attached until the guard is dropped.

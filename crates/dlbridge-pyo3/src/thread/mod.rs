@@ -1,22 +1,44 @@
 //! Reaching Python from any thread, up to and past its exit.
 
 mod attach;
-pub(crate) mod gate;
+mod detach;
+mod gate;
 mod held;
+mod queue;
 pub(crate) mod release;
 
-pub(crate) use self::attach::{Pass, attach, detach, is_attached, with_python};
+pub(crate) use self::attach::{
+    Pass, attach, before_exit, detach, enter_gate, is_attached, is_python_thread, leave_gate,
+    with_python,
+};
+pub(crate) use self::detach::{lend_detach, release_value, without_gil, without_gil_for};
 pub(crate) use self::held::{DropAttached, Held};
+
+use std::sync::atomic;
+use std::time::{Duration, Instant};
 
 use dlbridge_core::{Error, Result};
 use pyo3::Python;
 
-/// Runs `body` without the GIL, and then releases what was dropped meanwhile.
-#[inline]
-pub(crate) fn without_gil<R: Send>(py: Python<'_>, body: impl FnOnce() -> R + Send) -> R {
-    let result = py.detach(body);
-    release::drain_if_pending(py);
-    result
+/// The process's gate, in the copy of dlbridge whose runtime is in use.
+static GATE: gate::Gate = gate::Gate(atomic::AtomicU64::new(0));
+
+/// Refuses all later callbacks, and lets those in flight finish.
+pub(crate) fn close_gate(py: Python<'_>) {
+    /// A callback may be blocked for good, and the exit must not be.
+    const PATIENCE: Duration = Duration::from_secs(3);
+    let start = Instant::now();
+    let pause = || {
+        std::thread::sleep(Duration::from_micros(200));
+        start.elapsed() < PATIENCE
+    };
+    without_gil(py, || GATE.close(pause));
+}
+
+pub(crate) extern "C" fn reset_after_fork() {
+    GATE.reset_after_fork();
+    // A thread may have been about to schedule a drain.
+    release::PENDING.unschedule();
 }
 
 /// Fails before the stack overflows, which Python's own limit does not prevent on small stacks.

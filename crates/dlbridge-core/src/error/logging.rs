@@ -1,0 +1,37 @@
+//! Logs a `py_func`'s error once.
+//!
+//! The operation only asks for it. The first Rust caller that gets the error does it, because each
+//! extension has a `tracing` subscriber of its own.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::{Error, Status};
+
+const NOT_ASKED: u8 = 0;
+const ASKED: u8 = 1;
+const LOGGED: u8 = 2;
+
+impl Error {
+    /// Whether this is a fault, rather than the end of a sequence (`StopIteration`) or of Python.
+    pub fn is_worth_logging(&self) -> bool {
+        self.status() != Status::OutOfRange && !self.is_shutdown()
+    }
+
+    #[doc(hidden)]
+    pub fn request_logging(&self) {
+        let _ = self.logging().compare_exchange(NOT_ASKED, ASKED, Relaxed, Relaxed);
+    }
+
+    #[doc(hidden)]
+    #[inline]
+    pub fn has_been_logged(&self) -> bool {
+        self.logging().load(Relaxed) == LOGGED
+    }
+
+    #[cold]
+    pub(crate) fn log_if_requested(&self) {
+        if self.logging().compare_exchange(ASKED, LOGGED, Relaxed, Relaxed).is_ok() {
+            tracing::warn!(target: "dlbridge", status = %self.status(), "py_func failed: {self:?}");
+        }
+    }
+}

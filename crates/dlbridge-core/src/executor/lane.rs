@@ -1,0 +1,181 @@
+//! An executor's queue and thread. No task runs, and no value is dropped, under its lock.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::thread::{self, ThreadId};
+use std::time::{Duration, Instant};
+
+use crate::{Error, Function, Result, Status, Value, check_interrupt};
+
+/// How often a wait looks for Ctrl-C.
+const POLL: Duration = Duration::from_millis(25);
+/// Tasks are often Python, which expects a stack of the main thread's size.
+const STACK_SIZE: usize = 8 << 20;
+
+pub(super) enum Outcome {
+    Ran(Result<Value>),
+    Cancelled(Error),
+}
+
+pub(super) struct Task {
+    pub function: Function,
+    pub args: Vec<Value>,
+    pub outcome: Arc<OnceLock<Outcome>>,
+}
+
+#[derive(Default)]
+struct State {
+    queue: VecDeque<Task>,
+    /// Queued and running tasks.
+    unfinished: usize,
+    /// The first failure that has not been reported.
+    failure: Option<Error>,
+    worker: Option<ThreadId>,
+    is_closed: bool,
+}
+
+pub(super) struct Lane {
+    process: u32,
+    state: Mutex<State>,
+    work_arrived: Condvar,
+    task_finished: Condvar,
+    /// A forked child has neither the thread nor a usable lock, so it starts a lane of its own.
+    in_child: OnceLock<Arc<Lane>>,
+}
+
+fn cannot_wait(why: &'static str) -> Error {
+    Error::runtime_error(why).with_status(Status::FailedPrecondition)
+}
+
+impl Lane {
+    pub fn new() -> Arc<Self> {
+        Arc::new(Self {
+            process: std::process::id(),
+            state: Mutex::default(),
+            work_arrived: Condvar::new(),
+            task_finished: Condvar::new(),
+            in_child: OnceLock::new(),
+        })
+    }
+
+    pub fn in_this_process(self: &Arc<Self>) -> &Arc<Self> {
+        if self.process == std::process::id() {
+            self
+        } else {
+            self.in_child.get_or_init(Self::new).in_this_process()
+        }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Runs `task` on this thread.
+    pub fn run(&self, task: Task) {
+        self.state().unfinished += 1;
+        self.finish(task, None);
+    }
+
+    pub fn enqueue(self: &Arc<Self>, task: Task) -> Result<()> {
+        let mut state = self.state();
+        if state.worker.is_none() {
+            let (lane, builder) =
+                (self.clone(), thread::Builder::new().name("dlbridge-executor".into()));
+            match builder.stack_size(STACK_SIZE).spawn(move || lane.work()) {
+                Ok(worker) => state.worker = Some(worker.thread().id()),
+                Err(error) => {
+                    drop(state);
+                    return Err(Error::from(error).with_status(Status::ResourceExhausted));
+                }
+            }
+        }
+        state.unfinished += 1;
+        state.queue.push_back(task);
+        self.work_arrived.notify_one();
+        Ok(())
+    }
+
+    /// Lets the thread end once the queue is empty.
+    pub fn close(&self) {
+        self.state().is_closed = true;
+        self.work_arrived.notify_one();
+    }
+
+    fn work(&self) {
+        loop {
+            let idle = |state: &mut State| state.queue.is_empty() && !state.is_closed;
+            let mut state = self
+                .work_arrived
+                .wait_while(self.state(), idle)
+                .unwrap_or_else(PoisonError::into_inner);
+            let Some(task) = state.queue.pop_front() else { return };
+            let earlier_failure = state.failure.clone();
+            drop(state);
+            self.finish(task, earlier_failure);
+        }
+    }
+
+    fn finish(&self, task: Task, cancelled_by: Option<Error>) {
+        let Task { function, args, outcome } = task;
+        let result = cancelled_by
+            .map_or_else(|| Outcome::Ran(function.call(args.as_slice())), Outcome::Cancelled);
+        // Before anyone is told, so that whoever waits finds the arguments released.
+        drop((function, args));
+        let mut failure =
+            if let Outcome::Ran(Err(error)) = &result { Some(error.clone()) } else { None };
+        let mut state = self.state();
+        if state.failure.is_none() {
+            state.failure = failure.take();
+        }
+        outcome.get_or_init(|| result);
+        state.unfinished -= 1;
+        drop(state);
+        self.task_finished.notify_all();
+    }
+
+    /// Waits until `ready` gives something, or `deadline` passes.
+    fn wait<T>(
+        &self,
+        deadline: Option<Instant>,
+        mut ready: impl FnMut(&mut State) -> Option<T>,
+    ) -> Result<Option<T>> {
+        loop {
+            let mut state = self.state();
+            if let Some(found) = ready(&mut state) {
+                return Ok(Some(found));
+            }
+            let left = deadline
+                .map_or(POLL, |deadline| deadline.saturating_duration_since(Instant::now()));
+            if left.is_zero() {
+                return Ok(None);
+            }
+            if state.worker == Some(thread::current().id()) {
+                return Err(cannot_wait("a task cannot wait for the executor that runs it"));
+            }
+            drop(self.task_finished.wait_timeout(state, left.min(POLL)));
+            check_interrupt()?;
+        }
+    }
+
+    /// Waits for every task, and takes the first failure.
+    pub fn drain(&self) -> Result<()> {
+        // Without a thread, an unfinished task may be the very one that is asking.
+        let is_over = |state: &State| state.unfinished == 0 || state.worker.is_none();
+        let failure = self.wait(None, |state| is_over(state).then(|| state.failure.take()))?;
+        failure.flatten().map_or(Ok(()), Err)
+    }
+
+    pub fn wait_for_outcome<'o>(
+        &self,
+        outcome: &'o OnceLock<Outcome>,
+        deadline: Option<Instant>,
+    ) -> Result<Option<&'o Outcome>> {
+        match outcome.get() {
+            Some(outcome) => Ok(Some(outcome)),
+            None if self.process != std::process::id() => {
+                Err(cannot_wait("the task stayed with the parent process"))
+            }
+            None => self.wait(deadline, |_| outcome.get()),
+        }
+    }
+}

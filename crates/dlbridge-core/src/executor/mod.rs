@@ -1,0 +1,145 @@
+//! Runs functions in order, now or on a thread of their own.
+//!
+//! An executor and a future are each a [`Function`] whose first argument says what to do. That
+//! lets every copy of dlbridge use those of any other, with no layout to agree on.
+
+mod lane;
+mod server;
+
+use std::cell::Cell;
+use std::marker::PhantomData;
+use std::time::Duration;
+
+use self::server::Request;
+use crate::shared::shared;
+use crate::{FromValue, Function, IntoArgs, Result, Value, ValueRef};
+
+pub(crate) extern "C" fn swap(executor: Option<Function>) -> Option<Function> {
+    thread_local!(static CURRENT: Cell<Option<Function>> = const { Cell::new(None) });
+    CURRENT.try_with(|current| current.replace(executor)).ok().flatten()
+}
+
+/// Runs submitted functions in the order of submission. Cloning shares it.
+///
+/// Dropping the last clone does not wait: the tasks that are queued still run.
+///
+/// ```
+/// # use dlbridge_core::{Executor, Function, Result};
+/// let executor = Executor::asynchronous();
+/// let square = executor.submit(&Function::new(|x: i64| x * x), (7,))?;
+/// assert_eq!(square.wait::<i64>()?, 49);
+/// # Result::Ok(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Executor(Function);
+
+impl Executor {
+    /// An executor that runs each task at once, on the thread that submits it.
+    pub fn synchronous() -> Self {
+        Self(server::executor(false))
+    }
+
+    /// An executor with a queue and a thread of its own, which starts with the first task.
+    ///
+    /// Once a task has failed, every later one is cancelled until [`wait`](Self::wait) has
+    /// reported that failure.
+    pub fn asynchronous() -> Self {
+        Self(server::executor(true))
+    }
+
+    /// This thread's executor. Unless one has been entered, that is a new synchronous one.
+    pub fn current() -> Self {
+        let current = (shared().swap_executor)(None);
+        (shared().swap_executor)(current.clone());
+        current.map_or_else(Self::synchronous, Self)
+    }
+
+    /// Makes this the thread's executor until the guard is dropped.
+    pub fn enter(&self) -> ExecutorGuard {
+        ExecutorGuard {
+            before: (shared().swap_executor)(Some(self.0.clone())),
+            same_thread: PhantomData,
+        }
+    }
+
+    /// Runs `function` with `args` once the earlier tasks are done.
+    ///
+    /// This fails if the task cannot be queued. The task's own failure is the future's.
+    pub fn submit(&self, function: &Function, args: impl IntoArgs) -> Result<Future> {
+        let head = [Value::from(Request::Submit as i64), function.clone().into()];
+        args.lend(|args| {
+            let request: Vec<&ValueRef> = Value::as_refs(&head).iter().chain(args).collect();
+            self.0.call(request.as_slice()).map(Future)
+        })
+    }
+
+    /// Waits until no task is left, and reports the first failure since the last such report.
+    ///
+    /// Ctrl-C interrupts it. Do not call it with the GIL, which the tasks may need.
+    pub fn wait(&self) -> Result<()> {
+        self.0.call((Request::Wait as i64,))
+    }
+
+    /// Whether tasks run on a thread of their own.
+    pub fn is_asynchronous(&self) -> bool {
+        ask(&self.0, Request::IsAsynchronous)
+    }
+
+    /// Whether any task has ever been submitted.
+    #[doc(hidden)]
+    pub fn has_been_used(&self) -> bool {
+        ask(&self.0, Request::HasBeenUsed)
+    }
+
+    /// A number that only clones of this executor share.
+    #[doc(hidden)]
+    pub fn id(&self) -> usize {
+        self.0.as_object().as_raw().addr()
+    }
+}
+
+fn ask(server: &Function, question: Request) -> bool {
+    server.call((question as i64,)).unwrap_or(false)
+}
+
+/// Restores the thread's earlier executor when it is dropped; see [`Executor::enter`].
+#[must_use = "the executor is current only while the guard lives"]
+pub struct ExecutorGuard {
+    before: Option<Function>,
+    same_thread: PhantomData<*mut ()>,
+}
+
+impl Drop for ExecutorGuard {
+    fn drop(&mut self) {
+        (shared().swap_executor)(self.before.take());
+    }
+}
+
+/// The outcome of a submitted task, to wait for on any thread. Cloning shares it.
+#[derive(Clone, Debug)]
+pub struct Future(Function);
+
+impl Future {
+    /// Waits for the task, and gives its result or its error. A cancelled task has the error that
+    /// cancelled it.
+    ///
+    /// Ctrl-C interrupts it. Do not call it with the GIL, which the task may need.
+    pub fn wait<R: for<'a> FromValue<'a>>(&self) -> Result<R> {
+        self.0.call((Request::Wait as i64,))
+    }
+
+    /// Waits for at most `timeout`, and says whether the task is done.
+    pub fn wait_for(&self, timeout: Duration) -> Result<bool> {
+        self.0.call((Request::WaitFor as i64, timeout.as_secs_f64()))
+    }
+
+    /// Whether the task has run or been cancelled.
+    pub fn is_done(&self) -> bool {
+        ask(&self.0, Request::IsDone)
+    }
+
+    /// Whether the task will never run, because an earlier one failed.
+    pub fn is_cancelled(&self) -> bool {
+        ask(&self.0, Request::IsCancelled)
+    }
+}

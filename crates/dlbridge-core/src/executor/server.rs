@@ -1,0 +1,103 @@
+//! The functions that stand for executors and futures.
+
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use super::lane::{Lane, Outcome, Task};
+use crate::function::{Args, Callee};
+use crate::{Error, Function, Result, Value, ValueRef};
+
+/// The first argument of every call. Copies of dlbridge share these numbers.
+#[derive(Clone, Copy)]
+pub(super) enum Request {
+    Submit = 0,
+    Wait = 1,
+    WaitFor = 2,
+    IsAsynchronous = 3,
+    HasBeenUsed = 4,
+    IsDone = 5,
+    IsCancelled = 6,
+}
+
+fn parse(args: &[ValueRef]) -> Option<(Request, &[ValueRef])> {
+    use Request::*;
+    let (request, rest) = args.split_first()?;
+    let request: i64 = request.get().ok()?;
+    let known = [Submit, Wait, WaitFor, IsAsynchronous, HasBeenUsed, IsDone, IsCancelled];
+    Some((known.into_iter().find(|known| *known as i64 == request)?, rest))
+}
+
+fn unknown_request() -> Error {
+    Error::new("NotImplementedError", "the executor comes from an older dlbridge")
+}
+
+pub(super) fn executor(is_asynchronous: bool) -> Function {
+    Function::from_callee(ExecutorServer { is_asynchronous, lane: OnceLock::new() }, None)
+}
+
+struct ExecutorServer {
+    is_asynchronous: bool,
+    /// Made with the first task, so that an unused executor costs one allocation.
+    lane: OnceLock<Arc<Lane>>,
+}
+
+impl Callee for ExecutorServer {
+    const DROP_MAY_BLOCK: bool = false;
+
+    fn call(&self, args: Args<'_>, _: bool) -> Result<Value> {
+        match parse(args.values()) {
+            Some((Request::Submit, [function, args @ ..])) => {
+                let args = args.iter().map(ValueRef::to_value).collect::<Result<_>>()?;
+                let task = Task { function: function.get()?, args, outcome: Arc::default() };
+                let (lane, outcome) =
+                    (self.lane.get_or_init(Lane::new).in_this_process(), task.outcome.clone());
+                if self.is_asynchronous {
+                    lane.enqueue(task)?
+                } else {
+                    lane.run(task)
+                }
+                Ok(Function::from_callee(FutureServer { lane: lane.clone(), outcome }, None).into())
+            }
+            Some((Request::Wait, [])) => {
+                Value::new(self.lane.get().map_or(Ok(()), |lane| lane.in_this_process().drain()))
+            }
+            Some((Request::IsAsynchronous, [])) => Ok(self.is_asynchronous.into()),
+            Some((Request::HasBeenUsed, [])) => Ok(self.lane.get().is_some().into()),
+            _ => Err(unknown_request()),
+        }
+    }
+}
+
+impl Drop for ExecutorServer {
+    fn drop(&mut self) {
+        self.lane.get().inspect(|lane| lane.in_this_process().close());
+    }
+}
+
+struct FutureServer {
+    lane: Arc<Lane>,
+    outcome: Arc<OnceLock<Outcome>>,
+}
+
+impl Callee for FutureServer {
+    fn call(&self, args: Args<'_>, _: bool) -> Result<Value> {
+        let wait = |deadline| self.lane.wait_for_outcome(&self.outcome, deadline);
+        match parse(args.values()) {
+            Some((Request::Wait, [])) => match wait(None)?.expect("there was no deadline") {
+                Outcome::Ran(result) => result.clone(),
+                Outcome::Cancelled(error) => Err(error.clone()),
+            },
+            Some((Request::WaitFor, [seconds])) => {
+                let timeout = Duration::try_from_secs_f64(seconds.get()?).ok();
+                Ok(wait(timeout.and_then(|timeout| Instant::now().checked_add(timeout)))?
+                    .is_some()
+                    .into())
+            }
+            Some((Request::IsDone, [])) => Ok(self.outcome.get().is_some().into()),
+            Some((Request::IsCancelled, [])) => {
+                Ok(matches!(self.outcome.get(), Some(Outcome::Cancelled(_))).into())
+            }
+            _ => Err(unknown_request()),
+        }
+    }
+}

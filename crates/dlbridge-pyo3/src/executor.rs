@@ -1,0 +1,204 @@
+//! `dlbridge.Executor`, `dlbridge.Future` and `dlbridge.submit`.
+
+use std::cell::RefCell;
+use std::sync::{Mutex, OnceLock, PoisonError};
+use std::time::Duration;
+
+use dlbridge_core::{Error, ExecutorGuard, Function, Result, Status, Value};
+use pyo3::exceptions::PyBaseException;
+use pyo3::prelude::*;
+use pyo3::types::{PyTuple, PyType};
+use pyo3::{PyTraverseError, PyVisit};
+
+use crate::Obj;
+use crate::convert::{Frame, to_object};
+use crate::cpython::sparing_exception;
+use crate::exception::{Exception, is_ordinary, to_exception};
+use crate::thread::without_gil;
+
+thread_local! {
+    /// The `with` blocks that this thread is in, innermost last.
+    static ENTERED: RefCell<Vec<(usize, ExecutorGuard)>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Runs submitted functions in order: on a thread of its own, or at once if not asynchronous.
+///
+/// In a `with` block it is the thread's current executor, and the block's end waits for it.
+#[pyclass(frozen, module = "dlbridge")]
+pub(crate) struct Executor(dlbridge_core::Executor);
+
+#[pymethods]
+impl Executor {
+    #[new]
+    #[pyo3(signature = (asynchronous = true))]
+    fn new(asynchronous: bool) -> Self {
+        use dlbridge_core::Executor as Native;
+        Self(if asynchronous { Native::asynchronous() } else { Native::synchronous() })
+    }
+
+    /// This thread's executor. Unless one has been entered, that is a new synchronous one.
+    #[staticmethod]
+    fn current() -> Self {
+        Self(dlbridge_core::Executor::current())
+    }
+
+    /// Whether tasks run on a thread of their own.
+    #[getter]
+    fn asynchronous(&self) -> bool {
+        self.0.is_asynchronous()
+    }
+
+    /// Runs f(*args) once the earlier tasks are done, and returns its Future.
+    #[pyo3(signature = (f, /, *args))]
+    fn submit(&self, f: &Obj<'_>, args: &Bound<'_, PyTuple>) -> Result<Future, Exception> {
+        let py = f.py();
+        Frame::with(py, |frame| {
+            let function: Function =
+                frame.read(f).map_err(|mismatch| mismatch.about("submit(): argument 'f'"))?;
+            let args: Vec<Value> =
+                frame.read(args).map_err(|mismatch| mismatch.about("submit(): argument 'args'"))?;
+            let future = without_gil(py, || self.0.submit(&function, args))?;
+            Ok(Future {
+                native: Mutex::new(Some(future)),
+                settled: OnceLock::new(),
+                tensor_class: frame.tensor_class().map(|class| class.to_owned().unbind()),
+            })
+        })
+    }
+
+    /// Waits until no task is left, and raises the first failure since the last time.
+    fn wait(&self, py: Python<'_>) -> Result<(), Exception> {
+        Ok(without_gil(py, || self.0.wait())?)
+    }
+
+    fn __enter__(this: Bound<'_, Self>) -> Bound<'_, Self> {
+        let executor = &this.get().0;
+        let entry = (executor.id(), executor.enter());
+        ENTERED.with_borrow_mut(|entered| entered.push(entry));
+        this
+    }
+
+    /// The block's own exception comes before a task's.
+    fn __exit__(
+        &self,
+        class: &Obj<'_>,
+        _value: &Obj<'_>,
+        _traceback: &Obj<'_>,
+    ) -> Result<(), Exception> {
+        let innermost =
+            ENTERED.with_borrow_mut(|entered| entered.pop_if(|(id, _)| *id == self.0.id()));
+        drop(innermost.ok_or_else(|| {
+            Error::runtime_error("this executor is not the one that the thread entered last")
+        })?);
+        match without_gil(class.py(), || self.0.wait()) {
+            Err(error) if class.is_none() || !is_ordinary(class.py(), &error) => Err(error.into()),
+            _ => Ok(()),
+        }
+    }
+
+    fn __eq__(&self, other: &Self) -> bool {
+        self.0.id() == other.0.id()
+    }
+
+    fn __hash__(&self) -> usize {
+        self.0.id() >> 4
+    }
+
+    fn __repr__(&self) -> String {
+        format!(
+            "dlbridge.Executor(asynchronous={})",
+            if self.asynchronous() { "True" } else { "False" }
+        )
+    }
+}
+
+/// The outcome of a submitted task.
+#[pyclass(frozen, module = "dlbridge")]
+pub(crate) struct Future {
+    /// Given up once the outcome is settled.
+    native: Mutex<Option<dlbridge_core::Future>>,
+    /// Held where the collector can see it: a traceback often leads back to the future.
+    settled: OnceLock<Settled>,
+    tensor_class: Option<Py<PyType>>,
+}
+
+struct Settled {
+    outcome: Result<Py<PyAny>, Py<PyBaseException>>,
+    is_cancelled: bool,
+}
+
+impl Future {
+    fn native(&self) -> Option<dlbridge_core::Future> {
+        self.native.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    fn settle(&self, py: Python<'_>, timeout: Duration) -> Result<()> {
+        let Some(native) = self.native() else { return Ok(()) };
+        if !without_gil(py, || native.wait_for(timeout))? {
+            return Err(Error::new("TimeoutError", "the task is not done")
+                .with_status(Status::DeadlineExceeded));
+        }
+        let class = self.tensor_class.as_ref().map(|class| class.bind_borrowed(py));
+        let outcome = match native.wait::<Value>() {
+            Ok(value) => Ok(to_object(py, &value, class)?.unbind()),
+            Err(error) => Err(to_exception(py, &error)?.unbind()),
+        };
+        let _ = self.settled.set(Settled { outcome, is_cancelled: native.is_cancelled() });
+        let given_up = self.native.lock().unwrap_or_else(PoisonError::into_inner).take();
+        drop(given_up);
+        Ok(())
+    }
+}
+
+#[pymethods]
+impl Future {
+    /// Waits for the task, and returns its result or raises its exception.
+    ///
+    /// A cancelled task raises the exception that cancelled it. After timeout seconds this raises
+    /// TimeoutError.
+    #[pyo3(signature = (timeout = None))]
+    fn result(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
+        let timeout = timeout.and_then(|seconds| Duration::try_from_secs_f64(seconds.max(0.)).ok());
+        self.settle(py, timeout.unwrap_or(Duration::MAX)).map_err(Exception::from)?;
+        match &self.settled.get().expect("the outcome has been settled").outcome {
+            Ok(result) => Ok(result.clone_ref(py)),
+            Err(exception) => Err(PyErr::from_value(exception.bind(py).clone().into_any())),
+        }
+    }
+
+    /// Whether the task has run or been cancelled.
+    fn done(&self) -> bool {
+        self.native().is_none_or(|native| native.is_done())
+    }
+
+    /// Whether the task will never run, because an earlier one failed.
+    fn cancelled(&self) -> bool {
+        let settled = || self.settled.get().is_some_and(|settled| settled.is_cancelled);
+        self.native().map_or_else(settled, |native| native.is_cancelled())
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        match self.settled.get().map(|settled| &settled.outcome) {
+            Some(Ok(result)) => visit.call(result)?,
+            Some(Err(exception)) => visit.call(exception)?,
+            None => {}
+        }
+        visit.call(&self.tensor_class)
+    }
+}
+
+/// An unread result may be a native object whose destructor waits for a thread that needs the GIL.
+impl Drop for Future {
+    fn drop(&mut self) {
+        if let Some(native) = self.native.get_mut().unwrap_or_else(PoisonError::into_inner).take() {
+            Python::attach(|py| sparing_exception(py, || without_gil(py, || drop(native))));
+        }
+    }
+}
+
+/// Puts f(*args) on this thread's current executor, and returns its Future.
+#[pyfunction]
+#[pyo3(signature = (f, /, *args))]
+pub(crate) fn submit(f: &Obj<'_>, args: &Bound<'_, PyTuple>) -> Result<Future, Exception> {
+    Executor::current().submit(f, args)
+}

@@ -1,0 +1,216 @@
+//! Python functions as operations of a native engine, with declared and checked outputs.
+//!
+//! The `Function` that users get is an ordinary callback around a [`PyFunc`]. A callback that
+//! finds one as its callable runs it through [`run_entry`], so nothing is converted twice.
+#![allow(unsafe_code)]
+
+mod outputs;
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use dlbridge_core::internal::{Args, RawArgs, Unpacked, barrier};
+use dlbridge_core::{
+    Array, Error, Executor, IntoArgs, Map, Result, Status, Tensor, TensorRef, Value, ValueRef,
+};
+use pyo3::prelude::*;
+use pyo3::types::PyType;
+use pyo3::{Borrowed, PyTraverseError, PyVisit, ffi};
+
+use self::outputs::Output;
+use crate::Obj;
+use crate::callback::invoke;
+use crate::convert::{TensorClass, take};
+use crate::exception::{self, Exception, Lift};
+use crate::runtime::runtime;
+use crate::thread::{check_stack, with_python, without_gil};
+
+/// The shared `WeakValueDictionary` from tokens to operations. It is made with the first one.
+const TABLE: &str = "py_funcs";
+
+enum Mode {
+    Numpy,
+    Eager { asynchronous: bool },
+}
+
+/// A Python function with its declared outputs.
+#[pyclass(frozen, weakref, module = "dlbridge")]
+pub(crate) struct PyFunc {
+    function: Py<PyAny>,
+    /// What tensors arrive as, unless the caller's kind decides.
+    tensor_class: Option<Py<PyType>>,
+    outputs: Vec<Output>,
+    mode: Mode,
+    #[pyo3(get)]
+    token: String,
+}
+
+#[pymethods]
+impl PyFunc {
+    #[new]
+    fn new<'py>(
+        function: &Obj<'py>,
+        outputs: &Obj<'py>,
+        tensor_class: Option<&Obj<'py>>,
+        eager: bool,
+        asynchronous: bool,
+    ) -> Result<Bound<'py, Self>, Exception> {
+        static COUNT: AtomicU64 = AtomicU64::new(0);
+        let py = function.py();
+        let token = format!("pyfunc_{}", COUNT.fetch_add(1, Ordering::Relaxed));
+        let this = Self {
+            function: function.clone().unbind(),
+            tensor_class: tensor_class
+                .map(crate::tensor::check_producible)
+                .transpose()?
+                .map(Bound::unbind),
+            outputs: take(outputs, "py_func(): argument 'out'")?,
+            mode: if eager { Mode::Eager { asynchronous } } else { Mode::Numpy },
+            token: token.clone(),
+        };
+        let this = Bound::new(py, this)?;
+        let new_table = py.import("weakref")?.call_method0("WeakValueDictionary")?;
+        runtime()
+            .namespace(py)?
+            .call_method1("setdefault", (TABLE, new_table))?
+            .set_item(token, &this)?;
+        Ok(this)
+    }
+
+    /// Only callbacks run an operation, but they are made of callables.
+    fn __call__(&self) -> Result<(), Exception> {
+        Err(Error::type_error("call the Function that py_func returned").into())
+    }
+
+    fn __repr__(&self, py: Python<'_>) -> PyResult<String> {
+        Ok(format!("{} ({})", self.token, self.function.bind(py).repr()?))
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        visit.call(&self.function)?;
+        visit.call(&self.tensor_class)
+    }
+}
+
+impl PyFunc {
+    fn run(
+        &self,
+        py: Python<'_>,
+        args: Args<'_>,
+        callers_class: TensorClass<'_, '_>,
+    ) -> Result<Value> {
+        // As `object`, a tensor arrives as whatever it came from.
+        let any_class = py.get_type::<PyAny>();
+        let class =
+            self.tensor_class.as_ref().map(|class| class.bind_borrowed(py)).or(callers_class);
+        let class = class.or(Some(any_class.as_borrowed()));
+        let check = |result: &Obj<'_>| outputs::check(&self.token, &self.outputs, result);
+        let function = self.function.bind(py);
+        match self.mode {
+            Mode::Numpy => {
+                args.values().iter().map(read_only).collect::<Result<Vec<_>>>().and_then(|values| {
+                    values.as_slice().lend(|values| {
+                        invoke(function, class, Args::new(values, args.names()), |result| {
+                            check(&result?)
+                        })
+                    })
+                })
+            }
+            Mode::Eager { asynchronous } => {
+                let executor =
+                    if asynchronous { Executor::asynchronous() } else { Executor::synchronous() };
+                let _current = executor.enter();
+                invoke(function, class, args, |result| {
+                    let pending = if executor.has_been_used() {
+                        without_gil(py, || executor.wait())
+                    } else {
+                        Ok(())
+                    };
+                    result.and_then(|result| pending.and_then(|()| check(&result)))
+                })
+            }
+        }
+        .map_err(|error| self.report(py, error))
+    }
+
+    /// Asks the engine to log `error`, unless it is routine or has been logged further in.
+    #[cold]
+    fn report(&self, py: Python<'_>, mut error: Error) -> Error {
+        if error.kind() == "SystemError"
+            && error.message().contains("without")
+            && error.message().contains("exception")
+        {
+            let message = format!("{} failed without raising an exception", self.token);
+            error = Error::new("SystemError", message).with_status(Status::Internal);
+        }
+        if error.is_worth_logging() && !exception::was_logged(py, &error) {
+            error.request_logging();
+        }
+        error
+    }
+}
+
+/// `value` with every tensor in it made read-only.
+fn read_only(value: &ValueRef) -> Result<Value> {
+    check_stack()?;
+    Ok(match value.unpack() {
+        Unpacked::Tensor(tensor) => tensor.to_read_only()?.into(),
+        Unpacked::ForeignTensor(_) => value.get::<Tensor>()?.to_read_only()?.into(),
+        Unpacked::LentTensor(_) => {
+            let copy = |scratch: &_| {
+                Ok::<_, Error>(
+                    TensorRef::lent(value, scratch).map_err(|m| m.about("a tensor"))?.copy(),
+                )
+            };
+            dlbridge_core::internal::Scratch::with(copy)??.to_read_only()?.into()
+        }
+        Unpacked::Moved(slot) => read_only(&*slot.take()?)?,
+        Unpacked::Array(array) => {
+            Array::new(array.iter().map(|element| read_only(element)))?.into()
+        }
+        Unpacked::Map(map) if map.as_dict().is_none() => {
+            Map::new(map.entries().into_iter().map(|(key, value)| (key, read_only(&value))))?.into()
+        }
+        _ => value.to_value()?,
+    })
+}
+
+/// Runs the operation `this` for any copy of dlbridge.
+///
+/// # Safety
+/// The thread must be attached, `this` a [`PyFunc`], and `class` null or a class.
+pub(crate) unsafe extern "C" fn run_entry(
+    this: *mut ffi::PyObject,
+    class: *mut ffi::PyObject,
+    args: RawArgs<'_>,
+    result: &mut Value,
+) -> Option<Error> {
+    // SAFETY: the caller's promise.
+    let (this, class) = unsafe {
+        let py = Python::assume_attached();
+        (
+            Borrowed::from_ptr(py, this).cast_unchecked::<PyFunc>(),
+            Borrowed::from_ptr_or_opt(py, class).map(|class| class.cast_unchecked()),
+        )
+    };
+    barrier(|| this.get().run(this.py(), args.get(), class)).map(|value| *result = value).err()
+}
+
+/// The trampoline: runs the operation whose token is the first of `args`.
+pub(crate) extern "C" fn call_by_token(args: RawArgs<'_>, result: &mut Value) -> Option<Error> {
+    let call = |py: Python<'_>| {
+        let (token, args) =
+            args.get().values().split_first().expect("the core passes the token first");
+        let token: String = token.get()?;
+        let namespace = runtime().namespace(py)?;
+        let found = || {
+            namespace.get_item(TABLE)?.map(|table| table.call_method1("get", (&token,))).transpose()
+        };
+        match found().lift(py)?.and_then(|found| found.cast_into::<PyFunc>().ok()) {
+            Some(operation) => operation.get().run(py, Args::positional(args), None),
+            None => Err(Error::value_error(format!(
+                "the token '{token}' is unknown: no py_func had it, or its Function has been dropped"
+            ))),
+        }
+    };
+    barrier(|| check_stack().and_then(|()| with_python(call))).map(|value| *result = value).err()
+}

@@ -1,0 +1,218 @@
+//! Holds a function's results against its declared outputs.
+
+use std::fmt::{self, Display};
+
+use dlbridge_core::element::Complex;
+use dlbridge_core::internal::{MAX_RANK, Number, Read};
+use dlbridge_core::{
+    Array, DataType, Error, FromValue, Mismatch, Result, Source, Status, Tensor, Value,
+};
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyComplex, PyList, PyString, PyTuple};
+
+use crate::Obj;
+use crate::convert::{Frame, Route, type_name};
+use crate::cpython::{class_of, item, optional_attribute};
+use crate::exception::{Lift, is_ordinary};
+
+/// What a `dlbridge.Spec` declares.
+pub(super) enum Output {
+    Tensor { dtype: DataType, shape: Option<Vec<Option<usize>>> },
+    Str,
+    Bytes,
+}
+
+impl<'a> FromValue<'a> for Output {
+    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+        Ok(match <&str>::read(source) {
+            Ok("str") => Self::Str,
+            Ok(_) => Self::Bytes,
+            Err(_) => {
+                FromValue::read(source).map(|(dtype, shape)| Self::Tensor { dtype, shape })?
+            }
+        })
+    }
+}
+
+impl Display for Output {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Str => f.write_str("a str"),
+            Self::Bytes => f.write_str("bytes"),
+            Self::Tensor { dtype, shape: None } => write!(f, "a {dtype} tensor"),
+            Self::Tensor { dtype, shape: Some(shape) } => {
+                let size =
+                    |size: &Option<usize>| size.map_or("None".into(), |size| size.to_string());
+                write!(f, "{dtype}[{}]", shape.iter().map(size).collect::<Vec<_>>().join(", "))
+            }
+        }
+    }
+}
+
+fn sequence_length(object: &Obj<'_>) -> Option<usize> {
+    object
+        .cast::<PyList>()
+        .map(|list| list.len())
+        .or_else(|_| object.cast::<PyTuple>().map(|tuple| tuple.len()))
+        .ok()
+}
+
+/// The checked outputs: `None` for none, the value for one, and an array for more.
+pub(super) fn check(token: &str, outputs: &[Output], result: &Obj<'_>) -> Result<Value> {
+    let py = result.py();
+    // What a nested operation returned counts as the tuple that it stands for.
+    let unpacked = matches!(Route::of(result)?, Route::Wrapper)
+        .then(|| crate::wrapper::value_of(result)?.get::<Array>().ok())
+        .flatten();
+    let unpacked =
+        unpacked.map(|_| py.get_type::<PyTuple>().call1((result,)).lift(py)).transpose()?;
+    let result = unpacked.as_ref().unwrap_or(result);
+
+    let length = sequence_length(result);
+    let count = length.unwrap_or(usize::from(!result.is_none()));
+    if count != outputs.len() {
+        let (declared, s) = (outputs.len(), if outputs.len() == 1 { "" } else { "s" });
+        let fault = if count < declared {
+            format!("output {count} is missing")
+        } else {
+            format!("output {declared} is not declared")
+        };
+        return Err(Error::value_error(format!(
+            "{token}: declared {declared} output{s} but got {count}; {fault}"
+        )));
+    }
+    Frame::with(py, |frame| {
+        frame.continue_call(None);
+        let convert = |(index, output): (usize, &Output)| {
+            let object = length.map_or_else(|| Some(result.clone()), |_| item(result, index));
+            let object = object.ok_or_else(|| Error::value_error("the list of results shrank"))?;
+            output.convert(&object, frame).map_err(|mismatch| blame(py, mismatch, token, index))
+        };
+        match outputs {
+            [] => Ok(Value::NONE),
+            [only] => convert((0, only)),
+            _ => Ok(Array::new(outputs.iter().enumerate().map(convert))?.into()),
+        }
+    })
+}
+
+#[cold]
+fn blame(py: Python<'_>, mismatch: Mismatch, token: &str, index: usize) -> Error {
+    let subject = format!("{token}: output {index}");
+    let error = mismatch.about(&subject);
+    let is_worded =
+        error.status() == Status::InvalidArgument && error.message().starts_with(&subject);
+    if is_worded || !is_ordinary(py, &error) || error.status() == Status::ResourceExhausted {
+        return error;
+    }
+    Error::value_error(format!("{subject} cannot be converted: {error}")).with_cause(error)
+}
+
+impl Output {
+    fn convert<'a>(&self, object: &Obj<'_>, frame: &'a Frame<'a>) -> Read<Value> {
+        let got = || type_name(&class_of(object));
+        let (dtype, shape) = match self {
+            Self::Str if object.is_instance_of::<PyString>() => return frame.read(object),
+            Self::Bytes if object.is_instance_of::<PyBytes>() => return frame.read(object),
+            Self::Str | Self::Bytes => return Err(Mismatch::wrong_type(self, got())),
+            Self::Tensor { dtype, shape } => (*dtype, shape),
+        };
+        let tensor: Tensor = match Route::of(object)? {
+            Route::Tensor(_) | Route::Buffer | Route::Wrapper | Route::Moved => {
+                frame.read(object)?
+            }
+            _ => self.literal(object, dtype, frame)?,
+        };
+        if tensor.dtype() != dtype {
+            return Err(Mismatch::wrong_type(
+                self,
+                format_args!("{} {}; arrays are never cast", got(), *tensor),
+            ));
+        }
+        let fits = |shape: &Vec<Option<usize>>| {
+            shape.len() == tensor.rank()
+                && shape
+                    .iter()
+                    .zip(tensor.shape())
+                    .all(|(want, &size)| want.is_none_or(|want| want == size))
+        };
+        if shape.as_ref().is_none_or(fits) {
+            Ok(tensor.into())
+        } else {
+            Err(Mismatch::wrong_value(self, format_args!("{} {}", got(), *tensor)))
+        }
+    }
+
+    /// A tensor of a number, or of nested lists of numbers.
+    fn literal<'a>(&self, object: &Obj<'_>, dtype: DataType, frame: &'a Frame<'a>) -> Read<Tensor> {
+        let firsts = std::iter::successors(Some(object.clone()), |outer| item(outer, 0));
+        let shape: Vec<_> =
+            firsts.map_while(|level| sequence_length(&level)).take(MAX_RANK + 1).collect();
+        if shape.len() > MAX_RANK {
+            return Err(Mismatch::wrong_value(
+                self,
+                format_args!("lists nested deeper than {MAX_RANK}"),
+            ));
+        }
+        let mut numbers = Vec::new();
+        self.flatten(object, &shape, frame, &mut numbers)?;
+        Tensor::from_numbers(dtype, &shape, &numbers)?.map_err(|unfit| {
+            let number = match numbers[unfit] {
+                Number::Bool(value) => value.to_string(),
+                Number::Int(value) => value.to_string(),
+                Number::Float(value) => format!("{value:?}"),
+                Number::Complex(value) => value.to_string(),
+            };
+            Mismatch::wrong_value(self, format_args!("{number}, which {dtype} cannot hold"))
+        })
+    }
+
+    fn flatten<'a>(
+        &self,
+        object: &Obj<'_>,
+        shape: &[usize],
+        frame: &'a Frame<'a>,
+        numbers: &mut Vec<Number>,
+    ) -> Read<()> {
+        let ragged = || Mismatch::wrong_value(self, "lists of uneven length");
+        let Some((&length, inner)) = shape.split_first() else {
+            let got = || {
+                if sequence_length(object).is_some() {
+                    ragged()
+                } else {
+                    Mismatch::wrong_type(self, type_name(&class_of(object)))
+                }
+            };
+            numbers.push(number(object, frame)?.ok_or_else(got)?);
+            return Ok(());
+        };
+        if sequence_length(object) != Some(length) {
+            return Err(ragged());
+        }
+        (0..length).try_for_each(|index| {
+            self.flatten(&item(object, index).ok_or_else(ragged)?, inner, frame, numbers)
+        })
+    }
+}
+
+fn number<'a>(object: &Obj<'_>, frame: &'a Frame<'a>) -> Read<Option<Number>> {
+    use dlbridge_core::internal::Unpacked;
+    if !matches!(Route::of(object)?, Route::Leaf(_) | Route::Opaque) {
+        return Ok(None);
+    }
+    let value: Value = frame.read(object)?;
+    Ok(match value.unpack() {
+        Unpacked::Bool(value) => Some(Number::Bool(value)),
+        Unpacked::Int(_) | Unpacked::BigInt(_) => Some(Number::Int(value.get()?)),
+        Unpacked::Float(value) => Some(Number::Float(value)),
+        Unpacked::Opaque(_)
+            if object.is_instance_of::<PyComplex>()
+                || optional_attribute(object, "__complex__")?.is_some() =>
+        {
+            let complex = object.py().get_type::<PyComplex>().call1((object,)).lift(object.py())?;
+            let complex = complex.cast_into::<PyComplex>().lift(object.py())?;
+            Some(Number::Complex(Complex::new(complex.real(), complex.imag())))
+        }
+        _ => None,
+    })
+}

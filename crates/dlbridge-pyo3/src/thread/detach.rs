@@ -1,0 +1,69 @@
+//! Lets the GIL go.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+
+use dlbridge_core::Value;
+use dlbridge_core::internal::{Object, Work, set_detach};
+use pyo3::Python;
+
+use super::release::drain_if_pending;
+use crate::cpython::sparing_exception;
+
+/// Runs `body` without the GIL, and then releases what was dropped meanwhile.
+#[inline]
+pub(crate) fn without_gil<R: Send>(py: Python<'_>, body: impl FnOnce() -> R + Send) -> R {
+    let result = py.detach(body);
+    drain_if_pending(py);
+    result
+}
+
+/// Lets other copies of dlbridge release the GIL through this one; see [`without_gil_for`].
+pub(crate) fn lend_detach() {
+    unsafe extern "C" fn detach(work: Work, argument: *mut c_void) {
+        let argument = argument.expose_provenance();
+        // SAFETY: `without_gil_for` calls this with the GIL, and with work for this thread.
+        unsafe {
+            Python::assume_attached()
+                .detach(|| work(std::ptr::with_exposed_provenance_mut(argument)))
+        }
+    }
+    set_detach(detach);
+}
+
+/// Like [`without_gil`], for a `body` that runs code of the extension that made `object`.
+///
+/// Each extension's PyO3 keeps its own record of whether the thread has the GIL. That extension
+/// must be the one to let go, or its `Python::attach` would not take the GIL back. `body` must not
+/// panic.
+pub(crate) fn without_gil_for<R: Send>(
+    py: Python<'_>,
+    object: Object,
+    body: impl FnOnce(Object) -> R + Send,
+) -> R {
+    unsafe extern "C" fn run(body: *mut c_void) {
+        // SAFETY: the argument is the closure below, which outlives this call.
+        unsafe { (*body.cast::<&mut dyn FnMut()>())() }
+    }
+    let Some(detach) = object.makers_detach() else { return without_gil(py, || body(object)) };
+    let (mut pending, mut result) = (Some((body, object)), None);
+    let mut once: &mut dyn FnMut() =
+        &mut || result = pending.take().map(|(body, object)| body(object));
+    // SAFETY: the thread is attached, and `run` matches its argument.
+    unsafe { detach(run, (&raw mut once).cast()) };
+    drain_if_pending(py);
+    result.expect("the work has run")
+}
+
+/// Drops a value that Python has let go of.
+///
+/// A user's destructor runs without the GIL, since it may join a thread that is waiting for it.
+#[inline]
+pub(crate) fn release_value(py: Python<'_>, value: Value) {
+    if let Ok(object) = value.into_object()
+        && object.drop_may_block()
+        && let Some(last) = object.drop_unless_last()
+    {
+        sparing_exception(py, || without_gil_for(py, last, drop));
+    }
+}

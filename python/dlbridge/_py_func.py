@@ -1,0 +1,104 @@
+"""Python functions as operations of a native engine."""
+
+from __future__ import annotations
+
+from . import _native
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable
+    from typing import Any, Literal, SupportsIndex
+
+_TEXT_TYPES: dict[str, type] = {"str": str, "string": str, "bytes": bytes}
+
+
+class Spec:
+    """The dtype and shape of a tensor, or else `str` or `bytes` for text.
+
+    A size of None stands for any size, and a shape of None for any shape.
+    """
+
+    __slots__ = ("_dtype", "_shape")
+    __module__ = "dlbridge"
+
+    def __init__(self, dtype: object, shape: Iterable[SupportsIndex | None] | None = None) -> None:
+        self._dtype = _as_dtype(dtype)
+        self._shape = None if shape is None else tuple(map(_as_size, shape))
+        if self._shape and isinstance(self._dtype, type):
+            raise ValueError(f"{self._dtype.__name__} is a single value, so it has no shape")
+
+    @property
+    def dtype(self) -> _native.DataType | type:
+        """The element type, or `str` or `bytes`."""
+        return self._dtype
+
+    @property
+    def shape(self) -> tuple[int | None, ...] | None:
+        """The size of each axis."""
+        return self._shape
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Spec):
+            return NotImplemented
+        return (self.dtype, self.shape) == (other.dtype, other.shape)
+
+    def __hash__(self) -> int:
+        return hash((self.dtype, self.shape))
+
+    def __repr__(self) -> str:
+        dtype = self.dtype.__name__ if isinstance(self.dtype, type) else repr(str(self.dtype))
+        return f"dlbridge.Spec({dtype}, {self.shape})"
+
+
+def _as_dtype(dtype: object) -> _native.DataType | type:
+    if isinstance(dtype, str) and dtype in _TEXT_TYPES:
+        return _TEXT_TYPES[dtype]
+    if isinstance(dtype, type) and dtype in (str, bytes):
+        return dtype
+    return _native.DataType(dtype)
+
+
+def _as_size(size: SupportsIndex | None) -> int | None:
+    if size is None:
+        return None
+    if not hasattr(size, "__index__"):
+        raise TypeError(f"a size must be an int or None, got {type(size).__name__}")
+    if size.__index__() < 0:
+        raise ValueError(f"a size cannot be {size}; write None for any size")
+    return size.__index__()
+
+
+def py_func(
+    f: Callable[..., Any],
+    out: Spec | Iterable[Spec] = (),
+    mode: Literal["numpy", "eager"] = "numpy",
+    *,
+    tensor_cls: type | None = None,
+    asynchronous: bool = True,
+) -> _native.Function:
+    """Makes `f` an operation whose results are checked against `out`.
+
+    The Function returns None for no output, the value for one, and a sequence for more. Its
+    `token` lets an engine call it by name, for as long as something keeps the Function.
+
+    In numpy mode, tensors arrive as read-only NumPy arrays. In eager mode they arrive as
+    `tensor_cls` or as the caller's kind, and each call has an executor of its own for `submit`,
+    which is `asynchronous` unless asked otherwise and is waited for before the call returns.
+    """
+    if not callable(f):
+        raise TypeError(f"py_func(): argument 'f' must be callable, got {type(f).__name__}")
+    if mode not in ("numpy", "eager"):
+        raise ValueError(f"py_func(): argument 'mode' must be 'numpy' or 'eager', got {mode!r}")
+    if mode == "numpy":
+        if tensor_cls is not None:
+            raise ValueError("py_func(): tensor_cls is for eager mode")
+        tensor_cls = __import__("numpy").ndarray
+    outputs = [_declare(spec) for spec in ([out] if isinstance(out, Spec) else out)]
+    operation = _native.PyFunc(f, outputs, tensor_cls, mode == "eager", asynchronous)
+    return _native.convert_func(operation)
+
+
+def _declare(spec: object) -> object:
+    if not isinstance(spec, Spec):
+        raise TypeError(f"py_func(): argument 'out' must hold Specs, got {type(spec).__name__}")
+    return spec.dtype.__name__ if isinstance(spec.dtype, type) else (spec.dtype, spec.shape)
