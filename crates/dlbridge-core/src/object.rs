@@ -8,7 +8,7 @@ use std::alloc::{self, Layout};
 use std::ffi::{c_int, c_void};
 use std::mem::{ManuallyDrop, offset_of};
 use std::ptr::{self, NonNull};
-use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering, fence};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering, fence};
 
 use dlbridge_abi::call::{AllocHeader, DELETE_STRONG, DELETE_WEAK, ObjectHeader};
 
@@ -50,11 +50,13 @@ pub(crate) struct Kind {
     pub may_block: bool,
     /// How many levels of containers this is.
     pub depth: u16,
+    /// It is a container through which a tensor may be reached.
+    pub holds_tensors: bool,
 }
 
 impl Kind {
     pub const fn plain(type_index: i32) -> Self {
-        Self { type_index, role: Role::PLAIN, may_block: false, depth: 0 }
+        Self { type_index, role: Role::PLAIN, may_block: false, depth: 0, holds_tensors: false }
     }
 }
 
@@ -66,6 +68,7 @@ struct Prefix {
     role: Role,
     depth: u16,
     may_block: bool,
+    holds_tensors: AtomicBool,
     wrapper: AtomicPtr<c_void>,
     alloc: AllocHeader,
 }
@@ -124,6 +127,7 @@ impl Object {
                     role: kind.role,
                     depth: kind.depth,
                     may_block: kind.may_block,
+                    holds_tensors: AtomicBool::new(kind.holds_tensors),
                     wrapper: AtomicPtr::new(ptr::null_mut()),
                     alloc: AllocHeader { delete_space: None },
                 },
@@ -240,6 +244,16 @@ impl Object {
 
     pub(crate) fn depth(&self) -> u16 {
         self.prefix().map_or(0, |prefix| prefix.depth)
+    }
+
+    /// Whether a tensor may be reached through this container.
+    pub fn may_hold_tensors(&self) -> bool {
+        self.prefix().is_none_or(|prefix| prefix.holds_tensors.load(Ordering::Relaxed))
+    }
+
+    /// Makes [`Object::may_hold_tensors`] true for good.
+    pub(crate) fn note_tensors(&self) {
+        self.prefix().inspect(|prefix| prefix.holds_tensors.store(true, Ordering::Relaxed));
     }
 
     /// Whether dropping the last reference may wait for other threads.
@@ -371,6 +385,7 @@ mod tests {
         let back = |field| size_of::<Prefix>() - field;
         assert_eq!(back(offset_of!(Prefix, alloc)), 8);
         assert_eq!(back(offset_of!(Prefix, wrapper)), 16);
+        assert_eq!(back(offset_of!(Prefix, holds_tensors)), 19);
         assert_eq!(back(offset_of!(Prefix, may_block)), 20);
         assert_eq!(back(offset_of!(Prefix, depth)), 22);
         assert_eq!(back(offset_of!(Prefix, role)), 24);
