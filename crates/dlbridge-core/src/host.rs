@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering;
 use dlbridge_abi::call::ByteArray;
 
 use crate::shared::shared;
-use crate::{Error, Result, Value};
+use crate::{DataType, Error, Function, Result, Value};
 
 /// The host's services. All copies of dlbridge share one; fields are only appended.
 #[repr(C)]
@@ -22,6 +22,10 @@ pub struct Host {
     /// Reads an attribute of a live host object, and sets the flag if it has one.
     pub attribute:
         unsafe extern "C" fn(*mut c_void, ByteArray, &mut Value, &mut bool) -> Option<Error>,
+    /// Gives the dtype of a function that is a host's class such as `numpy.float32`, or else none.
+    pub scalar_type: extern "C" fn(&Function, &mut Value) -> Option<Error>,
+    /// Fails when little of the thread's stack is left.
+    pub check_stack: extern "C" fn() -> Option<Error>,
 }
 
 impl Host {
@@ -52,6 +56,18 @@ pub(crate) unsafe fn free_wrapper(wrapper: NonNull<c_void>) {
         // SAFETY: the caller's promise.
         unsafe { (host.free_wrapper)(wrapper) }
     }
+}
+
+/// A host's calls nest, so a conversion can start with little stack.
+pub(crate) fn check_stack() -> Result<()> {
+    host().and_then(|host| (host.check_stack)()).map_or(Ok(()), Err)
+}
+
+pub(crate) fn scalar_type(function: &Function) -> Result<Option<DataType>> {
+    let mut dtype = Value::NONE;
+    host()
+        .and_then(|host| (host.scalar_type)(function, &mut dtype))
+        .map_or_else(|| dtype.get(), Err)
 }
 
 /// # Safety

@@ -204,6 +204,7 @@ impl<'a, E: Export> Call<'a> for PyCall<'a, E> {
 
     #[inline(always)]
     fn run<R: Send>(&self, body: impl FnOnce() -> R + Send) -> R {
+        self.frame.hand_over();
         if E::SIGNATURE.summary.hold_gil() { body() } else { without_gil(self.frame.py(), body) }
     }
 

@@ -25,6 +25,8 @@ static HOST: Host = Host {
     check_interrupt,
     free_wrapper: wrapper::free_parked,
     attribute,
+    scalar_type: crate::classes::descriptors::scalar_type,
+    check_stack,
 };
 
 pub(crate) fn install(py: Python<'_>) -> Result<()> {
@@ -65,6 +67,10 @@ impl Drop for ExitHook {
             without_gil(unsafe { Python::assume_attached() }, || GATE.close());
         }
     }
+}
+
+extern "C" fn check_stack() -> Option<Error> {
+    crate::thread::check_stack().err()
 }
 
 extern "C" fn check_interrupt() -> Option<Error> {

@@ -1,13 +1,13 @@
 //! The native half of the `dlbridge` Python package.
 
-use dlbridge_core::{Function, List, Result, Tensor, Value};
+use dlbridge_core::{Function, Result, Tensor, Value};
 use pyo3::prelude::*;
 use pyo3::types::PyModule;
 
 use crate::builtin::Erased;
 use crate::callback::Callback;
 use crate::convert::take;
-use crate::exception::{Exception, Lift};
+use crate::exception::Exception;
 use crate::runtime::{init, runtime};
 use crate::{Obj, tensor, to_python, wrapper};
 
@@ -77,9 +77,7 @@ fn convert_func<'py>(f: &Obj<'py>, tensor_cls: Option<&Obj<'py>>) -> Result<Obj<
 #[pyfunction]
 #[pyo3(name = "move")]
 fn move_value<'py>(value: &Obj<'py>) -> Result<Obj<'py>, Exception> {
-    let (py, holder) = (value.py(), List::new());
-    holder.push(take::<Value>(value, "move(): argument 'value'")?)?;
-    Ok(wrapper::wrap_as(&runtime().get(py, "Moved")?.cast_into().lift(py)?, holder.into())?)
+    Ok(crate::classes::moved::new(value)?)
 }
 
 #[pyfunction]

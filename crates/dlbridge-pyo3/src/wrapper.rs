@@ -10,8 +10,8 @@ use std::mem::{ManuallyDrop, offset_of};
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicPtr, Ordering};
 
-use dlbridge_core::internal::{Object, Unpacked};
-use dlbridge_core::{Result, Value, ValueRef};
+use dlbridge_core::internal::Unpacked;
+use dlbridge_core::{Function, Result, Value, ValueRef};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use pyo3::{Borrowed, ffi};
@@ -21,7 +21,8 @@ use crate::convert::TensorClass;
 use crate::cpython::{owned, sparing_exception};
 use crate::exception::{Lift, entry};
 use crate::runtime::runtime;
-use crate::thread::{release, without_gil};
+use crate::thread::release::when_attached;
+use crate::thread::without_gil;
 use crate::{Obj, PyClass, classes};
 
 /// Every copy of dlbridge reads the fields up to `tensor_class`.
@@ -102,6 +103,7 @@ pub(crate) unsafe extern "C" fn wrap_entry(
             let memory = match with_slots_locked(|| claim(py, slot)) {
                 Ok(live)
                     if tensor_class.is_null()
+                        || !value.as_object().is_some_and(|native| native.may_hold_tensors())
                         || (*live.as_ptr().cast::<Wrapper>()).tensor_class == tensor_class =>
                 {
                     return Ok(live);
@@ -126,10 +128,27 @@ pub(crate) unsafe extern "C" fn wrap_entry(
 }
 
 /// A wrapper of a class that is not the value's usual one, which the value does not remember.
-pub(crate) fn wrap_as<'py>(class: &PyClass<'py>, value: Value) -> Result<Obj<'py>> {
+pub(crate) fn wrap_as<'py>(
+    class: &PyClass<'py>,
+    value: Value,
+    tensor_class: TensorClass<'_, '_>,
+) -> Result<Obj<'py>> {
     assert!(is_wrapper_class(class));
     // SAFETY: the class has the layout of a wrapper.
-    unsafe { build(class, value, ptr::null_mut(), None) }
+    unsafe { build(class, value, tensor_class.map_or(ptr::null_mut(), |it| it.as_ptr()), None) }
+}
+
+/// The wrapper of a new function, as an instance of the callable `class`, which it remembers.
+pub(crate) fn wrap_method<'py>(class: &PyClass<'py>, function: Function) -> Result<Obj<'py>> {
+    // SAFETY: the class is alive.
+    let is_collected = unsafe { ffi::PyType_IS_GC(class.as_type_ptr()) } != 0;
+    assert!(is_collected && function.as_object().is_unique());
+    let wrapper = wrap_as(class, function.clone().into(), None)?;
+    // SAFETY: nobody else has seen the slot, and the memory would serve a `dlbridge.Function`.
+    if let Some(slot) = unsafe { function.as_object().wrapper_slot() } {
+        slot.store(wrapper.as_ptr().cast(), Ordering::Release);
+    }
+    Ok(wrapper)
 }
 
 /// Orders all changes to wrapper slots. With a GIL, that does.
@@ -219,7 +238,7 @@ unsafe extern "C" fn free(memory: *mut c_void) {
 /// `word` must come from the slot of a dead object, where it can only have been parked.
 pub(crate) unsafe extern "C" fn free_parked(word: NonNull<c_void>) {
     // SAFETY: the caller's promise.
-    unsafe { release::when_attached(free, word.as_ptr().map_addr(|address| address & !PARKED)) }
+    unsafe { when_attached(free, word.as_ptr().map_addr(|address| address & !PARKED)) }
 }
 
 pub(crate) unsafe extern "C" fn dealloc(object: *mut ffi::PyObject) {
@@ -253,19 +272,42 @@ pub(crate) unsafe extern "C" fn dealloc(object: *mut ffi::PyObject) {
         }
         ffi::Py_DECREF(class.cast());
         ffi::Py_XDECREF(tensor_class);
-        if let Ok(native) = value.into_object() {
-            release_native(py, native);
-        }
+        release(py, value);
     }
 }
 
-/// A user's destructor runs without the GIL, since it may join a thread that is waiting for it.
+/// Drops `value`. A user's destructor runs without the GIL, since it may join a thread that is
+/// waiting for it.
 #[inline]
-fn release_native(py: Python<'_>, native: Object) {
-    if native.drop_may_block()
+pub(crate) fn release(py: Python<'_>, value: Value) {
+    if let Ok(native) = value.into_object()
+        && native.drop_may_block()
         && let Some(last) = native.drop_unless_last()
     {
         sparing_exception(py, || without_gil(py, || drop(last)));
+    }
+}
+
+/// A value that is [`release`]d when dropped.
+pub(crate) struct Kept(Value);
+
+impl Kept {
+    /// # Safety
+    /// The result must be dropped on an attached thread.
+    pub unsafe fn new(value: Value) -> Self {
+        Self(value)
+    }
+
+    pub fn value(&self) -> &ValueRef {
+        &self.0
+    }
+}
+
+impl Drop for Kept {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: the promise made to `new`.
+        release(unsafe { Python::assume_attached() }, std::mem::take(&mut self.0));
     }
 }
 
@@ -296,6 +338,8 @@ pub(crate) enum Ability {
     /// Other wrapper classes derive from it.
     Base,
     Call,
+    /// It can be called with its receiver first, so that Python need not bind it.
+    Method,
     Buffer,
 }
 
@@ -324,7 +368,10 @@ pub(crate) fn new_class<'py>(
     match ability {
         Ability::None => {}
         Ability::Base => flags |= ffi::Py_TPFLAGS_BASETYPE,
-        Ability::Call => {
+        Ability::Call | Ability::Method => {
+            if ability == Ability::Method {
+                flags |= ffi::Py_TPFLAGS_METHOD_DESCRIPTOR;
+            }
             flags |= ffi::Py_TPFLAGS_HAVE_GC | ffi::Py_TPFLAGS_HAVE_VECTORCALL;
             members.push(offset(c"__vectorcalloffset__", offset_of!(Wrapper, vectorcall)));
             slots.extend([

@@ -1,7 +1,10 @@
 //! Equality and hashing of map keys, which follow Python's as far as values can.
 
+use std::borrow::Cow;
 use std::hash::{Hash, Hasher};
+use std::ops::Range;
 
+use crate::convert::big_to_float;
 use crate::value::Unpacked;
 use crate::{DataType, Device, Pointer, Value, ValueRef};
 
@@ -20,8 +23,18 @@ enum Leaf<'a> {
     Pointer(Pointer),
     DataType(DataType),
     Device(Device),
-    Shape(&'a [i64]),
     Identity(usize),
+}
+
+/// The floats that an `i64` can hold.
+const INTS: Range<f64> = i64::MIN as f64..i64::MAX as f64;
+
+/// The float that equals a big integer, if there is one.
+fn exact_float(words: &[i64]) -> Option<f64> {
+    let (top, lowest) = (words.last()?, words.iter().position(|&word| word != 0)?);
+    let unused = (top ^ (top >> 63)).leading_zeros() + words[lowest].trailing_zeros();
+    let fits = 64 * (words.len() - lowest) <= (f64::MANTISSA_DIGITS + unused) as usize;
+    fits.then(|| big_to_float(words)).filter(|float| float.is_finite())
 }
 
 fn leaf(value: &ValueRef) -> Leaf<'_> {
@@ -30,8 +43,10 @@ fn leaf(value: &ValueRef) -> Leaf<'_> {
         Unpacked::None => Leaf::None,
         Unpacked::Bool(value) => Leaf::Int(value.into()),
         Unpacked::Int(value) => Leaf::Int(value),
-        Unpacked::BigInt(words) => Leaf::BigInt(words),
-        Unpacked::Float(value) if value.fract() == 0.0 && value.abs() < i64::MAX as f64 => {
+        Unpacked::BigInt(words) => {
+            exact_float(words).map_or(Leaf::BigInt(words), |float| Leaf::FloatBits(float.to_bits()))
+        }
+        Unpacked::Float(value) if value.fract() == 0.0 && INTS.contains(&value) => {
             Leaf::Int(value as i64)
         }
         Unpacked::Float(value) => Leaf::FloatBits(value.to_bits()),
@@ -40,16 +55,17 @@ fn leaf(value: &ValueRef) -> Leaf<'_> {
         Unpacked::Pointer(pointer) => Leaf::Pointer(pointer),
         Unpacked::DataType(dtype) => Leaf::DataType(dtype),
         Unpacked::Device(device) => Leaf::Device(device),
-        Unpacked::Shape(sizes) => Leaf::Shape(sizes),
         Unpacked::Opaque(host_object) => Leaf::Identity(host_object.addr()),
         _ => Leaf::Identity(object),
     }
 }
 
-/// The elements of an array of ours, whose depth is known to be bounded.
-fn elements(value: &ValueRef) -> Option<&[Value]> {
+/// The elements of a shape, or of an array of ours, whose depth is known to be bounded.
+fn elements(value: &ValueRef) -> Option<Cow<'_, [Value]>> {
     match value.unpack() {
-        Unpacked::Array(array) if array.0.is_ours() => Some(array),
+        Unpacked::Array(array) if array.0.is_ours() => Some(Cow::Borrowed(array)),
+        // Python sees a tuple, which comes back as an array.
+        Unpacked::Shape(sizes) => Some(sizes.iter().copied().map(Value::from).collect()),
         _ => None,
     }
 }
@@ -58,7 +74,7 @@ fn equal(a: &ValueRef, b: &ValueRef) -> bool {
     leaf(a) == leaf(b)
         || elements(a)
             .zip(elements(b))
-            .is_some_and(|(a, b)| a.len() == b.len() && a.iter().zip(b).all(|(a, b)| equal(a, b)))
+            .is_some_and(|(a, b)| a.len() == b.len() && a.iter().zip(&*b).all(|(a, b)| equal(a, b)))
 }
 
 fn hash(value: &ValueRef, levels: usize, state: &mut impl Hasher) {

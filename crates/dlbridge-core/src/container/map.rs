@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::nesting::check_insertion;
+use super::nesting::admit;
 use crate::convert::object_into_value;
 use crate::lock::SpinLock;
 use crate::object::{Object, Role};
@@ -93,8 +93,8 @@ impl Dict {
     /// Sets the value of `key`, and returns the old one.
     pub fn insert(&self, key: impl IntoValue, value: impl IntoValue) -> Result<Option<Value>> {
         let (key, mut value) = (Value::new(key)?, Value::new(value)?);
-        check_insertion(&self.0.0, &key)?;
-        check_insertion(&self.0.0, &value)?;
+        admit(&self.0.0, &key)?;
+        admit(&self.0.0, &value)?;
         Ok((self.0.operations().insert)(&self.0, &key, &mut value, false).then_some(value))
     }
 

@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
 
-use crate::object::{Kind, Object};
+use crate::object::{Kind, Object, Role};
 use crate::value::Unpacked;
 use crate::{Error, Mismatch, Result, Value, ValueRef};
 
@@ -24,6 +24,7 @@ pub(super) fn kind_around<'v>(kind: Kind, values: impl Iterator<Item = &'v Value
     let inherit = |kind: Kind, inner: &Object| Kind {
         depth: kind.depth.max(inner.depth() + 1),
         may_block: kind.may_block || inner.drop_may_block(),
+        holds_tensors: kind.holds_tensors || inner.with_value(may_bring_tensors),
         ..kind
     };
     let kind =
@@ -40,10 +41,29 @@ pub(super) const fn mutable(kind: Kind) -> Kind {
     Kind { depth: 1, may_block: true, ..kind }
 }
 
-/// Checks that `value` may be put into the mutable `container`.
-pub(super) fn check_insertion(container: &Object, value: &ValueRef) -> Result<()> {
-    let mut level = Vec::new();
-    level.extend(is_container(value).then(|| value.to_value()).transpose()?);
+/// A mutable container counts, since it can get a tensor without its holders hearing of it.
+fn may_bring_tensors(value: &ValueRef) -> bool {
+    match value.unpack() {
+        Unpacked::Tensor(_) | Unpacked::ForeignTensor(_) | Unpacked::List(_) => true,
+        Unpacked::Array(array) => array.0.may_hold_tensors(),
+        Unpacked::Map(map) => map.0.role() == Some(Role::DICT) || map.0.may_hold_tensors(),
+        _ => false,
+    }
+}
+
+/// Prepares the mutable `container` for `value`, unless that would close a cycle or nest too deep.
+pub(super) fn admit(container: &Object, value: &ValueRef) -> Result<()> {
+    if is_container(value) {
+        check_nesting(container, value)?;
+    }
+    if may_bring_tensors(value) {
+        container.note_tensors();
+    }
+    Ok(())
+}
+
+fn check_nesting(container: &Object, value: &ValueRef) -> Result<()> {
+    let mut level = vec![value.to_value()?];
     // The containers that were seen stay alive here, so that no address is reused meanwhile.
     let (mut seen, mut alive) = (HashSet::new(), Vec::new());
     for _ in 0..MAX_DEPTH {

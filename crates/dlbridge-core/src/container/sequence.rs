@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Deref;
 
 use super::buffer::Buffer;
-use super::nesting::check_insertion;
+use super::nesting::admit;
 use crate::convert::object_into_value;
 use crate::object::Object;
 use crate::{Error, FromValue, IntoValue, Result, Value};
@@ -82,7 +82,7 @@ impl List {
 
     fn admit(&self, value: impl IntoValue) -> Result<Value> {
         let value = Value::new(value)?;
-        check_insertion(&self.0, &value)?;
+        admit(&self.0, &value)?;
         Ok(value)
     }
 

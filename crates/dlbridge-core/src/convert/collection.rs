@@ -110,17 +110,25 @@ impl<'a, K: FromValue<'a> + Ord, V: FromValue<'a>> FromValue<'a> for BTreeMap<K,
     }
 }
 
-fn write_list<'a, S: Sink<'a>>(
-    items: impl IntoIterator<Item: IntoValue + 'a>,
+/// Fails before a recursive type overflows the stack. A `T` without a destructor cannot be one.
+#[inline]
+fn check_stack<T>() -> Result<()> {
+    if std::mem::needs_drop::<T>() { crate::host::check_stack() } else { Ok(()) }
+}
+
+fn write_list<'a, S: Sink<'a>, T: IntoValue + 'a>(
+    items: impl IntoIterator<Item = T>,
     sink: S,
 ) -> Result<S::Output> {
+    check_stack::<T>()?;
     sink.list(items.into_iter().map(|item| item.write(sink)))
 }
 
-fn write_map<'a, S: Sink<'a>>(
-    entries: impl IntoIterator<Item = (impl IntoValue + 'a, impl IntoValue + 'a)>,
+fn write_map<'a, S: Sink<'a>, V: IntoValue + 'a>(
+    entries: impl IntoIterator<Item = (impl IntoValue + 'a, V)>,
     sink: S,
 ) -> Result<S::Output> {
+    check_stack::<V>()?;
     sink.map(entries.into_iter().map(|(key, value)| Ok([key.write(sink)?, value.write(sink)?])))
 }
 
@@ -132,7 +140,7 @@ into_value! {
     [T: IntoValue, E: Into<Box<dyn StdError + Send + Sync>> + 'static] Result<T, E>, |result, sink| {
         result.map_err(Error::from_std)?.write(sink)
     };
-    [T: IntoValue] Box<T>, |boxed, sink| (*boxed).write(sink);
+    [T: IntoValue] Box<T>, |boxed, sink| check_stack::<T>().and_then(|()| (*boxed).write(sink));
     [T: IntoValue] Vec<T>, |items, sink| write_list(items, sink);
     [T: IntoValue, const N: usize] [T; N], |items, sink| write_list(items, sink);
     [K: IntoValue, V: IntoValue, H] HashMap<K, V, H>, |map, sink| write_map(map, sink);

@@ -18,6 +18,7 @@ use std::path::{Path, PathBuf};
 pub use self::collection::read_tuple;
 pub(crate) use self::handle::object_into_value;
 pub use self::mismatch::{Mismatch, Segment};
+pub(crate) use self::number::big_to_float;
 pub(crate) use self::packer::Packer;
 pub use self::reader::Reader;
 pub use self::record::{Ignored, Record, read_variant};
@@ -127,9 +128,7 @@ pub trait Source<'a>: Sized {
     fn path(&self) -> Read<Option<PathBuf>>;
     /// The dtype of a class such as `numpy.float32`, which would otherwise count as a function.
     #[doc(hidden)]
-    fn scalar_type(&self) -> Read<Option<DataType>> {
-        Ok(None)
-    }
+    fn scalar_type(&self) -> Read<Option<DataType>>;
     #[doc(hidden)]
     fn tensor_ref(&self) -> Read<Option<&'a TensorRef>>;
     #[doc(hidden)]

@@ -83,7 +83,7 @@ macro_rules! integers {
 integers!(i8 i16 i32 i64 i128 isize u8 u16 u32 u64 u128 usize);
 
 /// The nearest float to a big integer, or an infinity.
-fn big_to_float(words: &[i64]) -> f64 {
+pub(crate) fn big_to_float(words: &[i64]) -> f64 {
     let (low, &[middle, top]) = words.split_last_chunk().unwrap_or((&[], &[0, 0]));
     // At least 63 bits are significant here, so the lowest can stand for all that are cut off.
     let sticky = i128::from(low.iter().any(|&word| word != 0));

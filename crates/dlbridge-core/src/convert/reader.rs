@@ -7,7 +7,7 @@ use super::{FromValue, Mismatch, Read, Segment, Source};
 use crate::container::{MAX_DEPTH, too_deep};
 use crate::scratch::Scratch;
 use crate::value::Unpacked;
-use crate::{Error, Function, Tensor, TensorRef, Value, ValueRef};
+use crate::{DataType, Error, Function, Tensor, TensorRef, Value, ValueRef};
 
 /// The [`Source`] of a type-erased value.
 pub struct Reader<'a> {
@@ -37,8 +37,10 @@ impl<'a> Reader<'a> {
     }
 
     fn read_child<T: FromValue<'a>>(&self, value: &'a ValueRef) -> Read<T> {
-        if self.depth >= MAX_DEPTH {
-            return Err(too_deep());
+        match self.depth {
+            ..8 => {}
+            MAX_DEPTH.. => return Err(too_deep()),
+            _ => crate::host::check_stack()?,
         }
         T::read(&Self { depth: self.depth + 1, ..Self::new(value, self.scratch) })
     }
@@ -102,6 +104,11 @@ impl<'a> Source<'a> for Reader<'a> {
             return Ok(Some(std::ffi::OsStr::from_bytes(bytes).into()));
         }
         Ok(self.str()?.map(PathBuf::from))
+    }
+
+    fn scalar_type(&self) -> Read<Option<DataType>> {
+        let Unpacked::Function(function) = self.unpack()? else { return Ok(None) };
+        Ok(crate::host::scalar_type(function)?)
     }
 
     #[inline]

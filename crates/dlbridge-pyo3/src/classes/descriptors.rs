@@ -2,14 +2,26 @@
 
 use std::fmt::Display;
 
-use dlbridge_core::{DataType, Device, FromValue, IntoValue, Result};
+use dlbridge_core::internal::barrier;
+use dlbridge_core::{DataType, Device, Error, FromValue, Function, IntoValue, Result, Value};
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 
 use super::{Definition, comparison, give, held, take};
 use crate::PyClass;
+use crate::callback::Callback;
+use crate::convert::Route;
 use crate::exception::{Lift, is_ordinary};
+use crate::frameworks::numpy;
+use crate::thread::with_python;
 use crate::wrapper::Ability;
+
+/// A class is callable, so `numpy.float32` is a callback by the time erased code asks for a dtype.
+pub(crate) extern "C" fn scalar_type(function: &Function, dtype: &mut Value) -> Option<Error> {
+    let callback = Callback::of(function)?;
+    let find = |py: Python<'_>| Value::new(numpy::dtype_of_scalar_type(callback.callable(py))?);
+    barrier(|| with_python(find)).map(|found| *dtype = found).err()
+}
 
 /// The methods of a small value that has a name, and equals whatever converts to it.
 fn define_common<T>(class: &Definition<'_>) -> Result<()>
@@ -27,8 +39,8 @@ where
     })?;
     class.method(c"__eq__", c"", |this, arguments| {
         let ([other], py) = (arguments.exactly()?, this.py());
-        // Converting a tensor only to refuse it could consume it.
-        if crate::convert::Route::of(other)?.adapter().is_some() {
+        // Converting a capsule or a moved value only to refuse it would consume it.
+        if !matches!(Route::of(other)?, Route::Leaf(_) | Route::Wrapper | Route::Callable) {
             return comparison(py, None);
         }
         match take::<T>(other, "the operand") {

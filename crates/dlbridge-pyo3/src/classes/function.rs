@@ -2,9 +2,12 @@
 #![allow(unsafe_code)]
 
 use dlbridge_core::internal::{Args, Summary};
-use dlbridge_core::{Error, Function, IntoArgs, IntoValue, Result, Sink, Value};
+use dlbridge_core::{
+    Error, Function, IntoArgs, IntoValue, Mismatch, Result, Sink, Value, ValueRef,
+};
 use pyo3::prelude::*;
 use pyo3::{Borrowed, ffi};
+use smallvec::SmallVec;
 
 use super::{Definition, give, held};
 use crate::arguments::Arguments;
@@ -37,7 +40,7 @@ pub(super) fn define_method<'py>(base: &PyClass<'py>) -> Result<PyClass<'py>> {
             .summary()
             .ok_or_else(|| Error::new("AttributeError", "the method has no name"))
     }
-    let class = Definition::new(base, c"dlbridge.Method", c"", Ability::Call)?;
+    let class = Definition::new(base, c"dlbridge.Method", c"", Ability::Method)?;
     class.property(c"__qualname__", c"", |this| give(this.py(), summary(this)?.name()))?;
     class.property(c"__name__", c"", |this| {
         give(this.py(), summary(this)?.name().rsplit('.').next())
@@ -99,29 +102,35 @@ pub(super) fn call<'py>(this: &Obj<'py>, arguments: Arguments<'_>) -> Result<Obj
     Frame::with(py, |frame| {
         let function: Function =
             frame.read(this).map_err(|mismatch| mismatch.about("the callee"))?;
-        let convert = |(index, object): (usize, &Obj<'_>)| {
-            let value = frame
-                .read(object)
-                .map_err(|mismatch| mismatch.about(format_args!("argument {}", index + 1)))?;
-            Ok(if matches!(Route::of(object)?, Route::Moved) {
-                Argument::Moved(value)
-            } else {
-                Argument::Shared(value)
-            })
-        };
-        let values =
-            arguments.values.iter().enumerate().map(convert).collect::<Result<Vec<_>>>()?;
+        let (mut values, mut moved) = (SmallVec::<[Value; 8]>::new(), Vec::new());
+        for (index, object) in arguments.values.iter().enumerate() {
+            let blame = |mismatch: Mismatch| mismatch.about(format_args!("argument {}", index + 1));
+            values.push(frame.read(object).map_err(blame)?);
+            if matches!(Route::of(object)?, Route::Moved) {
+                moved.push(index);
+            }
+        }
         let names =
             arguments.name_texts().map(|name| name.map(Value::from)).collect::<Result<Vec<_>>>()?;
+        frame.hand_over();
         // A callback would only take the GIL back.
         let hold_gil =
             Callback::of(&function).is_some() || function.summary().is_some_and(Summary::hold_gil);
-        let result = values.lend(|values| {
-            names.as_slice().lend(|names| {
-                let call = || function.call_erased(Args::new(values, names), true);
-                if hold_gil { call() } else { without_gil(py, call) }
-            })
-        })?;
+        let call = |values: &[ValueRef]| {
+            names.as_slice().lend(|names| function.call_erased(Args::new(values, names), true))
+        };
+        // What is moved but not taken is dropped in here, where a destructor may wait.
+        let mut run = || {
+            if moved.is_empty() {
+                return values.as_slice().lend(call);
+            }
+            let pass = |(index, value)| match moved.contains(&index) {
+                true => Argument::Moved(value),
+                false => Argument::Shared(value),
+            };
+            values.drain(..).enumerate().map(pass).collect::<Vec<_>>().lend(call)
+        };
+        let result = if hold_gil { run() } else { without_gil(py, run) }?;
         Ok(to_object(frame.py(), &result, frame.tensor_class())?.unbind().into_bound(py))
     })
 }

@@ -81,7 +81,7 @@ fn define<'py>(py: Python<'py>, info: &ClassInfo, module: &str) -> Result<PyClas
         function.summary().and_then(|it| it.name().rsplit('.').next()).unwrap_or_default()
     };
     let method =
-        |function: Function| wrapper::wrap_as(&as_class(py, &classes.method)?, function.into());
+        |function: Function| wrapper::wrap_method(&as_class(py, &classes.method)?, function);
     let functions = |kind| {
         info.members()
             .iter()

@@ -150,9 +150,14 @@ impl<'py> Loans<'py> {
     fn end_all(&mut self) -> Result<()> {
         let loans: Vec<_> =
             self.0.drain(..).filter_map(|wrapper| wrapper.get().loan().take()).collect();
-        loans.iter().try_for_each(|Loan { lent, copies }| {
-            copies.as_ref().map_or(Ok(()), |(before, after)| lent.write_changes(before, after))
-        })
+        // One that fails must not cost the others their changes.
+        let mut outcome = Ok(());
+        for Loan { lent, copies } in loans {
+            if let Some((before, after)) = copies {
+                outcome = outcome.and(lent.write_changes(&before, &after));
+            }
+        }
+        outcome
     }
 }
 

@@ -6,7 +6,8 @@ use pyo3::exceptions::PyKeyError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-use super::{Definition, give, give_element, held, new_mutable, take};
+use super::{Definition, discard, give, give_element, held, take};
+use crate::convert::Route;
 use crate::exception::Lift;
 use crate::wrapper::{self, Ability};
 use crate::{Obj, PyClass};
@@ -31,7 +32,15 @@ fn compares_natively(key: &Value) -> bool {
 /// The native key for `key`: one of the map's that Python finds equal, or else a new one.
 fn native_key(this: &Obj<'_>, key: &Obj<'_>) -> Result<Value> {
     let (py, map) = (this.py(), map_of(this)?);
-    let hash = key.hash().lift(py)?;
+    let hash = match key.hash().lift(py) {
+        Ok(hash) => hash,
+        // Native code can use keys that Python cannot hash, such as pointers.
+        Err(error) if matches!(Route::of(key)?, Route::Leaf(_) | Route::Wrapper) => {
+            let known: Value = take(key, "the key")?;
+            return map.get::<()>(&known)?.map(|()| known).ok_or(error);
+        }
+        Err(error) => return Err(error),
+    };
     let new: Value = take(key, "the key")?;
     if compares_natively(&new) || map.get::<()>(&new)?.is_some() {
         return Ok(new);
@@ -97,31 +106,35 @@ pub(super) fn define_dict<'py>(base: &PyClass<'py>) -> Result<PyClass<'py>> {
         for (key, value) in take::<Map>(&entries, "the dict")?.entries() {
             dict.insert(key, value)?;
         }
-        new_mutable(py, dict.into())
+        give(py, dict)
     })?;
     class.method(c"__setitem__", c"", |this, arguments| {
         let [key, value] = arguments.exactly()?;
-        give(
-            this.py(),
-            held::<Dict>(this)?
-                .insert(native_key(this, key)?, take::<Value>(value, "the value")?)
-                .map(drop),
-        )
+        let (key, value) = (native_key(this, key)?, take::<Value>(value, "the value")?);
+        discard(this.py(), held::<Dict>(this)?.insert(key, value)?)
     })?;
     class.method(c"__delitem__", c"", |this, arguments| {
         let [key] = arguments.exactly()?;
-        give(this.py(), found(key, held::<Dict>(this)?.remove(native_key(this, key)?)?).map(drop))
+        discard(this.py(), [found(key, held::<Dict>(this)?.remove(native_key(this, key)?)?)?])
     })?;
     class.method(c"clear", c"clear($self, /)\n--\n\nRemoves every entry.", |this, arguments| {
         let ([], dict) = (arguments.exactly()?, held::<Dict>(this)?);
-        give(
-            this.py(),
-            dict.entries().into_iter().try_for_each(|(key, _)| dict.remove(key).map(drop)),
-        )
+        let entries = dict.entries();
+        entries.iter().try_for_each(|(key, _)| dict.remove(key).map(drop))?;
+        discard(this.py(), entries.into_iter().flat_map(<[Value; 2]>::from))
     })?;
-    class.mix_in(
-        "MutableMapping",
-        &["pop", "popitem", "update", "setdefault", "_MutableMapping__marker"],
-    )?;
+    // The mixin's form would take the first entry.
+    let doc = c"popitem($self, /)\n--\n\nRemoves the last entry and returns it.";
+    class.method(c"popitem", doc, |this, arguments| {
+        let ([], dict) = (arguments.exactly()?, held::<Dict>(this)?);
+        while let Some((key, _)) = dict.entries().pop() {
+            // Another thread may have been quicker.
+            if let Some(value) = dict.remove(&key)? {
+                return give_element(this, (key, value));
+            }
+        }
+        Err(Error::new("KeyError", "the dict is empty"))
+    })?;
+    class.mix_in("MutableMapping", &["pop", "update", "setdefault", "_MutableMapping__marker"])?;
     Ok(class.finish())
 }

@@ -1,11 +1,12 @@
 //! The Python classes of native values.
 
 mod define;
-mod descriptors;
+pub(crate) mod descriptors;
 pub(crate) mod function;
 pub(crate) mod instance;
 pub(crate) mod lent;
 mod mapping;
+pub(crate) mod moved;
 mod panic;
 mod sequence;
 pub(crate) mod tensor;
@@ -17,11 +18,10 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::PyDict;
 
 use self::define::Definition;
-use crate::convert::{PySink, TensorClass, take, type_name};
+use crate::convert::{PySink, take, type_name};
 use crate::exception::Lift;
-use crate::thread::Held;
-use crate::wrapper::{self, Ability};
-use crate::{Obj, PyClass, builtin, cpython};
+use crate::thread::{Held, check_stack};
+use crate::{Obj, PyClass, builtin, cpython, wrapper};
 
 /// The classes of the first copy of dlbridge, which alone makes wrappers.
 struct Classes {
@@ -57,13 +57,7 @@ pub(crate) fn define_all(namespace: &Bound<'_, PyDict>) -> Result<()> {
         Ok::<_, Error>(Held::new(class.into_any()))
     };
     let base = define_object(py)?;
-    let moved = Definition::new(
-        &base,
-        c"dlbridge.Moved",
-        c"A value on its way to one callee; see move().",
-        Ability::None,
-    )?;
-    publish(moved.finish())?;
+    publish(moved::define(&base)?)?;
     publish(panic::define(py)?)?;
     namespace.set_item(builtin::REGISTRY, PyDict::new(py)).lift(py)?;
     let classes = Classes {
@@ -138,16 +132,22 @@ fn give<'py>(py: Python<'py>, value: impl IntoValue) -> Result<Obj<'py>> {
 
 /// Converts an element of the container `this`.
 fn give_element<'py>(this: &Obj<'py>, value: impl IntoValue) -> Result<Obj<'py>> {
-    value.write(PySink::new(this.py(), wrapper::tensor_class_of(this)))
+    // `repr`, `==` and `hash` recurse through here, and mutable containers can be of any depth.
+    check_stack()?;
+    let is_mutable = wrapper::value_of(this).is_some_and(|value| match value.unpack() {
+        Unpacked::Map(map) => map.as_dict().is_some(),
+        other => matches!(other, Unpacked::List(_)),
+    });
+    // As `object`, a tensor that Python has put in comes out as itself.
+    let fallback = is_mutable.then(|| this.py().get_type::<PyAny>());
+    let class = wrapper::tensor_class_of(this).or(fallback.as_ref().map(Bound::as_borrowed));
+    value.write(PySink::new(this.py(), class))
 }
 
-/// The wrapper of a mutable container that Python has made.
-///
-/// Its tensors come out as `object`, which is to say as whatever they went in as.
-fn new_mutable<'py>(py: Python<'py>, container: Value) -> Result<Obj<'py>> {
-    let any_class = py.get_type::<PyAny>();
-    let class: TensorClass<'_, 'py> = Some(any_class.as_borrowed());
-    wrapper::wrap(py, &container, class)
+/// Drops what a method has taken out of a container, and returns `None`.
+fn discard(py: Python<'_>, values: impl IntoIterator<Item = Value>) -> Result<Obj<'_>> {
+    values.into_iter().for_each(|value| wrapper::release(py, value));
+    give(py, ())
 }
 
 /// The result of `__eq__`; `None` leaves the answer to the other operand.

@@ -5,7 +5,7 @@ use dlbridge_core::{Error, List, Result, Value};
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PySlice, PyTuple};
 
-use super::{Definition, comparison, give, give_element, held, new_mutable, take};
+use super::{Definition, comparison, discard, give, give_element, held, take};
 use crate::exception::Lift;
 use crate::wrapper::{self, Ability};
 use crate::{Obj, PyClass};
@@ -32,12 +32,19 @@ fn element<'py>(this: &Obj<'py>, index: usize) -> Result<Obj<'py>> {
 
 /// The position that `index` means, which counts from the end if it is negative.
 fn position(this: &Obj<'_>, index: &Obj<'_>) -> Result<Option<usize>> {
-    let index: isize = index.extract().lift(this.py())?;
+    let index = match index.extract::<isize>().lift(this.py()) {
+        Err(error) if error.kind() == "OverflowError" => return Err(out_of_range()),
+        index => index?,
+    };
     Ok(index.try_into().ok().or_else(|| length(this)?.checked_add_signed(index)))
 }
 
 fn builtin_list<'py>(iterable: &Obj<'py>) -> Result<Obj<'py>> {
     iterable.py().get_type::<PyList>().call1((iterable,)).lift(iterable.py())
+}
+
+fn elements_of(iterable: &Obj<'_>) -> Result<Vec<Value>> {
+    take(&builtin_list(iterable)?, "the iterable")
 }
 
 fn define_common(class: &Definition<'_>) -> Result<()> {
@@ -88,20 +95,27 @@ pub(super) fn define_array<'py>(base: &PyClass<'py>) -> Result<PyClass<'py>> {
 }
 
 /// Changes a slice the way a builtin list does, without converting the elements that stay.
-fn edit_slice(this: &Obj<'_>, slice: &Obj<'_>, replacement: Option<&Obj<'_>>) -> Result<()> {
+fn edit_slice<'py>(
+    this: &Obj<'py>,
+    slice: &Obj<'_>,
+    replacement: Option<&Obj<'_>>,
+) -> Result<Obj<'py>> {
     let (py, list) = (this.py(), held::<List>(this)?);
+    // First, since iterating can run Python that changes the list.
+    let replacement = replacement.map(elements_of).transpose()?;
     let mut values = list.to_vec();
     let order = PyList::new(py, 0..values.len()).lift(py)?.into_any();
     match replacement {
         Some(replacement) => {
             let kept = values.len();
-            values.extend(take::<Vec<Value>>(&builtin_list(replacement)?, "the replacement")?);
+            values.extend(replacement);
             order.set_item(slice, PyList::new(py, kept..values.len()).lift(py)?)
         }
         None => order.del_item(slice),
     }
     .lift(py)?;
-    list.assign(order.extract::<Vec<usize>>().lift(py)?.into_iter().map(|index| &values[index]))
+    list.assign(order.extract::<Vec<usize>>().lift(py)?.into_iter().map(|index| &values[index]))?;
+    discard(py, values)
 }
 
 pub(super) fn define_list<'py>(base: &PyClass<'py>) -> Result<PyClass<'py>> {
@@ -113,30 +127,25 @@ pub(super) fn define_list<'py>(base: &PyClass<'py>) -> Result<PyClass<'py>> {
         let list = List::new();
         if arguments.values.len() > 1 {
             let [iterable] = arguments.without_first().exactly()?;
-            list.assign(take::<Vec<Value>>(&builtin_list(iterable)?, "the list")?)?;
+            list.assign(elements_of(iterable)?)?;
         }
-        new_mutable(class.py(), list.into())
+        give(class.py(), list)
     })?;
     class.method(c"__setitem__", c"", |this, arguments| {
         let [index, value] = arguments.exactly()?;
         if index.is_instance_of::<PySlice>() {
-            return give(this.py(), edit_slice(this, index, Some(value)));
+            return edit_slice(this, index, Some(value));
         }
         let index = position(this, index)?.ok_or_else(out_of_range)?;
-        give(
-            this.py(),
-            held::<List>(this)?.set(index, take::<Value>(value, "the element")?).map(drop),
-        )
+        discard(this.py(), [held::<List>(this)?.set(index, take::<Value>(value, "the element")?)?])
     })?;
     class.method(c"__delitem__", c"", |this, arguments| {
         let [index] = arguments.exactly()?;
         if index.is_instance_of::<PySlice>() {
-            return give(this.py(), edit_slice(this, index, None));
+            return edit_slice(this, index, None);
         }
-        give(
-            this.py(),
-            held::<List>(this)?.remove(position(this, index)?.ok_or_else(out_of_range)?).map(drop),
-        )
+        let index = position(this, index)?.ok_or_else(out_of_range)?;
+        discard(this.py(), [held::<List>(this)?.remove(index)?])
     })?;
     class.method(
         c"insert",
@@ -172,6 +181,23 @@ pub(super) fn define_list<'py>(base: &PyClass<'py>) -> Result<PyClass<'py>> {
             give_element(this, list.remove(position(this, index)?.ok_or_else(out_of_range)?)?)
         },
     )?;
-    class.mix_in("MutableSequence", &["clear", "reverse", "extend", "remove", "__iadd__"])?;
+    // The mixins' forms of these two would convert every element.
+    class.method(
+        c"clear",
+        c"clear($self, /)\n--\n\nRemoves every element.",
+        |this, arguments| {
+            let ([], py) = (arguments.exactly()?, this.py());
+            edit_slice(this, &PySlice::full(py), None)
+        },
+    )?;
+    class.method(
+        c"reverse",
+        c"reverse($self, /)\n--\n\nReverses in place.",
+        |this, arguments| {
+            let ([], list) = (arguments.exactly()?, held::<List>(this)?);
+            give(this.py(), list.assign(list.to_vec().into_iter().rev()))
+        },
+    )?;
+    class.mix_in("MutableSequence", &["extend", "remove", "__iadd__"])?;
     Ok(class.finish())
 }

@@ -5,7 +5,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 
 use dlbridge_core::internal::{Read, Scratch};
-use dlbridge_core::{Device, FromValue, Function, Stream, Value};
+use dlbridge_core::{Device, FromValue, Function, Stream, Value, ValueRef};
 use pyo3::prelude::*;
 use pyo3::{Borrowed, ffi};
 
@@ -13,6 +13,7 @@ use super::{PySource, TensorClass};
 use crate::Obj;
 use crate::callback::Callback;
 use crate::thread::Held;
+use crate::wrapper::Kept;
 
 /// The state of one call from Python, or of reading one callback's result.
 pub(crate) struct Frame<'a> {
@@ -33,6 +34,8 @@ struct Rare {
     streams: RefCell<Vec<(Device, Stream)>>,
     /// Containers by address, each with the object, so that the address is not reused.
     converted: RefCell<HashMap<usize, (Held, Value)>>,
+    /// A second reference to each moved value, until the call is sure to happen.
+    moved: RefCell<Vec<Kept>>,
 }
 
 impl<'a> Frame<'a> {
@@ -82,6 +85,27 @@ impl<'a> Frame<'a> {
                 .scratch
                 .keep(Kept(std::ptr::NonNull::new_unchecked(object.clone().into_ptr())));
             &*(&raw const kept.0).cast()
+        }
+    }
+
+    /// Keeps `value` alive until the frame ends.
+    #[inline]
+    pub fn keep_value(&self, value: Value) -> &'a ValueRef {
+        // SAFETY: a frame ends on the attached thread where it began.
+        self.scratch.keep(unsafe { Kept::new(value) }).value()
+    }
+
+    /// Sees to it that a failed conversion does not run the destructor of `value` under the GIL.
+    pub fn guard_moved(&self, value: &Value) {
+        // SAFETY: a frame is only used, and ends, on an attached thread.
+        self.rare().moved.borrow_mut().push(unsafe { Kept::new(value.clone()) });
+    }
+
+    /// Leaves the moved values to the callee alone, once all arguments are converted.
+    #[inline(always)]
+    pub fn hand_over(&self) {
+        if let Some(rare) = self.rare.get() {
+            rare.moved.take();
         }
     }
 

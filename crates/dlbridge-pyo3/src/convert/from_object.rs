@@ -1,14 +1,15 @@
 //! Any Python object as a type-erased value.
 #![allow(unsafe_code)]
 
-use dlbridge_core::internal::{Read, Segment, Unpacked};
-use dlbridge_core::{Array, Error, Function, List, Map, Result, Source, Value};
+use dlbridge_core::internal::{Object, Read, Segment, Unpacked};
+use dlbridge_core::{Array, Function, Map, Result, Source, Value};
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyBytes, PyInt};
 
 use super::{PySource, Route};
 use crate::builtin::Erased;
 use crate::callback::Callback;
+use crate::classes::moved;
 use crate::cpython::{class_of, exact_int, owned};
 use crate::exception::{Lift, is_ordinary};
 use crate::tensor::{self, buffer, capsule};
@@ -57,15 +58,7 @@ impl PySource<'_, '_> {
             Route::Sequence => self.container(|| self.sequence())?,
             Route::Mapping => self.container(|| self.mapping())?,
             Route::Wrapper => self.wrapped()?,
-            Route::Moved => {
-                let holder =
-                    wrapper::value_of(object).map(|holder| holder.get::<List>()).transpose()?;
-                let moved = holder.and_then(|holder| holder.pop());
-                tensor::admit(
-                    moved.ok_or_else(|| Error::value_error("the value has already been moved"))?,
-                    frame,
-                )?
-            }
+            Route::Moved => moved::take(object, frame)?,
             Route::Tensor(_) if capsule::is_other_capsule(object) => opaque(object.clone()),
             Route::Tensor(adapter) => tensor::import(adapter, object, frame)?.into(),
             Route::Buffer => match tensor::import(&buffer::ADAPTER, object, frame) {
@@ -101,9 +94,12 @@ impl PySource<'_, '_> {
                     return Ok(frame.callback(callback.callable(frame.py()), object).into());
                 }
             }
-            Unpacked::Array(_) => frame.note_tensor_class(wrapper::tensor_class_of(object)),
-            Unpacked::Map(map) if map.as_dict().is_none() => {
-                frame.note_tensor_class(wrapper::tensor_class_of(object))
+            Unpacked::Array(_) | Unpacked::List(_) | Unpacked::Map(_)
+                if value.as_object().is_some_and(Object::may_hold_tensors) =>
+            {
+                // `object` stands for no one class, so it leaves the choice to later arguments.
+                let any = frame.py().get_type::<PyAny>();
+                frame.note_tensor_class(wrapper::tensor_class_of(object).filter(|it| !it.is(&any)));
             }
             _ => {}
         }
@@ -111,12 +107,14 @@ impl PySource<'_, '_> {
     }
 
     fn container(&self, convert: impl FnOnce() -> Read<Value>) -> Read<Value> {
-        /// Above this, repeats cost too little to be worth a table.
+        /// Repeats of a container that is both shallow and short are not worth a table.
         const SHALLOW: usize = 3;
-        if self.depth() < SHALLOW {
+        const SHORT: usize = 32;
+        let (object, depth) = (self.object(), self.depth());
+        if depth == 0 || (depth < SHALLOW && object.len().lift(object.py())? < SHORT) {
             convert()
         } else {
-            self.frame().convert_once(self.object(), convert)
+            self.frame().convert_once(object, convert)
         }
     }
 

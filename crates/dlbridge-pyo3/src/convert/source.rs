@@ -25,7 +25,15 @@ pub(crate) struct PySource<'o, 'a> {
     /// Its erased form, once that is made. Making it can consume the object, as with a capsule.
     erased: Cell<Option<&'a ValueRef>>,
     frame: &'a Frame<'a>,
+    /// What the object was found in.
+    outer: Option<&'o Outer<'o>>,
     depth: usize,
+}
+
+/// One of the objects on the way from an argument to a part of it.
+struct Outer<'o> {
+    address: usize,
+    next: Option<&'o Outer<'o>>,
 }
 
 impl<'a> PySource<'a, 'a> {
@@ -40,7 +48,14 @@ impl<'o, 'a> PySource<'o, 'a> {
     /// Reads an object that may go away, such as an element of a list that another thread changes.
     #[inline(always)]
     pub fn temporary(object: &'o Obj<'a>, frame: &'a Frame<'a>, depth: usize) -> Self {
-        Self { object, anchored: Cell::new(None), erased: Cell::new(None), frame, depth }
+        Self {
+            object,
+            anchored: Cell::new(None),
+            erased: Cell::new(None),
+            frame,
+            outer: None,
+            depth,
+        }
     }
 
     pub(super) fn object(&self) -> &'o Obj<'a> {
@@ -69,7 +84,18 @@ impl<'o, 'a> PySource<'o, 'a> {
         if self.depth >= 8 {
             self.check_depth()?;
         }
-        T::read(&PySource::temporary(object, self.frame, self.depth + 1))
+        let outer = Some(&Outer { address: self.object.as_ptr().addr(), next: self.outer });
+        T::read(&PySource { outer, ..PySource::temporary(object, self.frame, self.depth + 1) })
+    }
+
+    /// The limit on depth would end a cycle too, but only after converting it 256 times over.
+    #[inline]
+    fn check_not_within_itself(&self) -> Read<()> {
+        let mut outers = std::iter::successors(self.outer, |outer| outer.next);
+        if outers.any(|outer| outer.address == self.object.as_ptr().addr()) {
+            return Err(too_deep());
+        }
+        Ok(())
     }
 
     #[cold]
@@ -82,6 +108,16 @@ impl<'o, 'a> PySource<'o, 'a> {
         let is_native = self.erased.get().is_some()
             || matches!(Route::of(self.object)?, Route::Wrapper | Route::Moved);
         is_native.then(|| Ok(Reader::new(self.value_ref()?, self.frame.scratch()))).transpose()
+    }
+
+    /// Any object that Python can call, such as an instance of a Rust class with `__call__`.
+    fn any_callable(&self) -> Read<Option<Function>> {
+        Ok(self.object.is_callable().then(|| self.callable()).transpose()?)
+    }
+
+    #[cold]
+    fn native_str(&self) -> Read<Option<&'a str>> {
+        self.native()?.map_or(Ok(None), |reader| reader.str())
     }
 
     #[inline(never)]
@@ -143,7 +179,7 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
     #[inline(always)]
     fn str(&self) -> Read<Option<&'a str>> {
         if !self.object.is_instance_of::<PyString>() {
-            return Ok(None);
+            return self.native_str();
         }
         Ok(self.anchor().cast().ok().map(utf8).transpose()?)
     }
@@ -153,14 +189,17 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
         if self.object.is_instance_of::<PyByteArray>() {
             return Reader::new(self.value_ref()?, self.frame.scratch()).bytes();
         }
-        Ok(self.anchor().cast::<PyBytes>().ok().map(PyBytesMethods::as_bytes))
+        match self.anchor().cast::<PyBytes>() {
+            Ok(bytes) => Ok(Some(bytes.as_bytes())),
+            Err(_) => self.native()?.map_or(Ok(None), |reader| reader.bytes()),
+        }
     }
 
     fn path(&self) -> Read<Option<PathBuf>> {
         let (object, py) = (self.object, self.frame.py());
         let is_text = object.is_instance_of::<PyString>() || object.is_instance_of::<PyBytes>();
         if !is_text && optional_attribute(object, "__fspath__")?.is_none() {
-            return Ok(None);
+            return self.native()?.map_or(Ok(None), |reader| reader.path());
         }
         let text =
             py.import("os").and_then(|os| os.call_method1("fsdecode", (object,))).lift(py)?;
@@ -199,8 +238,10 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
 
     fn function(&self) -> Read<Option<Function>> {
         match self.native()? {
-            Some(reader) => reader.function(),
-            None => Ok(self.object.is_callable().then(|| self.callable()).transpose()?),
+            Some(reader) => {
+                reader.function()?.map_or_else(|| self.any_callable(), |it| Ok(Some(it)))
+            }
+            None => self.any_callable(),
         }
     }
 
@@ -216,7 +257,7 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
         if let Some(value) = self.erased.get() {
             return Ok(value);
         }
-        let value: &ValueRef = self.frame.scratch().keep::<Value>(self.convert()?);
+        let value = self.frame.keep_value(self.convert()?);
         self.erased.set(Some(value));
         Ok(value)
     }
@@ -224,10 +265,10 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
     #[inline]
     fn length(&self) -> Read<Option<usize>> {
         if let Ok(list) = self.object.cast::<PyList>() {
-            return Ok(Some(list.len()));
+            return self.check_not_within_itself().map(|()| Some(list.len()));
         }
         if let Ok(tuple) = self.object.cast::<PyTuple>() {
-            return Ok(Some(tuple.len()));
+            return self.check_not_within_itself().map(|()| Some(tuple.len()));
         }
         self.native()?.map_or(Ok(None), |reader| reader.length())
     }
@@ -248,6 +289,7 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
         let Ok(dict) = self.object.cast::<PyDict>() else {
             return self.native()?.map_or(Ok(false), |reader| reader.entries(visit));
         };
+        self.check_not_within_itself()?;
         // A snapshot, since reading a value can run Python, which can change the dict. A subclass
         // such as `OrderedDict` may keep an order of its own.
         let items = if dict.is_exact_instance_of::<PyDict>() {

@@ -1,0 +1,38 @@
+//! `dlbridge.Moved`. Its value waits in a list, from which exactly one callee can pop it.
+
+use dlbridge_core::internal::Object;
+use dlbridge_core::{Error, List, Result, Value};
+
+use super::{Definition, held};
+use crate::convert::Frame;
+use crate::exception::Lift;
+use crate::runtime::runtime;
+use crate::wrapper::{self, Ability};
+use crate::{Obj, PyClass, tensor};
+
+pub(super) fn define<'py>(base: &PyClass<'py>) -> Result<PyClass<'py>> {
+    let doc = c"A value on its way to one callee; see move().";
+    Ok(Definition::new(base, c"dlbridge.Moved", doc, Ability::None)?.finish())
+}
+
+/// The body of `dlbridge.move`.
+pub(crate) fn new<'py>(object: &Obj<'py>) -> Result<Obj<'py>> {
+    let (py, holder) = (object.py(), List::new());
+    let class = runtime().get(py, "Moved")?.cast_into().lift(py)?;
+    Frame::with(py, |frame| {
+        let value = frame.read::<Value>(object);
+        holder.push(value.map_err(|mismatch| mismatch.about("move(): argument 'value'"))?)?;
+        wrapper::wrap_as(&class, holder.into(), frame.tensor_class())
+    })
+}
+
+/// Takes the value out of `moved`, as if its object had been passed to the call of `frame`.
+pub(crate) fn take(moved: &Obj<'_>, frame: &Frame<'_>) -> Result<Value> {
+    let value = held::<List>(moved)?.pop();
+    let value = value.ok_or_else(|| Error::value_error("the value has already been moved"))?;
+    if value.as_object().is_some_and(Object::drop_may_block) {
+        frame.guard_moved(&value);
+    }
+    frame.note_tensor_class(wrapper::tensor_class_of(moved));
+    tensor::admit(value, frame).map_err(|mismatch| mismatch.about("a moved tensor"))
+}
