@@ -12,6 +12,9 @@ if TYPE_CHECKING:
 
     F = TypeVar("F", bound=Callable[..., Any])
 
+# mypy joins overloads to their function only from a block that holds nothing else.
+if TYPE_CHECKING:
+
     @overload
     def register_global_func(name: str, f: F, *, override: bool = False) -> F: ...
     @overload
