@@ -170,6 +170,7 @@ def test_a_million_elements_take_one_block_of_16_bytes_each():
     size, capacity = (ctypes.c_int64 * 2).from_address(abi.value_of(array).payload + 32)
     assert size == 10**6 <= capacity < 2 * size
     assert (array[0], array[-1]) == (0, 10**6 - 1)
+    assert probe.as_ints(array) == probe.as_ints(items) == items
 
 
 def test_the_work_for_nested_elements_grows_linearly():
