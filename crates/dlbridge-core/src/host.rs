@@ -9,7 +9,7 @@ use dlbridge_abi::call::ByteArray;
 
 use crate::function::{Args, RawArgs, typed_result};
 use crate::shared::shared;
-use crate::{Error, FromValue, IntoArgs, Result, Value, ValueRef};
+use crate::{DataType, Error, FromValue, Function, IntoArgs, Result, Value, ValueRef};
 
 /// The host's services. All copies of dlbridge share one; fields are only appended.
 #[repr(C)]
@@ -25,6 +25,10 @@ pub struct Host {
         unsafe extern "C" fn(*mut c_void, ByteArray, &mut Value, &mut bool) -> Option<Error>,
     /// The trampoline: calls the function whose token is the first argument.
     pub call_by_token: extern "C" fn(RawArgs<'_>, &mut Value) -> Option<Error>,
+    /// Gives the dtype of a function that is a host's class such as `numpy.float32`, or else none.
+    pub scalar_type: extern "C" fn(&Function, &mut Value) -> Option<Error>,
+    /// Fails when little of the thread's stack is left.
+    pub check_stack: extern "C" fn() -> Option<Error>,
 }
 
 impl Host {
@@ -76,6 +80,18 @@ pub(crate) unsafe fn free_wrapper(wrapper: NonNull<c_void>) {
         // SAFETY: the caller's promise.
         unsafe { (host.free_wrapper)(wrapper) }
     }
+}
+
+/// A host's calls nest, so a conversion can start with little stack.
+pub(crate) fn check_stack() -> Result<()> {
+    host().and_then(|host| (host.check_stack)()).map_or(Ok(()), Err)
+}
+
+pub(crate) fn scalar_type(function: &Function) -> Result<Option<DataType>> {
+    let mut dtype = Value::NONE;
+    host()
+        .and_then(|host| (host.scalar_type)(function, &mut dtype))
+        .map_or_else(|| dtype.get(), Err)
 }
 
 /// # Safety

@@ -25,6 +25,8 @@ static HOST: Host = Host {
     free_wrapper: wrapper::free_parked,
     attribute,
     call_by_token: py_func::call_by_token,
+    scalar_type: crate::classes::descriptors::scalar_type,
+    check_stack,
 };
 
 pub(crate) fn install(py: Python<'_>) -> Result<()> {
@@ -61,6 +63,10 @@ impl Drop for ExitHook {
             close_gate(unsafe { Python::assume_attached() });
         }
     }
+}
+
+extern "C" fn check_stack() -> Option<Error> {
+    crate::thread::check_stack().err()
 }
 
 extern "C" fn check_interrupt() -> Option<Error> {

@@ -1,12 +1,12 @@
 //! The native half of the `dlbridge` Python package.
 
-use dlbridge_core::{Error, Function, List, Result, Status, Tensor, Value};
+use dlbridge_core::{Error, Function, Result, Status, Tensor, Value};
 use pyo3::exceptions::PyBaseException;
 use pyo3::prelude::*;
 use pyo3::types::{PyModule, PyType};
 
 use crate::convert::take;
-use crate::exception::{self, Exception, Lift};
+use crate::exception::{self, Exception};
 use crate::runtime::{init, runtime};
 use crate::thread::release_value;
 use crate::{Obj, executor, tensor, to_python, wrapper};
@@ -72,9 +72,7 @@ fn convert_func<'py>(f: &Obj<'py>, tensor_cls: Option<&Obj<'py>>) -> Result<Obj<
 #[pyfunction]
 #[pyo3(name = "move")]
 fn move_value<'py>(value: &Obj<'py>) -> Result<Obj<'py>, Exception> {
-    let (py, holder) = (value.py(), List::new());
-    holder.push(take::<Value>(value, "move(): argument 'value'")?)?;
-    Ok(wrapper::wrap_as(&runtime().get(py, "Moved")?.cast_into().lift(py)?, holder.into())?)
+    Ok(runtime().get(value.py(), "Moved")?.call1((value,))?)
 }
 
 #[pyfunction]

@@ -17,6 +17,7 @@ use crate::exception::Lift;
 use crate::frameworks::{arrow, jax, mlx, numpy, tensorflow, torch};
 use crate::runtime::runtime;
 use crate::tensor::{Adapter, buffer, capsule, exchange, protocol};
+use crate::thread::before_exit;
 use crate::{Obj, PyClass, wrapper};
 
 /// What instances of a class become.
@@ -120,7 +121,7 @@ impl Route {
         let entry = entry.load(Ordering::Relaxed);
         match RULES.get((entry & INDEX_BITS) as usize) {
             Some(rule) if entry | INDEX_BITS == key && entry != 0 => Ok(&rule.route),
-            _ => Self::decide(class),
+            _ => before_exit(|| Self::decide(class)),
         }
     }
 
