@@ -48,8 +48,8 @@ pub mod internal {
     pub use crate::error::{barrier, set_error_adopter};
     pub use crate::fork::at_fork;
     pub use crate::function::{
-        Args, Call, Callee, Export, MoveSlot, NamedClass, Param, RawArgs, Signature, Summary,
-        call_symbol,
+        Args, Call, Callee, Export, MoveSlot, NamedClass, Param, RawArgs, Reply, Signature,
+        Summary, call_symbol,
     };
     pub use crate::host::Host;
     pub use crate::loaded::Loaded;

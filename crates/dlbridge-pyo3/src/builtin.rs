@@ -4,7 +4,9 @@
 use std::cell::UnsafeCell;
 use std::ptr;
 
-use dlbridge_core::internal::{Args, Call, Callee, Export, NamedClass, Role, Signature, Unpacked};
+use dlbridge_core::internal::{
+    Args, Call, Callee, Export, NamedClass, Reply, Role, Signature, Unpacked,
+};
 use dlbridge_core::{Function, IntoValue, Result, Value};
 use pyo3::prelude::*;
 use pyo3::types::{PyCFunction, PyDict, PyModule, PyType};
@@ -84,8 +86,8 @@ impl Callee for Erased {
     const ROLE: Role = Role::BUILTIN;
     const DROP_MAY_BLOCK: bool = false;
 
-    fn call(&self, args: Args<'_>, wants_result: bool) -> Result<Value> {
-        self.erased.call_erased(args, wants_result)
+    fn call(&self, args: Args<'_>, reply: Reply<'_>) -> Result<()> {
+        reply.send(self.erased.call_erased(args, true))
     }
 }
 

@@ -4,20 +4,20 @@
 use std::ptr;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
-use dlbridge_core::internal::{Args, Callee, RawArgs, Role};
+use dlbridge_core::internal::{Args, Callee, RawArgs, Reply, Role};
 use dlbridge_core::{Function, Result, Value};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use pyo3::{Borrowed, ffi};
-use smallvec::SmallVec;
 
+use crate::Obj;
 use crate::classes::lent::{Loans, is_lent};
 use crate::convert::{Frame, TensorClass, take, to_object};
+use crate::cpython::CallArgs;
 use crate::exception::{Exception, Lift};
 use crate::runtime::{init, runtime};
 use crate::tensor::check_producible;
 use crate::thread::{Held, check_stack, with_python};
-use crate::{Obj, cpython};
 
 /// Every copy of dlbridge reads this layout.
 #[repr(C)]
@@ -89,40 +89,43 @@ impl Callback {
     }
 
     #[inline(always)]
-    fn call_attached(&self, py: Python<'_>, args: Args<'_>, wants_result: bool) -> Result<Value> {
+    fn call_attached(&self, py: Python<'_>, args: Args<'_>, reply: Reply<'_>) -> Result<()> {
         let (callable, class) = (self.callable(py), self.tensor_class(py));
         if callable.get_type_ptr() == runtime().py_func_class.load(Ordering::Relaxed) {
-            return run_py_func(callable, class, args);
+            return reply.send(run_py_func(callable, class, args));
         }
         invoke(callable, class, args, |result| match result {
-            Ok(result) if wants_result && !result.is_none() => read_result(&result, class),
-            other => other.map(|_| Value::NONE),
+            Ok(result) if reply.is_wanted() && !result.is_none() => {
+                reply.send(read_result(&result, class))
+            }
+            other => other.map(drop),
         })
     }
 }
 
-/// Calls `callable`, whose tensors arrive as `class`, and lets `finish` make a value of the outcome.
+/// Calls `callable`, whose tensors arrive as `class`, and gives the outcome to `finish`.
 #[inline(always)]
-pub(crate) fn invoke<'py>(
+pub(crate) fn invoke<'py, R>(
     callable: &Obj<'py>,
     class: TensorClass<'_, 'py>,
     args: Args<'_>,
-    finish: impl FnOnce(Result<Obj<'py>>) -> Result<Value>,
-) -> Result<Value> {
+    finish: impl FnOnce(Result<Obj<'py>>) -> Result<R>,
+) -> Result<R> {
     let py = callable.py();
-    let mut slots = SmallVec::<[Option<Obj<'_>>; 13]>::new();
-    slots.push(None);
     let mut loans = Loans::new();
-    for value in args.values() {
-        slots.push(Some(if is_lent(value) {
-            // SAFETY: the loans end before this call does.
-            unsafe { loans.lend(py, value) }?
-        } else {
-            to_object(py, value, class)?
-        }));
-    }
-    let names = if args.names().is_empty() { None } else { Some(name_tuple(py, args)?) };
-    let result = finish(cpython::call(callable, &mut slots, names.as_ref()));
+    let outcome = CallArgs::with(args.values().len(), |list| {
+        for value in args.values() {
+            list.push(if is_lent(value) {
+                // SAFETY: the loans end before this call does.
+                unsafe { loans.lend(py, value) }?
+            } else {
+                to_object(py, value, class)?
+            });
+        }
+        let names = if args.names().is_empty() { None } else { Some(name_tuple(py, args)?) };
+        list.pass_to(callable, names.as_ref())
+    });
+    let result = finish(outcome);
     let ended = loans.end();
     result.and_then(|value| ended.map(|()| value))
 }
@@ -189,9 +192,9 @@ impl Callee for Callback {
     const DROP_MAY_BLOCK: bool = false;
 
     #[inline(always)]
-    fn call(&self, args: Args<'_>, wants_result: bool) -> Result<Value> {
+    fn call(&self, args: Args<'_>, reply: Reply<'_>) -> Result<()> {
         check_stack()?;
-        with_python(|py| self.call_attached(py, args, wants_result))
+        with_python(|py| self.call_attached(py, args, reply))
     }
 }
 

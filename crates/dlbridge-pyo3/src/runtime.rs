@@ -38,7 +38,7 @@ pub(crate) struct Runtime {
     pub detach: unsafe extern "C" fn(Pass),
     pub enter_gate: extern "C" fn() -> Pass,
     pub leave_gate: extern "C" fn(Pass),
-    pub defer: unsafe extern "C" fn(Work, *mut c_void),
+    pub defer: unsafe extern "C" fn(Work, *mut c_void, will_drain: bool),
     /// Not null while there is deferred work.
     pub pending: &'static AtomicPtr<release::Node>,
     pub drain: unsafe extern "C" fn(),
@@ -92,7 +92,7 @@ pub(crate) fn runtime() -> &'static Runtime {
     unsafe { &*CURRENT.load(Ordering::Acquire) }
 }
 
-fn this_thread() -> u64 {
+pub(crate) fn this_thread() -> u64 {
     // SAFETY: the call works on any thread.
     unsafe { ffi::PyThread_get_thread_ident() as _ }
 }

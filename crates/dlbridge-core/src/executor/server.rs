@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use super::lane::{Lane, Outcome, Task};
-use crate::function::{Args, Callee};
+use crate::function::{Args, Callee, Reply};
 use crate::{Error, Function, Result, Value, ValueRef};
 
 /// The first argument of every call. Copies of dlbridge share these numbers.
@@ -44,7 +44,13 @@ struct ExecutorServer {
 impl Callee for ExecutorServer {
     const DROP_MAY_BLOCK: bool = false;
 
-    fn call(&self, args: Args<'_>, _: bool) -> Result<Value> {
+    fn call(&self, args: Args<'_>, reply: Reply<'_>) -> Result<()> {
+        reply.send(self.answer(args))
+    }
+}
+
+impl ExecutorServer {
+    fn answer(&self, args: Args<'_>) -> Result<Value> {
         match parse(args.values()) {
             Some((Request::Submit, [function, args @ ..])) => {
                 let args = args.iter().map(ValueRef::to_value).collect::<Result<_>>()?;
@@ -80,7 +86,13 @@ struct FutureServer {
 }
 
 impl Callee for FutureServer {
-    fn call(&self, args: Args<'_>, _: bool) -> Result<Value> {
+    fn call(&self, args: Args<'_>, reply: Reply<'_>) -> Result<()> {
+        reply.send(self.answer(args))
+    }
+}
+
+impl FutureServer {
+    fn answer(&self, args: Args<'_>) -> Result<Value> {
         let wait = |deadline| self.lane.wait_for_outcome(&self.outcome, deadline);
         match parse(args.values()) {
             Some((Request::Wait, [])) => match wait(None)?.expect("there was no deadline") {

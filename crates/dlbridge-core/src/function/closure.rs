@@ -1,6 +1,6 @@
 //! Functions from Rust closures.
 
-use super::{Args, Callee, Function};
+use super::{Args, Callee, Function, Reply};
 use crate::convert::Reader;
 use crate::scratch::Scratch;
 use crate::{Error, FromValue, IntoValue, Result, Value, ValueRef};
@@ -25,9 +25,9 @@ impl Function {
 struct Closure<F>(Box<F>);
 
 impl<F: Fn(&[ValueRef]) -> Result<Value> + Send + Sync + 'static> Callee for Closure<F> {
-    fn call(&self, args: Args<'_>, _: bool) -> Result<Value> {
+    fn call(&self, args: Args<'_>, reply: Reply<'_>) -> Result<()> {
         match args.names() {
-            [] => (self.0)(args.values()),
+            [] => reply.send((self.0)(args.values())),
             [name, ..] => Err(Error::type_error(format!(
                 "the function takes no keyword arguments, got {name:?}"
             ))),

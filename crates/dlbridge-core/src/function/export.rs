@@ -3,10 +3,10 @@
 use std::marker::PhantomData;
 use std::sync::OnceLock;
 
-use super::{Args, Callee, Function, Signature};
+use super::{Args, Callee, Function, Reply, Signature};
 use crate::convert::Reader;
 use crate::scratch::Scratch;
-use crate::{Error, FromValue, IntoValue, Result, Source, Value};
+use crate::{FromValue, IntoValue, Result, Source, Value};
 
 /// An exported function. Each kind of caller gets its own instance of `invoke`.
 pub trait Export: 'static {
@@ -130,8 +130,8 @@ struct Erased<E>(PhantomData<fn() -> E>);
 impl<E: Export> Callee for Erased<E> {
     const DROP_MAY_BLOCK: bool = false;
 
-    fn call(&self, args: Args<'_>, _: bool) -> Result<Value, Error> {
-        call_erased::<E>(args)
+    fn call(&self, args: Args<'_>, reply: Reply<'_>) -> Result<()> {
+        reply.send(call_erased::<E>(args))
     }
 }
 

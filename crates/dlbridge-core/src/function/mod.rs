@@ -12,7 +12,7 @@ pub(crate) use self::args::Packed;
 pub use self::args::{Args, IntoArgs, Move, MoveSlot, RawArgs};
 pub use self::closure::TypedClosure;
 pub use self::export::{Call, Export, NamedClass};
-pub use self::object::{Callee, call_symbol};
+pub use self::object::{Callee, Reply, call_symbol};
 pub use self::signature::{Param, Signature, Summary};
 use crate::convert::Reader;
 use crate::object::Object;

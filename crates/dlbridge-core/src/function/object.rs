@@ -23,8 +23,30 @@ pub trait Callee: Send + Sync + 'static {
     /// Whether dropping it can run a user's destructor.
     const DROP_MAY_BLOCK: bool = true;
 
-    /// Handles one call. Unless `wants_result`, the caller drops the result unseen.
-    fn call(&self, args: Args<'_>, wants_result: bool) -> Result<Value>;
+    /// Handles one call.
+    fn call(&self, args: Args<'_>, reply: Reply<'_>) -> Result<()>;
+}
+
+/// The place of a call's result, which is `None` until one is sent.
+#[repr(transparent)]
+pub struct Reply<'a>(Option<&'a mut Value>);
+
+impl Reply<'_> {
+    /// Whether the caller will look at the result.
+    #[inline]
+    pub fn is_wanted(&self) -> bool {
+        self.0.is_some()
+    }
+
+    /// Delivers the result, or passes the error on.
+    #[inline]
+    pub fn send(self, outcome: Result<Value>) -> Result<()> {
+        let value = outcome?;
+        if let Some(place) = self.0 {
+            *place = value;
+        }
+        Ok(())
+    }
 }
 
 /// The function, its arguments, the names of the last ones, and room for the result if wanted.
@@ -34,7 +56,7 @@ type Entry = unsafe extern "C" fn(
     usize,
     *const ValueRef,
     usize,
-    Option<&mut Value>,
+    Reply<'_>,
 ) -> Option<Error>;
 
 #[repr(C, align(16))]
@@ -95,7 +117,7 @@ impl Function {
         let Some(head) = self.head() else { return self.call_foreign(args) };
         let (values, names) = (args.values(), args.names());
         let mut result = Value::NONE;
-        let out = wants_result.then_some(&mut result);
+        let out = Reply(wants_result.then_some(&mut result));
         // SAFETY: the entry belongs to this object, and both slices outlive the call.
         let error = unsafe {
             (head.entry)(
@@ -138,7 +160,7 @@ unsafe extern "C" fn enter<C: Callee>(
     count: usize,
     names: *const ValueRef,
     named: usize,
-    result: Option<&mut Value>,
+    reply: Reply<'_>,
 ) -> Option<Error> {
     // SAFETY: `from_callee` pairs this entry with this body, and `call_erased` passes slices.
     let (callee, values, names) = unsafe {
@@ -149,14 +171,7 @@ unsafe extern "C" fn enter<C: Callee>(
             std::slice::from_raw_parts(names, named),
         )
     };
-    barrier(|| {
-        let value = callee.call(Args::new(values, names), result.is_some())?;
-        if let Some(result) = result {
-            *result = value;
-        }
-        Ok(())
-    })
-    .err()
+    barrier(|| callee.call(Args::new(values, names), reply)).err()
 }
 
 unsafe extern "C" fn safe_call(

@@ -63,23 +63,31 @@ impl Drop for Keeper {
 /// The thread must not be attached, and must pass the result to [`detach`].
 pub(crate) unsafe extern "C" fn attach() -> Pass {
     let Some(epoch) = GATE.enter() else { return Pass::default() };
-    // SAFETY: inside the gate Python is not finalizing. The first check covers the exits that
-    // skip `atexit`, and with it the closing of the gate.
+    // SAFETY: inside the gate Python is not finalizing.
+    unsafe {
+        let state = ffi::PyGILState_GetThisThreadState();
+        if state.is_null() {
+            return attach_for_the_first_time(epoch);
+        }
+        ffi::PyEval_RestoreThread(state);
+    }
+    Pass { epoch, granted: true, temporary: false }
+}
+
+/// # Safety
+/// The thread must be inside the gate, and have no thread state.
+#[cold]
+unsafe fn attach_for_the_first_time(epoch: Epoch) -> Pass {
+    // SAFETY: the caller's promise. The check covers the exits that skip `atexit`, and with it
+    // the closing of the gate.
     unsafe {
         if ffi::Py_IsInitialized() == 0 {
             GATE.leave(epoch);
             return Pass::default();
         }
-        let state = ffi::PyGILState_GetThisThreadState();
-        let temporary = if state.is_null() {
-            ffi::PyGILState_Ensure();
-            KEEPER.try_with(|keeper| keeper.0.set(true)).is_err()
-        } else {
-            ffi::PyEval_RestoreThread(state);
-            false
-        };
-        Pass { epoch, granted: true, temporary }
+        ffi::PyGILState_Ensure();
     }
+    Pass { epoch, granted: true, temporary: KEEPER.try_with(|keeper| keeper.0.set(true)).is_err() }
 }
 
 /// # Safety

@@ -7,15 +7,13 @@ use dlbridge_core::Value;
 use dlbridge_core::internal::{Object, Work, set_detach};
 use pyo3::Python;
 
-use super::release::drain_if_pending;
+use super::release::draining_after;
 use crate::cpython::sparing_exception;
 
 /// Runs `body` without the GIL, and then releases what was dropped meanwhile.
 #[inline]
 pub(crate) fn without_gil<R: Send>(py: Python<'_>, body: impl FnOnce() -> R + Send) -> R {
-    let result = py.detach(body);
-    drain_if_pending(py);
-    result
+    draining_after(py, || py.detach(body))
 }
 
 /// Lets other copies of dlbridge release the GIL through this one; see [`without_gil_for`].
@@ -50,8 +48,7 @@ pub(crate) fn without_gil_for<R: Send>(
     let mut once: &mut dyn FnMut() =
         &mut || result = pending.take().map(|(body, object)| body(object));
     // SAFETY: the thread is attached, and `run` matches its argument.
-    unsafe { detach(run, (&raw mut once).cast()) };
-    drain_if_pending(py);
+    draining_after(py, || unsafe { detach(run, (&raw mut once).cast()) });
     result.expect("the work has run")
 }
 

@@ -37,8 +37,7 @@ pub(crate) fn close_gate(py: Python<'_>) {
 
 pub(crate) extern "C" fn reset_after_fork() {
     GATE.reset_after_fork();
-    // A thread may have been about to schedule a drain.
-    release::PENDING.unschedule();
+    release::reset_after_fork();
 }
 
 /// Fails before the stack overflows, which Python's own limit does not prevent on small stacks.

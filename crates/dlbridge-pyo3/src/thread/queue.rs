@@ -22,15 +22,21 @@ impl<T: Send> Queue<T> {
     /// Adds `item`. `schedule` is asked to arrange for [`Queue::drain_as_scheduled`], unless that
     /// is due already, and says whether it could.
     pub fn push(&self, item: T, schedule: impl FnOnce() -> bool) {
+        self.push_unscheduled(item);
+        if !self.scheduled.swap(true, Ordering::AcqRel) && !schedule() {
+            self.unschedule();
+        }
+    }
+
+    /// Adds `item`, for a caller that will drain the queue itself.
+    #[inline]
+    pub fn push_unscheduled(&self, item: T) {
         let node = Box::into_raw(Box::new(Node { item, next: ptr::null_mut() }));
         let _ = self.newest.fetch_update(Ordering::Release, Ordering::Relaxed, |next| {
             // SAFETY: the node is ours until the update succeeds.
             unsafe { (*node).next = next };
             Some(node)
         });
-        if !self.scheduled.swap(true, Ordering::AcqRel) && !schedule() {
-            self.unschedule();
-        }
     }
 
     /// A swap, so that the drain that follows sees every push that found one scheduled.

@@ -4,16 +4,17 @@
 //! end of a call that let the GIL go, or on the main thread, whichever comes first.
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::ptr;
-use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering};
 
 use dlbridge_core::internal::Work;
 use pyo3::{Python, ffi};
 
 use super::queue::Queue;
 use super::{GATE, is_attached};
-use crate::runtime::runtime;
+use crate::runtime::{runtime, this_thread};
 
 pub(crate) struct Deferred(Work, *mut c_void);
 
@@ -25,6 +26,38 @@ pub(crate) type Node = super::queue::Node<Deferred>;
 pub(crate) static PENDING: Queue<Deferred> =
     Queue { newest: AtomicPtr::new(ptr::null_mut()), scheduled: AtomicBool::new(false) };
 
+/// The thread that runs pending calls, once one has run.
+static MAIN_THREAD: AtomicU64 = AtomicU64::new(0);
+
+thread_local! {
+    /// The thread is in a call that drains the queue when it has the GIL back.
+    static WILL_DRAIN: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs `body`, which lets the GIL go, and then the work that was deferred meanwhile.
+#[inline(always)]
+pub(super) fn draining_after<R>(py: Python<'_>, body: impl FnOnce() -> R) -> R {
+    struct Drain<'a>(Python<'a>, &'a Cell<bool>, bool);
+    impl Drop for Drain<'_> {
+        #[inline(always)]
+        fn drop(&mut self) {
+            self.1.set(self.2);
+            drain_if_pending(self.0);
+        }
+    }
+    // SAFETY: the cell has no destructor, so it lasts as long as this thread. Keeping the address
+    // spares a second lookup.
+    let will_drain = unsafe { &*WILL_DRAIN.with(ptr::from_ref) };
+    let _drain = Drain(py, will_drain, will_drain.replace(true));
+    body()
+}
+
+pub(super) fn reset_after_fork() {
+    MAIN_THREAD.store(0, Ordering::Relaxed);
+    // A thread may have been about to schedule a drain.
+    PENDING.unschedule();
+}
+
 /// Runs `work` with the GIL: now if the thread has it, else soon, and after Python's exit never.
 ///
 /// # Safety
@@ -32,12 +65,22 @@ pub(crate) static PENDING: Queue<Deferred> =
 #[inline]
 pub(crate) unsafe fn when_attached(work: Work, argument: *mut c_void) {
     // SAFETY: the caller's promise.
-    unsafe { if is_attached() { work(argument) } else { (runtime().defer)(work, argument) } }
+    unsafe {
+        if is_attached() {
+            work(argument)
+        } else {
+            (runtime().defer)(work, argument, WILL_DRAIN.get())
+        }
+    }
 }
 
 /// # Safety
 /// As for [`when_attached`].
-pub(crate) unsafe extern "C" fn defer(work: Work, argument: *mut c_void) {
+pub(crate) unsafe extern "C" fn defer(work: Work, argument: *mut c_void, will_drain: bool) {
+    // The main thread could not run a scheduled drain any sooner than its own.
+    if will_drain && MAIN_THREAD.load(Ordering::Relaxed) == this_thread() {
+        return PENDING.push_unscheduled(Deferred(work, argument));
+    }
     let Some(entered) = GATE.enter() else { return };
     // SAFETY: scheduling needs no GIL, only a Python that is not finalizing, as inside the gate.
     let schedule = || unsafe {
@@ -49,6 +92,7 @@ pub(crate) unsafe extern "C" fn defer(work: Work, argument: *mut c_void) {
 }
 
 extern "C" fn on_main_thread(_: *mut c_void) -> c_int {
+    MAIN_THREAD.store(this_thread(), Ordering::Relaxed);
     // SAFETY: Python runs pending calls with the GIL.
     PENDING.drain_as_scheduled(|Deferred(work, argument)| unsafe { work(argument) });
     0

@@ -33,7 +33,7 @@ fn advance_version(py: Python<'_>, tensor: &TensorRef) {
         } else {
             object.to_owned()
         };
-        call(torch.increment_version.bind(py), &mut [None, Some(argument)], None).map(drop)
+        call(torch.increment_version.bind(py), &[&argument]).map(drop)
     };
     // It fails only for inference tensors of older releases, which have no counter.
     let _ = sparing_exception(py, || barrier(advance));

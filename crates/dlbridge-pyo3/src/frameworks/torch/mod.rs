@@ -91,7 +91,7 @@ impl Torch {
 
     /// The tensor's storage. Holding it keeps the memory alive through `set_` and `.data = …`.
     fn storage<'py>(&self, tensor: &Obj<'py>) -> Result<Obj<'py>> {
-        call(self.untyped_storage.bind(tensor.py()), &mut [None, Some(tensor.clone())], None)
+        call(self.untyped_storage.bind(tensor.py()), &[tensor])
     }
 }
 

@@ -1,9 +1,9 @@
 //! Safe forms of the C API calls that PyO3 lacks, or has at a price that the fast path cannot pay.
 #![allow(unsafe_code)]
 
+mod call;
+
 use std::ffi::{CStr, c_void};
-use std::hint::black_box;
-use std::mem::transmute;
 use std::ptr::{self, NonNull};
 
 use dlbridge_core::Result;
@@ -11,6 +11,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyList, PyString, PyTuple};
 use pyo3::{Borrowed, ffi};
 
+pub use self::call::{CallArgs, call, call_method, call_with};
 use crate::exception::{Lift, fetch};
 use crate::{Obj, PyClass};
 
@@ -188,90 +189,6 @@ pub fn sparing_exception<R>(py: Python<'_>, body: impl FnOnce() -> R) -> R {
         restore_exception(unsafe { pending.cast_into_unchecked() });
     }
     result
-}
-
-/// Calls `callable` with `args[1..]`, the last of which have `names`. It may borrow `args[0]`.
-///
-/// Once Python is finalizing it ends any other thread that asks for the GIL, by unwinding it,
-/// which would abort the process at our panic barrier. Such a thread sleeps here instead.
-#[inline]
-pub fn call<'py>(
-    callable: &Obj<'py>,
-    args: &mut [Option<Obj<'py>>],
-    names: Option<&Bound<'py, PyTuple>>,
-) -> Result<Obj<'py>> {
-    type Vectorcall = unsafe extern "C-unwind" fn(
-        *mut ffi::PyObject,
-        *const *mut ffi::PyObject,
-        usize,
-        *mut ffi::PyObject,
-    ) -> *mut ffi::PyObject;
-    struct SleepOnUnwind;
-    impl Drop for SleepOnUnwind {
-        fn drop(&mut self) {
-            loop {
-                std::thread::park();
-            }
-        }
-    }
-
-    let py = callable.py();
-    assert!(args[1..].iter().all(Option::is_some));
-    let count = args[1..]
-        .len()
-        .checked_sub(names.map_or(0, |names| names.len()))
-        .expect("a value for each name");
-    // SAFETY: the arguments are live objects, laid out as pointers, with a spare slot in front.
-    // Both entries have the C signature that they are cast to.
-    unsafe {
-        let Some(entry) = ffi::PyVectorcall_Function(callable.as_ptr()) else {
-            type Call = unsafe extern "C-unwind" fn(
-                *mut ffi::PyObject,
-                *mut ffi::PyObject,
-                *mut ffi::PyObject,
-            ) -> *mut ffi::PyObject;
-            let (positional, named) = args[1..].split_at(count);
-            let positional = PyTuple::new(py, positional).lift(py)?;
-            let keywords = pyo3::types::PyDict::new(py);
-            for (name, value) in names.into_iter().flatten().zip(named) {
-                keywords.set_item(name, value).lift(py)?;
-            }
-            // Hidden from the compiler, which believes that this function never unwinds.
-            let entry = transmute::<*const (), Call>(black_box(ffi::PyObject_Call as *const ()));
-            let guard = SleepOnUnwind;
-            let result = entry(callable.as_ptr(), positional.as_ptr(), keywords.as_ptr());
-            std::mem::forget(guard);
-            return owned(py, result);
-        };
-        let (args, names) =
-            (args.as_mut_ptr().add(1).cast(), names.map_or(ptr::null_mut(), Bound::as_ptr));
-        let entry = transmute::<ffi::vectorcallfunc, Vectorcall>(entry);
-        let guard = SleepOnUnwind;
-        let result =
-            entry(callable.as_ptr(), args, count | ffi::PY_VECTORCALL_ARGUMENTS_OFFSET, names);
-        std::mem::forget(guard);
-        owned(py, result)
-    }
-}
-
-/// Calls `callable` with positional `args` and `keywords`; see [`call`].
-pub fn call_with<'py>(
-    callable: &Obj<'py>,
-    args: &[&Obj<'py>],
-    keywords: &[(&str, Obj<'py>)],
-) -> Result<Obj<'py>> {
-    let py = callable.py();
-    let names =
-        PyTuple::new(py, keywords.iter().map(|(name, _)| PyString::intern(py, name))).lift(py)?;
-    let values = args.iter().copied().chain(keywords.iter().map(|(_, value)| value));
-    let mut slots: smallvec::SmallVec<[_; 4]> =
-        [None].into_iter().chain(values.cloned().map(Some)).collect();
-    call(callable, &mut slots, Some(&names).filter(|names| !names.is_empty()))
-}
-
-/// Calls the method `name` without arguments; see [`call`].
-pub fn call_method<'py>(object: &Obj<'py>, name: &str) -> Result<Obj<'py>> {
-    call(&object.getattr(name).lift(object.py())?, &mut [None], None)
 }
 
 /// An element of a list or tuple, or `None` past its end or for any other object.

@@ -1,0 +1,170 @@
+//! Calls Python in a way that survives its exit.
+//!
+//! Once Python is finalizing it ends any other thread that asks for the GIL, by unwinding it,
+//! which would abort the process at our panic barrier. Such a thread sleeps here instead.
+#![allow(unsafe_code)]
+
+use std::hint::black_box;
+use std::marker::PhantomData;
+use std::mem::{MaybeUninit, transmute};
+use std::ptr;
+
+use dlbridge_core::Result;
+use pyo3::ffi::{self, PyObject};
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyString, PyTuple};
+
+use super::{borrowed_slice, owned};
+use crate::Obj;
+use crate::exception::Lift;
+
+/// The arguments of a call, which it owns, behind the spare slot that a callee may borrow.
+pub struct CallArgs<'room, 'py> {
+    room: &'room mut [MaybeUninit<*mut PyObject>],
+    count: usize,
+    objects: PhantomData<Obj<'py>>,
+}
+
+impl<'py> CallArgs<'_, 'py> {
+    /// Lends `body` an empty list with room for `capacity` arguments, on the stack if they are few.
+    #[inline(always)]
+    pub fn with<R>(capacity: usize, body: impl FnOnce(&mut CallArgs<'_, 'py>) -> R) -> R {
+        let (mut inline, mut heap) = ([MaybeUninit::uninit(); 16], Vec::new());
+        let room = if capacity < inline.len() {
+            &mut inline[..]
+        } else {
+            heap.reserve_exact(capacity + 1);
+            heap.spare_capacity_mut()
+        };
+        room[0].write(ptr::null_mut());
+        body(&mut CallArgs { room, count: 0, objects: PhantomData })
+    }
+
+    #[inline(always)]
+    pub fn push(&mut self, argument: Obj<'py>) {
+        self.room[self.count + 1].write(argument.into_ptr());
+        self.count += 1;
+    }
+
+    /// Calls `callable` with the arguments, the last of which have `names`.
+    #[inline(always)]
+    pub fn pass_to(
+        &mut self,
+        callable: &Obj<'py>,
+        names: Option<&Bound<'py, PyTuple>>,
+    ) -> Result<Obj<'py>> {
+        type Vectorcall = unsafe extern "C-unwind" fn(
+            *mut PyObject,
+            *const *mut PyObject,
+            usize,
+            *mut PyObject,
+        ) -> *mut PyObject;
+        let positional = self
+            .count
+            .checked_sub(names.map_or(0, |names| names.len()))
+            .expect("a value for each name");
+        let (py, first) =
+            (callable.py(), self.room.as_mut_ptr().wrapping_add(1).cast::<*mut PyObject>());
+        // SAFETY: `count` live objects follow the spare slot. A class with the flag keeps its
+        // entry, or null, at the stated offset, and that entry is a C function of this signature.
+        unsafe {
+            let class = callable.get_type_ptr();
+            let has_entry = ffi::PyType_HasFeature(class, ffi::Py_TPFLAGS_HAVE_VECTORCALL) != 0;
+            let place = || callable.as_ptr().byte_offset((*class).tp_vectorcall_offset);
+            let Some(entry) =
+                has_entry.then(|| place().cast::<Option<Vectorcall>>().read()).flatten()
+            else {
+                return call_with_tuple(
+                    callable,
+                    borrowed_slice(py, first, self.count).split_at(positional),
+                    names,
+                );
+            };
+            let (count, names) = (
+                positional | ffi::PY_VECTORCALL_ARGUMENTS_OFFSET,
+                names.map_or(ptr::null_mut(), Bound::as_ptr),
+            );
+            owned(py, sleeping_on_unwind(|| entry(callable.as_ptr(), first, count, names)))
+        }
+    }
+}
+
+impl Drop for CallArgs<'_, '_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        for argument in &self.room[1..][..self.count] {
+            // SAFETY: `push` left a reference here, and `'py` says that the thread is attached.
+            unsafe { ffi::Py_DECREF(argument.assume_init()) }
+        }
+    }
+}
+
+#[inline(always)]
+fn sleeping_on_unwind(call: impl FnOnce() -> *mut PyObject) -> *mut PyObject {
+    struct Sleep;
+    impl Drop for Sleep {
+        fn drop(&mut self) {
+            loop {
+                std::thread::park();
+            }
+        }
+    }
+    let guard = Sleep;
+    let result = call();
+    std::mem::forget(guard);
+    result
+}
+
+#[inline(never)]
+fn call_with_tuple<'py>(
+    callable: &Obj<'py>,
+    (positional, named): (&[Obj<'py>], &[Obj<'py>]),
+    names: Option<&Bound<'py, PyTuple>>,
+) -> Result<Obj<'py>> {
+    type Call =
+        unsafe extern "C-unwind" fn(*mut PyObject, *mut PyObject, *mut PyObject) -> *mut PyObject;
+    let py = callable.py();
+    let (positional, keywords) = (PyTuple::new(py, positional).lift(py)?, PyDict::new(py));
+    for (name, value) in names.into_iter().flatten().zip(named) {
+        keywords.set_item(name, value).lift(py)?;
+    }
+    // SAFETY: that is the function's signature, and its three arguments are alive. It is hidden
+    // from the compiler, which believes that it never unwinds.
+    unsafe {
+        let entry = transmute::<*const (), Call>(black_box(ffi::PyObject_Call as *const ()));
+        owned(
+            py,
+            sleeping_on_unwind(|| entry(callable.as_ptr(), positional.as_ptr(), keywords.as_ptr())),
+        )
+    }
+}
+
+/// Calls `callable` with positional `args`.
+#[inline]
+pub fn call<'py>(callable: &Obj<'py>, args: &[&Obj<'py>]) -> Result<Obj<'py>> {
+    CallArgs::with(args.len(), |list| {
+        args.iter().for_each(|&argument| list.push(argument.clone()));
+        list.pass_to(callable, None)
+    })
+}
+
+/// Calls `callable` with positional `args` and `keywords`.
+pub fn call_with<'py>(
+    callable: &Obj<'py>,
+    args: &[&Obj<'py>],
+    keywords: &[(&str, Obj<'py>)],
+) -> Result<Obj<'py>> {
+    let py = callable.py();
+    let names =
+        PyTuple::new(py, keywords.iter().map(|(name, _)| PyString::intern(py, name))).lift(py)?;
+    CallArgs::with(args.len() + keywords.len(), |list| {
+        let values = args.iter().copied().chain(keywords.iter().map(|(_, value)| value));
+        values.for_each(|value| list.push(value.clone()));
+        list.pass_to(callable, Some(&names).filter(|names| !names.is_empty()))
+    })
+}
+
+/// Calls the method `name` without arguments.
+pub fn call_method<'py>(object: &Obj<'py>, name: &str) -> Result<Obj<'py>> {
+    call(&object.getattr(name).lift(object.py())?, &[])
+}
