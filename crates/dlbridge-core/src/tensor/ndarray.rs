@@ -1,7 +1,7 @@
 //! Conversion to and from `ndarray`, without copies.
 #![allow(unsafe_code)]
 
-use ndarray::{Array, ArrayView, ArrayViewMut, Axis, Dimension, RawArrayViewMut, ShapeBuilder};
+use ndarray::{Array, ArrayView, ArrayViewMut, Axis, Dimension, ShapeBuilder};
 
 use super::layout::Layout;
 use super::owned::host_spec;
@@ -27,35 +27,36 @@ dimensions!(0 Ix0 1 Ix1 2 Ix2 3 Ix3 4 Ix4 5 Ix5 6 Ix6 ANY_RANK IxDyn);
 
 type DimensionOf<const N: usize> = <Rank<N> as HasDimension>::Dimension;
 
+/// ndarray is built from positive strides, and the reversed axes are then turned back.
+macro_rules! ndarray_view {
+    ($View:ident, $view:expr) => {{
+        let (tensor, first) = ($view.tensor(), $view.as_ptr().cast_mut());
+        let mut shape = DimensionOf::<N>::zeros(tensor.rank());
+        shape.slice_mut().copy_from_slice(tensor.shape());
+        if tensor.is_c_contiguous() {
+            $View::from_shape_ptr(shape, first)
+        } else {
+            let mut strides = shape.clone();
+            let axes = (0..tensor.rank()).filter(|&axis| tensor.shape()[axis] > 1);
+            axes.clone().for_each(|axis| strides[axis] = tensor.strides()[axis].unsigned_abs());
+            let lowest = first.wrapping_byte_offset(tensor.byte_span().start as isize);
+            let mut view = $View::from_shape_ptr(shape.strides(strides), lowest);
+            axes.filter(|&axis| tensor.strides()[axis] < 0)
+                .for_each(|axis| view.invert_axis(Axis(axis)));
+            view
+        }
+    }};
+}
+
 impl<T: Element, const N: usize, L: Layout> TensorView<'_, T, N, L>
 where
     Rank<N>: HasDimension,
 {
-    fn raw_ndarray(&self) -> RawArrayViewMut<T, DimensionOf<N>> {
-        let mut shape = DimensionOf::<N>::zeros(self.shape().len());
-        shape.slice_mut().copy_from_slice(self.shape());
-        let mut lowest = self.as_ptr().cast_mut();
-        if self.tensor().is_c_contiguous() {
-            // SAFETY: the elements follow the first without gaps, and their count was checked.
-            return unsafe { RawArrayViewMut::from_shape_ptr(shape, lowest) };
-        }
-        // ndarray is built from positive strides, and the reversed axes are then turned back.
-        let mut strides = shape.clone();
-        let axes =
-            self.shape().iter().zip(self.strides()).enumerate().filter(|(_, (size, _))| **size > 1);
-        axes.clone().for_each(|(axis, (_, stride))| strides[axis] = stride.unsigned_abs());
-        lowest = lowest.wrapping_byte_offset(self.tensor().byte_span().start as isize);
-        // SAFETY: these are the tensor's own elements, whose reach was measured.
-        let mut raw = unsafe { RawArrayViewMut::from_shape_ptr(shape.strides(strides), lowest) };
-        axes.filter(|(_, (_, stride))| **stride < 0)
-            .for_each(|(axis, _)| raw.invert_axis(Axis(axis)));
-        raw
-    }
-
     /// The same elements as an `ndarray` view.
     pub fn as_ndarray(&self) -> ArrayView<'_, T, DimensionOf<N>> {
-        // SAFETY: the view's loan keeps writers away while `self` is borrowed.
-        unsafe { self.raw_ndarray().deref_into_view() }
+        // SAFETY: these are the tensor's own elements, whose reach was measured, and the view's
+        // loan keeps writers away while `self` is borrowed.
+        unsafe { ndarray_view!(ArrayView, self) }
     }
 }
 
@@ -65,8 +66,9 @@ where
 {
     /// The same elements as a mutable `ndarray` view.
     pub fn as_ndarray_mut(&mut self) -> ArrayViewMut<'_, T, DimensionOf<N>> {
-        // SAFETY: the loan keeps all other views away, and no two indices share an element.
-        unsafe { self.raw_ndarray().deref_into_view_mut() }
+        // SAFETY: as in `as_ndarray`; the loan keeps all other views away, and no two indices
+        // share an element.
+        unsafe { ndarray_view!(ArrayViewMut, self) }
     }
 }
 
