@@ -52,7 +52,9 @@ impl TensorRef {
             return Ok(());
         }
         let _loan = Loan::<true>::take(self).ok_or_else(|| Refusal::InUse.into_error(self))?;
-        let offsets = Offsets::new(self).map(|offset| offset * item as isize);
+        // Packed elements wider than a byte have more bytes than offsets.
+        let offsets = Offsets::new(self).chain(self.len() as isize..);
+        let offsets = offsets.map(|offset| offset * item as isize);
         let pairs = before.chunks_exact(item).zip(after.chunks_exact(item));
         for (offset, (_, new)) in offsets.zip(pairs).filter(|(_, (old, new))| old != new) {
             // SAFETY: the offset lies within this writable host tensor, which the loan reserves.
@@ -73,7 +75,7 @@ impl TensorRef {
         }
         match self.pitch() {
             bits if bits.is_multiple_of(8) => Ok(bits as usize / 8),
-            ..8 if self.is_c_contiguous() => Ok(1),
+            _ if self.is_c_contiguous() => Ok(1),
             _ => Err(Error::new(
                 "BufferError",
                 format!("packed elements ({self}) cannot be copied one by one"),
