@@ -214,7 +214,8 @@ impl TensorRef {
             flags: self.flags,
             stream: self.stream,
             origin: self.origin,
-            hooks: self.hooks,
+            // An owned tensor's hooks may rely on its owner.
+            hooks: self.hooks.filter(|_| self.object.is_null()),
         }
     }
 

@@ -9,8 +9,8 @@ use std::ptr;
 use dlbridge_abi::call::type_index;
 use dlbridge_abi::dlpack::{DLTensor, FLAG_READ_ONLY};
 
-use super::Spec;
 use super::geometry::MAX_RANK;
+use super::{Hooks, Spec};
 use crate::convert::Read;
 use crate::object::{Kind, Object};
 use crate::value::Unpacked;
@@ -212,7 +212,9 @@ impl Tensor {
             return Ok(self.clone());
         }
         let spec = self.spec();
-        self.alias(Spec { flags: spec.flags | FLAG_READ_ONLY, hooks: None, ..spec })
+        let flags = spec.flags | FLAG_READ_ONLY;
+        // SAFETY: the elements are the same.
+        unsafe { self.alias(Spec { flags, origin: ptr::null_mut(), ..spec }) }
     }
 
     /// The bytes of a C-contiguous tensor, as a 1-d `uint8` tensor on the same memory.
@@ -230,18 +232,27 @@ impl Tensor {
             strides: ptr::null_mut(),
             ..spec.dl
         };
-        // The alias has no origin to tell of writes, so the original hears of one in advance.
-        if !self.is_read_only() {
-            self.note_write();
-        }
-        self.alias(Spec { hooks: None, ..spec })
+        // SAFETY: these are the bytes of the elements.
+        unsafe { self.alias(Spec { origin: ptr::null_mut(), ..spec }) }
     }
 
-    /// `spec` must lie within this tensor's memory.
-    fn alias(&self, spec: Spec) -> Result<Self> {
-        let spec = Spec { origin: ptr::null_mut(), ..spec };
-        // SAFETY: the clone keeps the memory alive.
-        unsafe { Self::wrap(spec, self.clone()) }.map_err(|mismatch| mismatch.about("the tensor"))
+    /// Another description of this tensor's memory, whose writes this tensor's producer hears of.
+    ///
+    /// # Safety
+    /// `spec` must be truthful and lie within this tensor, with its origin or none.
+    #[doc(hidden)]
+    pub unsafe fn alias(&self, spec: Spec) -> Result<Self> {
+        static FORWARD: Hooks = Hooks { share, on_write: Some(on_write) };
+        extern "C" fn share(_: &TensorRef, _: &mut Option<Tensor>) -> Option<Error> {
+            None
+        }
+        unsafe extern "C" fn on_write(alias: &Tensor) {
+            // SAFETY: only an alias has these hooks, since `spec` hands out no owned tensor's.
+            unsafe { alias.0.body::<Body<Tensor>>() }.owner.note_write();
+        }
+        // SAFETY: the clone keeps the memory and the origin alive.
+        unsafe { Self::wrap(Spec { hooks: Some(&FORWARD), ..spec }, self.clone()) }
+            .map_err(|mismatch| mismatch.about("the tensor"))
     }
 
     /// The tensor as an object of the call ABI.

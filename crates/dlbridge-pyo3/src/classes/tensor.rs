@@ -107,9 +107,9 @@ fn dlpack<'a>(this: &'a Obj<'a>, arguments: Arguments<'a>) -> Result<Obj<'a>> {
     let is_versioned = pair(max_version)?.is_some_and(|(major, _)| major >= VERSION.major as i32);
     let wanted = pair(device)?
         .map_or(tensor.device(), |(device_type, index)| Device::new(device_type, index));
-    // A copy lands in ordinary host memory.
-    if wanted != tensor.device() && !(is_copy && wanted == Device::CPU && tensor.device().is_host())
-    {
+    // A copy lands in ordinary host memory, and pinned memory passes for that as it is.
+    let reaches_cpu = tensor.device().is_host() && (is_copy || !tensor.device().has_streams());
+    if wanted != tensor.device() && !(wanted == Device::CPU && reaches_cpu) {
         return Err(unfit_for(
             &format!("a consumer on {wanted}"),
             tensor,
@@ -117,7 +117,16 @@ fn dlpack<'a>(this: &'a Obj<'a>, arguments: Arguments<'a>) -> Result<Obj<'a>> {
         ));
     }
     order_stream(tensor, stream)?;
-    let tensor = if is_copy { tensor.copy()? } else { tensor.clone() };
+    let tensor = if is_copy {
+        tensor.copy()?
+    } else if wanted == tensor.device() {
+        tensor.clone()
+    } else {
+        let mut spec = tensor.spec();
+        spec.dl.device = wanted.into();
+        // SAFETY: the elements are the same, and the CPU can read them.
+        unsafe { tensor.alias(spec) }?
+    };
     if !is_versioned {
         capsule::check_flagless(&tensor)?;
     }

@@ -24,11 +24,13 @@ static ADAPTER: Adapter = Adapter {
 /// An `Array` is contiguous and has one axis, so any other rank comes out as a `Tensor`.
 fn export<'py>(tensor: &Tensor, class: &PyClass<'py>) -> Result<Option<Obj<'py>>> {
     let as_array = tensor.rank() == 1 && Lineage::of(class).inherits("pyarrow", "Array");
-    let fits = !has_negative_stride(tensor) && (!as_array || tensor.is_c_contiguous());
+    // It checks the stride even of a single element.
+    let fits = if as_array { tensor.strides() == [1] } else { !has_negative_stride(tensor) };
+    let tensor = copy_unless(fits, tensor, "Arrow", "other strides")?;
     let from_dlpack = lookup(
         class.py(),
         "pyarrow",
         if as_array { "Array.from_dlpack" } else { "Tensor.from_dlpack" },
     )?;
-    protocol::offer(&from_dlpack, &copy_unless(fits, tensor)?).map(Some)
+    protocol::offer(&from_dlpack, &tensor).map(Some)
 }

@@ -2,11 +2,12 @@
 
 use dlbridge_abi::dlpack::type_code;
 use dlbridge_core::internal::Read;
-use dlbridge_core::{Result, Tensor, TensorRef};
+use dlbridge_core::{Mismatch, Result, Tensor, TensorRef};
 use pyo3::prelude::*;
 
 use super::{force_read_only, lookup};
-use crate::convert::{Frame, Lineage, Route, Rule};
+use crate::convert::{Frame, Lineage, Route, Rule, type_name};
+use crate::cpython::{call_method, class_of, optional_attribute};
 use crate::exception::{Lift, is_ordinary};
 use crate::tensor::{Adapter, buffer, capsule, copy_unless, protocol, unfit_for};
 use crate::{Obj, PyClass};
@@ -30,8 +31,22 @@ fn import(array: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
     match buffer::import(array).map_err(|mismatch| mismatch.about("the array")) {
         Ok(tensor) if tensor.is_read_only() => Ok(tensor),
         Err(error) if !is_ordinary(array.py(), &error) => Err(error.into()),
-        _ => capsule::adopt(protocol::request(array, frame)?, frame, Some(array), force_read_only),
+        _ => {
+            check_has_values(array)?;
+            capsule::adopt(protocol::request(array, frame)?, frame, Some(array), force_read_only)
+        }
     }
+}
+
+/// JAX's own errors for these do not say what is wrong.
+fn check_has_values(array: &Obj<'_>) -> Read<()> {
+    if optional_attribute(array, "__dlpack__")?.is_none() {
+        return Err(Mismatch::wrong_type("an array of numbers", type_name(&class_of(array))));
+    }
+    if call_method(array, "is_deleted")?.is_truthy().lift(array.py())? {
+        return Err(Mismatch::new("ValueError", "is a JAX array that has been deleted or donated"));
+    }
+    Ok(())
 }
 
 /// Whether the axes, in some order, leave neither gaps nor overlaps.
@@ -55,10 +70,10 @@ fn export<'py>(tensor: &Tensor, class: &PyClass<'py>) -> Result<Option<Obj<'py>>
             "it would be narrowed silently; set jax_enable_x64 or use 32 bits",
         ));
     }
+    if tensor.pitch() != u32::from(dtype.bits()) * u32::from(dtype.lanes()) {
+        return Err(unfit_for("JAX", tensor, "it would read the padded elements as packed"));
+    }
     // JAX itself copies what is not aligned to 64 bytes.
-    protocol::offer(
-        &lookup(py, "jax.dlpack", "from_dlpack")?,
-        &copy_unless(is_compact(tensor), tensor)?,
-    )
-    .map(Some)
+    let tensor = copy_unless(is_compact(tensor), tensor, "JAX", "a layout without gaps")?;
+    protocol::offer(&lookup(py, "jax.dlpack", "from_dlpack")?, &tensor).map(Some)
 }

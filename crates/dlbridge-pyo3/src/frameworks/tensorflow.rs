@@ -1,4 +1,5 @@
 //! TensorFlow.
+#![allow(unsafe_code)]
 
 use dlbridge_core::internal::Read;
 use dlbridge_core::{Mismatch, Result, Stream, Tensor};
@@ -66,7 +67,11 @@ fn export<'py>(tensor: &Tensor, class: &PyClass<'py>) -> Result<Option<Obj<'py>>
     let fits = tensor.is_c_contiguous()
         && is_aligned(tensor, 64)
         && !crate::tensor::has_negative_stride(tensor);
-    let capsule = capsule::export(py, copy_unless(fits, tensor)?, Form::Legacy)?;
-    call_with(&lookup(py, "tensorflow", "experimental.dlpack.from_dlpack")?, &[&capsule], &[])
-        .map(Some)
+    let tensor = copy_unless(fits, tensor, "TensorFlow", "C order and 64-byte alignment")?;
+    let capsule = capsule::export(py, tensor.into_owned(), Form::Legacy)?;
+    let from_dlpack = lookup(py, "tensorflow", "experimental.dlpack.from_dlpack")?;
+    let imported = call_with(&from_dlpack, &[&capsule], &[])?;
+    // SAFETY: the capsule is from `export`, and has been consumed.
+    drop(unsafe { capsule::take_guard(&capsule) });
+    Ok(Some(imported))
 }

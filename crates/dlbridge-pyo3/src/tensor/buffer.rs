@@ -4,7 +4,9 @@
 use std::ffi::{CStr, c_int};
 use std::ptr;
 
-use dlbridge_abi::dlpack::{DLTensor, FLAG_READ_ONLY, type_code as code};
+use dlbridge_abi::dlpack::{
+    DLTensor, FLAG_IS_SUBBYTE_TYPE_PADDED, FLAG_READ_ONLY, type_code as code,
+};
 use dlbridge_core::internal::{Read, Spec, barrier};
 use dlbridge_core::{DataType, Device, Error, Mismatch, Result, Tensor, TensorRef};
 use pyo3::prelude::*;
@@ -88,7 +90,9 @@ pub(crate) fn import(object: &Obj<'_>) -> Read<Tensor> {
     import_as(object, object, None)
 }
 
-/// The buffer of `object`, as a tensor that came from `origin`. `dtype` replaces one of its width.
+/// The buffer of `object`, as a tensor that came from `origin`.
+///
+/// `dtype` replaces one of its width; narrower than a byte, it replaces bytes and is padded.
 pub(crate) fn import_as(
     object: &Obj<'_>,
     origin: &Obj<'_>,
@@ -111,8 +115,9 @@ pub(crate) fn import_as(
         ));
     };
     let dtype = dtype
-        .filter(|dtype| (dtype.bits(), dtype.lanes()) == (own_dtype.bits(), 1))
+        .filter(|dtype| (dtype.bits().max(8), dtype.lanes()) == (own_dtype.bits(), 1))
         .unwrap_or(own_dtype);
+    let padded = if dtype.bits() < 8 { FLAG_IS_SUBBYTE_TYPE_PADDED } else { 0 };
     let axes = if strides.is_null() || shape.is_null() { 0 } else { ndim.max(0) as usize };
     // SAFETY: both arrays have `ndim` entries.
     let steps = (0..axes)
@@ -129,7 +134,7 @@ pub(crate) fn import_as(
         DLTensor { data: buf, device, ndim, dtype, shape: shape.cast(), strides, byte_offset: 0 };
     let spec = Spec {
         origin: origin.as_ptr().cast(),
-        ..Spec::new(dl, if readonly == 0 { 0 } else { FLAG_READ_ONLY })
+        ..Spec::new(dl, if readonly == 0 { padded } else { padded | FLAG_READ_ONLY })
     };
     // SAFETY: the exporter keeps the memory in place until the buffer is released.
     unsafe { Tensor::wrap(spec, (DropAttached::new(buffer), Held::new(origin.clone()))) }

@@ -7,6 +7,7 @@ pub(crate) mod exchange;
 pub(crate) mod own_table;
 pub(crate) mod protocol;
 
+use std::borrow::Cow;
 use std::sync::OnceLock;
 
 use dlbridge_core::internal::{Read, Spec, Unpacked, barrier};
@@ -75,8 +76,8 @@ pub(crate) fn admit(value: Value, frame: &Frame<'_>) -> Read<Value> {
         return Ok(value);
     }
     stream.wait_for(ready_on, device)?;
-    // SAFETY: the clone keeps the same memory and origin alive.
-    Ok(unsafe { Tensor::wrap(Spec { stream, ..tensor.spec() }, tensor.clone()) }?.into())
+    // SAFETY: the elements are the same, and are now ready on that stream.
+    Ok(unsafe { tensor.alias(Spec { stream, ..tensor.spec() }) }?.into())
 }
 
 /// The Python object that `tensor` came from.
@@ -162,9 +163,22 @@ pub(crate) fn unfit_for(consumer: &str, tensor: &TensorRef, why: &str) -> Error 
     Error::new("BufferError", format!("a tensor ({tensor}) cannot be given to {consumer}: {why}"))
 }
 
-/// `tensor` itself, or a copy if the consumer could not cope with it.
-pub(crate) fn copy_unless(fits: bool, tensor: &Tensor) -> Result<Tensor> {
-    if fits { Ok(tensor.clone()) } else { tensor.copy() }
+/// `tensor` itself if it `fits` what `consumer` `needs`, and otherwise a copy.
+#[inline]
+pub(crate) fn copy_unless<'a>(
+    fits: bool,
+    tensor: &'a Tensor,
+    consumer: &str,
+    needs: &str,
+) -> Result<Cow<'a, Tensor>> {
+    if fits {
+        Ok(Cow::Borrowed(tensor))
+    } else if tensor.device().is_host() {
+        tensor.copy().map(Cow::Owned)
+    } else {
+        let why = format!("it needs {needs}, and dlbridge copies nothing off the host");
+        Err(unfit_for(consumer, tensor, &why))
+    }
 }
 
 pub(crate) fn has_negative_stride(tensor: &TensorRef) -> bool {

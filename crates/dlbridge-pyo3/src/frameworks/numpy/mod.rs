@@ -102,10 +102,11 @@ fn import(array: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
     if !is_ordinary(py, &refusal) {
         return Err(refusal.into());
     }
-    // Older releases export neither read-only arrays nor the types of `ml_dtypes`.
+    // Older releases export neither read-only arrays nor the types of `ml_dtypes`, and none
+    // exports the sub-byte ones, which take a byte each.
     let dtype = array.getattr("dtype").lift(py)?;
     let item_size: usize = dtype.getattr("itemsize").and_then(|size| size.extract()).lift(py)?;
-    match dtype_of(&dtype)?.filter(|known| usize::from(known.bits()) == 8 * item_size) {
+    match dtype_of(&dtype)?.filter(|known| usize::from(known.bits().max(8)) == 8 * item_size) {
         Some(known) if item_size <= 2 => {
             let bits = array.call_method1("view", (format!("u{item_size}"),)).lift(py)?;
             buffer::import_as(&bits, array, Some(known))

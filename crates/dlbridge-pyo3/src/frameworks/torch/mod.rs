@@ -15,7 +15,7 @@ use crate::cpython::{call, call_method, class_of};
 use crate::exception::Lift;
 use crate::tensor::exchange::Table;
 use crate::tensor::{
-    Adapter, capsule, has_negative_stride, is_aligned, protocol, tuned_routes_allowed,
+    Adapter, capsule, copy_unless, has_negative_stride, is_aligned, protocol, tuned_routes_allowed,
 };
 use crate::thread::Held;
 use crate::{Obj, PyClass};
@@ -190,6 +190,12 @@ fn check_dense(tensor: &Obj<'_>) -> Read<()> {
     if is("is_nested")? {
         return Err(Mismatch::wrong_type("a dense tensor", "a nested tensor"));
     }
+    if is("is_quantized")? {
+        return Err(Mismatch::wrong_type(
+            "a dense tensor",
+            "a quantised one, whose scale would be lost; call dequantize() or int_repr() first",
+        ));
+    }
     if !layout.is(&lookup(py, "torch", "strided")?) {
         let layout = layout.str().lift(py)?;
         return Err(Mismatch::wrong_type(
@@ -203,15 +209,11 @@ fn check_dense(tensor: &Obj<'_>) -> Read<()> {
 fn export<'py>(tensor: &Tensor, class: &PyClass<'py>) -> Result<Option<Obj<'py>>> {
     let py = class.py();
     // torch would write to read-only memory, and cannot express the other two.
-    let is_aligned =
-        is_aligned(tensor, (tensor.pitch() as usize / 8).clamp(1, 8).next_power_of_two());
-    let copy;
-    let tensor = if !tensor.is_read_only() && !has_negative_stride(tensor) && is_aligned {
-        tensor
-    } else {
-        copy = tensor.copy()?;
-        &copy
-    };
+    let alignment = (tensor.pitch() as usize / 8).clamp(1, 16).next_power_of_two();
+    let fits =
+        !tensor.is_read_only() && !has_negative_stride(tensor) && is_aligned(tensor, alignment);
+    let needs = "writable, aligned memory without negative strides";
+    let tensor = &*copy_unless(fits, tensor, "torch", needs)?;
     match Torch::get(py)?.table {
         Some(table) => table.export(py, tensor),
         None => protocol::offer(&lookup(py, "torch", "from_dlpack")?, tensor),
