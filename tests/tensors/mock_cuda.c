@@ -1,0 +1,40 @@
+/* Stands in for libcuda.so.1: logs each call, and fails the one that `failing` names. */
+#include <stdio.h>
+#include <string.h>
+
+char calls[4096];
+char failing[32];
+
+static int record(const char *name, long detail) {
+    size_t used = strlen(calls);
+    snprintf(calls + used, sizeof calls - used, "%s:%lx ", name, detail);
+    return strcmp(name, failing) == 0 ? 999 : 0;
+}
+
+int cuDeviceGet(int *gpu, int index) {
+    *gpu = 0xd0 + index;
+    return record("get", index);
+}
+
+int cuDevicePrimaryCtxRetain(long *context, int gpu) {
+    *context = 0xc0;
+    return record("retain", gpu);
+}
+
+int cuEventCreate(long *event, unsigned flags) {
+    *event = 0xe0;
+    return record("create", flags);
+}
+
+int cuEventRecord(long event, long stream) {
+    return event == 0xe0 ? record("record", stream) : 1;
+}
+
+int cuStreamWaitEvent(long stream, long event, unsigned flags) {
+    return event == 0xe0 && flags == 0 ? record("wait", stream) : 1;
+}
+
+int cuCtxPushCurrent_v2(long context) { return record("push", context); }
+int cuEventDestroy_v2(long event) { return record("destroy", event); }
+int cuCtxPopCurrent_v2(long *context) { return record("pop", *context = 0xc0); }
+int cuDevicePrimaryCtxRelease_v2(int gpu) { return record("release", gpu); }
