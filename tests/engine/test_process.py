@@ -23,6 +23,9 @@ BUSY_AT_EXIT = {
     "daemon, holding": FOREVER.format("probe.apply_held(lambda: time.sleep(0.0001))"),
     "daemon, converting": "from fractions import Fraction; "
     + FOREVER.format("probe.sleep_held(Fraction(0))"),
+    "daemon, importing": "import numpy as np; x = type('P', (), dict(__dlpack__=lambda _, **k: "
+    "(time.sleep(0.001), np.ones(1, 'f4').__dlpack__())[1]))(); "
+    + FOREVER.format("probe.sum_f32(x)"),
     "daemon, spinning": DAEMON.format("probe.spin()"),
     "executor": "e = dlbridge.Executor(); [e.submit(time.sleep, 0.01) for _ in range(9999)]",
     "late drops": "[probe.drop_later(object(), i / 2000) for i in range(200)]",

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from dlbridge import Spec, py_func
+from tensors.handmade import CUDA, Producer, Source
 
 MODES = pytest.mark.parametrize("mode", ["numpy", "eager"])
 F32 = Spec("float32")
@@ -91,11 +92,9 @@ def test_eager_mode_gives_the_frameworks_own_tensors():
 
 
 def test_eager_mode_leaves_a_tensor_on_its_device():
-    from tensors.producers import Producer
-
     seen = []
     op = py_func(lambda x: seen.append(x.device) or x, [F32], "eager", tensor_cls=dlbridge.Tensor)
-    assert op(dlbridge.from_dlpack(Producer(device=(2, 1)))).device == "cuda:1" == seen[0]
+    assert op(dlbridge.from_dlpack(Producer(Source(device=(CUDA, 1))))).device == "cuda:1" == seen[0]
 
 
 @MODES

@@ -4,11 +4,11 @@
 //! dictionary. The later ones use that table, so no extension needs the `dlbridge` package.
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CStr, c_char};
 use std::ptr;
 use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
 
-use dlbridge_core::internal::{ClassInfo, RawArgs, Shared, Work, join, set_error_adopter, shared};
+use dlbridge_core::internal::{ClassInfo, RawArgs, Shared, join, set_error_adopter, shared};
 use dlbridge_core::{Error, Result, Value, ValueRef};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -38,7 +38,7 @@ pub(crate) struct Runtime {
     pub detach: unsafe extern "C" fn(Pass),
     pub enter_gate: extern "C" fn() -> Pass,
     pub leave_gate: extern "C" fn(Pass),
-    pub defer: unsafe extern "C" fn(Work, *mut c_void, will_drain: bool),
+    pub defer: unsafe extern "C" fn(release::Deferred, will_drain: bool),
     /// Not null while there is deferred work.
     pub pending: &'static AtomicPtr<release::Node>,
     pub drain: unsafe extern "C" fn(),

@@ -361,8 +361,13 @@ impl TensorRef {
         unsafe { Object::steal(self.object) }.map(|object| ManuallyDrop::new(Tensor(object)))
     }
 
+    #[inline]
+    pub(super) fn is_borrowed(&self) -> bool {
+        self.object.is_null()
+    }
+
     pub(crate) fn is_lent(&self) -> bool {
-        self.object.is_null() && self.hooks.is_none()
+        self.is_borrowed() && self.hooks.is_none()
     }
 
     /// An owned tensor on the same memory.

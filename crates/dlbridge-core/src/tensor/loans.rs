@@ -79,6 +79,8 @@ struct Slot {
     /// Changes with every loan, so that others can tell a torn read.
     generation: AtomicU64,
     bounds: [AtomicU64; 3],
+    /// The loan is on a call's argument, so it cannot outlive that call.
+    ends_with_call: AtomicBool,
     axis_count: AtomicU64,
     axes: [[AtomicU64; 2]; MAX_AXES],
 }
@@ -89,6 +91,7 @@ impl Slot {
             ticket: Ticket { state: AtomicU64::new(FREE), end_write },
             generation: AtomicU64::new(0),
             bounds: [const { AtomicU64::new(0) }; 3],
+            ends_with_call: AtomicBool::new(false),
             axis_count: AtomicU64::new(0),
             axes: [const { [AtomicU64::new(0), AtomicU64::new(0)] }; MAX_AXES],
         }
@@ -103,6 +106,7 @@ impl Slot {
         for (word, value) in self.bounds.iter().zip([space, start, end]) {
             word.store(value, Relaxed);
         }
+        self.ends_with_call.store(tensor.is_borrowed(), Relaxed);
         let axis_count = if tensor.is_c_contiguous() { 0 } else { self.store_axes(tensor) };
         self.axis_count.store(axis_count, Relaxed);
         self.ticket.state.swap(state, SeqCst);
@@ -131,13 +135,15 @@ impl Slot {
         let [space, start, end] = self.bounds.each_ref().map(|word| word.load(Relaxed));
         let theirs = Bounds { space, start, end };
         if !conflicts(state) || !theirs.intersects(bounds) {
+            // The bounds may be a later loan's, and the earlier one's writes must then be visible.
+            fence(Acquire);
             return None;
         }
         let axes = self.axes.iter().take(self.axis_count.load(Relaxed) as usize);
         let axes = axes.map(|[step, last]| (step.load(Relaxed), last.load(Relaxed))).collect();
         fence(Acquire);
         // If the slot was reused meanwhile, its new loan came after ours and will see ours.
-        (self.generation.load(Relaxed) == generation).then_some(Footprint { bounds: theirs, axes })
+        (self.generation.load(Acquire) == generation).then_some(Footprint { bounds: theirs, axes })
     }
 }
 
@@ -213,13 +219,16 @@ impl Shelf {
     }
 }
 
-/// The threads that a fork leaves behind will never end their loans.
+/// The calls that a fork leaves behind will never end their loans.
+///
+/// Views of owned tensors keep theirs, since they may have moved to the thread that goes on.
 extern "C" fn forget_other_threads() {
     let own = OWN_SHELF.get();
     let is_lost = |shelf: &&Shelf| {
         shelf.taken.load(Relaxed) && own.is_none_or(|own| !std::ptr::eq(own, *shelf))
     };
-    Shelf::all().filter(is_lost).flat_map(Shelf::slots).for_each(|slot| end_write(&slot.ticket));
+    let lost = Shelf::all().filter(is_lost).flat_map(Shelf::slots);
+    lost.filter(|slot| slot.ends_with_call.load(Relaxed)).for_each(|slot| end_write(&slot.ticket));
 }
 
 pub(crate) extern "C" fn borrow(tensor: &TensorRef, write: bool) -> Option<&'static Ticket> {

@@ -1,16 +1,16 @@
 //! DLPack's managed tensors, in and out.
 #![allow(unsafe_code)]
 
-use std::cell::UnsafeCell;
 use std::mem::offset_of;
 use std::ptr::{self, NonNull};
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering};
 
+use dlbridge_abi::call::ObjectHeader;
 use dlbridge_abi::dlpack::{DLManagedTensor, DLManagedTensorVersioned, FLAG_IS_COPIED, VERSION};
 
 use super::Spec;
 use crate::convert::Read;
-use crate::function::MoveSlot;
+use crate::object::Object;
 use crate::{Mismatch, Result, Stream, Tensor};
 
 /// Owns a producer's managed tensor, and runs its deleter exactly once.
@@ -75,60 +75,58 @@ impl Drop for Managed {
 
 /// Both forms of a managed tensor, of which one is handed out.
 struct Export {
-    versioned: UnsafeCell<DLManagedTensorVersioned>,
-    legacy: UnsafeCell<DLManagedTensor>,
-    /// Empty once the export has been released.
-    tensor: MoveSlot,
+    versioned: DLManagedTensorVersioned,
+    legacy: DLManagedTensor,
+    /// Owned on behalf of the consumer.
+    tensor: *mut ObjectHeader,
+    /// Who has yet to let go. The last one frees this.
+    holders: AtomicU8,
 }
 
-// SAFETY: the two structs belong to their one consumer, and the slot is atomic.
-unsafe impl Send for Export {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for Export {}
+const PRODUCER: u8 = 1;
+const CONSUMER: u8 = 2;
 
 /// The producer's hold on a managed tensor that it offers to a consumer.
 ///
 /// Consumers disagree on whether they run the deleter when they fail, and TensorFlow runs it
 /// without saying so. With this hold the producer can [`reclaim`](Self::reclaim) either way.
-pub struct Exported(Arc<Export>);
+pub struct Exported(NonNull<Export>);
 
 impl Exported {
     /// Offers `tensor`. `is_copy` tells the consumer that nobody else has the memory.
+    #[inline]
     pub fn new(tensor: Tensor, is_copy: bool) -> Self {
         let Spec { dl, flags, .. } = tensor.spec();
-        let export = Arc::new(Export {
-            versioned: UnsafeCell::new(DLManagedTensorVersioned {
+        let export = Export {
+            versioned: DLManagedTensorVersioned {
                 version: VERSION,
                 manager_ctx: ptr::null_mut(),
                 deleter: Some(delete::<_, { offset_of!(Export, versioned) }>),
                 flags: if is_copy { flags | FLAG_IS_COPIED } else { flags },
                 dl_tensor: dl,
-            }),
-            legacy: UnsafeCell::new(DLManagedTensor {
+            },
+            legacy: DLManagedTensor {
                 dl_tensor: dl,
                 manager_ctx: ptr::null_mut(),
                 deleter: Some(delete::<_, { offset_of!(Export, legacy) }>),
-            }),
-            tensor: MoveSlot::new(tensor.0),
-        });
-        // The consumer's count, which `release` gives back.
-        std::mem::forget(Arc::clone(&export));
-        Self(export)
-    }
-
-    fn field<T>(&self, offset: usize) -> NonNull<T> {
-        let field = Arc::as_ptr(&self.0).cast_mut().wrapping_byte_add(offset);
-        NonNull::new(field.cast()).expect("an allocation is not at address 0")
+            },
+            tensor: tensor.0.into_raw(),
+            holders: AtomicU8::new(PRODUCER | CONSUMER),
+        };
+        Self(Box::leak(Box::new(export)).into())
     }
 
     /// The form with flags.
+    #[inline]
     pub fn versioned(&self) -> NonNull<DLManagedTensorVersioned> {
-        self.field(offset_of!(Export, versioned))
+        // SAFETY: the field lies within the export.
+        unsafe { self.0.byte_add(offset_of!(Export, versioned)).cast() }
     }
 
     /// The form without flags.
     pub fn legacy(&self) -> NonNull<DLManagedTensor> {
-        self.field(offset_of!(Export, legacy))
+        // SAFETY: the field lies within the export.
+        unsafe { self.0.byte_add(offset_of!(Export, legacy)).cast() }
     }
 
     /// Releases the export, unless the consumer has.
@@ -136,23 +134,39 @@ impl Exported {
     /// # Safety
     /// No consumer may use the managed tensor after this.
     pub unsafe fn reclaim(self) {
-        // SAFETY: our own count keeps the export alive.
-        unsafe { release(Arc::as_ptr(&self.0)) }
+        // SAFETY: our own hold keeps the export alive.
+        unsafe { let_go(self.0.as_ptr(), CONSUMER) }
+    }
+}
+
+impl Drop for Exported {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: this is the producer's one hold.
+        unsafe { let_go(self.0.as_ptr(), PRODUCER) }
     }
 }
 
 unsafe extern "C" fn delete<M, const OFFSET: usize>(managed: *mut M) {
-    // SAFETY: the struct lies at `OFFSET` in an export, of which the consumer has a count.
-    unsafe { release(managed.byte_sub(OFFSET).cast()) }
+    // SAFETY: the struct lies at `OFFSET` in an export that the consumer holds.
+    unsafe { let_go(managed.byte_sub(OFFSET).cast(), CONSUMER) }
 }
 
+/// Ends the hold of `who`, unless it has ended.
+///
 /// # Safety
-/// `export` must point into a live `Arc`.
-unsafe fn release(export: *const Export) {
-    // SAFETY: the slot yields its tensor once, so the consumer's count is given back once.
+/// Some hold of the caller's must keep `export` alive.
+#[inline]
+unsafe fn let_go(export: *mut Export, who: u8) {
+    // SAFETY: each hold ends once, and nothing is read after ours has.
     unsafe {
-        if (*export).tensor.take_object().is_some() {
-            Arc::decrement_strong_count(export);
+        let tensor = (*export).tensor;
+        let holders = (*export).holders.fetch_and(!who, Ordering::AcqRel);
+        if holders == who {
+            drop(Box::from_raw(export));
+        }
+        if holders & who == CONSUMER {
+            drop(Object::steal(tensor));
         }
     }
 }

@@ -56,6 +56,12 @@ unsafe impl<T: Element, const N: usize, L, P> Send for TensorView<'_, T, N, L, P
 // SAFETY: as for `Send`.
 unsafe impl<T: Element, const N: usize, L, P> Sync for TensorView<'_, T, N, L, P> {}
 
+/// Makes the compiler end a view, and so its loan, before the tensor that it borrows.
+impl<T, const N: usize, L, P> Drop for TensorView<'_, T, N, L, P> {
+    #[inline(always)]
+    fn drop(&mut self) {}
+}
+
 impl TensorRef {
     /// A read-only view of a tensor on the host. [`TensorView::new`] has more choices.
     #[inline]

@@ -48,13 +48,9 @@ pub(crate) fn real(object: &Obj<'_>) -> Result<Value> {
 
 impl PySource<'_, '_> {
     pub(super) fn convert(&self) -> Read<Value> {
-        before_exit(|| self.follow_route())
-    }
-
-    fn follow_route(&self) -> Read<Value> {
         let (object, frame) = (self.object(), self.frame());
         Ok(match Route::of(object)? {
-            Route::Leaf(convert) => convert(object)?,
+            Route::Leaf(convert) => before_exit(|| convert(object))?,
             Route::Bytes => match object.cast::<PyByteArray>() {
                 Ok(mutable) => Value::bytes(&mutable.to_vec()),
                 Err(_) => Value::bytes(self.bytes()?.unwrap_or_default()),

@@ -250,6 +250,9 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
         if let Some(int) = self.quick_int() {
             return Ok(int.into());
         }
+        if let Some(float) = self.quick_float() {
+            return Ok(float.into());
+        }
         self.erased.get().map_or_else(|| self.convert(), |value| Ok(value.to_value()?))
     }
 

@@ -19,7 +19,7 @@ use crate::convert::{Frame, Route, TensorClass, type_name};
 use crate::cpython::class_of;
 use crate::exception::Lift;
 use crate::runtime::runtime;
-use crate::thread::with_python;
+use crate::thread::{before_exit, with_python};
 use crate::{Obj, PyClass, wrapper};
 
 type Borrow = for<'a> fn(&'a Obj<'a>, &Frame<'a>) -> Read<Option<&'a TensorRef>>;
@@ -61,7 +61,9 @@ pub(crate) fn tuned_routes_allowed() -> bool {
 }
 
 pub(crate) fn import(adapter: &Adapter, object: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
-    let tensor = (adapter.import)(object, frame)?;
+    let import = || (adapter.import)(object, frame);
+    // The tuned routes run no Python code, and see to the exit themselves where they fall back.
+    let tensor = if adapter.borrow.is_some() { import() } else { before_exit(import) }?;
     frame.note_tensor_class(Some(class_of(object)));
     Ok(tensor)
 }
@@ -94,12 +96,12 @@ pub(crate) fn origin<'a, 'py>(
 pub(crate) fn share_with<O: Send + Sync + 'static>(
     tensor: &TensorRef,
     shared: &mut Option<Tensor>,
-    owner: fn(&Obj<'_>) -> Result<O>,
+    owner: fn(&Obj<'_>, &TensorRef) -> Result<O>,
 ) -> Option<Error> {
     let share = |py: Python<'_>| {
         let origin = origin(py, tensor).expect("a borrowed tensor has an origin");
         // SAFETY: the owner keeps the origin, and so its memory, alive.
-        unsafe { Tensor::wrap(tensor.spec(), owner(&origin)?) }
+        unsafe { Tensor::wrap(tensor.spec(), owner(&origin, tensor)?) }
             .map_err(|mismatch| mismatch.about("the tensor"))
     };
     barrier(|| with_python(share)).map(|tensor| *shared = Some(tensor)).err()
@@ -131,7 +133,11 @@ pub(crate) fn export<'py>(
             return Ok(origin.to_owned());
         }
     }
-    let exported = adapter.map(|adapter| (adapter.export)(tensor, &class)).transpose()?.flatten();
+    let exported = match adapter {
+        Some(tuned) if tuned.borrow.is_some() => (tuned.export)(tensor, &class)?,
+        Some(adapter) => before_exit(|| (adapter.export)(tensor, &class))?,
+        None => None,
+    };
     exported.map_or_else(|| as_native(py, tensor), Ok)
 }
 

@@ -8,7 +8,7 @@ use std::ptr::NonNull;
 use dlbridge_core::internal::barrier;
 use pyo3::{Python, ffi};
 
-use super::release::when_attached;
+use super::release::{when_attached, when_attached_and_release};
 use crate::Obj;
 use crate::cpython::sparing_exception;
 
@@ -40,15 +40,34 @@ impl Held {
     }
 }
 
+unsafe extern "C" fn release(object: *mut c_void) {
+    // SAFETY: the reference was a `Held`'s, and the thread is attached.
+    unsafe { ffi::Py_DECREF(object.cast()) }
+}
+
 impl Drop for Held {
     #[inline]
     fn drop(&mut self) {
-        unsafe extern "C" fn release(object: *mut c_void) {
-            // SAFETY: the reference was ours, and the thread is attached.
-            unsafe { ffi::Py_DECREF(object.cast()) }
-        }
-        // SAFETY: see above.
+        // SAFETY: the reference is ours to give up.
         unsafe { when_attached(release, self.as_ptr().cast()) }
+    }
+}
+
+/// Two strong references that are released together.
+pub(crate) struct HeldPair(ManuallyDrop<[Held; 2]>);
+
+impl HeldPair {
+    #[inline]
+    pub fn new(first: Obj<'_>, second: Obj<'_>) -> Self {
+        Self(ManuallyDrop::new([Held::new(first), Held::new(second)]))
+    }
+}
+
+impl Drop for HeldPair {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: both references are ours to give up.
+        unsafe { when_attached_and_release(release, self.0[0].as_ptr().cast(), self.0[1].as_ptr()) }
     }
 }
 
@@ -65,7 +84,7 @@ impl<T: Send> DropAttached<T> {
 
 impl<T: Send> Drop for DropAttached<T> {
     fn drop(&mut self) {
-        unsafe extern "C" fn release<T>(value: *mut c_void) {
+        unsafe extern "C" fn release_box<T>(value: *mut c_void) {
             // SAFETY: the box was ours, and the thread is attached.
             let (py, value) =
                 unsafe { (Python::assume_attached(), Box::from_raw(value.cast::<T>())) };
@@ -77,7 +96,7 @@ impl<T: Send> Drop for DropAttached<T> {
         }
         // SAFETY: the box is not used again, and its contents are `Send`.
         unsafe {
-            when_attached(release::<T>, Box::into_raw(ManuallyDrop::take(&mut self.0)).cast())
+            when_attached(release_box::<T>, Box::into_raw(ManuallyDrop::take(&mut self.0)).cast())
         }
     }
 }

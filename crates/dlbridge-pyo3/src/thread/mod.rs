@@ -12,7 +12,7 @@ pub(crate) use self::attach::{
     with_python,
 };
 pub(crate) use self::detach::{lend_detach, release_value, without_gil, without_gil_for};
-pub(crate) use self::held::{DropAttached, Held};
+pub(crate) use self::held::{DropAttached, Held, HeldPair};
 
 use std::sync::atomic;
 use std::time::{Duration, Instant};

@@ -16,7 +16,22 @@ use super::queue::Queue;
 use super::{GATE, is_attached};
 use crate::runtime::{runtime, this_thread};
 
-pub(crate) struct Deferred(Work, *mut c_void);
+/// Work and its argument, then a reference to give up, or null.
+#[repr(C)]
+pub(crate) struct Deferred(Work, *mut c_void, *mut ffi::PyObject);
+
+impl Deferred {
+    /// # Safety
+    /// The thread must be attached.
+    #[inline]
+    unsafe fn run(self) {
+        // SAFETY: the promise of whoever made this, and the caller's.
+        unsafe {
+            (self.0)(self.1);
+            ffi::Py_XDECREF(self.2);
+        }
+    }
+}
 
 // SAFETY: whoever defers work promises that any attached thread may run it.
 unsafe impl Send for Deferred {}
@@ -65,21 +80,32 @@ pub(super) fn reset_after_fork() {
 #[inline]
 pub(crate) unsafe fn when_attached(work: Work, argument: *mut c_void) {
     // SAFETY: the caller's promise.
+    unsafe { when_attached_and_release(work, argument, ptr::null_mut()) }
+}
+
+/// Like [`when_attached`], and then gives up `reference`, at the price of one deferral.
+///
+/// # Safety
+/// As for [`when_attached`], and the caller must own `reference` unless that is null.
+#[inline]
+pub(super) unsafe fn when_attached_and_release(
+    work: Work,
+    argument: *mut c_void,
+    reference: *mut ffi::PyObject,
+) {
+    let deferred = Deferred(work, argument, reference);
+    // SAFETY: the caller's promise.
     unsafe {
-        if is_attached() {
-            work(argument)
-        } else {
-            (runtime().defer)(work, argument, WILL_DRAIN.get())
-        }
+        if is_attached() { deferred.run() } else { (runtime().defer)(deferred, WILL_DRAIN.get()) }
     }
 }
 
 /// # Safety
 /// As for [`when_attached`].
-pub(crate) unsafe extern "C" fn defer(work: Work, argument: *mut c_void, will_drain: bool) {
+pub(crate) unsafe extern "C" fn defer(deferred: Deferred, will_drain: bool) {
     // The main thread could not run a scheduled drain any sooner than its own.
     if will_drain && MAIN_THREAD.load(Ordering::Relaxed) == this_thread() {
-        return PENDING.push_unscheduled(Deferred(work, argument));
+        return PENDING.push_unscheduled(deferred);
     }
     let Some(entered) = GATE.enter() else { return };
     // SAFETY: scheduling needs no GIL, only a Python that is not finalizing, as inside the gate.
@@ -87,14 +113,14 @@ pub(crate) unsafe extern "C" fn defer(work: Work, argument: *mut c_void, will_dr
         ffi::Py_IsInitialized() != 0
             && ffi::Py_AddPendingCall(Some(on_main_thread), ptr::null_mut()) == 0
     };
-    PENDING.push(Deferred(work, argument), schedule);
+    PENDING.push(deferred, schedule);
     GATE.leave(entered);
 }
 
 extern "C" fn on_main_thread(_: *mut c_void) -> c_int {
     MAIN_THREAD.store(this_thread(), Ordering::Relaxed);
     // SAFETY: Python runs pending calls with the GIL.
-    PENDING.drain_as_scheduled(|Deferred(work, argument)| unsafe { work(argument) });
+    PENDING.drain_as_scheduled(|deferred| unsafe { deferred.run() });
     0
 }
 
@@ -102,7 +128,7 @@ extern "C" fn on_main_thread(_: *mut c_void) -> c_int {
 /// The thread must be attached.
 pub(crate) unsafe extern "C" fn drain() {
     // SAFETY: the caller's promise.
-    PENDING.drain(|Deferred(work, argument)| unsafe { work(argument) });
+    PENDING.drain(|deferred| unsafe { deferred.run() });
 }
 
 #[inline]

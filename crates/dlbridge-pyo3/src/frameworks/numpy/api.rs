@@ -252,7 +252,7 @@ impl Api {
 static HOOKS: Hooks = Hooks { share, on_write: None };
 
 extern "C" fn share(tensor: &TensorRef, shared: &mut Option<Tensor>) -> Option<Error> {
-    share_with(tensor, shared, |array| Ok(Held::new(array.clone())))
+    share_with(tensor, shared, |array, _| Ok(Held::new(array.clone())))
 }
 
 pub(super) fn borrow<'a>(array: &'a Obj<'a>, frame: &Frame<'a>) -> Read<Option<&'a TensorRef>> {

@@ -14,6 +14,7 @@ use crate::convert::{Frame, Lineage, Route, Rule, integer, opaque, real};
 use crate::cpython::class_of;
 use crate::exception::{Lift, is_ordinary};
 use crate::tensor::{Adapter, buffer, capsule, protocol, unfit_for};
+use crate::thread::before_exit;
 
 pub(crate) static MASKED_ARRAY: Rule = Rule {
     claims: |class| Ok(class.inherits("numpy", "MaskedArray")),
@@ -91,9 +92,10 @@ fn scalar(scalar: &Obj<'_>) -> Result<Value> {
 }
 
 fn import(array: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
-    if let Some(tensor) = api::import(array)? {
-        return Ok(tensor);
-    }
+    api::import(array)?.map_or_else(|| before_exit(|| import_by_protocols(array, frame)), Ok)
+}
+
+fn import_by_protocols(array: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
     let py = array.py();
     let refusal = match protocol::request_on(array, None) {
         Ok(managed) => return capsule::adopt(managed, frame, Some(array), |_| {}),

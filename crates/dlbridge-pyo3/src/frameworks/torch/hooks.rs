@@ -11,17 +11,24 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use super::Torch;
-use crate::cpython::{call, sparing_exception};
+use crate::cpython::{call, call_method, sparing_exception};
 use crate::exception::Lift;
 use crate::tensor::{origin, share_with};
-use crate::thread::Held;
+use crate::thread::HeldPair;
 use crate::thread::release::when_attached;
 
 pub(super) static HOOKS: Hooks = Hooks { share, on_write: Some(on_write) };
 
 extern "C" fn share(tensor: &TensorRef, shared: &mut Option<Tensor>) -> Option<Error> {
-    share_with(tensor, shared, |object| {
-        Ok([object.clone(), Torch::get(object.py())?.storage(object)?].map(Held::new))
+    share_with(tensor, shared, |object, tensor| {
+        let storage = Torch::get(object.py())?.storage(object)?;
+        let number = |name| call_method(&storage, name)?.extract::<i64>().lift(object.py());
+        let offset = tensor.data_ptr().addr() as i64 - number("data_ptr")?;
+        if !tensor.is_empty() && (offset < 0 || offset + tensor.byte_span().end > number("nbytes")?)
+        {
+            return Err(Error::value_error("the tensor was given other memory during the call"));
+        }
+        Ok(HeldPair::new(object.clone(), storage))
     })
 }
 

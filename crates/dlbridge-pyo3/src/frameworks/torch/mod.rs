@@ -17,7 +17,7 @@ use crate::tensor::exchange::Table;
 use crate::tensor::{
     Adapter, capsule, copy_unless, has_negative_stride, is_aligned, protocol, tuned_routes_allowed,
 };
-use crate::thread::Held;
+use crate::thread::{Held, before_exit};
 use crate::{Obj, PyClass};
 
 pub(crate) static TENSOR: Rule = Rule {
@@ -136,7 +136,7 @@ fn check_storage(tensor: &TensorRef, offset: i64, storage_size: i64) -> Read<()>
 }
 
 fn import(tensor: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
-    shim::import(tensor)?.map_or_else(|| import_by_methods(tensor, frame), Ok)
+    shim::import(tensor)?.map_or_else(|| before_exit(|| import_by_methods(tensor, frame)), Ok)
 }
 
 fn import_by_methods(tensor: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {

@@ -16,7 +16,7 @@ use super::{HiddenState, Torch, check_storage, hooks};
 use crate::Obj;
 use crate::convert::Frame;
 use crate::exception::{Lift, is_ordinary};
-use crate::thread::Held;
+use crate::thread::HeldPair;
 
 /// An `at::Tensor*`, which points at a `TensorImpl*`.
 #[repr(transparent)]
@@ -215,8 +215,7 @@ pub(super) fn import(tensor: &Obj<'_>) -> Read<Option<Tensor>> {
     let Some(described) = describe(torch, tensor) else { return Ok(None) };
     described.hidden.check()?;
     // SAFETY: the storage keeps the memory alive. Nobody sees the tensor unless that is there.
-    let imported =
-        unsafe { Tensor::wrap(described.spec, [tensor.clone(), storage].map(Held::new)) }?;
+    let imported = unsafe { Tensor::wrap(described.spec, HeldPair::new(tensor.clone(), storage)) }?;
     check_storage(&imported, described.storage_offset, described.storage_size)?;
     Ok(Some(imported))
 }
