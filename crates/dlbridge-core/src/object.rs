@@ -100,7 +100,7 @@ impl Object {
     /// # Safety
     /// The body must start with the cell that `kind` promises, and be safe to use and drop on any
     /// thread.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn try_build<B: 'static>(
         kind: Kind,
         tail: usize,

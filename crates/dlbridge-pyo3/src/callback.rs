@@ -5,7 +5,7 @@ use std::ptr;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
 use dlbridge_core::internal::{Args, Callee, RawArgs, Reply, Role};
-use dlbridge_core::{Function, Result, Value};
+use dlbridge_core::{Function, Mismatch, Result, Value};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use pyo3::{Borrowed, ffi};
@@ -15,6 +15,7 @@ use crate::classes::lent::{Loans, is_lent};
 use crate::convert::{Frame, TensorClass, take, to_object};
 use crate::cpython::CallArgs;
 use crate::exception::{Exception, Lift};
+use crate::frameworks::common;
 use crate::runtime::{init, runtime};
 use crate::tensor::check_producible;
 use crate::thread::{Held, check_stack, with_python};
@@ -96,7 +97,7 @@ impl Callback {
         }
         invoke(callable, class, args, |result| match result {
             Ok(result) if reply.is_wanted() && !result.is_none() => {
-                reply.send(read_result(&result, class))
+                read_result(&result, class, reply)
             }
             other => other.map(drop),
         })
@@ -166,10 +167,15 @@ pub fn convert_func(
 }
 
 #[inline(never)]
-fn read_result(result: &Obj<'_>, class: TensorClass<'_, '_>) -> Result<Value> {
+fn read_result(result: &Obj<'_>, class: TensorClass<'_, '_>, reply: Reply<'_>) -> Result<()> {
+    let blame = |mismatch: Mismatch| mismatch.about("the function's result");
     Frame::with(result.py(), |frame| {
-        frame.continue_call(class);
-        frame.read(result).map_err(|mismatch| mismatch.about("the function's result"))
+        frame.continue_call();
+        if let Some(tensor) = common::import(result, frame) {
+            return reply.send(Ok(tensor.map_err(blame)?.into()));
+        }
+        frame.note_tensor_class(class);
+        reply.send(frame.read(result).map_err(blame))
     })
 }
 

@@ -92,6 +92,8 @@ pub(crate) fn runtime() -> &'static Runtime {
     unsafe { &*CURRENT.load(Ordering::Acquire) }
 }
 
+/// A number that no other live thread has, and that is not 0.
+#[inline]
 pub(crate) fn this_thread() -> u64 {
     // SAFETY: the call works on any thread.
     unsafe { ffi::PyThread_get_thread_ident() as _ }

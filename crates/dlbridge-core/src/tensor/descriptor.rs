@@ -208,6 +208,7 @@ impl TensorRef {
 
     /// This description, for another tensor on the same memory.
     #[doc(hidden)]
+    #[inline]
     pub fn spec(&self) -> Spec {
         Spec {
             dl: self.dl,

@@ -73,10 +73,16 @@ impl Drop for Managed {
     }
 }
 
-/// Both forms of a managed tensor, of which one is handed out.
-struct Export {
-    versioned: DLManagedTensorVersioned,
-    legacy: DLManagedTensor,
+/// A managed tensor `M` of ours.
+#[repr(C)]
+struct Export<M> {
+    claim: Claim,
+    managed: M,
+}
+
+/// The start of every export.
+struct Claim {
+    free: unsafe fn(*mut Claim),
     /// Owned on behalf of the consumer.
     tensor: *mut ObjectHeader,
     /// Who has yet to let go. The last one frees this.
@@ -90,43 +96,43 @@ const CONSUMER: u8 = 2;
 ///
 /// Consumers disagree on whether they run the deleter when they fail, and TensorFlow runs it
 /// without saying so. With this hold the producer can [`reclaim`](Self::reclaim) either way.
-pub struct Exported(NonNull<Export>);
+pub struct Exported(NonNull<Claim>);
 
 impl Exported {
-    /// Offers `tensor`. `is_copy` tells the consumer that nobody else has the memory.
-    #[inline]
-    pub fn new(tensor: Tensor, is_copy: bool) -> Self {
+    /// Offers `tensor` with its flags. `is_copy` says that nobody else has the memory.
+    #[inline(always)]
+    pub fn versioned(tensor: Tensor, is_copy: bool) -> (Self, NonNull<DLManagedTensorVersioned>) {
         let Spec { dl, flags, .. } = tensor.spec();
-        let export = Export {
-            versioned: DLManagedTensorVersioned {
-                version: VERSION,
-                manager_ctx: ptr::null_mut(),
-                deleter: Some(delete::<_, { offset_of!(Export, versioned) }>),
-                flags: if is_copy { flags | FLAG_IS_COPIED } else { flags },
-                dl_tensor: dl,
-            },
-            legacy: DLManagedTensor {
-                dl_tensor: dl,
-                manager_ctx: ptr::null_mut(),
-                deleter: Some(delete::<_, { offset_of!(Export, legacy) }>),
-            },
+        let managed = DLManagedTensorVersioned {
+            version: VERSION,
+            manager_ctx: ptr::null_mut(),
+            deleter: Some(delete),
+            flags: if is_copy { flags | FLAG_IS_COPIED } else { flags },
+            dl_tensor: dl,
+        };
+        Self::new(tensor, managed)
+    }
+
+    /// Offers `tensor` in the form that has no flags.
+    pub fn legacy(tensor: Tensor) -> (Self, NonNull<DLManagedTensor>) {
+        let dl_tensor = *tensor.as_dlpack();
+        Self::new(
+            tensor,
+            DLManagedTensor { dl_tensor, manager_ctx: ptr::null_mut(), deleter: Some(delete) },
+        )
+    }
+
+    #[inline(always)]
+    fn new<M>(tensor: Tensor, managed: M) -> (Self, NonNull<M>) {
+        let claim = Claim {
+            // SAFETY: the claim is the start of this very box.
+            free: |claim| drop(unsafe { Box::from_raw(claim.cast::<Export<M>>()) }),
             tensor: tensor.0.into_raw(),
             holders: AtomicU8::new(PRODUCER | CONSUMER),
         };
-        Self(Box::leak(Box::new(export)).into())
-    }
-
-    /// The form with flags.
-    #[inline]
-    pub fn versioned(&self) -> NonNull<DLManagedTensorVersioned> {
+        let export = NonNull::from(Box::leak(Box::new(Export { claim, managed })));
         // SAFETY: the field lies within the export.
-        unsafe { self.0.byte_add(offset_of!(Export, versioned)).cast() }
-    }
-
-    /// The form without flags.
-    pub fn legacy(&self) -> NonNull<DLManagedTensor> {
-        // SAFETY: the field lies within the export.
-        unsafe { self.0.byte_add(offset_of!(Export, legacy)).cast() }
+        (Self(export.cast()), unsafe { export.byte_add(offset_of!(Export<M>, managed)).cast() })
     }
 
     /// Releases the export, unless the consumer has.
@@ -135,37 +141,41 @@ impl Exported {
     /// No consumer may use the managed tensor after this.
     pub unsafe fn reclaim(self) {
         // SAFETY: our own hold keeps the export alive.
-        unsafe { let_go(self.0.as_ptr(), CONSUMER) }
+        unsafe { release(self.0.as_ptr()) }
     }
 }
 
 impl Drop for Exported {
     #[inline]
     fn drop(&mut self) {
-        // SAFETY: this is the producer's one hold.
-        unsafe { let_go(self.0.as_ptr(), PRODUCER) }
+        // SAFETY: this is the producer's one hold, and nothing is read after it has ended.
+        unsafe {
+            if (*self.0.as_ptr()).holders.fetch_sub(PRODUCER, Ordering::AcqRel) == PRODUCER {
+                ((*self.0.as_ptr()).free)(self.0.as_ptr());
+            }
+        }
     }
 }
 
-unsafe extern "C" fn delete<M, const OFFSET: usize>(managed: *mut M) {
-    // SAFETY: the struct lies at `OFFSET` in an export that the consumer holds.
-    unsafe { let_go(managed.byte_sub(OFFSET).cast(), CONSUMER) }
+unsafe extern "C" fn delete<M>(managed: *mut M) {
+    // SAFETY: the struct lies in an export that the consumer holds.
+    unsafe { release(managed.byte_sub(offset_of!(Export<M>, managed)).cast()) }
 }
 
-/// Ends the hold of `who`, unless it has ended.
+/// Ends the consumer's hold, unless it has ended.
 ///
 /// # Safety
 /// Some hold of the caller's must keep `export` alive.
 #[inline]
-unsafe fn let_go(export: *mut Export, who: u8) {
+unsafe fn release(export: *mut Claim) {
     // SAFETY: each hold ends once, and nothing is read after ours has.
     unsafe {
         let tensor = (*export).tensor;
-        let holders = (*export).holders.fetch_and(!who, Ordering::AcqRel);
-        if holders == who {
-            drop(Box::from_raw(export));
+        let holders = (*export).holders.fetch_and(!CONSUMER, Ordering::AcqRel);
+        if holders == CONSUMER {
+            ((*export).free)(export);
         }
-        if holders & who == CONSUMER {
+        if holders & CONSUMER != 0 {
             drop(Object::steal(tensor));
         }
     }
@@ -191,6 +201,6 @@ impl Tensor {
 
     /// A managed tensor for any DLPack consumer, which must run its deleter once.
     pub fn into_dlpack(self) -> NonNull<DLManagedTensorVersioned> {
-        Exported::new(self, false).versioned()
+        Exported::versioned(self, false).1
     }
 }

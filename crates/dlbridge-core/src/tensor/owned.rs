@@ -111,7 +111,7 @@ impl Tensor {
     /// # Safety
     /// `spec` must be truthful, and its memory and origin must live as long as `owner`.
     #[doc(hidden)]
-    #[inline]
+    #[inline(always)]
     pub unsafe fn wrap(spec: Spec, owner: impl Send + Sync + 'static) -> Read<Self> {
         // SAFETY: the caller's promise.
         unsafe { Self::build(spec, owner, None, false) }

@@ -143,11 +143,10 @@ impl<'a> Frame<'a> {
         }
     }
 
-    /// Makes this the frame of a callback's result: the caller's class and streams go on.
+    /// Makes this the frame of a callback's result: the caller's streams go on.
     #[inline]
-    pub fn continue_call(&self, class: TensorClass<'_, '_>) {
+    pub fn continue_call(&self) {
         self.continues_call.set(true);
-        self.note_tensor_class(class);
     }
 
     /// A function that calls `callable` with tensors of this call's class.

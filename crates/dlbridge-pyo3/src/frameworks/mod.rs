@@ -1,6 +1,7 @@
 //! One module per framework. Nothing outside it knows that framework's quirks.
 
 pub(crate) mod arrow;
+pub(crate) mod common;
 pub(crate) mod jax;
 pub(crate) mod mlx;
 pub(crate) mod numpy;

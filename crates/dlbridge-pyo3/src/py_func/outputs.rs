@@ -82,7 +82,7 @@ pub(super) fn check(token: &str, outputs: &[Output], result: &Obj<'_>) -> Result
         )));
     }
     Frame::with(py, |frame| {
-        frame.continue_call(None);
+        frame.continue_call();
         let convert = |(index, output): (usize, &Output)| {
             let object = length.map_or_else(|| Some(result.clone()), |_| item(result, index));
             let object = object.ok_or_else(|| Error::value_error("the list of results shrank"))?;

@@ -134,10 +134,15 @@ pub(crate) fn export(py: Python<'_>, tensor: Tensor, form: Form) -> Result<Obj<'
     // unused. A guard makes the second release harmless. Other capsules have none, since many
     // consumers clear the destructor that would free it.
     let needs_guard = form == Form::Legacy && tensor.device() != Device::CPU;
-    let exported = Exported::new(tensor, form == Form::Versioned { is_copy: true });
-    let (managed, name) = match form {
-        Form::Legacy => (exported.legacy().cast(), LEGACY),
-        Form::Versioned { .. } => (exported.versioned().cast(), VERSIONED),
+    let (exported, managed, name) = match form {
+        Form::Legacy => {
+            let (exported, managed) = Exported::legacy(tensor);
+            (exported, managed.cast(), LEGACY)
+        }
+        Form::Versioned { is_copy } => {
+            let (exported, managed) = Exported::versioned(tensor, is_copy);
+            (exported, managed.cast(), VERSIONED)
+        }
     };
     // SAFETY: the name is static. Nobody sees the capsule before it has its guard, and if there
     // is no capsule, nobody has seen the export.

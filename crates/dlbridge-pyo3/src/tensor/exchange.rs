@@ -112,6 +112,7 @@ impl Table {
     }
 
     /// `tensor` as an instance of the table's class, ready on that framework's current stream.
+    #[inline(always)]
     pub fn export<'py>(self, py: Python<'py>, tensor: &Tensor) -> Result<Obj<'py>> {
         let Some(import) = self.0.managed_tensor_to_py_object_no_sync else {
             return Err(Error::type_error("the exchange table cannot make tensors"));
@@ -119,11 +120,12 @@ impl Table {
         if tensor.device().has_streams() {
             self.current_stream(py, tensor.device())?.wait_for(tensor.stream(), tensor.device())?;
         }
-        let (exported, mut object) = (Exported::new(tensor.clone(), false), ptr::null_mut());
+        let ((exported, managed), mut object) =
+            (Exported::versioned(tensor.clone(), false), ptr::null_mut());
         // SAFETY: the function takes the tensor over and gives a new reference, or else raises and
         // has no more use for the tensor.
         unsafe {
-            if import(exported.versioned().as_ptr(), &raw mut object) == 0 {
+            if import(managed.as_ptr(), &raw mut object) == 0 {
                 return owned(py, object.cast());
             }
             let error = fetch(py);

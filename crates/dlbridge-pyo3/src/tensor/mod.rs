@@ -18,6 +18,7 @@ use pyo3::prelude::*;
 use crate::convert::{Frame, Route, TensorClass, type_name};
 use crate::cpython::class_of;
 use crate::exception::Lift;
+use crate::frameworks::common;
 use crate::runtime::runtime;
 use crate::thread::{before_exit, with_python};
 use crate::{Obj, PyClass, wrapper};
@@ -114,28 +115,40 @@ pub(crate) fn as_native<'py>(py: Python<'py>, tensor: &Tensor) -> Result<Obj<'py
 }
 
 /// `tensor` as `class`: the object that it came from if that is of this kind, or a new one.
+#[inline(always)]
 pub(crate) fn export<'py>(
     py: Python<'py>,
     tensor: &Tensor,
     class: TensorClass<'_, 'py>,
 ) -> Result<Obj<'py>> {
     let Some(class) = class else { return as_native(py, tensor) };
+    if tensor.origin().is_null()
+        && let Some(exported) = common::export(tensor, &class)
+    {
+        return exported;
+    }
+    export_by_route(tensor, &class)
+}
+
+#[inline(never)]
+fn export_by_route<'py>(tensor: &Tensor, class: &PyClass<'py>) -> Result<Obj<'py>> {
+    let py = class.py();
     let origin = origin(py, tensor);
     if let Some(origin) = origin.filter(|origin| origin.get_type_ptr() == class.as_type_ptr()) {
         return Ok(origin.to_owned());
     }
-    let adapter = Route::of_class(&class)?.adapter();
+    let adapter = Route::of_class(class)?.adapter();
     if let Some(origin) = origin {
         let package = adapter.and_then(|adapter| adapter.package);
         let same_package = package.is_some()
             && Route::of(&origin)?.adapter().is_some_and(|it| it.package == package);
-        if same_package || origin.is_instance(&class).lift(py)? {
+        if same_package || origin.is_instance(class).lift(py)? {
             return Ok(origin.to_owned());
         }
     }
     let exported = match adapter {
-        Some(tuned) if tuned.borrow.is_some() => (tuned.export)(tensor, &class)?,
-        Some(adapter) => before_exit(|| (adapter.export)(tensor, &class))?,
+        Some(tuned) if tuned.borrow.is_some() => (tuned.export)(tensor, class)?,
+        Some(adapter) => before_exit(|| (adapter.export)(tensor, class))?,
         None => None,
     };
     exported.map_or_else(|| as_native(py, tensor), Ok)
@@ -187,10 +200,13 @@ pub(crate) fn copy_unless<'a>(
     }
 }
 
+#[inline]
 pub(crate) fn has_negative_stride(tensor: &TensorRef) -> bool {
     tensor.strides().iter().any(|&stride| stride < 0)
 }
 
+/// `alignment` is rounded down to a power of two.
+#[inline]
 pub(crate) fn is_aligned(tensor: &TensorRef, alignment: usize) -> bool {
-    tensor.data_ptr().addr().is_multiple_of(alignment)
+    tensor.data_ptr().addr().trailing_zeros() >= alignment.max(1).ilog2()
 }

@@ -11,9 +11,7 @@ use dlbridge_core::{DataType, Device, Error, Result, Tensor, TensorRef};
 use pyo3::ffi::{PyObject, PyTypeObject};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use smallvec::SmallVec;
 
-use crate::Obj;
 use crate::convert::Frame;
 use crate::cpython::{capsule_pointer, loaded_module, owned};
 use crate::exception::{Lift, fetch};
@@ -21,6 +19,7 @@ use crate::frameworks::lookup;
 use crate::tensor::buffer::{self, byte_strides, element_stride};
 use crate::tensor::{as_native, share_with, tuned_routes_allowed};
 use crate::thread::Held;
+use crate::{Obj, PyClass};
 
 #[repr(C)]
 struct Array {
@@ -89,10 +88,16 @@ pub(super) struct Api {
     struct_is_known: bool,
 }
 
+static API: PyOnceLock<Api> = PyOnceLock::new();
+
+#[inline(always)]
+pub(in crate::frameworks) fn is_array_class(class: &PyClass<'_>) -> bool {
+    API.get(class.py()).is_some_and(|api| api.array_class.as_ptr() == class.as_ptr())
+}
+
 impl Api {
     #[inline]
     pub fn get(py: Python<'_>) -> Result<&'static Self> {
-        static API: PyOnceLock<Api> = PyOnceLock::new();
         API.get_or_try_init(py, || Self::load(py))
     }
 
@@ -196,6 +201,7 @@ impl Api {
             .map(Some)
     }
 
+    #[inline(always)]
     fn import(&self, array: &Obj<'_>) -> Read<Option<Tensor>> {
         // SAFETY: an array keeps its memory in place while others refer to it.
         self.describe(array, |spec| unsafe { Tensor::wrap(*spec, Held::new(array.clone())) })
@@ -219,7 +225,11 @@ impl Api {
     pub fn new_array<'py>(&self, tensor: &Tensor, descriptor: Obj<'py>) -> Result<Obj<'py>> {
         let py = descriptor.py();
         let owner = as_native(py, tensor)?;
-        let strides: SmallVec<[isize; 8]> = byte_strides(tensor).collect();
+        let mut strides = [MaybeUninit::uninit(); MAX_RANK];
+        strides
+            .iter_mut()
+            .zip(byte_strides(tensor))
+            .for_each(|(place, stride)| _ = place.write(stride));
         // Given null, NumPy would allocate.
         let data =
             if tensor.is_empty() { ptr::dangling_mut::<u128>().cast() } else { tensor.data_ptr() };
@@ -234,7 +244,7 @@ impl Api {
                 descriptor.into_ptr(),
                 rank,
                 shape,
-                strides.as_ptr(),
+                strides.as_ptr().cast(),
                 data,
                 flags,
                 ptr::null_mut(),
@@ -261,6 +271,7 @@ pub(super) fn borrow<'a>(array: &'a Obj<'a>, frame: &Frame<'a>) -> Read<Option<&
         .describe(array, |spec| unsafe { TensorRef::borrow(spec, frame.scratch()) })
 }
 
+#[inline(always)]
 pub(super) fn import(array: &Obj<'_>) -> Read<Option<Tensor>> {
     Api::get(array.py())?.import(array)
 }

@@ -8,6 +8,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyType;
 
 use self::api::Api;
+pub(super) use self::api::is_array_class;
 use super::lookup;
 use crate::Obj;
 use crate::convert::{Frame, Lineage, Route, Rule, integer, opaque, real};
@@ -91,7 +92,7 @@ fn scalar(scalar: &Obj<'_>) -> Result<Value> {
     }
 }
 
-fn import(array: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
+pub(super) fn import(array: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
     api::import(array)?.map_or_else(|| before_exit(|| import_by_protocols(array, frame)), Ok)
 }
 
@@ -124,8 +125,8 @@ fn import_by_protocols(array: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
     }
 }
 
-#[inline]
-fn to_array<'py>(py: Python<'py>, tensor: &Tensor) -> Result<Obj<'py>> {
+#[inline(never)]
+pub(super) fn to_array<'py>(py: Python<'py>, tensor: &Tensor) -> Result<Obj<'py>> {
     if !tensor.device().is_host() {
         return Err(unfit_for("NumPy", tensor, "it is not on the host"));
     }

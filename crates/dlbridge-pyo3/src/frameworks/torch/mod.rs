@@ -48,7 +48,7 @@ pub(crate) static DEVICE: Rule =
 
 const CUSTOM_ADAPTER: Adapter = Adapter {
     package: Some("torch"),
-    export,
+    export: |tensor, class| to_tensor(class.py(), tensor).map(Some),
     produces: |class| Ok(Lineage::of(class).is("torch", "Tensor")),
     ..Adapter::importing(import_by_methods)
 };
@@ -65,10 +65,16 @@ struct Torch {
     increments_lists: bool,
 }
 
+static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
+
+#[inline(always)]
+pub(super) fn is_tensor_class(class: &PyClass<'_>) -> bool {
+    TORCH.get(class.py()).is_some_and(|torch| torch.tensor_class.as_ptr() == class.as_ptr())
+}
+
 impl Torch {
     #[inline]
     fn get(py: Python<'_>) -> Result<&'static Self> {
-        static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
         TORCH.get_or_try_init(py, || Self::load(py))
     }
 
@@ -90,6 +96,7 @@ impl Torch {
     }
 
     /// The tensor's storage. Holding it keeps the memory alive through `set_` and `.data = …`.
+    #[inline]
     fn storage<'py>(&self, tensor: &Obj<'py>) -> Result<Obj<'py>> {
         call(self.untyped_storage.bind(tensor.py()), &[tensor])
     }
@@ -135,7 +142,7 @@ fn check_storage(tensor: &TensorRef, offset: i64, storage_size: i64) -> Read<()>
     }
 }
 
-fn import(tensor: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
+pub(super) fn import(tensor: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
     shim::import(tensor)?.map_or_else(|| before_exit(|| import_by_methods(tensor, frame)), Ok)
 }
 
@@ -206,10 +213,10 @@ fn check_dense(tensor: &Obj<'_>) -> Read<()> {
     Ok(())
 }
 
-fn export<'py>(tensor: &Tensor, class: &PyClass<'py>) -> Result<Option<Obj<'py>>> {
-    let py = class.py();
+#[inline(never)]
+pub(super) fn to_tensor<'py>(py: Python<'py>, tensor: &Tensor) -> Result<Obj<'py>> {
     // torch would write to read-only memory, and cannot express the other two.
-    let alignment = (tensor.pitch() as usize / 8).clamp(1, 16).next_power_of_two();
+    let alignment = (tensor.pitch() as usize / 8).min(16);
     let fits =
         !tensor.is_read_only() && !has_negative_stride(tensor) && is_aligned(tensor, alignment);
     let needs = "writable, aligned memory without negative strides";
@@ -218,7 +225,6 @@ fn export<'py>(tensor: &Tensor, class: &PyClass<'py>) -> Result<Option<Obj<'py>>
         Some(table) => table.export(py, tensor),
         None => protocol::offer(&lookup(py, "torch", "from_dlpack")?, tensor),
     }
-    .map(Some)
 }
 
 fn device(device: &Obj<'_>) -> Result<Value> {

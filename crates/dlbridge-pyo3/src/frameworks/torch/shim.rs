@@ -204,6 +204,7 @@ pub(super) fn borrow<'a>(tensor: &'a Obj<'a>, frame: &Frame<'a>) -> Read<Option<
     }
 }
 
+#[inline(always)]
 pub(super) fn import(tensor: &Obj<'_>) -> Read<Option<Tensor>> {
     let torch = Torch::get(tensor.py())?;
     // Asked first, since it may run Python, which could change what has been described.
