@@ -21,7 +21,7 @@
 //! let y = Tensor::zeros::<f32>([2])?;
 //! dlbridge::function!(axpy).call::<()>((10.0, &x, &y))?;
 //! assert_eq!(y.view::<f32, 1>()?.to_vec()?, [10.0, 20.0]);
-//! # Result::Ok(())
+//! # Ok::<(), Error>(())
 //! ```
 //!
 //! | feature | effect |
@@ -86,6 +86,22 @@ pub mod __private {
     }
 }
 
-#[cfg(all(doctest, feature = "python"))]
-#[doc = include_str!("../../../README.md")]
-struct Readme;
+/// Compiles the manual's examples.
+#[cfg(all(doctest, feature = "python", feature = "ndarray"))]
+mod manual {
+    macro_rules! pages {
+        ($($name:ident = $path:literal),* $(,)?) => {$(
+            #[doc = include_str!(concat!("../../../", $path))]
+            struct $name;
+        )*};
+    }
+    pages! {
+        Readme = "README.md",
+        Callbacks = "docs/callbacks.md",
+        Classes = "docs/classes.md",
+        Devices = "docs/devices.md",
+        PyFunc = "docs/py-func.md",
+        Tensors = "docs/tensors.md",
+        Values = "docs/values.md",
+    }
+}

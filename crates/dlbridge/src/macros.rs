@@ -9,7 +9,7 @@
 /// }
 ///
 /// assert_eq!(dlbridge::function!(scale).call::<f64>((4,))?, 8.0);
-/// # dlbridge::Result::Ok(())
+/// # Ok::<(), dlbridge::Error>(())
 /// ```
 #[macro_export]
 macro_rules! function {

@@ -45,7 +45,7 @@ impl Deref for Array {
 /// let list = List::new();
 /// list.clone().push("shared")?;
 /// assert_eq!(list.get::<String>(0)?.as_deref(), Some("shared"));
-/// # Result::Ok(())
+/// # Result::<()>::Ok(())
 /// ```
 #[repr(transparent)]
 #[derive(Clone)]

@@ -28,7 +28,7 @@ pub(crate) extern "C" fn swap(executor: Option<Function>) -> Option<Function> {
 /// let executor = Executor::asynchronous();
 /// let square = executor.submit(&Function::new(|x: i64| x * x), (7,))?;
 /// assert_eq!(square.wait::<i64>()?, 49);
-/// # Result::Ok(())
+/// # Result::<()>::Ok(())
 /// ```
 #[derive(Clone, Debug)]
 pub struct Executor(Function);

@@ -27,7 +27,7 @@ use crate::{Error, FromValue, IntoValue, Result, Value};
 /// # use dlbridge_core::{Function, Result};
 /// let add = Function::new(|a: i64, b: i64| a + b);
 /// assert_eq!(add.call::<i64>((1, 2))?, 3);
-/// # Result::Ok(())
+/// # Result::<()>::Ok(())
 /// ```
 #[repr(transparent)]
 #[derive(Clone)]

@@ -30,7 +30,7 @@ const ALIGN: usize = 64;
 /// let tensor = Tensor::zeros::<f32>([2, 3])?;
 /// tensor.view_mut::<f32, 2>()?[[1, 2]] = 5.0;
 /// assert_eq!(tensor.view::<f32, 2>()?.iter().sum::<f32>(), 5.0);
-/// # Result::Ok(())
+/// # Result::<()>::Ok(())
 /// ```
 #[repr(transparent)]
 #[derive(Clone)]

@@ -27,7 +27,7 @@ pub const ANY_RANK: usize = usize::MAX;
 /// let matrix = TensorView::<f32, 2, COrder>::new(&tensor)?;
 /// assert_eq!((matrix[[1, 0]], matrix.as_slice().len()), (3.0, 4));
 /// assert!(tensor.view_mut::<f32, 2>().is_err());
-/// # Result::Ok(())
+/// # Result::<()>::Ok(())
 /// ```
 pub struct TensorView<'a, T, const N: usize = ANY_RANK, L = Strided, P = Host> {
     /// Aligned and not null on the host, even if there are no elements.

@@ -38,7 +38,7 @@ unsafe impl Sync for ValueRef {}
 /// # use dlbridge_core::{Result, Value};
 /// let value = Value::new((1, "two"))?;
 /// assert_eq!(value.get::<(u8, String)>()?, (1, "two".into()));
-/// # Result::Ok(())
+/// # Result::<()>::Ok(())
 /// ```
 #[repr(transparent)]
 pub struct Value(ValueRef);
