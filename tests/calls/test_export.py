@@ -2,6 +2,7 @@
 
 import inspect
 import pydoc
+import sysconfig
 import threading
 import types
 
@@ -79,6 +80,7 @@ def test_a_bad_surplus_argument_is_named():
         probe.nested_options(1, 2, 3, "4", flag=True)
 
 
+@pytest.mark.skipif(bool(sysconfig.get_config_var("Py_GIL_DISABLED")), reason="there is no GIL")
 @pytest.mark.parametrize(("apply", "keeps_gil"), [(probe.apply, False), (probe.apply_held, True)])
 def test_the_gil_is_released_unless_held(apply, keeps_gil):
     # The switch interval outlasts the test, so the other thread runs only if the call lets it.
@@ -117,7 +119,10 @@ def allocations(call):
     return twin.allocations()[0] - before
 
 
-@pytest.mark.parametrize("ones", [np.ones, torch.ones])
+HAS_SHIM = pytest.mark.skipif(torch.__version__ < (2, 16), reason="this torch takes the slow route")
+
+
+@pytest.mark.parametrize("ones", [np.ones, pytest.param(torch.ones, marks=HAS_SHIM)])
 def test_scalars_and_views_take_no_heap_allocation(ones):
     x = ones((2, 2, 2, 2, 2), dtype=np.float32 if ones is np.ones else torch.float32)
     assert allocations(lambda: twin.dot(2.0, x, y=x)) == 0

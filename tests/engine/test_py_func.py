@@ -94,7 +94,9 @@ def test_eager_mode_gives_the_frameworks_own_tensors():
 def test_eager_mode_leaves_a_tensor_on_its_device():
     seen = []
     op = py_func(lambda x: seen.append(x.device) or x, [F32], "eager", tensor_cls=dlbridge.Tensor)
-    assert op(dlbridge.from_dlpack(Producer(Source(device=(CUDA, 1))))).device == "cuda:1" == seen[0]
+    assert (
+        op(dlbridge.from_dlpack(Producer(Source(device=(CUDA, 1))))).device == "cuda:1" == seen[0]
+    )
 
 
 @MODES
