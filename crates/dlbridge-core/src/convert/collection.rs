@@ -34,7 +34,8 @@ impl<'a, T: FromValue<'a>> FromValue<'a> for Vec<T> {
     fn read<S: Source<'a>>(source: &S) -> Read<Self> {
         let length = source.length()?.ok_or_else(|| source.mismatch("a list or tuple"))?;
         let mut items = Self::with_capacity(length);
-        for index in 0..length {
+        source.leading_ints(&mut items);
+        for index in items.len()..length {
             items.push(element(source, index)?);
         }
         Ok(items)

@@ -64,6 +64,13 @@ pub trait FromValue<'a>: Sized {
         Err(value)
     }
 
+    /// Converts a plain int, if that needs no further look at it.
+    #[doc(hidden)]
+    #[inline]
+    fn from_plain_int(_: i64) -> Option<Self> {
+        None
+    }
+
     /// What a field of this type is when its key is missing.
     #[doc(hidden)]
     fn absent() -> Option<Self> {
@@ -146,6 +153,11 @@ pub trait Source<'a>: Sized {
     /// An element of a sequence. The caller adds the index to a mismatch.
     #[doc(hidden)]
     fn element<T: FromValue<'a>>(&self, index: usize) -> Read<T>;
+    /// Appends the leading elements of a sequence while they are plain ints that fit, and there
+    /// is room. It is only a shortcut, and may do nothing.
+    #[doc(hidden)]
+    #[inline]
+    fn leading_ints<T: FromValue<'a>>(&self, _: &mut Vec<T>) {}
     /// Visits the entries of a mapping.
     #[doc(hidden)]
     fn entries<K: FromValue<'a>, V: FromValue<'a>>(&self, visit: impl FnMut(K, V)) -> Read<bool>;

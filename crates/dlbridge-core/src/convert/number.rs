@@ -65,6 +65,11 @@ macro_rules! integers {
                 let range = || format!("{} ({} to {})", stringify!($type), Self::MIN, Self::MAX);
                 wide_int(source)?.ok_or_else(|| overflow(range()))
             }
+
+            #[inline]
+            fn from_plain_int(value: i64) -> Option<Self> {
+                value.try_into().ok()
+            }
         }
 
         into_value! {

@@ -284,6 +284,11 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
         }
     }
 
+    #[inline(always)]
+    fn leading_ints<T: FromValue<'a>>(&self, items: &mut Vec<T>) {
+        crate::cpython::extend_with_ints(self.object, items, T::from_plain_int);
+    }
+
     fn entries<K: FromValue<'a>, V: FromValue<'a>>(
         &self,
         mut visit: impl FnMut(K, V),

@@ -203,3 +203,29 @@ pub fn item<'py>(sequence: &Obj<'py>, index: usize) -> Option<Obj<'py>> {
     }
     sequence.cast::<PyTuple>().ok()?.as_slice().get(index).cloned()
 }
+
+/// Fills the room in `items` from the leading exact ints of a list, until `convert` refuses one.
+///
+/// `convert` must not run Python, since the elements are not counted.
+#[inline(always)]
+pub fn extend_with_ints<T>(list: &Obj<'_>, items: &mut Vec<T>, convert: impl Fn(i64) -> Option<T>) {
+    // Without a GIL another thread could free an element that is not counted.
+    let Some(list) = list.cast::<PyList>().ok().filter(|_| cfg!(not(Py_GIL_DISABLED))) else {
+        return;
+    };
+    let mut filled = items.len();
+    // SAFETY: the GIL keeps the list as it is, and each counted item has just been written.
+    unsafe {
+        let elements = borrowed_slice(
+            list.py(),
+            (*list.as_ptr().cast::<ffi::PyListObject>()).ob_item,
+            list.len(),
+        );
+        for (place, element) in items.spare_capacity_mut().iter_mut().zip(elements) {
+            let Some(item) = exact_int(element).and_then(&convert) else { break };
+            place.write(item);
+            filled += 1;
+        }
+        items.set_len(filled);
+    }
+}
