@@ -78,6 +78,17 @@ def test_native_functions_and_tensors():
     assert executor.submit(lambda y: y, x).result() is x
 
 
+@pytest.mark.parametrize("value", [[1], {"a": (1,)}, np.ones(2), np.array(["a"]), 2**80, None])
+def test_a_python_task_takes_and_gives_python_objects_untouched(value):
+    executor = Executor()
+    assert executor.submit(lambda: value).result() is value
+    assert executor.submit(lambda x, *, y: x is y is value, value, y=value).result()
+
+
+def test_a_native_task_takes_keywords():
+    assert Executor().submit(probe.sum_f32, x=np.ones(3, np.float32)).result() == 3
+
+
 def test_a_failure_cancels_what_is_queued_behind_it():
     executor, go, ran, first = Executor(), threading.Event(), [], KeyError("first")
     before = executor.submit(go.wait)

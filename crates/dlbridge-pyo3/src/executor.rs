@@ -7,10 +7,11 @@ use std::time::Duration;
 use dlbridge_core::{Error, ExecutorGuard, Function, Result, Status, Value};
 use pyo3::exceptions::PyBaseException;
 use pyo3::prelude::*;
-use pyo3::types::{PyTuple, PyType};
+use pyo3::types::{PyDict, PyTuple, PyType};
 use pyo3::{PyTraverseError, PyVisit};
 
 use crate::Obj;
+use crate::callback::Callback;
 use crate::convert::{Frame, to_object};
 use crate::cpython::sparing_exception;
 use crate::exception::{Exception, is_ordinary, to_exception};
@@ -48,15 +49,25 @@ impl Executor {
         self.0.is_asynchronous()
     }
 
-    /// Runs f(*args) once the earlier tasks are done, and returns its Future.
-    #[pyo3(signature = (f, /, *args))]
-    fn submit(&self, f: &Obj<'_>, args: &Bound<'_, PyTuple>) -> Result<Future, Exception> {
+    /// Runs f(*args, **kwargs) once the earlier tasks are done, and returns its Future.
+    #[pyo3(signature = (f, /, *args, **kwargs))]
+    fn submit(
+        &self,
+        f: &Obj<'_>,
+        args: &Bound<'_, PyTuple>,
+        kwargs: Option<&Bound<'_, PyDict>>,
+    ) -> Result<Future, Exception> {
         let py = f.py();
         Frame::with(py, |frame| {
             let function: Function =
                 frame.read(f).map_err(|mismatch| mismatch.about("submit(): argument 'f'"))?;
-            let args: Vec<Value> =
-                frame.read(args).map_err(|mismatch| mismatch.about("submit(): argument 'args'"))?;
+            let is_native = Callback::of(&function).is_none();
+            let (function, args): (Function, Vec<Value>) = if is_native && kwargs.is_none() {
+                let args = frame.read(args);
+                (function, args.map_err(|mismatch| mismatch.about("submit(): argument 'args'"))?)
+            } else {
+                (PythonTask::function(f, args, kwargs)?, Vec::new())
+            };
             let future = without_gil(py, || self.0.submit(&function, args))?;
             Ok(Future {
                 native: Mutex::new(Some(future)),
@@ -112,6 +123,45 @@ impl Executor {
     }
 }
 
+/// A call from Python to Python, whose arguments and result need no conversion.
+#[pyclass(frozen, module = "dlbridge")]
+struct PythonTask {
+    callable: Py<PyAny>,
+    args: Py<PyTuple>,
+    kwargs: Option<Py<PyDict>>,
+}
+
+/// The result of a [`PythonTask`], in a form that crosses as an opaque object.
+#[pyclass(frozen, module = "dlbridge")]
+struct Unconverted(Py<PyAny>);
+
+impl PythonTask {
+    fn function(
+        callable: &Obj<'_>,
+        args: &Bound<'_, PyTuple>,
+        kwargs: Option<&Bound<'_, PyDict>>,
+    ) -> Result<Function, Exception> {
+        let py = callable.py();
+        let task = Self {
+            callable: callable.clone().unbind(),
+            args: args.clone().unbind(),
+            kwargs: kwargs.map(|kwargs| kwargs.clone().unbind()),
+        };
+        let task = Bound::new(py, task)?.into_any();
+        Frame::with(py, |frame| {
+            Ok(frame.read(&task).map_err(|mismatch| mismatch.about("a task"))?)
+        })
+    }
+}
+
+#[pymethods]
+impl PythonTask {
+    fn __call__(&self, py: Python<'_>) -> PyResult<Unconverted> {
+        let kwargs = self.kwargs.as_ref().map(|kwargs| kwargs.bind(py));
+        self.callable.call(py, self.args.bind(py), kwargs).map(Unconverted)
+    }
+}
+
 /// The outcome of a submitted task.
 #[pyclass(frozen, module = "dlbridge")]
 pub(crate) struct Future {
@@ -140,7 +190,10 @@ impl Future {
         }
         let class = self.tensor_class.as_ref().map(|class| class.bind_borrowed(py));
         let outcome = match native.wait::<Value>() {
-            Ok(value) => Ok(to_object(py, &value, class)?.unbind()),
+            Ok(value) => Ok(match to_object(py, &value, class)?.cast_into::<Unconverted>() {
+                Ok(result) => result.get().0.clone_ref(py),
+                Err(other) => other.into_inner().unbind(),
+            }),
             Err(error) => Err(to_exception(py, &error)?.unbind()),
         };
         let _ = self.settled.set(Settled { outcome, is_cancelled: native.is_cancelled() });
@@ -196,9 +249,13 @@ impl Drop for Future {
     }
 }
 
-/// Puts f(*args) on this thread's current executor, and returns its Future.
+/// Puts f(*args, **kwargs) on this thread's current executor, and returns its Future.
 #[pyfunction]
-#[pyo3(signature = (f, /, *args))]
-pub(crate) fn submit(f: &Obj<'_>, args: &Bound<'_, PyTuple>) -> Result<Future, Exception> {
-    Executor::current().submit(f, args)
+#[pyo3(signature = (f, /, *args, **kwargs))]
+pub(crate) fn submit(
+    f: &Obj<'_>,
+    args: &Bound<'_, PyTuple>,
+    kwargs: Option<&Bound<'_, PyDict>>,
+) -> Result<Future, Exception> {
+    Executor::current().submit(f, args, kwargs)
 }
