@@ -47,7 +47,7 @@ pub type Read<T> = Result<T, Mismatch>;
 /// ```
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be read from a Python or native value",
-    note = "use a number, string, tensor, `Function`, a collection of those, or `#[derive(FromValue)]`"
+    note = "use a number, string, `Tensor`, view, `Function`, a collection of those, or `#[derive(FromValue)]`"
 )]
 pub trait FromValue<'a>: Sized {
     /// Converts the value that `source` holds.

@@ -40,10 +40,10 @@ impl Demand {
         let or_new =
             |cure: &str| if self.writable { "pass a new tensor".into() } else { cure.to_owned() };
         let faults = [
-            (tensor.dtype() != dtype).then(|| format!("convert it to {dtype} first")),
+            (tensor.dtype() != dtype).then(|| or_new(&format!("convert it to {dtype} first"))),
             (self.rank != ANY_RANK && tensor.rank() != self.rank)
                 .then(|| "reshape it first".into()),
-            (!self.place.1(tensor.device())).then(|| "move it there first".into()),
+            (!self.place.1(tensor.device())).then(|| or_new("move it there first")),
             (self.writable && tensor.is_read_only()).then(|| "pass a writable tensor".into()),
             (!self.layout.1(tensor)).then(|| {
                 format!("its strides are {strides:?}, so {}", or_new("make it contiguous first"))

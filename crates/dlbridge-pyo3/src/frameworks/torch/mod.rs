@@ -118,8 +118,8 @@ impl HiddenState {
         } else if self.negative {
             "has its negative bit set, which DLPack cannot carry; call resolve_neg() first"
         } else if self.tracked {
-            "requires grad, and autograd cannot see into native code; call detach(), use \
-             torch.no_grad(), or give the function a gradient with dlbridge.op"
+            "requires grad, and autograd cannot see into native code; call detach() or use \
+             torch.no_grad() (dlbridge.op, for gradients, is not available yet)"
         } else {
             return Ok(());
         };
