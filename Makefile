@@ -15,7 +15,7 @@ BUILD := $(INSTALL) --no-build-isolation --no-deps --reinstall
 CARGO_CHECKS = CARGO_TARGET_DIR=$(TARGET)/checks \
 	LD_LIBRARY_PATH=$$($(BIN)/python -c "import sysconfig; print(sysconfig.get_config_var('LIBDIR'))"):$$LD_LIBRARY_PATH
 
-.PHONY: demo dev pipeline embed test lint test-rust test-python bench format clean
+.PHONY: demo dev pipeline embed kernel test lint test-rust test-python bench format clean
 .NOTPARALLEL:
 
 demo: $(VENV)/demo.installed
@@ -35,6 +35,10 @@ pipeline: $(VENV)/dev.installed
 
 embed: $(VENV)/dev.installed
 	$(CARGO_CHECKS) cargo run --quiet -p dlbridge-embed
+
+kernel: $(VENV)/tools.installed
+	$(BUILD) .
+	PYTHON=$(BIN)/python examples/kernel/run.sh
 
 test: lint test-rust test-python
 
@@ -62,6 +66,7 @@ bench: $(VENV)/bench.installed
 	PYTHON=$(BIN)/python benches/build.sh
 	$(BIN)/python benches/run.py
 	$(BIN)/python benches/targets.py --minimum
+	$(BIN)/python benches/loaded.py
 	$(BIN)/python benches/py_func.py
 
 format: $(VENV)/dev.installed

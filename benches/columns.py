@@ -19,7 +19,8 @@ import torch
 Function = Callable[..., Any]
 
 DLBRIDGE_MODULES = {"dlbridge": "pb_dlbridge", "dlbridge-hold": "pb_dlbridge_hold"}
-NOT_PEERS = {"floor", *DLBRIDGE_MODULES}  # left out of "best peer"
+LOADED = {"loaded": False, "loaded-hold": True}  # tvm.cc through dlbridge: whether the GIL is kept
+NOT_PEERS = {"floor", *DLBRIDGE_MODULES, *LOADED}  # left out of "best peer"
 
 
 @dataclass
@@ -79,11 +80,44 @@ def tvm(out: Path, release_gil: bool) -> Column:
     return impls
 
 
+def loaded(out: Path, hold_gil: bool) -> Column:
+    """The library of the tvm columns, called through dlbridge, with the same variants."""
+    import dlbridge
+
+    module = dlbridge.load_module(out / "pb_tvm.so", hold_gil=hold_gil)
+
+    def impl(name: str, tensor_cls: type | None = None, **options: Any) -> Impl:
+        wrap = partial(dlbridge.convert_func, tensor_cls=tensor_cls)
+        return Impl(getattr(module, name), wrap=wrap, **options)
+
+    same_name = "nop add str_arg int_list error in_own new_own cb_nop cb_ints cb_own cb_raise"
+    impls = {name: impl(name) for name in same_name.split()}
+    impls |= {f"in_{kind}": impl("in_own") for kind in ("numpy", "torch", "jax")}
+    impls |= {
+        "error__c_abi": impl("error_c_abi"),
+        "error__no_backtrace": impl("error_no_backtrace"),
+        "new_numpy": impl("new_own", post=np.from_dlpack),
+        "new_numpy__numpy_arg": impl("new_like", args=(np.zeros(4, np.float32),)),
+        "new_torch": impl("new_own", post=torch.from_dlpack),
+        "new_torch__torch_arg": impl("new_like", args=(torch.zeros(4),)),
+        "cb_numpy": impl("cb_own", np.ndarray),
+        "cb_torch": impl("cb_own", torch.Tensor),
+        "cb_ret_numpy": impl("cb_ret"),
+        "cb_ret_torch": impl("cb_ret"),
+        "cb_raise__expected": impl("cb_raise_expected"),
+    }
+    if not hold_gil:
+        impls["cb_thread"] = impl("cb_thread")
+    return impls
+
+
 def load(out: Path) -> dict[str, Column]:
     """Every peer's column, and dlbridge's if they are built. `out` must be on sys.path."""
     ours = {
         name: extension(module) for name, module in DLBRIDGE_MODULES.items() if find_spec(module)
     }
+    if find_spec("dlbridge"):
+        ours |= {name: loaded(out, hold_gil) for name, hold_gil in LOADED.items()}
     return ours | {
         "floor": extension("pb_floor"),
         "nanobind": extension("pb_nanobind"),

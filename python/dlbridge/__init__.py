@@ -4,6 +4,7 @@ Extensions that are built with dlbridge work without this package. It has the cl
 all share, and the functions for working with native values directly.
 """
 
+from ._module import Module, load_module
 from ._native import (
     Array,
     DataType,
@@ -40,6 +41,7 @@ __all__ = [
     "Future",
     "List",
     "Map",
+    "Module",
     "Moved",
     "Object",
     "PanicError",
@@ -50,6 +52,7 @@ __all__ = [
     "from_dlpack",
     "get_global_func",
     "list_global_funcs",
+    "load_module",
     "move",
     "py_func",
     "register_error",

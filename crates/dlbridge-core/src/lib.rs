@@ -13,7 +13,10 @@ mod executor;
 mod fork;
 mod function;
 mod host;
+mod library;
 mod loaded;
+#[cfg(feature = "loader")]
+mod loader;
 mod lock;
 mod object;
 mod registry;
@@ -29,6 +32,8 @@ pub use error::{Error, Result, Status};
 pub use executor::{Executor, ExecutorGuard, Future};
 pub use function::{Function, IntoArgs, Move, TypedClosure};
 pub use host::{call_by_token, check_interrupt};
+#[cfg(feature = "loader")]
+pub use loader::Module;
 pub use registry::{
     get_global_func, list_global_funcs, register_global_func, remove_global_func,
     replace_global_func,
@@ -52,7 +57,10 @@ pub mod internal {
         Summary, call_symbol,
     };
     pub use crate::host::Host;
+    pub use crate::library::{ABI_VERSION, Offer, join_loader, raise, reply_with_text, take_error};
     pub use crate::loaded::Loaded;
+    #[cfg(feature = "loader")]
+    pub use crate::loader::{Entry, Search};
     pub use crate::lock::SpinLock;
     pub use crate::object::{Object, Role};
     pub use crate::scratch::Scratch;

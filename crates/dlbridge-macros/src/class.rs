@@ -142,7 +142,7 @@ fn implement(item: &ItemImpl, name: &str, members: &[Member]) -> TokenStream {
     let constructor = members.iter().find(|member| member.kind == Kind::Constructor);
     let header = constructor.map(|new| format!("{name}{}\n--\n\n", new.function.text_signature()));
     let doc = python_text::docstring(&header.unwrap_or_default(), &item.attrs);
-    let name = python_text::docstring(name, &[]);
+    let c_name = python_text::docstring(name, &[]);
     let class_trait = quote_spanned!(class.span()=> ::dlbridge::Class);
     quote! {
         const _: () = {
@@ -151,13 +151,14 @@ fn implement(item: &ItemImpl, name: &str, members: &[Member]) -> TokenStream {
             impl #class_trait for #class {
                 fn info() -> &'static ::dlbridge::__private::ClassInfo {
                     static INFO: ::dlbridge::__private::ClassInfo =
-                        ::dlbridge::__private::ClassInfo::new(#name, #doc, &[#(#entries),*]);
+                        ::dlbridge::__private::ClassInfo::new(#c_name, #doc, &[#(#entries),*]);
                     &INFO
                 }
             }
 
             ::dlbridge::__private::class_into_value!(#class);
             ::dlbridge::__private::python_class!(#class);
+            ::dlbridge::__private::library_class!(#class, #name);
         };
     }
 }

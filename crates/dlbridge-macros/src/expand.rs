@@ -7,8 +7,8 @@ use syn::parse::Parser;
 use syn::{ItemFn, LitStr};
 
 use crate::function::{Function, Role};
-use crate::python_text;
 use crate::report::Report;
+use crate::{python_text, schema};
 
 pub fn export(options: TokenStream, item: TokenStream) -> TokenStream {
     let mut item: ItemFn = match syn::parse2(item.clone()) {
@@ -33,13 +33,14 @@ pub fn export(options: TokenStream, item: TokenStream) -> TokenStream {
     let glue = report.or_expand(|| {
         let (vis, name) = (&item.vis, &function.name);
         let export = implement(&function, &quote!(#ident::Export), &quote!(#ident));
+        let metadata = schema::metadata(&function, &item.sig);
         // The module shares the function's name, so that one `use` brings both.
         quote! {
             #[doc(hidden)]
             #vis mod #ident {
                 pub enum Export {}
                 ::dlbridge::__private::python_entry!();
-                ::dlbridge::__private::library_entry!(#name);
+                ::dlbridge::__private::library_entry!(#name, #metadata);
             }
             #export
         }

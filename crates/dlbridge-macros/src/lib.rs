@@ -8,6 +8,7 @@ mod expand;
 mod function;
 mod python_text;
 mod report;
+mod schema;
 
 use proc_macro::TokenStream;
 

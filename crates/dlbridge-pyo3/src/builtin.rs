@@ -65,14 +65,18 @@ impl Builtin {
         let builtin = unsafe {
             owned(py, ffi::PyCFunction_NewEx(self.definition.get(), module.as_ptr(), name.as_ptr()))
         }?;
-        let erased = (self.erased)();
-        let summary = erased.summary();
-        let erased =
-            Function::from_callee(Erased { builtin: Held::new(builtin.clone()), erased }, summary);
-        let erased = wrapper::wrap(py, &Value::from(erased), None)?;
-        runtime().get(py, REGISTRY)?.set_item(&builtin, erased).lift(py)?;
+        register(&builtin, (self.erased)())?;
         module.add_function(builtin.cast_into().lift(py)?).lift(py)
     }
+}
+
+/// Records that `erased` is what native code calls when it is given `builtin`.
+pub(crate) fn register(builtin: &Obj<'_>, erased: Function) -> Result<()> {
+    let (py, summary) = (builtin.py(), erased.summary());
+    let erased =
+        Function::from_callee(Erased { builtin: Held::new(builtin.clone()), erased }, summary);
+    let erased = wrapper::wrap(py, &Value::from(erased), None)?;
+    runtime().get(py, REGISTRY)?.set_item(builtin, erased).lift(py)
 }
 
 /// A builtin as a `Function`: Rust calls it without the GIL, and Python gets the builtin back.
@@ -140,7 +144,7 @@ unsafe extern "C" fn trampoline<E: Export>(
 
 /// The class that `named` names. Its module is imported at the first call.
 #[inline]
-fn resolve<'py>(
+pub(crate) fn resolve<'py>(
     py: Python<'py>,
     named: &'static NamedClass,
 ) -> Result<Borrowed<'static, 'py, PyType>> {

@@ -16,6 +16,8 @@ mod exception;
 mod executor;
 mod frameworks;
 mod host;
+#[cfg(feature = "loader")]
+mod loader;
 mod package;
 mod py_func;
 mod runtime;

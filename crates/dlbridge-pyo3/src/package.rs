@@ -35,6 +35,8 @@ pub fn fill_package(module: &Bound<'_, PyModule>) -> PyResult<()> {
     }
     module.add_class::<executor::Executor>()?;
     module.add_class::<executor::Future>()?;
+    #[cfg(feature = "loader")]
+    module.add_class::<crate::loader::Library>()?;
     module.add_function(wrap_pyfunction!(executor::submit, module)?)?;
     module.add_function(wrap_pyfunction!(register_error, module)?)?;
     module.add_function(wrap_pyfunction!(status_of, module)?)?;

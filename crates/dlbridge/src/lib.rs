@@ -28,11 +28,16 @@
 //! | --- | --- |
 //! | `python` (default) | exported functions are Python builtins; adds the `python` module |
 //! | `library` | exported functions are `__tvm_ffi_<name>` symbols of a shared library |
+//! | `loader` | `Module` loads such libraries, and those written against TVM FFI |
 //! | `ndarray` | views and tensors convert to and from `ndarray` without copies |
 
+#[cfg(feature = "library")]
+mod library;
 mod macros;
 
 pub use dlbridge_abi::dlpack;
+#[cfg(feature = "loader")]
+pub use dlbridge_core::Module;
 pub use dlbridge_core::{
     ANY_RANK, Array, Bytes, Class, Converted, DataType, Device, Dict, Element, Error, Executor,
     ExecutorGuard, FromValue, Function, Future, Handle, IntoArgs, IntoValue, Iter, IterMut, List,
@@ -70,9 +75,9 @@ pub mod __private {
 
     pub use crate::__class_into_value as class_into_value;
     #[cfg(feature = "library")]
-    pub use crate::__library_entry as library_entry;
+    pub use crate::{__library_class as library_class, __library_entry as library_entry};
     #[cfg(not(feature = "library"))]
-    pub use crate::__nothing as library_entry;
+    pub use crate::{__nothing as library_class, __nothing as library_entry};
     #[cfg(not(feature = "python"))]
     pub use crate::{__nothing as python_class, __nothing as python_entry};
     #[cfg(feature = "python")]

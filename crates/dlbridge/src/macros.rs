@@ -85,7 +85,7 @@ macro_rules! __python_class {
 #[doc(hidden)]
 #[macro_export]
 macro_rules! __library_entry {
-    ($name:literal) => {
+    ($name:literal, $metadata:literal) => {
         #[unsafe(export_name = ::core::concat!("__tvm_ffi_", $name))]
         unsafe extern "C" fn symbol(
             _: *mut ::core::ffi::c_void,
@@ -95,6 +95,49 @@ macro_rules! __library_entry {
         ) -> ::core::ffi::c_int {
             // SAFETY: a symbol of this name is called as a safe call.
             unsafe { $crate::__private::call_symbol::<Export>(args, count, result) }
+        }
+
+        #[unsafe(export_name = ::core::concat!("__dlbridge_function_", $name))]
+        extern "C" fn offer() -> $crate::__private::Offer {
+            $crate::__private::Offer::of::<Export>()
+        }
+
+        $crate::__library_text!(metadata, $name, $metadata);
+        $crate::__library_text!(
+            doc,
+            $name,
+            <Export as $crate::__private::Export>::SIGNATURE.summary.signature_and_doc().1
+        );
+    };
+}
+
+#[cfg(feature = "library")]
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __library_text {
+    ($what:ident, $name:literal, $text:expr) => {
+        #[unsafe(export_name = ::core::concat!("__tvm_ffi__", ::core::stringify!($what), "_", $name))]
+        unsafe extern "C" fn $what(
+            _: *mut ::core::ffi::c_void,
+            _: *const $crate::__private::Any,
+            _: ::core::primitive::i32,
+            result: *mut $crate::__private::Any,
+        ) -> ::core::ffi::c_int {
+            let text = $text;
+            // SAFETY: a symbol of this name is called as a safe call.
+            unsafe { $crate::__private::reply_with_text(text, result) }
+        }
+    };
+}
+
+#[cfg(feature = "library")]
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __library_class {
+    ($class:ty, $name:literal) => {
+        #[unsafe(export_name = ::core::concat!("__dlbridge_class_", $name))]
+        extern "C" fn dlbridge_class() -> &'static $crate::__private::ClassInfo {
+            <$class as $crate::Class>::info()
         }
     };
 }

@@ -1,7 +1,7 @@
 //! `dlbridge.Function`, and the methods of Rust classes, which are functions that bind.
 #![allow(unsafe_code)]
 
-use dlbridge_core::internal::{Args, Summary};
+use dlbridge_core::internal::{Args, Summary, Unpacked};
 use dlbridge_core::{
     Error, Function, IntoArgs, IntoValue, Mismatch, Result, Sink, Value, ValueRef,
 };
@@ -13,10 +13,11 @@ use super::{Definition, give, held};
 use crate::arguments::Arguments;
 use crate::callback::Callback;
 use crate::convert::{Frame, Route, to_object};
+use crate::cpython::exact_int;
 use crate::exception::{Lift, entry};
 use crate::py_func::PyFunc;
-use crate::thread::{check_stack, without_gil_for};
-use crate::wrapper::Ability;
+use crate::thread::{check_stack, without_gil, without_gil_for};
+use crate::wrapper::{self, Ability};
 use crate::{Obj, PyClass};
 
 pub(super) fn define<'py>(base: &PyClass<'py>) -> Result<PyClass<'py>> {
@@ -107,43 +108,96 @@ impl IntoValue for Argument {
 /// Calls the function that `this` wraps, through its type-erased entry.
 pub(super) fn call<'py>(this: &Obj<'py>, arguments: Arguments<'_>) -> Result<Obj<'py>> {
     let py = this.py();
-    check_stack()?;
     Frame::with(py, |frame| {
-        let function: Function =
-            frame.read(this).map_err(|mismatch| mismatch.about("the callee"))?;
-        let (mut values, mut moved) = (SmallVec::<[Value; 8]>::new(), Vec::new());
-        for (index, object) in arguments.values.iter().enumerate() {
-            let blame = |mismatch: Mismatch| mismatch.about(format_args!("argument {}", index + 1));
-            values.push(frame.read(object).map_err(blame)?);
-            if matches!(Route::of(object)?, Route::Moved) {
-                moved.push(index);
+        let read;
+        let (function, hold_gil) = match wrapper::value_of(this).map(|value| value.unpack()) {
+            Some(Unpacked::Function(native)) if Callback::of(native).is_none() => {
+                (native, native.summary().is_some_and(Summary::hold_gil))
             }
-        }
-        let names =
-            arguments.name_texts().map(|name| name.map(Value::from)).collect::<Result<Vec<_>>>()?;
-        frame.hand_over();
-        // A callback would only take the GIL back.
-        let hold_gil =
-            Callback::of(&function).is_some() || function.summary().is_some_and(Summary::hold_gil);
-        let call = |values: &[ValueRef]| {
-            names.as_slice().lend(|names| function.call_erased(Args::new(values, names), true))
-        };
-        // What is moved but not taken is dropped in here, where a destructor may wait.
-        let mut run = || {
-            if moved.is_empty() {
-                return values.as_slice().lend(call);
+            // Reading a callback gives it this call's tensor class. It would only take the GIL back.
+            _ => {
+                read = frame.read(this).map_err(|mismatch| mismatch.about("the callee"))?;
+                (&read, Callback::of(&read).is_some())
             }
-            let pass = |(index, value)| match moved.contains(&index) {
-                true => Argument::Moved(value),
-                false => Argument::Shared(value),
-            };
-            values.drain(..).enumerate().map(pass).collect::<Vec<_>>().lend(call)
         };
-        let result = if hold_gil {
-            run()
-        } else {
-            without_gil_for(py, function.as_object().clone(), |_| run())
-        }?;
-        Ok(to_object(frame.py(), &result, frame.tensor_class())?.unbind().into_bound(py))
+        call_function(py, frame, function, arguments, hold_gil)
     })
+}
+
+/// Converts the arguments, calls `function` and converts its result. Scalars allocate nothing.
+#[inline]
+pub(crate) fn call_function<'py, 'f>(
+    py: Python<'py>,
+    frame: &'f Frame<'f>,
+    function: &Function,
+    arguments: Arguments<'_>,
+    hold_gil: bool,
+) -> Result<Obj<'py>> {
+    check_stack()?;
+    let (mut values, mut moved) = (SmallVec::<[Value; 8]>::new(), Vec::new());
+    for (index, object) in arguments.values.iter().enumerate() {
+        if let Some(int) = exact_int(object) {
+            values.push(int.into());
+            continue;
+        }
+        let blame = |mismatch: Mismatch| mismatch.about(format_args!("argument {}", index + 1));
+        values.push(frame.read(object).map_err(blame)?);
+        if matches!(Route::of(object)?, Route::Moved) {
+            moved.push(index);
+        }
+    }
+    let result = if moved.is_empty() && arguments.names.is_empty() {
+        frame.hand_over();
+        let call = |values: &[ValueRef]| function.call_erased(Args::positional(values), true);
+        run(py, function, hold_gil, || values.as_slice().lend(call))
+    } else {
+        call_with_extras(frame, function, arguments, hold_gil, &mut values, &moved)
+    }?;
+    Ok(to_object(frame.py(), &result, frame.tensor_class())?.unbind().into_bound(py))
+}
+
+/// The rest of a call that has keywords or moved arguments.
+#[inline(never)]
+fn call_with_extras(
+    frame: &Frame<'_>,
+    function: &Function,
+    arguments: Arguments<'_>,
+    hold_gil: bool,
+    values: &mut SmallVec<[Value; 8]>,
+    moved: &[usize],
+) -> Result<Value> {
+    let names = arguments.name_texts().map(|name| name.map(Value::from));
+    let names = names.collect::<Result<SmallVec<[_; 4]>>>()?;
+    frame.hand_over();
+    let call = |values: &[ValueRef]| {
+        names.as_slice().lend(|names| function.call_erased(Args::new(values, names), true))
+    };
+    // What is moved but not taken is dropped in here, where a destructor may wait.
+    run(frame.py(), function, hold_gil, || {
+        if moved.is_empty() {
+            return values.as_slice().lend(call);
+        }
+        let pass = |(index, value)| match moved.contains(&index) {
+            true => Argument::Moved(value),
+            false => Argument::Shared(value),
+        };
+        values.drain(..).enumerate().map(pass).collect::<Vec<_>>().lend(call)
+    })
+}
+
+#[inline(always)]
+fn run(
+    py: Python<'_>,
+    function: &Function,
+    hold_gil: bool,
+    body: impl FnOnce() -> Result<Value> + Send,
+) -> Result<Value> {
+    if hold_gil {
+        body()
+    } else if function.as_object().makers_detach().is_none() {
+        // This spares the reference that the general way takes.
+        without_gil(py, body)
+    } else {
+        without_gil_for(py, function.as_object().clone(), |_| body())
+    }
 }

@@ -1,0 +1,130 @@
+//! Brings in `libtvm_ffi`, and TVM's runtime, for the libraries that need them.
+#![allow(unsafe_code)]
+
+use std::ffi::c_int;
+use std::path::Path;
+use std::ptr;
+
+use dlbridge_abi::call::{ByteArray, ObjectHeader};
+use libloading::library_filename;
+
+use super::listing::Listing;
+use super::open::Opened;
+use super::search::{Search, VARIABLE};
+use super::{cannot_load, refusal};
+use crate::object::Object;
+use crate::{Error, Function, Result, Value};
+
+/// The major and minor version whose layouts are ours.
+const SUPPORTED: [u32; 2] = [0, 1];
+
+/// Opens the library, after whatever of TVM it needs.
+pub(super) fn open_with_dependencies(listing: &Listing, search: &Search) -> Result<Opened> {
+    let path = &listing.path;
+    let provide_ffi = || provide_ffi(search).map_err(|error| refusal(path, &error));
+    let without_ffi = || {
+        let why = format!(
+            "it needs libtvm_ffi, which was not found; `pip install apache-tvm-ffi`, \
+             or name the file in {VARIABLE}"
+        );
+        cannot_load("ImportError", path, why)
+    };
+    // The installed one goes before any that the library names, or `import tvm_ffi` would bring a
+    // second, with a registry and an error slot of its own.
+    let has_ffi = listing.needs_tvm_ffi && provide_ffi()?;
+    if listing.has_context && !has_ffi {
+        return Err(without_ffi());
+    }
+    if listing.needs_tvm_runtime && has_ffi {
+        provide_runtime(search).map_err(|error| refusal(path, &error))?;
+    }
+    let library = match Opened::load(path) {
+        Err(why) if !has_ffi && (why.contains("libtvm_ffi.") || why.contains(" TVMFFI")) => {
+            // The need may be a dependency's, which the listing does not show.
+            if !provide_ffi()? {
+                return Err(without_ffi());
+            }
+            Opened::load(path)
+        }
+        outcome => outcome,
+    };
+    let library = library.map_err(|why| cannot_load("OSError", path, why))?;
+    if listing.needs_tvm_ffi && !has_ffi {
+        // It has found its own, whose version is still unchecked.
+        provide_ffi()?;
+    }
+    Ok(library)
+}
+
+/// Makes a supported `libtvm_ffi` visible to libraries. Says whether there is one.
+fn provide_ffi(search: &Search) -> Result<bool> {
+    if let Some(loaded) = Opened::publish(&library_filename("tvm_ffi")) {
+        return check_version(&loaded, "the libtvm_ffi in this process").map(|()| true);
+    }
+    let Some(path) = search.tvm_ffi() else { return Ok(false) };
+    let path = std::path::absolute(path)?;
+    let library = Opened::load(&path)
+        .map_err(|why| Error::new("OSError", format!("libtvm_ffi failed to load: {why}")))?;
+    if let Err(error) = check_version(&library, &path.display().to_string()) {
+        // SAFETY: only its version was read. Left loaded, it would be taken for the error slot.
+        unsafe { library.close() };
+        return Err(error);
+    }
+    Ok(Opened::publish(path.as_os_str()).is_some())
+}
+
+fn check_version(library: &Opened, name: &str) -> Result<()> {
+    let refuse = |why: String| Err(Error::new("ImportError", why));
+    // SAFETY: `c_api.h` promises this signature for every version.
+    let get = unsafe { library.symbol::<extern "C" fn(&mut [u32; 3])>("TVMFFIGetVersion") };
+    let Some(get) = get else {
+        return refuse(format!("{name} has no TVMFFIGetVersion: it is too old, or not libtvm_ffi"));
+    };
+    let mut version = [0; 3];
+    get(&mut version);
+    let ([major, minor, patch], [our_major, our_minor]) = (version, SUPPORTED);
+    if [major, minor] == SUPPORTED {
+        return Ok(());
+    }
+    refuse(format!(
+        "{name} has the ABI version {major}.{minor}.{patch}, \
+         and dlbridge supports {our_major}.{our_minor}"
+    ))
+}
+
+fn provide_runtime(search: &Search) -> Result<()> {
+    if Opened::publish(&library_filename("tvm_runtime")).is_some() {
+        return Ok(());
+    }
+    let path = search.tvm_runtime().ok_or_else(|| {
+        let why = "it needs libtvm_runtime, which was not found; `pip install apache-tvm`, \
+                   or put the file beside libtvm_ffi";
+        Error::new("ImportError", why)
+    })?;
+    Opened::load(&path)
+        .map_err(|why| Error::new("OSError", format!("libtvm_runtime failed to load: {why}")))?;
+    Opened::publish(path.as_os_str());
+    Ok(())
+}
+
+/// Has `libtvm_ffi` load a generated kernel too, which fills its pointers into the runtime.
+pub(super) fn fill_context(path: &Path) -> Result<()> {
+    const LOADER: &str = "ffi.Module.load_from_file.so";
+    type GetGlobal = unsafe extern "C" fn(&ByteArray, &mut *mut ObjectHeader) -> c_int;
+
+    let find = || {
+        let library = Opened::publish(&library_filename("tvm_ffi"))?;
+        let name = ByteArray { data: LOADER.as_ptr(), size: LOADER.len() };
+        let mut found = ptr::null_mut();
+        // SAFETY: this is the signature in `c_api.h`. It hands over one reference, or leaves null.
+        unsafe {
+            library.symbol::<GetGlobal>("TVMFFIFunctionGetGlobal")?(&name, &mut found);
+            Object::steal(found)
+        }
+    };
+    let loader =
+        find().ok_or_else(|| Error::runtime_error(format!("libtvm_ffi lacks {LOADER}")))?;
+    let path = path.to_str().ok_or_else(|| Error::value_error("TVM needs a path in UTF-8"))?;
+    // The kernel points at this module, so it is never freed either.
+    Value::from(loader).get::<Function>()?.call::<Value>((path, "so")).map(std::mem::forget)
+}

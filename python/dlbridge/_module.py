@@ -1,0 +1,73 @@
+"""Plain shared libraries as modules."""
+
+from __future__ import annotations
+
+import os
+from types import ModuleType
+
+from . import _native
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+class Module(ModuleType):
+    """The functions and classes of a loaded library, as attributes. `dir` lists them."""
+
+    def __getattr__(self, name: str) -> Any:
+        path = vars(self).get("__file__")
+        raise AttributeError(
+            f"{path} has no function {name!r}: no symbol __tvm_ffi_{name} is exported",
+            name=name,
+            obj=self,
+        )
+
+    def __dir__(self) -> list[str]:
+        return list(self.__all__)
+
+    def __repr__(self) -> str:
+        return f"<dlbridge.Module {self.__name__!r} from {self.__file__!r}>"
+
+
+Module.__module__ = "dlbridge"
+_modules: dict[tuple[str, bool], Module] = {}
+
+
+def load_module(
+    path: str | os.PathLike[str],
+    *,
+    libtvm_ffi: str | os.PathLike[str] | None = None,
+    hold_gil: bool = False,
+) -> Module:
+    """Loads a shared library that exports `__tvm_ffi_<name>` symbols. It is never unloaded.
+
+    A library that needs libtvm_ffi gets the one already in the process, or else the file that
+    `libtvm_ffi` or DLBRIDGE_LIBTVM_FFI names, or else the one in the apache-tvm-ffi package.
+
+    `hold_gil` keeps the GIL during calls to C and C++ functions, which suits those that are brief
+    and wait for no thread. Rust functions decide that for themselves.
+    """
+    library = _native.Library(path, libtvm_ffi, _sites())
+    key = library.path, hold_gil
+    if key in _modules:
+        return _modules[key]
+    module = Module(os.path.basename(library.path).removeprefix("lib").partition(".")[0])
+    members = library.members(module.__name__, hold_gil)
+    vars(module).update(members, __file__=library.path, __all__=sorted(members))
+    return _modules.setdefault(key, module)
+
+
+def _sites() -> list[str]:
+    """The directories that hold TVM's packages. Importing those would import torch too."""
+    from importlib.util import find_spec
+
+    sites = []
+    for package in "tvm_ffi", "tvm":
+        try:
+            spec = find_spec(package)
+        except (ImportError, ValueError):  # an import hook or a stand-in hides it
+            continue
+        if spec is not None:
+            sites += [os.path.dirname(place) for place in spec.submodule_search_locations or ()]
+    return sites

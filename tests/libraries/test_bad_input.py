@@ -1,0 +1,98 @@
+"""Whatever cannot be loaded gives an error that names the file and the cause."""
+
+import os
+from pathlib import Path
+
+import dlbridge
+import dlbridge_probe as probe
+import pytest
+from libraries.toolchain import c_library, package, run, run_alone
+
+
+def refusal(path, kind=OSError):
+    with pytest.raises(kind) as raised:
+        dlbridge.load_module(path)
+    assert str(path) in str(raised.value)
+    return str(raised.value)
+
+
+def test_a_missing_file(tmp_path):
+    assert "No such file" in refusal(tmp_path / "absent.so", FileNotFoundError)
+    refusal("libc.so.6", FileNotFoundError)  # a bare name is not searched for
+
+
+@pytest.mark.parametrize("length", [0, 3, 64, 5000])
+def test_a_file_that_is_cut_short(tmp_path, length):
+    (tmp_path / "short.so").write_bytes(Path(probe.PLUGIN_PATH).read_bytes()[:length])
+    assert "not a shared library" in refusal(tmp_path / "short.so")
+
+
+def test_what_is_no_library(tmp_path):
+    (tmp_path / "text.c").write_text("int this_is_source_text = 1;")
+    run("cc", "-c", tmp_path / "text.c", "-o", tmp_path / "object.o")
+    os.mkfifo(tmp_path / "pipe")
+    for name in "text.c", "object.o", "pipe", "":
+        assert "not a shared library" in refusal(tmp_path / name)
+    with pytest.raises(TypeError):
+        dlbridge.load_module(3)
+    with pytest.raises((ValueError, OSError), match="NUL"):
+        dlbridge.load_module("a\0b")
+
+
+def test_a_missing_symbol(tmp_path):
+    module = dlbridge.load_module(c_library(tmp_path / "empty.so", "int other;"))
+    assert dir(module) == []
+    with pytest.raises(AttributeError, match=r"empty\.so has no function 'f'.*__tvm_ffi_f"):
+        module.f()
+
+
+def test_an_unresolved_symbol(tmp_path):
+    path = c_library(tmp_path / "lib.so", "int nowhere(void); int f(void) { return nowhere(); }")
+    assert "nowhere" in refusal(path)
+
+
+def test_an_unresolved_dependency(tmp_path):
+    gone = c_library(tmp_path / "libgone.so", "int g(void) { return 0; }")
+    source = "int g(void); int f(void) { return g(); }"
+    path = c_library(tmp_path / "lib.so", source, f"-L{tmp_path}", "-lgone")
+    gone.unlink()
+    assert "libgone.so" in refusal(path)
+
+
+def test_an_unsupported_version_of_dlbridge(tmp_path):
+    path = c_library(tmp_path / "lib.so", "int dlbridge_abi_version(void) { return 99; }")
+    assert "ABI version 99, and this loader supports 1" in refusal(path, ImportError)
+
+
+def attempt(path, site, libtvm_ffi=None):
+    """What a new process says to the library. It must then recover, given the real libtvm_ffi."""
+    real = str(package("tvm_ffi") / "lib/libtvm_ffi.so")
+    code = f"""
+        import dlbridge
+        try:
+            dlbridge.load_module({str(path)!r}, libtvm_ffi={libtvm_ffi and str(libtvm_ffi)!r})
+        except Exception as error:
+            print(type(error).__name__, error)
+        dlbridge.load_module({str(path)!r}, libtvm_ffi={real!r})
+    """
+    return run_alone(code, site)
+
+
+def test_libtvm_ffi_is_absent(theirs_path, only_dlbridge, tmp_path):
+    indirect = c_library(tmp_path / "indirect.so", "", "-Wl,--no-as-needed", theirs_path)
+    for path in theirs_path, indirect:
+        said = attempt(path, only_dlbridge)
+        assert said.startswith("ImportError") and "`pip install apache-tvm-ffi`" in said
+    assert "absent.so" in attempt(theirs_path, only_dlbridge, tmp_path / "absent.so")
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("void TVMFFIGetVersion(int *v) { v[1] = 2; }", "version 0.2.0, and dlbridge supports 0.1"),
+        ("", "too old, or not libtvm_ffi"),
+    ],
+)
+def test_an_unsupported_libtvm_ffi(theirs_path, only_dlbridge, tmp_path, source, cause):
+    other = c_library(tmp_path / "libtvm_ffi.so", source, "-Wl,-soname,libtvm_ffi.so")
+    assert cause in attempt(theirs_path, only_dlbridge, other)

@@ -1,0 +1,202 @@
+"""Libraries written against tvm-ffi, and kernels that TVM compiled, hosted by dlbridge."""
+
+import sys
+import threading
+
+import dlbridge
+import dlbridge_probe as probe
+import numpy as np
+import pytest
+import torch
+from libraries.toolchain import against_tvm_ffi, c_library, install, package, run, run_alone
+from support import run_python
+
+OLDER_RELEASES = ["0.1.9", "0.1.12"]
+LIBTVM_FFI = package("tvm_ffi") / "lib/libtvm_ffi.so"
+
+
+@pytest.fixture(scope="module")
+def theirs(theirs_path):
+    return dlbridge.load_module(theirs_path)
+
+
+def test_listing_docs_and_calls(theirs):
+    assert dir(theirs) == ["add", "call", "call_on_thread", "describe", "fail", "increment"]
+    assert (theirs.add.__name__, theirs.add.__doc__) == ("add", "Adds two ints.")
+    assert theirs.add(1, 2) == 3
+    with pytest.raises(IndexError, match="theirs"):
+        theirs.fail()
+    with pytest.raises(TypeError, match="takes no keywords"):
+        theirs.add(1, b=2)
+
+
+@pytest.mark.parametrize("x", [np.zeros(2, np.float32), torch.zeros(2)])
+def test_it_writes_our_tensors_in_place(theirs, x):
+    theirs.increment(x)
+    assert x.tolist() == [1, 1]
+
+
+def test_it_calls_back_from_its_own_thread(theirs):
+    assert theirs.call(threading.get_ident) == threading.get_ident()
+    assert theirs.call_on_thread(threading.get_ident) != threading.get_ident()
+    assert theirs.call_on_thread(probe.renamed) is True
+    assert theirs.describe(lambda: int("x")).startswith("ValueError: invalid literal")
+    assert probe.apply_on_thread(theirs.add, 1, 2) == 3
+
+
+@pytest.mark.parametrize("name", ["call", "call_on_thread"])
+@pytest.mark.parametrize("error", [SystemExit(3), type("Mine", (ValueError,), {})("mine")])
+def test_an_exception_through_its_frames_is_the_same_object(theirs, name, error):
+    def fail():
+        raise error
+
+    with pytest.raises(type(error)) as raised:
+        getattr(theirs, name)(lambda: probe.apply(fail))
+    assert raised.value is error
+
+
+def test_a_c_library_and_hold_gil(tmp_path):
+    source = """
+        #include <tvm/ffi/c_api.h>
+        int PyGILState_Check(void);
+        int __tvm_ffi_has_gil(void *self, const TVMFFIAny *args, int count, TVMFFIAny *result) {
+          if (count) return TVMFFIErrorSetRaisedFromCStr("TypeError", "from C"), -1;
+          *result = (TVMFFIAny){.type_index = kTVMFFIBool, .v_int64 = PyGILState_Check()};
+          return 0;
+        }
+    """
+    path = c_library(tmp_path / "gil.so", source, f"-I{package('tvm_ffi')}/include")
+    assert dlbridge.load_module(path).has_gil() is False
+    assert dlbridge.load_module(path, hold_gil=True).has_gil() is True
+    with pytest.raises(TypeError, match="from C"):
+        dlbridge.load_module(path).has_gil(1)
+
+
+def exercise(path, libtvm_ffi, options=""):
+    """Code that uses the library, and checks which libtvm_ffi serves it."""
+    return f"""
+        import array, dlbridge
+        theirs = dlbridge.load_module({str(path)!r}, {options})
+        x, error = array.array("f", [1]), OSError()
+        theirs.increment(x)
+        assert (x[0], theirs.add.__doc__) == (2, "Adds two ints.")
+        def fail():
+            raise error
+        for call, check in [
+            (theirs.fail, lambda raised: type(raised) is IndexError),
+            (lambda: theirs.call_on_thread(fail), lambda raised: raised is error),
+        ]:
+            try:
+                call()
+            except Exception as raised:
+                assert check(raised), raised
+            else:
+                raise AssertionError
+        assert not {{"tvm_ffi", "torch"}} & set(sys.modules)
+        mapped = {{line.split()[-1] for line in open("/proc/self/maps") if "libtvm_ffi" in line}}
+        assert mapped == {{{str(libtvm_ffi.resolve())!r}}}, mapped
+    """
+
+
+def test_libtvm_ffi_is_found_in_its_package_without_an_import(theirs_path, only_dlbridge):
+    run_alone(exercise(theirs_path, LIBTVM_FFI), only_dlbridge, package("tvm_ffi").parent)
+
+
+def test_libtvm_ffi_is_found_at_a_stated_path(theirs_path, only_dlbridge):
+    run_alone(exercise(theirs_path, LIBTVM_FFI, f"libtvm_ffi={str(LIBTVM_FFI)!r}"), only_dlbridge)
+    env = {"DLBRIDGE_LIBTVM_FFI": LIBTVM_FFI}
+    run_alone(exercise(theirs_path, LIBTVM_FFI), only_dlbridge, env=env)
+
+
+def test_tvm_ffi_can_be_imported_afterwards(theirs_path):
+    run_python(f"""
+        import sys, dlbridge
+        sys.modules.update(torch=None)
+        ours = dlbridge.load_module({str(theirs_path)!r})
+        import tvm_ffi
+        assert tvm_ffi.load_module({str(theirs_path)!r}).add(1, 2) == ours.add(1, 2) == 3
+    """)
+
+
+def test_a_rust_host(rust_host, theirs_path):
+    run(rust_host, "theirs", theirs_path, env={"VIRTUAL_ENV": sys.prefix, "PATH": ""})
+    nowhere = {"VIRTUAL_ENV": "", "CONDA_PREFIX": "", "PATH": ""}
+    run(rust_host, "theirs", theirs_path, LIBTVM_FFI, env=nowhere)
+    with pytest.raises(AssertionError, match="pip install apache-tvm-ffi"):
+        run(rust_host, "theirs", theirs_path, env=nowhere)
+
+
+@pytest.mark.parametrize("release", OLDER_RELEASES)
+def test_an_older_release(release, tmp_path, only_dlbridge):
+    install(f"apache-tvm-ffi=={release}", tmp_path)
+    older = tmp_path / "tvm_ffi"
+    path = against_tvm_ffi("theirs.cc", tmp_path / "theirs.so", older, "-shared", "-fPIC")
+    run_alone(exercise(path, older / "lib/libtvm_ffi.so"), only_dlbridge, tmp_path)
+    run_python(
+        f"""
+        import sys, numpy, dlbridge_probe as probe
+        sys.modules.update(torch=None)
+        import tvm_ffi
+        assert tvm_ffi.__version__ == {release!r}
+        ours = tvm_ffi.load_module(probe.PLUGIN_PATH)
+        assert ours.apply_on_thread(ours.sum_f32, numpy.ones(3, "f4")) == 3
+        assert ours.get_function_doc("greet") == probe.greet.__doc__
+        try:
+            ours.fail("KeyError", "ours")
+        except KeyError:
+            sys.exit()
+        sys.exit("nothing was raised")
+        """,
+        env={"PYTHONPATH": str(tmp_path)},
+    )
+
+
+@pytest.fixture(scope="module")
+def kernels(tmp_path_factory):
+    """`flip` asks TVM's runtime for a workspace, and `add_one` needs no runtime."""
+    directory = tmp_path_factory.mktemp("kernels")
+    code = f"""if True:
+        import sys
+        sys.modules.update(torch=None)
+        import tvm
+        from tvm import te
+        n = te.var("n")
+        x = te.placeholder((n,), "float32")
+        doubled = te.compute((n,), lambda i: x[i] * 2)
+        for name, rule in ("add_one", lambda i: x[i] + 1), ("flip", lambda i: doubled[n - 1 - i]):
+            function = te.create_prim_func([x, te.compute((n,), rule)])
+            module = tvm.IRModule({{name: function.with_attr("global_symbol", name)}})
+            tvm.compile(module, target="llvm").export_library({str(directory)!r} + f"/{{name}}.so")
+    """
+    run(sys.executable, "-c", code)
+    return directory
+
+
+@pytest.mark.parametrize(("name", "expected"), [("add_one", [2, 3]), ("flip", [4, 2])])
+def test_a_kernel_that_tvm_compiled(kernels, name, expected):
+    run_python(f"""
+        import sys, dlbridge, numpy as np
+        kernel = dlbridge.load_module({str(kernels / f"{name}.so")!r}).{name}
+        x, out = np.float32([1, 2]), np.zeros(2, "f4")
+        kernel(x, out)
+        assert out.tolist() == {expected}
+        assert not {{"tvm", "tvm_ffi", "torch"}} & set(sys.modules)
+        try:
+            kernel(x, np.zeros(2, "i4"))
+        except TypeError as error:
+            sys.exit(0 if "float32" in str(error) else str(error))
+        sys.exit("nothing was raised")
+    """)
+
+
+def test_a_kernel_in_a_rust_host(kernels, rust_host):
+    run(rust_host, "kernel", kernels / "flip.so", env={"VIRTUAL_ENV": sys.prefix})
+
+
+def test_a_kernel_without_its_runtime_says_what_to_install(kernels, only_dlbridge):
+    code = f"""
+        import dlbridge
+        dlbridge.load_module({str(kernels / "flip.so")!r}, libtvm_ffi={str(LIBTVM_FFI)!r})
+    """
+    with pytest.raises(AssertionError, match=r"ImportError: .*`pip install apache-tvm`"):
+        run_alone(code, only_dlbridge)
