@@ -1,16 +1,16 @@
 //! DLPack's managed tensors, in and out.
 #![allow(unsafe_code)]
 
-use std::cell::UnsafeCell;
 use std::mem::offset_of;
 use std::ptr::{self, NonNull};
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering};
 
+use dlbridge_abi::call::ObjectHeader;
 use dlbridge_abi::dlpack::{DLManagedTensor, DLManagedTensorVersioned, FLAG_IS_COPIED, VERSION};
 
 use super::Spec;
 use crate::convert::Read;
-use crate::function::MoveSlot;
+use crate::object::Object;
 use crate::{Mismatch, Result, Stream, Tensor};
 
 /// Owns a producer's managed tensor, and runs its deleter exactly once.
@@ -73,62 +73,66 @@ impl Drop for Managed {
     }
 }
 
-/// Both forms of a managed tensor, of which one is handed out.
-struct Export {
-    versioned: UnsafeCell<DLManagedTensorVersioned>,
-    legacy: UnsafeCell<DLManagedTensor>,
-    /// Empty once the export has been released.
-    tensor: MoveSlot,
+/// A managed tensor `M` of ours.
+#[repr(C)]
+struct Export<M> {
+    claim: Claim,
+    managed: M,
 }
 
-// SAFETY: the two structs belong to their one consumer, and the slot is atomic.
-unsafe impl Send for Export {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for Export {}
+/// The start of every export.
+struct Claim {
+    free: unsafe fn(*mut Claim),
+    /// Owned on behalf of the consumer.
+    tensor: *mut ObjectHeader,
+    /// Who has yet to let go. The last one frees this.
+    holders: AtomicU8,
+}
+
+const PRODUCER: u8 = 1;
+const CONSUMER: u8 = 2;
 
 /// The producer's hold on a managed tensor that it offers to a consumer.
 ///
 /// Consumers disagree on whether they run the deleter when they fail, and TensorFlow runs it
 /// without saying so. With this hold the producer can [`reclaim`](Self::reclaim) either way.
-pub struct Exported(Arc<Export>);
+pub struct Exported(NonNull<Claim>);
 
 impl Exported {
-    /// Offers `tensor`. `is_copy` tells the consumer that nobody else has the memory.
-    pub fn new(tensor: Tensor, is_copy: bool) -> Self {
+    /// Offers `tensor` with its flags. `is_copy` says that nobody else has the memory.
+    #[inline(always)]
+    pub fn versioned(tensor: Tensor, is_copy: bool) -> (Self, NonNull<DLManagedTensorVersioned>) {
         let Spec { dl, flags, .. } = tensor.spec();
-        let export = Arc::new(Export {
-            versioned: UnsafeCell::new(DLManagedTensorVersioned {
-                version: VERSION,
-                manager_ctx: ptr::null_mut(),
-                deleter: Some(delete::<_, { offset_of!(Export, versioned) }>),
-                flags: if is_copy { flags | FLAG_IS_COPIED } else { flags },
-                dl_tensor: dl,
-            }),
-            legacy: UnsafeCell::new(DLManagedTensor {
-                dl_tensor: dl,
-                manager_ctx: ptr::null_mut(),
-                deleter: Some(delete::<_, { offset_of!(Export, legacy) }>),
-            }),
-            tensor: MoveSlot::new(tensor.0),
-        });
-        // The consumer's count, which `release` gives back.
-        std::mem::forget(Arc::clone(&export));
-        Self(export)
+        let managed = DLManagedTensorVersioned {
+            version: VERSION,
+            manager_ctx: ptr::null_mut(),
+            deleter: Some(delete),
+            flags: if is_copy { flags | FLAG_IS_COPIED } else { flags },
+            dl_tensor: dl,
+        };
+        Self::new(tensor, managed)
     }
 
-    fn field<T>(&self, offset: usize) -> NonNull<T> {
-        let field = Arc::as_ptr(&self.0).cast_mut().wrapping_byte_add(offset);
-        NonNull::new(field.cast()).expect("an allocation is not at address 0")
+    /// Offers `tensor` in the form that has no flags.
+    pub fn legacy(tensor: Tensor) -> (Self, NonNull<DLManagedTensor>) {
+        let dl_tensor = *tensor.as_dlpack();
+        Self::new(
+            tensor,
+            DLManagedTensor { dl_tensor, manager_ctx: ptr::null_mut(), deleter: Some(delete) },
+        )
     }
 
-    /// The form with flags.
-    pub fn versioned(&self) -> NonNull<DLManagedTensorVersioned> {
-        self.field(offset_of!(Export, versioned))
-    }
-
-    /// The form without flags.
-    pub fn legacy(&self) -> NonNull<DLManagedTensor> {
-        self.field(offset_of!(Export, legacy))
+    #[inline(always)]
+    fn new<M>(tensor: Tensor, managed: M) -> (Self, NonNull<M>) {
+        let claim = Claim {
+            // SAFETY: the claim is the start of this very box.
+            free: |claim| drop(unsafe { Box::from_raw(claim.cast::<Export<M>>()) }),
+            tensor: tensor.0.into_raw(),
+            holders: AtomicU8::new(PRODUCER | CONSUMER),
+        };
+        let export = NonNull::from(Box::leak(Box::new(Export { claim, managed })));
+        // SAFETY: the field lies within the export.
+        (Self(export.cast()), unsafe { export.byte_add(offset_of!(Export<M>, managed)).cast() })
     }
 
     /// Releases the export, unless the consumer has.
@@ -136,23 +140,43 @@ impl Exported {
     /// # Safety
     /// No consumer may use the managed tensor after this.
     pub unsafe fn reclaim(self) {
-        // SAFETY: our own count keeps the export alive.
-        unsafe { release(Arc::as_ptr(&self.0)) }
+        // SAFETY: our own hold keeps the export alive.
+        unsafe { release(self.0.as_ptr()) }
     }
 }
 
-unsafe extern "C" fn delete<M, const OFFSET: usize>(managed: *mut M) {
-    // SAFETY: the struct lies at `OFFSET` in an export, of which the consumer has a count.
-    unsafe { release(managed.byte_sub(OFFSET).cast()) }
+impl Drop for Exported {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: this is the producer's one hold, and nothing is read after it has ended.
+        unsafe {
+            if (*self.0.as_ptr()).holders.fetch_sub(PRODUCER, Ordering::AcqRel) == PRODUCER {
+                ((*self.0.as_ptr()).free)(self.0.as_ptr());
+            }
+        }
+    }
 }
 
+unsafe extern "C" fn delete<M>(managed: *mut M) {
+    // SAFETY: the struct lies in an export that the consumer holds.
+    unsafe { release(managed.byte_sub(offset_of!(Export<M>, managed)).cast()) }
+}
+
+/// Ends the consumer's hold, unless it has ended.
+///
 /// # Safety
-/// `export` must point into a live `Arc`.
-unsafe fn release(export: *const Export) {
-    // SAFETY: the slot yields its tensor once, so the consumer's count is given back once.
+/// Some hold of the caller's must keep `export` alive.
+#[inline]
+unsafe fn release(export: *mut Claim) {
+    // SAFETY: each hold ends once, and nothing is read after ours has.
     unsafe {
-        if (*export).tensor.take_object().is_some() {
-            Arc::decrement_strong_count(export);
+        let tensor = (*export).tensor;
+        let holders = (*export).holders.fetch_and(!CONSUMER, Ordering::AcqRel);
+        if holders == CONSUMER {
+            ((*export).free)(export);
+        }
+        if holders & CONSUMER != 0 {
+            drop(Object::steal(tensor));
         }
     }
 }
@@ -177,6 +201,6 @@ impl Tensor {
 
     /// A managed tensor for any DLPack consumer, which must run its deleter once.
     pub fn into_dlpack(self) -> NonNull<DLManagedTensorVersioned> {
-        Exported::new(self, false).versioned()
+        Exported::versioned(self, false).1
     }
 }

@@ -30,7 +30,7 @@ const ALIGN: usize = 64;
 /// let tensor = Tensor::zeros::<f32>([2, 3])?;
 /// tensor.view_mut::<f32, 2>()?[[1, 2]] = 5.0;
 /// assert_eq!(tensor.view::<f32, 2>()?.iter().sum::<f32>(), 5.0);
-/// # Result::Ok(())
+/// # Result::<()>::Ok(())
 /// ```
 #[repr(transparent)]
 #[derive(Clone)]
@@ -111,7 +111,7 @@ impl Tensor {
     /// # Safety
     /// `spec` must be truthful, and its memory and origin must live as long as `owner`.
     #[doc(hidden)]
-    #[inline]
+    #[inline(always)]
     pub unsafe fn wrap(spec: Spec, owner: impl Send + Sync + 'static) -> Read<Self> {
         // SAFETY: the caller's promise.
         unsafe { Self::build(spec, owner, None, false) }

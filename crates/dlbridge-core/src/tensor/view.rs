@@ -27,7 +27,7 @@ pub const ANY_RANK: usize = usize::MAX;
 /// let matrix = TensorView::<f32, 2, COrder>::new(&tensor)?;
 /// assert_eq!((matrix[[1, 0]], matrix.as_slice().len()), (3.0, 4));
 /// assert!(tensor.view_mut::<f32, 2>().is_err());
-/// # Result::Ok(())
+/// # Result::<()>::Ok(())
 /// ```
 pub struct TensorView<'a, T, const N: usize = ANY_RANK, L = Strided, P = Host> {
     /// Aligned and not null on the host, even if there are no elements.
@@ -55,6 +55,12 @@ pub struct TensorMut<'a, T, const N: usize = ANY_RANK, L = Strided, P = Host> {
 unsafe impl<T: Element, const N: usize, L, P> Send for TensorView<'_, T, N, L, P> {}
 // SAFETY: as for `Send`.
 unsafe impl<T: Element, const N: usize, L, P> Sync for TensorView<'_, T, N, L, P> {}
+
+/// Makes the compiler end a view, and so its loan, before the tensor that it borrows.
+impl<T, const N: usize, L, P> Drop for TensorView<'_, T, N, L, P> {
+    #[inline(always)]
+    fn drop(&mut self) {}
+}
 
 impl TensorRef {
     /// A read-only view of a tensor on the host. [`TensorView::new`] has more choices.

@@ -18,8 +18,9 @@ use pyo3::prelude::*;
 use crate::convert::{Frame, Route, TensorClass, type_name};
 use crate::cpython::class_of;
 use crate::exception::Lift;
+use crate::frameworks::common;
 use crate::runtime::runtime;
-use crate::thread::with_python;
+use crate::thread::{before_exit, with_python};
 use crate::{Obj, PyClass, wrapper};
 
 type Borrow = for<'a> fn(&'a Obj<'a>, &Frame<'a>) -> Read<Option<&'a TensorRef>>;
@@ -61,7 +62,9 @@ pub(crate) fn tuned_routes_allowed() -> bool {
 }
 
 pub(crate) fn import(adapter: &Adapter, object: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
-    let tensor = (adapter.import)(object, frame)?;
+    let import = || (adapter.import)(object, frame);
+    // The tuned routes run no Python code, and see to the exit themselves where they fall back.
+    let tensor = if adapter.borrow.is_some() { import() } else { before_exit(import) }?;
     frame.note_tensor_class(Some(class_of(object)));
     Ok(tensor)
 }
@@ -94,12 +97,12 @@ pub(crate) fn origin<'a, 'py>(
 pub(crate) fn share_with<O: Send + Sync + 'static>(
     tensor: &TensorRef,
     shared: &mut Option<Tensor>,
-    owner: fn(&Obj<'_>) -> Result<O>,
+    owner: fn(&Obj<'_>, &TensorRef) -> Result<O>,
 ) -> Option<Error> {
     let share = |py: Python<'_>| {
         let origin = origin(py, tensor).expect("a borrowed tensor has an origin");
         // SAFETY: the owner keeps the origin, and so its memory, alive.
-        unsafe { Tensor::wrap(tensor.spec(), owner(&origin)?) }
+        unsafe { Tensor::wrap(tensor.spec(), owner(&origin, tensor)?) }
             .map_err(|mismatch| mismatch.about("the tensor"))
     };
     barrier(|| with_python(share)).map(|tensor| *shared = Some(tensor)).err()
@@ -112,26 +115,42 @@ pub(crate) fn as_native<'py>(py: Python<'py>, tensor: &Tensor) -> Result<Obj<'py
 }
 
 /// `tensor` as `class`: the object that it came from if that is of this kind, or a new one.
+#[inline(always)]
 pub(crate) fn export<'py>(
     py: Python<'py>,
     tensor: &Tensor,
     class: TensorClass<'_, 'py>,
 ) -> Result<Obj<'py>> {
     let Some(class) = class else { return as_native(py, tensor) };
+    if tensor.origin().is_null()
+        && let Some(exported) = common::export(tensor, &class)
+    {
+        return exported;
+    }
+    export_by_route(tensor, &class)
+}
+
+#[inline(never)]
+fn export_by_route<'py>(tensor: &Tensor, class: &PyClass<'py>) -> Result<Obj<'py>> {
+    let py = class.py();
     let origin = origin(py, tensor);
     if let Some(origin) = origin.filter(|origin| origin.get_type_ptr() == class.as_type_ptr()) {
         return Ok(origin.to_owned());
     }
-    let adapter = Route::of_class(&class)?.adapter();
+    let adapter = Route::of_class(class)?.adapter();
     if let Some(origin) = origin {
         let package = adapter.and_then(|adapter| adapter.package);
         let same_package = package.is_some()
             && Route::of(&origin)?.adapter().is_some_and(|it| it.package == package);
-        if same_package || origin.is_instance(&class).lift(py)? {
+        if same_package || origin.is_instance(class).lift(py)? {
             return Ok(origin.to_owned());
         }
     }
-    let exported = adapter.map(|adapter| (adapter.export)(tensor, &class)).transpose()?.flatten();
+    let exported = match adapter {
+        Some(tuned) if tuned.borrow.is_some() => (tuned.export)(tensor, class)?,
+        Some(adapter) => before_exit(|| (adapter.export)(tensor, class))?,
+        None => None,
+    };
     exported.map_or_else(|| as_native(py, tensor), Ok)
 }
 
@@ -181,10 +200,13 @@ pub(crate) fn copy_unless<'a>(
     }
 }
 
+#[inline]
 pub(crate) fn has_negative_stride(tensor: &TensorRef) -> bool {
     tensor.strides().iter().any(|&stride| stride < 0)
 }
 
+/// `alignment` is rounded down to a power of two.
+#[inline]
 pub(crate) fn is_aligned(tensor: &TensorRef, alignment: usize) -> bool {
-    tensor.data_ptr().addr().is_multiple_of(alignment)
+    tensor.data_ptr().addr().trailing_zeros() >= alignment.max(1).ilog2()
 }

@@ -8,12 +8,14 @@ use pyo3::prelude::*;
 use pyo3::types::PyType;
 
 use self::api::Api;
+pub(super) use self::api::is_array_class;
 use super::lookup;
 use crate::Obj;
 use crate::convert::{Frame, Lineage, Route, Rule, integer, opaque, real};
 use crate::cpython::class_of;
 use crate::exception::{Lift, is_ordinary};
 use crate::tensor::{Adapter, buffer, capsule, protocol, unfit_for};
+use crate::thread::before_exit;
 
 pub(crate) static MASKED_ARRAY: Rule = Rule {
     claims: |class| Ok(class.inherits("numpy", "MaskedArray")),
@@ -90,10 +92,11 @@ fn scalar(scalar: &Obj<'_>) -> Result<Value> {
     }
 }
 
-fn import(array: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
-    if let Some(tensor) = api::import(array)? {
-        return Ok(tensor);
-    }
+pub(super) fn import(array: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
+    api::import(array)?.map_or_else(|| before_exit(|| import_by_protocols(array, frame)), Ok)
+}
+
+fn import_by_protocols(array: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
     let py = array.py();
     let refusal = match protocol::request_on(array, None) {
         Ok(managed) => return capsule::adopt(managed, frame, Some(array), |_| {}),
@@ -122,8 +125,8 @@ fn import(array: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
     }
 }
 
-#[inline]
-fn to_array<'py>(py: Python<'py>, tensor: &Tensor) -> Result<Obj<'py>> {
+#[inline(never)]
+pub(super) fn to_array<'py>(py: Python<'py>, tensor: &Tensor) -> Result<Obj<'py>> {
     if !tensor.device().is_host() {
         return Err(unfit_for("NumPy", tensor, "it is not on the host"));
     }
