@@ -5,7 +5,6 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{c_int, c_void};
-use std::mem::ManuallyDrop;
 use std::ptr;
 
 use dlbridge_abi::call::{Any, FunctionCell, ObjectHeader, type_index};
@@ -81,7 +80,7 @@ impl Function {
             may_block: C::DROP_MAY_BLOCK,
             ..Kind::plain(type_index::FUNCTION)
         };
-        let cell = FunctionCell { safe_call, cpp_call: ptr::null_mut() };
+        let cell = FunctionCell { safe_call: safe_call::<C>, cpp_call: ptr::null_mut() };
         let head = Head { cell, entry: enter::<C>, summary };
         // SAFETY: the body starts with the cell, and a callee is `Send + Sync`.
         Self(unsafe { Object::build(kind, 0, |_| Body { head, callee }) })
@@ -174,19 +173,22 @@ unsafe extern "C" fn enter<C: Callee>(
     barrier(|| callee.call(Args::new(values, names), reply)).err()
 }
 
-unsafe extern "C" fn safe_call(
+unsafe extern "C" fn safe_call<C: Callee>(
     this: *mut c_void,
     args: *const Any,
     count: i32,
     result: *mut Any,
 ) -> c_int {
     // SAFETY: the ABI passes the function object itself, which the caller keeps alive, and valid
-    // arguments.
+    // arguments. `from_callee` pairs this entry with this body.
     unsafe {
-        let function = ManuallyDrop::new(Object::steal(this.cast()).map(Function));
-        serve(args, count, result, |args| match &*function {
-            Some(function) => function.call_erased(args, true),
-            None => Err(Error::value_error("a function was called without its handle")),
+        serve(args, count, result, |args| {
+            if this.is_null() {
+                return Err(Error::value_error("a function was called without its handle"));
+            }
+            let body = this.cast::<ObjectHeader>().add(1).cast::<Body<C>>();
+            let mut value = Value::NONE;
+            (*body).callee.call(args, Reply(Some(&mut value))).map(|()| value)
         })
     }
 }
