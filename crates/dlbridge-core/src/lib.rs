@@ -20,6 +20,7 @@ mod registry;
 mod scratch;
 mod shared;
 mod tensor;
+mod tvm;
 mod value;
 
 pub use class::{Class, Handle};
@@ -38,6 +39,11 @@ pub use tensor::{
     TensorMut, TensorRef, TensorView, element, layout, place,
 };
 pub use value::{Bytes, Pointer, Shape, Value, ValueRef};
+
+/// What only Apache TVM FFI's runtime has: its reflected classes, and its caller's allocator.
+pub mod tvm_ffi {
+    pub use crate::tvm::{ForeignClass, ForeignObject, allocate};
+}
 
 /// What the Python side and the macros build on. It may change in any release.
 #[doc(hidden)]
@@ -58,5 +64,7 @@ pub mod internal {
     pub use crate::scratch::Scratch;
     pub use crate::shared::{Shared, Work, join, set_detach, shared};
     pub use crate::tensor::{Exported, Hooks, MAX_RANK, Managed, Number, Spec};
+    pub use crate::tvm::attach_tvm_ffi;
+    pub use crate::tvm::reflection::{Method as ForeignMethod, Type as ForeignType};
     pub use crate::value::Unpacked;
 }

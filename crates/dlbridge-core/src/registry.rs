@@ -4,6 +4,7 @@ use std::sync::OnceLock;
 
 use crate::fork::at_fork;
 use crate::shared::shared;
+use crate::tvm::globals as theirs;
 use crate::{Dict, Error, Function, Result, Value};
 
 static LOCAL: OnceLock<Dict> = OnceLock::new();
@@ -31,41 +32,59 @@ fn globals() -> &'static Dict {
     (shared().globals)()
 }
 
+fn as_function(entry: Result<Option<Value>>) -> Option<Function> {
+    entry.ok()??.get().ok()
+}
+
 /// Moves what this copy registered on its own into the table that it has just joined.
 pub(crate) fn hand_over() -> Result<()> {
     for (name, function) in LOCAL.get().map(|local| local.entries()).unwrap_or_default() {
-        register_global_func(&name.get::<String>()?, function.get()?)?;
+        // `libtvm_ffi` may have it from this very copy, so it is not asked.
+        if !globals().insert_new(&name, &function) {
+            return Err(taken(&name.get::<String>()?));
+        }
     }
     Ok(())
 }
 
 /// Makes `function` known to the whole process as `name`. A name that is taken is an error.
 pub fn register_global_func(name: &str, function: Function) -> Result<()> {
-    if globals().insert_new(&Value::from(name), &Value::from(function)) {
+    if theirs::get(name).is_none()
+        && globals().insert_new(&Value::from(name), &Value::from(function.clone()))
+    {
+        theirs::replace(name, &function);
         return Ok(());
     }
-    Err(Error::value_error(format!("a global function named '{name}' is already registered")))
+    Err(taken(name))
+}
+
+fn taken(name: &str) -> Error {
+    Error::value_error(format!("a global function named '{name}' is already registered"))
 }
 
 /// Like [`register_global_func`], but takes the name over and returns what had it.
 pub fn replace_global_func(name: &str, function: Function) -> Option<Function> {
-    globals().insert(name, function).ok()??.get().ok()
+    let foreign = theirs::replace(name, &function);
+    as_function(globals().insert(name, function)).or(foreign)
 }
 
-/// The function registered as `name`.
+/// The function registered as `name`, here or else with `libtvm_ffi`.
 pub fn get_global_func(name: &str) -> Option<Function> {
-    globals().get(name).ok()?
+    as_function(globals().get(name)).or_else(|| theirs::get(name))
 }
 
 /// Unregisters `name` and returns what had it.
 pub fn remove_global_func(name: &str) -> Option<Function> {
-    globals().remove(name).ok()??.get().ok()
+    let foreign = theirs::remove(name);
+    as_function(globals().remove(name)).or(foreign)
 }
 
 /// All registered names, sorted.
 pub fn list_global_funcs() -> Vec<String> {
     let entries = globals().entries();
     let mut names: Vec<_> = entries.iter().filter_map(|(name, _)| name.get().ok()).collect();
+    names.extend(theirs::names().unwrap_or_default());
     names.sort_unstable();
+    names.dedup();
     names
 }

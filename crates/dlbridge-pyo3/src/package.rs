@@ -33,6 +33,7 @@ pub fn fill_package(module: &Bound<'_, PyModule>) -> PyResult<()> {
     for name in CLASSES {
         module.add(name, runtime().get(py, name).map_err(Exception::from)?)?;
     }
+    module.add("get_class", runtime().get(py, "get_class").map_err(Exception::from)?)?;
     module.add_class::<executor::Executor>()?;
     module.add_class::<executor::Future>()?;
     module.add_function(wrap_pyfunction!(executor::submit, module)?)?;

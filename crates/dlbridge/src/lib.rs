@@ -33,6 +33,7 @@
 mod macros;
 
 pub use dlbridge_abi::dlpack;
+pub use dlbridge_core::tvm_ffi;
 pub use dlbridge_core::{
     ANY_RANK, Array, Bytes, Class, Converted, DataType, Device, Dict, Element, Error, Executor,
     ExecutorGuard, FromValue, Function, Future, Handle, IntoArgs, IntoValue, Iter, IterMut, List,

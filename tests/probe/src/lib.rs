@@ -7,6 +7,7 @@ mod calls;
 #[cfg(feature = "python")]
 mod caster;
 mod engine;
+mod interop;
 mod tensors;
 mod threads;
 mod values;
@@ -17,6 +18,7 @@ fn _probe(module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()>
     calls::add_to(module)?;
     caster::add_to(module)?;
     engine::add_to(module)?;
+    interop::add_to(module)?;
     tensors::add_to(module)?;
     threads::add_to(module)?;
     values::add_to(module)

@@ -20,13 +20,15 @@ use crate::{Array, Error, List, Result, Value};
 pub(super) struct Buffer(SeqCell);
 
 unsafe extern "C" fn free(data: *mut c_void) {
-    // SAFETY: the cell pairs this deleter with memory from `malloc`.
+    // SAFETY: the cell pairs this deleter with null or memory from `malloc`. C++ keeps the deleter
+    // when it grows a list with `operator new`, which is `malloc` in every standard library.
     unsafe { libc::free(data) }
 }
 
 impl Buffer {
     pub const fn new() -> Self {
-        Self(SeqCell { data: ptr::null_mut(), size: 0, capacity: 0, data_deleter: None })
+        // C++ calls the deleter unchecked when it grows a list, even an empty one.
+        Self(SeqCell { data: ptr::null_mut(), size: 0, capacity: 0, data_deleter: Some(free) })
     }
 
     pub fn collect(values: impl Iterator<Item = Result<Value>>) -> Result<Self> {
@@ -142,7 +144,11 @@ impl List {
 
     /// Runs `section` under the list's lock. It must not drop the last reference to a value.
     pub(super) fn locked<R>(&self, section: impl FnOnce(&mut Buffer) -> R) -> R {
-        // SAFETY: a `List` always holds a list that a copy of dlbridge made.
+        if !self.0.is_ours() {
+            // SAFETY: every list has the cell, and the lock keeps our other threads out of it.
+            return crate::tvm::exclusively(|| section(unsafe { &mut *self.0.body_ptr() }));
+        }
+        // SAFETY: a copy of dlbridge made the list.
         let body = unsafe { self.0.body::<ListBody>() };
         // SAFETY: the lock makes this the only reference.
         body.lock.with(|| section(unsafe { &mut *body.buffer.get() }))

@@ -2,10 +2,13 @@
 
 use std::fmt;
 
+use dlbridge_abi::call::type_index;
+
 use super::nesting::admit;
 use crate::convert::object_into_value;
 use crate::lock::SpinLock;
 use crate::object::{Object, Role};
+use crate::tvm::maps as foreign;
 use crate::{FromValue, IntoValue, Result, Value};
 
 /// An immutable map of values, in the order of insertion. Cloning shares it.
@@ -33,7 +36,10 @@ impl Map {
 
     /// How many entries there are.
     pub fn len(&self) -> usize {
-        (self.operations().len)(self)
+        match self.operations() {
+            Some(operations) => (operations.len)(self),
+            None => foreign::len(&self.0).unwrap_or(0),
+        }
     }
 
     /// Whether there are no entries.
@@ -47,14 +53,16 @@ impl Map {
     }
 
     pub(crate) fn lookup(&self, key: &Value) -> Option<Value> {
+        let Some(operations) = self.operations() else { return foreign::get(&self.0, key).ok()? };
         let mut found = Value::NONE;
-        (self.operations().get)(self, key, &mut found).then_some(found)
+        (operations.get)(self, key, &mut found).then_some(found)
     }
 
     /// The same object as a dict, if it is one.
     #[doc(hidden)]
     pub fn as_dict(&self) -> Option<Dict> {
-        (self.0.role() == Some(Role::DICT)).then(|| Dict(self.clone()))
+        let is_dict = self.0.role() == Some(Role::DICT) || self.0.type_index() == type_index::DICT;
+        is_dict.then(|| Dict(self.clone()))
     }
 }
 
@@ -93,22 +101,24 @@ impl Dict {
 
     /// Sets the value of `key`, and returns the old one.
     pub fn insert(&self, key: impl IntoValue, value: impl IntoValue) -> Result<Option<Value>> {
-        let (key, mut value) = (Value::new(key)?, Value::new(value)?);
-        admit(&self.0.0, &key)?;
-        admit(&self.0.0, &value)?;
-        Ok((self.0.operations().insert)(&self.0, &key, &mut value, false).then_some(value))
+        let (key, value) = (Value::new(key)?, Value::new(value)?);
+        let (key, mut value) = (admit(&self.0.0, key)?, admit(&self.0.0, value)?);
+        let Some(operations) = self.0.operations() else {
+            return foreign::insert(&self.0.0, &key, &value);
+        };
+        Ok((operations.insert)(&self.0, &key, &mut value, false).then_some(value))
     }
 
-    /// Adds an entry of two leaves unless the key is there, and says whether it did.
+    /// Adds an entry of two leaves to a dict of ours unless the key is there, and says whether it did.
     pub(crate) fn insert_new(&self, key: &Value, value: &Value) -> bool {
-        !(self.0.operations().insert)(&self.0, key, &mut value.clone(), true)
+        self.0.operations().is_some_and(|it| !(it.insert)(&self.0, key, &mut value.clone(), true))
     }
 
     /// Removes `key`, and returns its value.
     pub fn remove(&self, key: impl IntoValue) -> Result<Option<Value>> {
-        let mut removed = Value::NONE;
-        Ok((self.0.operations().remove)(&self.0, &Value::new(key)?, &mut removed)
-            .then_some(removed))
+        let (key, mut removed) = (Value::new(key)?, Value::NONE);
+        let Some(operations) = self.0.operations() else { return foreign::remove(&self.0.0, &key) };
+        Ok((operations.remove)(&self.0, &key, &mut removed).then_some(removed))
     }
 
     pub(crate) fn lock(&self) -> &SpinLock {

@@ -68,26 +68,29 @@ impl Map {
         Self(unsafe { Object::build(kind, 0, |_| Body { head, table: table.into() }) })
     }
 
-    fn head(&self) -> &Head {
-        // SAFETY: a `Map` always holds an object with the role of a map or a dict.
-        unsafe { self.0.body() }
+    /// A map of `libtvm_ffi` has a type index of its own, and no head.
+    fn head(&self) -> Option<&Head> {
+        // SAFETY: any other `Map` holds an object with the role of a map or a dict.
+        (self.0.type_index() == type_index::OBJECT).then(|| unsafe { self.0.body() })
     }
 
-    pub(super) fn operations(&self) -> &Operations {
-        self.head().operations
+    pub(super) fn operations(&self) -> Option<&Operations> {
+        self.head().map(|head| head.operations)
     }
 
     pub(super) fn spin_lock(&self) -> &SpinLock {
-        &self.head().lock
+        &self.head().expect("only a dict of ours is asked for its lock").lock
     }
 
     /// The entries as they are now, in the order of insertion.
     pub fn entries(&self) -> Vec<(Value, Value)> {
+        let Some(operations) = self.operations() else {
+            return crate::tvm::maps::entries(&self.0).unwrap_or_default();
+        };
         let mut room = Vec::<[Value; 2]>::new();
         loop {
             // SAFETY: the vector is empty and has room for `capacity` entries.
-            let count =
-                unsafe { (self.operations().entries)(self, room.as_mut_ptr(), room.capacity()) };
+            let count = unsafe { (operations.entries)(self, room.as_mut_ptr(), room.capacity()) };
             if count <= room.capacity() {
                 // SAFETY: they fitted, so they were written.
                 unsafe { room.set_len(count) };

@@ -52,14 +52,16 @@ fn may_bring_tensors(value: &ValueRef) -> bool {
 }
 
 /// Prepares the mutable `container` for `value`, unless that would close a cycle or nest too deep.
-pub(super) fn admit(container: &Object, value: &ValueRef) -> Result<()> {
-    if is_container(value) {
-        check_nesting(container, value)?;
+///
+/// Returns what to put in, which for another library's container is the value's foreign form.
+pub(super) fn admit(container: &Object, value: Value) -> Result<Value> {
+    if is_container(&value) {
+        check_nesting(container, &value)?;
     }
-    if may_bring_tensors(value) {
+    if may_bring_tensors(&value) {
         container.note_tensors();
     }
-    Ok(())
+    if container.is_ours() { Ok(value) } else { crate::tvm::give_away(value) }
 }
 
 fn check_nesting(container: &Object, value: &ValueRef) -> Result<()> {

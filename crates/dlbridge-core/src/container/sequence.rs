@@ -81,9 +81,7 @@ impl List {
     }
 
     fn admit(&self, value: impl IntoValue) -> Result<Value> {
-        let value = Value::new(value)?;
-        admit(&self.0, &value)?;
-        Ok(value)
+        admit(&self.0, Value::new(value)?)
     }
 
     /// Replaces the element at `index`, and returns the old one.

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use super::{FromValue, Mismatch, Read, Segment, Source};
 use crate::container::{MAX_DEPTH, too_deep};
 use crate::scratch::Scratch;
+use crate::tvm::ForeignObject;
 use crate::value::Unpacked;
 use crate::{DataType, Error, Function, Tensor, TensorRef, Value, ValueRef};
 
@@ -185,7 +186,10 @@ impl<'a> Source<'a> for Reader<'a> {
     fn field<T: FromValue<'a>>(&self, name: &str) -> Read<Option<T>> {
         let field = match self.unpack()? {
             Unpacked::Map(map) => map.lookup(&Value::from(name)),
-            _ => Value::attribute(self.value.get(), name)?,
+            _ => match ForeignObject::of(self.value.get()) {
+                Some(object) => object.field(name)?,
+                None => Value::attribute(self.value.get(), name)?,
+            },
         };
         field.map(|value| self.read_owned_child(value)).transpose()
     }

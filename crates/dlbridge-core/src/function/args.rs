@@ -106,6 +106,11 @@ impl MoveSlot {
         unsafe { Object::steal(self.0.swap(ptr::null_mut(), Ordering::AcqRel)) }
     }
 
+    /// Undoes [`MoveSlot::take_object`].
+    pub(crate) fn put_back(&self, object: Object) {
+        self.0.store(object.into_raw(), Ordering::Release);
+    }
+
     /// Empties the slot.
     pub fn take(&self) -> Result<Value> {
         let taken = self.take_object().map(Value::from);

@@ -14,7 +14,7 @@ use super::{Args, Export, Function, Summary, export};
 use crate::error::{barrier, slot};
 use crate::object::{Kind, Object, Role};
 use crate::value::slice_or_empty;
-use crate::{Error, Result, Value, ValueRef};
+use crate::{Error, Result, Value, ValueRef, tvm};
 
 /// What a function object runs.
 pub trait Callee: Send + Sync + 'static {
@@ -136,6 +136,17 @@ impl Function {
         if !args.names().is_empty() {
             return Err(Error::type_error("a function of another library takes no keywords"));
         }
+        if args.values().iter().any(tvm::may_need_translation) {
+            return tvm::call_translated(args.values(), |values| {
+                self.call_untranslated(Args::positional(values))
+            });
+        }
+        self.call_untranslated(args)
+    }
+
+    /// Makes a safe call with the values as they are.
+    #[inline]
+    pub(crate) fn call_untranslated(&self, args: Args<'_>) -> Result<Value> {
         let (values, count) = (args.values().as_ptr().cast(), args.values().len().try_into()?);
         let mut result = Value::NONE.into_raw();
         // SAFETY: every function object has the cell. On success the callee hands over an owned
@@ -210,7 +221,10 @@ unsafe fn serve(
 ) -> c_int {
     // SAFETY: the caller lends `count` valid values.
     let values = unsafe { ValueRef::from_raw_slice(slice_or_empty(args, count.max(0) as usize)) };
-    match barrier(|| body(Args::positional(values))) {
+    let translate = |value: Value| {
+        if tvm::may_need_translation(&value) { tvm::give_away(value) } else { Ok(value) }
+    };
+    match barrier(|| body(Args::positional(values)).and_then(translate)) {
         Ok(value) => {
             // SAFETY: the caller provides a slot that holds nothing to release.
             unsafe { result.write(value.into_raw()) };

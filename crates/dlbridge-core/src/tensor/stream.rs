@@ -1,4 +1,6 @@
 //! Each thread's current stream on each device.
+//!
+//! Once `libtvm_ffi` is in the process, its stream context and ours are one.
 #![allow(unsafe_code)]
 
 use std::cell::RefCell;
@@ -7,30 +9,53 @@ use std::marker::PhantomData;
 use std::ptr;
 
 use crate::shared::shared;
+use crate::tvm::Api;
 use crate::{Device, Result};
 
 /// Stands for "none was set", since null is the default stream.
 const UNSET: *mut c_void = ptr::without_provenance_mut(usize::MAX);
 
+struct Entry {
+    device: Device,
+    stream: *mut c_void,
+    /// `libtvm_ffi` has been told, so what it says now is at least as new.
+    is_mirrored: bool,
+}
+
 thread_local! {
-    static CURRENT: RefCell<Vec<(Device, *mut c_void)>> = const { RefCell::new(Vec::new()) };
+    static CURRENT: RefCell<Vec<Entry>> = const { RefCell::new(Vec::new()) };
 }
 
 pub(crate) extern "C" fn current(device: Device) -> *mut c_void {
-    let find = |streams: &RefCell<Vec<(Device, *mut c_void)>>| {
-        streams.borrow().iter().find(|entry| entry.0 == device).map(|entry| entry.1)
+    let tvm = Api::for_streams_of(device);
+    let find = |streams: &RefCell<Vec<Entry>>| {
+        let mut streams = streams.borrow_mut();
+        let entry = streams.iter_mut().find(|entry| entry.device == device)?;
+        if let Some(tvm) = tvm.filter(|_| !entry.is_mirrored && entry.stream != UNSET) {
+            tvm.set_stream(device, entry.stream);
+            entry.is_mirrored = true;
+        }
+        Some(entry.stream)
     };
-    CURRENT.try_with(find).ok().flatten().unwrap_or(UNSET)
+    let ours = CURRENT.try_with(find).ok().flatten().unwrap_or(UNSET);
+    // Its context cannot tell the default stream from none.
+    tvm.map(|tvm| tvm.stream(device)).filter(|it| !it.is_null() || ours != UNSET).unwrap_or(ours)
 }
 
 pub(crate) extern "C" fn swap(device: Device, stream: *mut c_void) -> *mut c_void {
-    let before = current(device);
-    let _ = CURRENT.try_with(|streams| {
+    let entry = Entry { device, stream, is_mirrored: Api::for_streams_of(device).is_some() };
+    let replace = |streams: &RefCell<Vec<Entry>>| {
         let mut streams = streams.borrow_mut();
-        streams.retain(|entry| entry.0 != device);
-        streams.push((device, stream));
-    });
-    before
+        let place = streams.iter().position(|entry| entry.device == device);
+        let before = place.map(|place| streams.swap_remove(place).stream);
+        streams.push(entry);
+        before
+    };
+    CURRENT.try_with(replace).ok().flatten().unwrap_or(UNSET)
+}
+
+fn mirror(device: Device, stream: Stream) {
+    Api::for_streams_of(device).inspect(|tvm| tvm.set_stream(device, stream.as_raw()));
 }
 
 /// A device's work queue, such as a `cudaStream_t`.
@@ -80,8 +105,10 @@ impl Stream {
 
     /// Makes this the thread's stream on `device` until the guard is dropped.
     pub fn enter(self, device: Device) -> StreamGuard {
+        let outer = Self::current(device);
         let before = (shared().swap_stream)(device, self.as_raw());
-        StreamGuard { device, before, same_thread: PhantomData }
+        mirror(device, self);
+        StreamGuard { device, before, outer, same_thread: PhantomData }
     }
 }
 
@@ -90,11 +117,14 @@ impl Stream {
 pub struct StreamGuard {
     device: Device,
     before: *mut c_void,
+    /// The stream that was current, which `libtvm_ffi` may have set.
+    outer: Stream,
     same_thread: PhantomData<*mut ()>,
 }
 
 impl Drop for StreamGuard {
     fn drop(&mut self) {
         (shared().swap_stream)(self.device, self.before);
+        mirror(self.device, self.outer);
     }
 }

@@ -92,6 +92,12 @@ impl ValueRef {
         unsafe { (*(&raw const self.0.payload.object).cast::<Option<Object>>()).as_ref() }
     }
 
+    /// What tells two values apart without looking into objects.
+    pub(crate) fn bits(&self) -> (i32, u32, i64) {
+        // SAFETY: the ABI zeroes the bytes that a type does not use.
+        (self.0.type_index, self.0.small_len, unsafe { self.0.payload.int })
+    }
+
     /// Whether this is Python's `None`.
     #[inline]
     pub fn is_none(&self) -> bool {

@@ -10,6 +10,8 @@ use dlbridge_abi::dlpack::DLTensor;
 use crate::class::class_of;
 use crate::function::MoveSlot;
 use crate::object::{Object, Role};
+use crate::tvm::Api;
+use crate::tvm::reflection::Type;
 use crate::{Array, DataType, Device, Error, Function, List, Map, Pointer, Tensor, ValueRef};
 
 /// What a value holds. The forms of one type, such as small and heap strings, are merged.
@@ -148,7 +150,10 @@ impl ValueRef {
             Unpacked::Map(_) => "mapping",
             Unpacked::Error(_) => "error",
             Unpacked::Opaque(_) => "Python object",
-            Unpacked::Object(object) => class_of(object).map_or("object", |class| class.name()),
+            Unpacked::Object(object) => match class_of(object) {
+                Some(class) => class.name(),
+                None => Type::of(object).map_or("object", Type::key),
+            },
             Unpacked::Unknown(index) => return format!("a value of unknown type index {index}"),
         };
         name.into()
@@ -180,8 +185,11 @@ fn unpack_object(object: &Object) -> Unpacked<'_> {
             (index::TENSOR, None) => Unpacked::ForeignTensor(object),
             (index::FUNCTION, _) => Unpacked::Function(typed(object)),
             (index::ARRAY, _) => Unpacked::Array(typed(object)),
-            (index::LIST, Some(_)) => Unpacked::List(typed(object)),
+            (index::LIST, _) => Unpacked::List(typed(object)),
             (index::OBJECT, Some(Role::MAP | Role::DICT)) => Unpacked::Map(typed(object)),
+            (index::MAP | index::DICT, None) if Api::find().is_some() => {
+                Unpacked::Map(typed(object))
+            }
             (index::ERROR, _) => Unpacked::Error(object),
             (index::OPAQUE_PY_OBJECT, _) => Unpacked::Opaque(object.body::<OpaqueCell>().handle),
             _ => Unpacked::Object(object),

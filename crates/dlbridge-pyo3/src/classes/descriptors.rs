@@ -59,6 +59,10 @@ pub(super) fn define_dtype<'py>(base: &PyClass<'py>) -> Result<PyClass<'py>> {
     let doc = c"DataType(dtype, /)\n--\n\nAn element type, from a name such as 'float32' or from NumPy's or torch's dtype.";
     let class = Definition::new(base, c"dlbridge.DataType", doc, Ability::None)?;
     define_common::<DataType>(&class)?;
+    class.method(c"__dlpack_data_type__", c"", |this, _| {
+        let dtype = held::<DataType>(this)?;
+        give(this.py(), (dtype.code(), dtype.bits(), dtype.lanes()))
+    })?;
     class.property(c"code", c"The DLPack type code.", |this| {
         give(this.py(), held::<DataType>(this)?.code())
     })?;
@@ -76,6 +80,10 @@ pub(super) fn define_device<'py>(base: &PyClass<'py>) -> Result<PyClass<'py>> {
         c"Device(device, /)\n--\n\nA device, from a name such as 'cuda:1' or from torch's device.";
     let class = Definition::new(base, c"dlbridge.Device", doc, Ability::None)?;
     define_common::<Device>(&class)?;
+    class.method(c"__dlpack_device__", c"", |this, _| {
+        let device = held::<Device>(this)?;
+        give(this.py(), (device.device_type(), device.index()))
+    })?;
     class.property(c"type", c"The name of the device type, such as 'cuda'.", |this| {
         give(this.py(), held::<Device>(this)?.to_string().split(':').next())
     })?;

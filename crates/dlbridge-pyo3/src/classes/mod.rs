@@ -8,10 +8,11 @@ pub(crate) mod lent;
 mod mapping;
 pub(crate) mod moved;
 mod panic;
+mod reflected;
 mod sequence;
 pub(crate) mod tensor;
 
-use dlbridge_core::internal::{Unpacked, class_of};
+use dlbridge_core::internal::{ForeignType, Unpacked, class_of};
 use dlbridge_core::{Error, FromValue, IntoValue, Result, Value, ValueRef};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -20,6 +21,7 @@ use pyo3::types::PyDict;
 use self::define::Definition;
 use crate::convert::{PySink, take, type_name};
 use crate::exception::Lift;
+use crate::frameworks::tvm_ffi;
 use crate::thread::{Held, check_stack};
 use crate::{Obj, PyClass, builtin, cpython, wrapper};
 
@@ -35,7 +37,8 @@ struct Classes {
     dict: Held,
     dtype: Held,
     device: Held,
-    /// A dict from the address of a Rust class's description to its Python class.
+    /// A dict from the address of a Rust class's description, or a foreign class's key, to its
+    /// Python class.
     instances: Held,
 }
 
@@ -60,6 +63,9 @@ pub(crate) fn define_all(namespace: &Bound<'_, PyDict>) -> Result<()> {
     publish(moved::define(&base)?)?;
     publish(panic::define(py)?)?;
     namespace.set_item(builtin::REGISTRY, PyDict::new(py)).lift(py)?;
+    let get_class = wrap_pyfunction!(reflected::get_class, py).lift(py)?;
+    namespace.set_item("get_class", get_class).lift(py)?;
+    tvm_ffi::watch(py)?;
     let classes = Classes {
         tensor: publish(tensor::define(&base)?)?,
         function: publish(function::define(&base)?)?,
@@ -90,6 +96,7 @@ fn define_object(py: Python<'_>) -> Result<PyClass<'_>> {
         comparison(this.py(), address(other).map(|other| address(this) == Some(other)))
     })?;
     class.method(c"__hash__", c"", |this, _| give(this.py(), address(this).unwrap_or(0) >> 4))?;
+    class.set("__tvm_ffi_object__", tvm_ffi::ObjectProtocol)?;
     Ok(class.finish())
 }
 
@@ -108,7 +115,10 @@ pub(crate) fn class_for<'py>(py: Python<'py>, value: &ValueRef) -> Result<PyClas
         Unpacked::Device(_) => &classes.device,
         _ => match value.as_object().and_then(class_of) {
             Some(info) => return instance::class_for(py, info, "dlbridge"),
-            None => &classes.object,
+            None => match value.as_object().and_then(ForeignType::of) {
+                Some(foreign) => return reflected::class_for(py, foreign),
+                None => &classes.object,
+            },
         },
     };
     as_class(py, class)

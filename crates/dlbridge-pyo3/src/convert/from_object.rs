@@ -54,7 +54,7 @@ impl PySource<'_, '_> {
     fn follow_route(&self) -> Read<Value> {
         let (object, frame) = (self.object(), self.frame());
         Ok(match Route::of(object)? {
-            Route::Leaf(convert) => convert(object)?,
+            Route::Leaf(convert) | Route::Foreign(convert) => convert(object)?,
             Route::Bytes => match object.cast::<PyByteArray>() {
                 Ok(mutable) => Value::bytes(&mutable.to_vec()),
                 Err(_) => Value::bytes(self.bytes()?.unwrap_or_default()),

@@ -14,7 +14,7 @@ use super::Lineage;
 use super::from_object::{integer, real};
 use crate::cpython::{class_of, instances_are_buffers, instances_are_callable, version_tag};
 use crate::exception::Lift;
-use crate::frameworks::{arrow, jax, mlx, numpy, tensorflow, torch};
+use crate::frameworks::{arrow, jax, mlx, numpy, tensorflow, torch, tvm_ffi};
 use crate::runtime::runtime;
 use crate::tensor::{Adapter, buffer, capsule, exchange, protocol};
 use crate::thread::before_exit;
@@ -29,6 +29,8 @@ pub(crate) enum Route {
     Mapping,
     /// One of our own classes, which holds a value.
     Wrapper,
+    /// Another package's wrapper of a native object, which this function takes out.
+    Foreign(fn(&Obj<'_>) -> Result<Value>),
     /// The result of `dlbridge.move`.
     Moved,
     Tensor(&'static Adapter),
@@ -65,6 +67,7 @@ static RULES: &[&Rule] = &[
     rule!(derives::<PyBool> => Route::Leaf(|object| Ok(object.is_truthy().lift(object.py())?.into()))),
     rule!(derives::<PyInt> => Route::Leaf(integer)),
     rule!(derives::<PyFloat> => Route::Leaf(real)),
+    &tvm_ffi::DTYPE,
     rule!(derives::<PyString> => Route::Leaf(|text| Ok(text.extract::<&str>().lift(text.py())?.into()))),
     rule!(|class| Ok(derives::<PyBytes>(class)? || derives::<PyByteArray>(class)?) => Route::Bytes),
     rule!(|class| Ok(derives::<PyList>(class)? || derives::<PyTuple>(class)?) => Route::Sequence),
@@ -85,6 +88,8 @@ static RULES: &[&Rule] = &[
     &tensorflow::TENSOR,
     &arrow::ARRAY,
     &mlx::ARRAY,
+    &tvm_ffi::OBJECT,
+    &tvm_ffi::DEVICE,
     rule!(exchange::claims => Route::Tensor(&exchange::ADAPTER)),
     rule!(|class| class.has("__dlpack__") => Route::Tensor(&protocol::ADAPTER)),
     rule!(|class| Ok(class.inherits("ctypes", "c_void_p")) => Route::Leaf(pointer)),

@@ -106,7 +106,7 @@ impl<'o, 'a> PySource<'o, 'a> {
     /// A reader of the erased form, if the object is one of ours or has been converted already.
     fn native(&self) -> Read<Option<Reader<'a>>> {
         let is_native = self.erased.get().is_some()
-            || matches!(Route::of(self.object)?, Route::Wrapper | Route::Moved);
+            || matches!(Route::of(self.object)?, Route::Wrapper | Route::Moved | Route::Foreign(_));
         is_native.then(|| Ok(Reader::new(self.value_ref()?, self.frame.scratch()))).transpose()
     }
 

@@ -6,6 +6,7 @@ pub(crate) mod mlx;
 pub(crate) mod numpy;
 pub(crate) mod tensorflow;
 pub(crate) mod torch;
+pub(crate) mod tvm_ffi;
 
 use dlbridge_abi::dlpack::FLAG_READ_ONLY;
 use dlbridge_core::Result;

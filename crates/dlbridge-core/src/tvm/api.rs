@@ -1,0 +1,194 @@
+//! The C functions of `libtvm_ffi`, found at run time.
+#![allow(unsafe_code)]
+
+use std::ffi::{c_int, c_void};
+use std::ptr;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use dlbridge_abi::call::{ByteArray, ObjectHeader};
+use dlbridge_abi::dlpack::DLTensor;
+
+use super::allocator::Allocator;
+use super::maps::MapFunctions;
+use super::reflection::{AttrColumn, TypeInfo};
+use crate::error::slot;
+use crate::function::Args;
+use crate::loaded::Loaded;
+use crate::object::Object;
+use crate::shared::shared;
+use crate::{Device, Error, FromValue, Function, IntoArgs, Result, Value};
+
+type GetGlobal = unsafe extern "C" fn(&ByteArray, *mut *mut ObjectHeader) -> c_int;
+
+/// What we use of the library. What some 0.1 release lacks is optional.
+pub(crate) struct Api {
+    get_global: GetGlobal,
+    set_global: unsafe extern "C" fn(&ByteArray, *mut ObjectHeader, c_int) -> c_int,
+    get_stream: unsafe extern "C" fn(i32, i32) -> *mut c_void,
+    set_stream: unsafe extern "C" fn(i32, i32, *mut c_void, *mut *mut c_void) -> c_int,
+    pub(super) type_index: unsafe extern "C" fn(&ByteArray, &mut i32) -> c_int,
+    pub(super) type_info: unsafe extern "C" fn(i32) -> *const TypeInfo,
+    pub(super) attr_column: unsafe extern "C" fn(&ByteArray) -> *const AttrColumn,
+    pub(super) get_allocator: Option<unsafe extern "C" fn() -> Option<Allocator>>,
+    pub(super) set_allocator:
+        Option<unsafe extern "C" fn(Option<Allocator>, c_int, *mut Option<Allocator>) -> c_int>,
+    pub(super) allocate:
+        Option<unsafe extern "C" fn(&mut DLTensor, *mut *mut ObjectHeader) -> c_int>,
+    pub(super) map: MapFunctions,
+    pub(super) dict: Option<MapFunctions>,
+    pub(super) has_lists: bool,
+    pub(super) has_big_ints: bool,
+}
+
+/// Runs `section` while no other thread of ours touches the library's mutable state.
+///
+/// Its tables, lists, dicts and fields have no lock of their own. This one is common to all copies
+/// of dlbridge and survives a fork. `section` must not nest, or drop the last reference to a value
+/// of a user.
+pub(crate) fn exclusively<R>(section: impl FnOnce() -> R) -> R {
+    (shared().globals)().lock().with(section)
+}
+
+pub(super) fn byte_array(text: &str) -> ByteArray {
+    ByteArray { data: text.as_ptr(), size: text.len() }
+}
+
+/// The outcome of a C function that leaves its error in the slot.
+pub(super) fn check(code: c_int) -> Result<()> {
+    if code == 0 { Ok(()) } else { Err(slot::take()) }
+}
+
+/// Calls one of the library's own functions with values that need no translation.
+pub(super) fn call<R: for<'a> FromValue<'a>>(
+    function: &Function,
+    args: impl IntoArgs,
+) -> Result<R> {
+    let result = args.lend(|values| function.call_untranslated(Args::positional(values)))?;
+    R::take(result).or_else(|result| result.get())
+}
+
+/// A number that changes whenever a library is loaded, where the system keeps one.
+fn load_count() -> Option<u64> {
+    #[cfg(target_os = "linux")]
+    {
+        unsafe extern "C" fn first(
+            info: *mut libc::dl_phdr_info,
+            _: usize,
+            out: *mut c_void,
+        ) -> c_int {
+            // SAFETY: the loader passes a valid record, and `out` is the count below.
+            unsafe { out.cast::<Option<u64>>().write(Some((*info).dlpi_adds)) };
+            1
+        }
+        let mut count = None::<u64>;
+        // SAFETY: the callback matches its argument.
+        unsafe { libc::dl_iterate_phdr(Some(first), (&raw mut count).cast()) };
+        count
+    }
+    #[cfg(not(target_os = "linux"))]
+    None
+}
+
+fn global(get: GetGlobal, name: &str) -> Option<Function> {
+    let mut function = ptr::null_mut();
+    // SAFETY: the function hands over one reference, or null.
+    let object = unsafe {
+        get(&byte_array(name), &raw mut function);
+        Object::steal(function)
+    };
+    Value::from(object?).get().ok()
+}
+
+impl Api {
+    /// The library, if it is loaded. It may come at any time.
+    #[inline]
+    pub fn find() -> Option<&'static Self> {
+        static FOUND: OnceLock<Api> = OnceLock::new();
+        FOUND.get().or_else(|| {
+            let api = Self::look_up()?;
+            let api = FOUND.get_or_init(|| api);
+            super::globals::publish_all(api);
+            Some(api)
+        })
+    }
+
+    #[cold]
+    fn look_up() -> Option<Self> {
+        // A failed search reads the file system, so it is repeated only after something has loaded.
+        static MISSED_AT: AtomicU64 = AtomicU64::new(u64::MAX);
+        // The loader's own lock would stay taken in the child of a fork that came meanwhile.
+        let count = exclusively(load_count);
+        if count == Some(MISSED_AT.load(Ordering::Relaxed)) {
+            return None;
+        }
+        let Some(library) = Loaded::find("tvm_ffi") else {
+            count.inspect(|&count| MISSED_AT.store(count, Ordering::Relaxed));
+            return None;
+        };
+        // SAFETY: these are the signatures in `c_api.h` and `c_env_api.h`.
+        unsafe {
+            let get_global = library.symbol("TVMFFIFunctionGetGlobal")?;
+            let find = |name: &str| exclusively(|| global(get_global, name));
+            Some(Self {
+                get_global,
+                set_global: library.symbol("TVMFFIFunctionSetGlobal")?,
+                get_stream: library.symbol("TVMFFIEnvGetStream")?,
+                set_stream: library.symbol("TVMFFIEnvSetStream")?,
+                type_index: library.symbol("TVMFFITypeKeyToIndex")?,
+                type_info: library.symbol("TVMFFIGetTypeInfo")?,
+                attr_column: library.symbol("TVMFFIGetTypeAttrColumn")?,
+                get_allocator: library.symbol("TVMFFIEnvGetDLPackManagedTensorAllocator"),
+                set_allocator: library.symbol("TVMFFIEnvSetDLPackManagedTensorAllocator"),
+                allocate: library.symbol("TVMFFIEnvTensorAlloc"),
+                map: MapFunctions::find("Map", find)?,
+                dict: MapFunctions::find("Dict", find),
+                has_lists: find("ffi.List").is_some(),
+                has_big_ints: library
+                    .symbol::<unsafe extern "C" fn()>("TVMFFIBigIntFromByteArray")
+                    .is_some(),
+            })
+        }
+    }
+
+    /// The library, or an error that says what `purpose` is missing.
+    pub(super) fn require(purpose: &str) -> Result<&'static Self> {
+        Self::find().ok_or_else(|| {
+            Error::runtime_error(format!(
+                "{purpose} needs libtvm_ffi, which is not loaded; load a library that links it"
+            ))
+        })
+    }
+
+    /// The function in the library's registry. Call this [`exclusively`].
+    pub(super) fn global(&self, name: &str) -> Option<Function> {
+        global(self.get_global, name)
+    }
+
+    /// Sets a function in the library's registry. Call this [`exclusively`], holding the old one.
+    pub(super) fn set_global(&self, name: &str, function: &Function) {
+        // SAFETY: the library takes its own reference. With overriding allowed it cannot fail.
+        unsafe { (self.set_global)(&byte_array(name), function.as_object().as_raw(), 1) };
+    }
+
+    /// The library, if it is loaded and can keep a stream for `device`.
+    #[inline]
+    pub fn for_streams_of(device: Device) -> Option<&'static Self> {
+        // It keeps streams in a table that these two numbers index.
+        let fits = |number: i32| (0..4096).contains(&number);
+        let is_cpu = device.device_type() == Device::CPU.device_type();
+        (!is_cpu && fits(device.device_type()) && fits(device.index())).then(Self::find)?
+    }
+
+    /// This thread's stream in the library's context.
+    pub fn stream(&self, device: Device) -> *mut c_void {
+        // SAFETY: the function only reads a thread-local table, within its bounds.
+        unsafe { (self.get_stream)(device.device_type(), device.index()) }
+    }
+
+    /// Sets this thread's stream in the library's context.
+    pub fn set_stream(&self, device: Device, stream: *mut c_void) {
+        // SAFETY: the function only stores the handle.
+        unsafe { (self.set_stream)(device.device_type(), device.index(), stream, ptr::null_mut()) };
+    }
+}

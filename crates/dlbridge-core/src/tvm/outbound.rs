@@ -1,0 +1,252 @@
+//! Translates values where they leave for code that knows only the call ABI.
+//!
+//! The ABI has no layout for our maps and no flag for a read-only tensor. Each gets a stand-in, as
+//! does every container of ours that holds one.
+
+use std::collections::{HashMap, HashSet};
+
+use dlbridge_abi::call::type_index as index;
+use smallvec::SmallVec;
+
+use super::Api;
+use crate::container::{MAX_DEPTH, too_deep};
+use crate::layout::COrder;
+use crate::object::Object;
+use crate::value::Unpacked;
+use crate::{
+    Array, Dict, Error, IntoArgs, List, Map, Result, Stream, StreamGuard, Tensor, TensorView,
+    Value, ValueRef,
+};
+
+/// False for all that plain calls pass, at the cost of a comparison or two.
+#[inline]
+pub(crate) fn may_need_translation(value: &ValueRef) -> bool {
+    match value.as_raw().type_index {
+        ..index::OBJECT_RVALUE_REF | index::SMALL_STR | index::STR | index::FUNCTION => false,
+        index::TENSOR => matches!(
+            value.unpack(),
+            Unpacked::Tensor(tensor) if tensor.is_read_only() || tensor.device().has_streams()
+        ),
+        index::OBJECT_RVALUE_REF | index::OBJECT | index::ARRAY | index::LIST | index::BIG_INT => {
+            true
+        }
+        _ => false,
+    }
+}
+
+/// The form of `value` that foreign code may keep.
+pub(crate) fn give_away(value: Value) -> Result<Value> {
+    Ok(Translation::default().translate(&value, 0)?.unwrap_or(value))
+}
+
+/// Runs `call` on the translation of `values`, and then takes in what it did to the stand-ins.
+#[inline(never)]
+pub(crate) fn call_translated(
+    values: &[ValueRef],
+    call: impl FnOnce(&[ValueRef]) -> Result<Value>,
+) -> Result<Value> {
+    let mut translation = Translation::default();
+    translation.is_call = true;
+    let stand_ins = values
+        .iter()
+        .map(|value| translation.translate(value, 0))
+        .collect::<Result<SmallVec<[_; 8]>>>()?;
+    let passed: SmallVec<[&ValueRef; 8]> =
+        values.iter().zip(&stand_ins).map(|(value, new)| new.as_deref().unwrap_or(value)).collect();
+    let result = passed.as_slice().lend(call);
+    // A call that fails may have written too.
+    let settled = translation.settle();
+    result.and_then(|result| settled.map(|()| translation.original(result)))
+}
+
+fn address(value: &ValueRef) -> usize {
+    value.as_object().map_or(0, |object| object.as_raw().addr())
+}
+
+/// What to do about a stand-in after the call.
+enum Duty {
+    CheckUnwritten { copy: Tensor, checksum: u64 },
+    UpdateList { ours: List, copy: List, sent: Vec<Value> },
+    UpdateDict { ours: Dict, copy: Dict, sent: Vec<(Value, Value)> },
+}
+
+#[derive(Default)]
+struct Translation {
+    /// The values are arguments, and not given away for good.
+    is_call: bool,
+    /// By address: an object, which is kept so that the address is not reused, and its stand-in.
+    seen: HashMap<usize, (Value, Option<Value>)>,
+    /// By the address of a stand-in: what it stands for.
+    originals: HashMap<usize, Value>,
+    duties: Vec<Duty>,
+    streams: Vec<StreamGuard>,
+}
+
+impl Translation {
+    /// The stand-in of `value`, if it needs one.
+    fn translate(&mut self, value: &ValueRef, depth: usize) -> Result<Option<Value>> {
+        if !may_need_translation(value) {
+            return Ok(None);
+        }
+        if let Unpacked::Moved(slot) = value.unpack() {
+            let Some(object) = slot.take_object() else { return Ok(None) };
+            let stand_in = object.with_value(|value| self.translate(value, depth));
+            slot.put_back(object);
+            return stand_in;
+        }
+        if let Some((_, stand_in)) = self.seen.get(&address(value)) {
+            return Ok(stand_in.clone());
+        }
+        match depth {
+            ..8 => {}
+            MAX_DEPTH.. => return Err(too_deep().about("a container")),
+            _ => crate::host::check_stack()?,
+        }
+        let is_ours = value.as_object().is_some_and(Object::is_ours);
+        let stand_in = match value.unpack() {
+            Unpacked::BigInt(_) if Api::find().is_some_and(|api| !api.has_big_ints) => {
+                let why = "this release of libtvm_ffi has no integers beyond 64 bits";
+                return Err(Error::new("OverflowError", why));
+            }
+            _ if !is_ours => return Ok(None),
+            Unpacked::Tensor(tensor) => self.tensor(tensor)?,
+            Unpacked::Array(array) => {
+                self.elements(array, depth)?.map(Array::new).transpose()?.map(Value::from)
+            }
+            Unpacked::List(list) => self.list(list, depth)?,
+            Unpacked::Map(map) => self.map(map, depth)?,
+            _ => return Ok(None),
+        };
+        if let Some(stand_in) = &stand_in {
+            self.originals.insert(address(stand_in), value.to_value()?);
+        }
+        // Parts are remembered, or `x = [x, x]`, repeated, would take exponential time.
+        if stand_in.is_some() || (depth > 0 && !matches!(value.unpack(), Unpacked::Tensor(_))) {
+            self.seen.insert(address(value), (value.to_value()?, stand_in.clone()));
+        }
+        Ok(stand_in)
+    }
+
+    /// The translated elements, if any of them changes.
+    fn elements(&mut self, values: &[Value], depth: usize) -> Result<Option<Vec<Value>>> {
+        let mut changed = None;
+        for (index, value) in values.iter().enumerate() {
+            if let Some(stand_in) = self.translate(value, depth + 1)? {
+                changed.get_or_insert_with(|| values.to_vec())[index] = stand_in;
+            }
+        }
+        Ok(changed)
+    }
+
+    fn tensor(&mut self, tensor: &Tensor) -> Result<Option<Value>> {
+        let (device, ready_on) = (tensor.device(), tensor.stream());
+        if device.has_streams() {
+            // The other side takes every tensor to be ready on the current stream.
+            match Stream::entered(device) {
+                None if self.is_call => self.streams.push(ready_on.enter(device)),
+                current => current.unwrap_or(Stream::DEFAULT).wait_for(ready_on, device)?,
+            }
+        }
+        if !tensor.is_read_only() || !device.is_host() || tensor.is_empty() {
+            return Ok(None);
+        }
+        let copy = tensor.copy()?;
+        if self.is_call {
+            self.duties
+                .push(Duty::CheckUnwritten { checksum: checksum(&copy)?, copy: copy.clone() });
+        }
+        Ok(Some(copy.into()))
+    }
+
+    fn list(&mut self, list: &List, depth: usize) -> Result<Option<Value>> {
+        let elements = list.to_vec();
+        let translated = self.elements(&elements, depth)?;
+        if Api::find().is_some_and(|api| !api.has_lists) {
+            return Ok(Some(Array::new(translated.unwrap_or(elements))?.into()));
+        }
+        let Some(sent) = translated else { return Ok(None) };
+        let copy = List::new();
+        copy.assign(&sent)?;
+        self.duties.push(Duty::UpdateList { ours: list.clone(), copy: copy.clone(), sent });
+        Ok(Some(copy.into()))
+    }
+
+    /// Without the library there is no foreign form, and a map leaves as an object of no public type.
+    fn map(&mut self, map: &Map, depth: usize) -> Result<Option<Value>> {
+        let Some(api) = Api::find() else { return Ok(None) };
+        let flat: Vec<_> = map.entries().into_iter().flat_map(<[Value; 2]>::from).collect();
+        let flat = self.elements(&flat, depth)?.unwrap_or(flat);
+        let Some((ours, functions)) = map.as_dict().zip(api.dict.as_ref()) else {
+            return api.map.make(&flat).map(Some);
+        };
+        let copy: Dict = functions.make(&flat)?.get()?;
+        self.duties.push(Duty::UpdateDict { ours, sent: copy.entries(), copy: copy.clone() });
+        Ok(Some(copy.into()))
+    }
+
+    /// What `value` stands for, or else itself.
+    fn original(&self, value: Value) -> Value {
+        self.originals.get(&address(&value)).cloned().unwrap_or(value)
+    }
+
+    fn settle(&self) -> Result<()> {
+        self.duties.iter().map(|duty| self.fulfil(duty)).fold(Ok(()), Result::and)
+    }
+
+    fn fulfil(&self, duty: &Duty) -> Result<()> {
+        match duty {
+            Duty::CheckUnwritten { copy, checksum: before } => {
+                if checksum(copy)? == *before {
+                    return Ok(());
+                }
+                let message = format!(
+                    "a function of another library wrote to a read-only tensor ({}), which is \
+                     unchanged; pass a writable one",
+                    **copy
+                );
+                Err(Error::new("BufferError", message))
+            }
+            Duty::UpdateList { ours, copy, sent } => {
+                let now = copy.to_vec();
+                if now.iter().map(|it| it.bits()).eq(sent.iter().map(|it| it.bits())) {
+                    return Ok(());
+                }
+                ours.assign(now.into_iter().map(|value| self.original(value)))
+            }
+            // Only what changed is written, which spares what others did to the dict meanwhile.
+            Duty::UpdateDict { ours, copy, sent } => {
+                let bits = |(key, value): &(Value, Value)| (key.bits(), value.bits());
+                let before: HashSet<_> = sent.iter().map(bits).collect();
+                for (key, _) in sent {
+                    if copy.get::<()>(key)?.is_none() {
+                        ours.remove(self.original(key.clone()))?;
+                    }
+                }
+                for (key, value) in
+                    copy.entries().into_iter().filter(|it| !before.contains(&bits(it)))
+                {
+                    ours.insert(self.original(key), self.original(value))?;
+                }
+                Ok(())
+            }
+        }
+    }
+}
+
+impl Drop for Translation {
+    fn drop(&mut self) {
+        // Guards end in the reverse of their order.
+        while self.streams.pop().is_some() {}
+    }
+}
+
+/// Tells whether a contiguous host tensor has changed. A change to one word always shows.
+fn checksum(tensor: &Tensor) -> Result<u64> {
+    const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
+    let mix = |sum: u64, word: u64| (sum ^ word).wrapping_mul(ODD).rotate_left(29);
+    let bytes = tensor.to_bytes()?;
+    let view = TensorView::<u8, 1, COrder>::new(&bytes)?;
+    let (words, rest) = view.as_slice().as_chunks();
+    let sum = words.iter().copied().map(u64::from_ne_bytes).fold(0, mix);
+    Ok(rest.iter().copied().map(u64::from).fold(sum, mix))
+}
