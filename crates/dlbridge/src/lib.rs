@@ -38,6 +38,7 @@ mod macros;
 pub use dlbridge_abi::dlpack;
 #[cfg(feature = "loader")]
 pub use dlbridge_core::Module;
+pub use dlbridge_core::tvm_ffi;
 pub use dlbridge_core::{
     ANY_RANK, Array, Bytes, Class, Converted, DataType, Device, Dict, Element, Error, Executor,
     ExecutorGuard, FromValue, Function, Future, Handle, IntoArgs, IntoValue, Iter, IterMut, List,

@@ -50,7 +50,7 @@ impl PySource<'_, '_> {
     pub(super) fn convert(&self) -> Read<Value> {
         let (object, frame) = (self.object(), self.frame());
         Ok(match Route::of(object)? {
-            Route::Leaf(convert) => before_exit(|| convert(object))?,
+            Route::Leaf(convert) | Route::Foreign(convert) => before_exit(|| convert(object))?,
             Route::Bytes => match object.cast::<PyByteArray>() {
                 Ok(mutable) => Value::bytes(&mutable.to_vec()),
                 Err(_) => Value::bytes(self.bytes()?.unwrap_or_default()),
