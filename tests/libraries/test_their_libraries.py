@@ -21,7 +21,15 @@ def theirs(theirs_path):
 
 
 def test_listing_docs_and_calls(theirs):
-    assert dir(theirs) == ["add", "call", "call_on_thread", "describe", "fail", "increment"]
+    assert dir(theirs) == [
+        "add",
+        "call",
+        "call_global",
+        "call_on_thread",
+        "describe",
+        "fail",
+        "increment",
+    ]
     assert (theirs.add.__name__, theirs.add.__doc__) == ("add", "Adds two ints.")
     assert theirs.add(1, 2) == 3
     with pytest.raises(IndexError, match="theirs"):
@@ -34,6 +42,13 @@ def test_listing_docs_and_calls(theirs):
 def test_it_writes_our_tensors_in_place(theirs, x):
     theirs.increment(x)
     assert x.tolist() == [1, 1]
+
+
+def test_it_cannot_write_a_read_only_tensor(theirs):
+    x = np.frombuffer(bytes(8), np.float32)
+    with pytest.raises(BufferError, match="read-only"):
+        theirs.increment(x)
+    assert x.tolist() == [0, 0]
 
 
 def test_it_calls_back_from_its_own_thread(theirs):
@@ -76,7 +91,9 @@ def exercise(path, libtvm_ffi, options=""):
     """Code that uses the library, and checks which libtvm_ffi serves it."""
     return f"""
         import array, dlbridge
+        dlbridge.register_global_func("earlier", lambda: 7)
         theirs = dlbridge.load_module({str(path)!r}, {options})
+        assert theirs.call_global("earlier") == 7
         x, error = array.array("f", [1]), OSError()
         theirs.increment(x)
         assert (x[0], theirs.add.__doc__) == (2, "Adds two ints.")

@@ -15,6 +15,7 @@ void Increment(TensorView x) {
   for (int64_t i = 0; i < x.size(0); i++) static_cast<float *>(x.data_ptr())[i] += 1;
 }
 Any Call(Function f) { return f(); }
+Any CallGlobal(String name) { return Function::GetGlobalRequired(name)(); }
 Any CallOnThread(Function f) {
   Any result;
   std::exception_ptr failure;
@@ -43,5 +44,6 @@ TVM_FFI_DLL_EXPORT_TYPED_FUNC_DOC(add, "Adds two ints.");
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(fail, Fail);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(increment, Increment);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(call, Call);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(call_global, CallGlobal);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(call_on_thread, CallOnThread);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(describe, Describe);

@@ -101,7 +101,7 @@ impl MoveSlot {
         Self(AtomicPtr::new(object.into_raw()))
     }
 
-    fn take_object(&self) -> Option<Object> {
+    pub(crate) fn take_object(&self) -> Option<Object> {
         // SAFETY: the slot owns one reference, and the swap gives it to one caller.
         unsafe { Object::steal(self.0.swap(ptr::null_mut(), Ordering::AcqRel)) }
     }

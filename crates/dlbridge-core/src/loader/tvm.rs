@@ -53,6 +53,8 @@ pub(super) fn open_with_dependencies(listing: &Listing, search: &Search) -> Resu
         // It has found its own, whose version is still unchecked.
         provide_ffi()?;
     }
+    // Only now, since an initialiser aborts if a name that it registers is taken.
+    crate::tvm::attach_tvm_ffi();
     Ok(library)
 }
 
