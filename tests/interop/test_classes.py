@@ -52,11 +52,11 @@ def test_misuse_is_an_error():
         dlbridge.get_class("absent")
     with pytest.raises(TypeError):
         Pair("one", 2)
-    with pytest.raises(AttributeError, match="'a' of testing.TestIntPair is read-only"):
+    with pytest.raises(AttributeError, match=r"'a' of testing\.TestIntPair is read-only"):
         Pair(1, 2).a = 3
     with pytest.raises(TypeError):
         Base(v_i64=1).v_i64 = "text"
-    with pytest.raises(TypeError, match="instance of testing.TestObjectBase, got testing.TestInt"):
+    with pytest.raises(TypeError, match=r"of testing\.TestObjectBase, got testing\.TestIntPair"):
         Base.v_str.fget(Pair(1, 2))
 
 

@@ -1,5 +1,7 @@
 """The two registries are one, in whatever order the libraries come."""
 
+from pathlib import Path
+
 import dlbridge
 import dlbridge_probe as probe
 import pytest
@@ -66,6 +68,28 @@ def test_what_was_made_before_the_library_came_works_without_its_package():
         assert "early" in map(names, range(names(-1)))
         assert dlbridge.get_class("testing.TestIntPair")(1, 2).sum() == 3
         assert "tvm_ffi" not in sys.modules
+    """)
+
+
+def test_a_stream_that_was_entered_before_the_library_came_reaches_it():
+    run_python(f"""{LOAD}
+        import sys
+        sys.path.insert(0, {str(Path(__file__).parents[1])!r})
+        import dlbridge, dlbridge_probe as probe
+        from tensors.handmade import Source, table_class
+        x = table_class(stream=0x4560)(Source(device=(2, 7), data=0x1000))
+
+        def their_stream():
+            return ctypes.CDLL("libtvm_ffi.so").TVMFFIEnvGetStream(2, 7)
+
+        def inside():
+            load()
+            apply = dlbridge.get_global_func("testing.apply")
+            assert apply(lambda _: their_stream(), dlbridge.from_dlpack(x)) == 0x4560
+            assert probe.stream_on("cuda:7") == 0x4560
+
+        probe.stream_around(x, inside)
+        assert their_stream() == probe.stream_on("cuda:7") == 0
     """)
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 
+import dlbridge
 import dlbridge_probe as probe
 import numpy as np
 import pytest
@@ -75,10 +76,34 @@ def test_a_result_comes_back_as_the_callers_framework():
 
 
 def test_the_callers_framework_allocates():
-    with torch.profiler.profile(profile_memory=True) as profile:
-        result, _ = library.allocate_for(x := torch.from_numpy(np.ones(1234, np.float32)))
-    assert any(abs(event.cpu_memory_usage) == x.nbytes for event in profile.events())
+    result, _ = library.allocate_for(torch.ones(1234))
     assert torch.from_dlpack(result).tolist() == [0] * 1234
+    # A tensor that torch cannot hold shows who was asked.
+    lanes = tvm_ffi.from_dlpack(Source(dtype=(2, 32, 4)).capsule())
+    library.allocate_for(lanes)
+    with pytest.raises(Exception, match="lanes"):
+        library.apply(lambda _: library.allocate_for(lanes), torch.ones(1))
+
+
+def test_a_lent_allocator_serves_any_device():
+    made = Source(device=(CUDA, INDEX), data=0x2000)
+    pointer = ctypes.c_void_p
+
+    @ctypes.CFUNCTYPE(ctypes.c_int, pointer, ctypes.POINTER(pointer), pointer, pointer)
+    def allocate(prototype, out, context, set_error):
+        out[0] = made.managed()
+        return 0
+
+    before = pointer()
+    RUNTIME.TVMFFIEnvSetDLPackManagedTensorAllocator(allocate, 0, ctypes.byref(before))
+    try:
+        x = dlbridge.from_dlpack(on_stream(0))
+        assert probe.allocate_for(x)[0].data_ptr() == 0x2000
+        with pytest.raises(RuntimeError, match="the caller's allocator made float32"):
+            probe.allocate_for(np.ones(5))
+    finally:
+        RUNTIME.TVMFFIEnvSetDLPackManagedTensorAllocator(before, 0, None)
+    assert made.counts == (2, 2)
 
 
 def test_dlbridge_allocates_on_the_host_when_no_framework_does():

@@ -3,6 +3,7 @@
 import ctypes
 import struct
 import sys
+from collections.abc import Mapping
 
 import dlbridge
 import dlbridge_probe as probe
@@ -21,19 +22,17 @@ FOREIGN = [
 ]
 foreign = pytest.mark.parametrize(("make", "cls"), FOREIGN)
 held = pytest.mark.parametrize(("make", "cls"), [*FOREIGN, (Memory().tensor, dlbridge.Tensor)])
-ours = pytest.mark.parametrize(
-    "make",
-    [
-        probe.Counter,
-        probe.new_tensor,
-        probe.new_list,
-        probe.new_dict,
-        lambda: probe.echo([1]),
-        lambda: probe.echo({1: 2}),
-        lambda: probe.make_adder(1),
-        lambda: dlbridge.convert_func(print, np.ndarray),
-    ],
-)
+OURS = [
+    probe.Counter,
+    probe.new_tensor,
+    probe.new_list,
+    probe.new_dict,
+    lambda: probe.echo([1]),
+    lambda: probe.echo({1: 2}),
+    lambda: probe.make_adder(1),
+    lambda: dlbridge.convert_func(print, np.ndarray),
+]
+ours = pytest.mark.parametrize("make", OURS)
 
 
 def fail(*args):
@@ -97,7 +96,8 @@ def test_an_object_of_ours_arrives_as_its_wrapper(cross, make):
     assert (abi.count(value), sys.getrefcount(wrapper)) == (1, before)
 
 
-@ours
+# A map leaves as itself only until libtvm_ffi is loaded.
+@pytest.mark.parametrize("make", [it for it in OURS if not isinstance(it(), Mapping)])
 def test_a_wrapper_as_a_result_is_a_new_reference_to_its_object(make):
     wrapper = make()
     result = abi.call(lambda: wrapper)
