@@ -4,6 +4,7 @@ Extensions that are built with dlbridge work without this package. It has the cl
 all share, and the functions for working with native values directly.
 """
 
+from ._module import Module, load_module
 from ._native import (
     Array,
     DataType,
@@ -21,6 +22,7 @@ from ._native import (
     __version__,
     convert_func,
     from_dlpack,
+    get_class,
     list_global_funcs,
     move,
     register_error,
@@ -40,6 +42,7 @@ __all__ = [
     "Future",
     "List",
     "Map",
+    "Module",
     "Moved",
     "Object",
     "PanicError",
@@ -48,8 +51,10 @@ __all__ = [
     "__version__",
     "convert_func",
     "from_dlpack",
+    "get_class",
     "get_global_func",
     "list_global_funcs",
+    "load_module",
     "move",
     "py_func",
     "register_error",

@@ -13,13 +13,17 @@ mod executor;
 mod fork;
 mod function;
 mod host;
+mod library;
 mod loaded;
+#[cfg(feature = "loader")]
+mod loader;
 mod lock;
 mod object;
 mod registry;
 mod scratch;
 mod shared;
 mod tensor;
+mod tvm;
 mod value;
 
 pub use class::{Class, Handle};
@@ -29,6 +33,8 @@ pub use error::{Error, Result, Status};
 pub use executor::{Executor, ExecutorGuard, Future};
 pub use function::{Function, IntoArgs, Move, TypedClosure};
 pub use host::{call_by_token, check_interrupt};
+#[cfg(feature = "loader")]
+pub use loader::Module;
 pub use registry::{
     get_global_func, list_global_funcs, register_global_func, remove_global_func,
     replace_global_func,
@@ -38,6 +44,11 @@ pub use tensor::{
     TensorMut, TensorRef, TensorView, element, layout, place,
 };
 pub use value::{Bytes, Pointer, Shape, Value, ValueRef};
+
+/// What only Apache TVM FFI's runtime has: its reflected classes, and its caller's allocator.
+pub mod tvm_ffi {
+    pub use crate::tvm::{ForeignClass, ForeignObject, allocate};
+}
 
 /// What the Python side and the macros build on. It may change in any release.
 #[doc(hidden)]
@@ -52,11 +63,16 @@ pub mod internal {
         Summary, call_symbol,
     };
     pub use crate::host::Host;
+    pub use crate::library::{ABI_VERSION, Offer, join_loader, raise, reply_with_text, take_error};
     pub use crate::loaded::Loaded;
+    #[cfg(feature = "loader")]
+    pub use crate::loader::{Entry, Search};
     pub use crate::lock::SpinLock;
     pub use crate::object::{Object, Role};
     pub use crate::scratch::Scratch;
     pub use crate::shared::{Shared, Work, join, set_detach, shared};
     pub use crate::tensor::{Exported, Hooks, MAX_RANK, Managed, Number, Spec};
+    pub use crate::tvm::attach_tvm_ffi;
+    pub use crate::tvm::reflection::{Method as ForeignMethod, Type as ForeignType};
     pub use crate::value::Unpacked;
 }

@@ -33,8 +33,11 @@ pub fn fill_package(module: &Bound<'_, PyModule>) -> PyResult<()> {
     for name in CLASSES {
         module.add(name, runtime().get(py, name).map_err(Exception::from)?)?;
     }
+    module.add("get_class", runtime().get(py, "get_class").map_err(Exception::from)?)?;
     module.add_class::<executor::Executor>()?;
     module.add_class::<executor::Future>()?;
+    #[cfg(feature = "loader")]
+    module.add_class::<crate::loader::Library>()?;
     module.add_function(wrap_pyfunction!(executor::submit, module)?)?;
     module.add_function(wrap_pyfunction!(register_error, module)?)?;
     module.add_function(wrap_pyfunction!(status_of, module)?)?;

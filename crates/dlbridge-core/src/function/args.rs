@@ -101,9 +101,14 @@ impl MoveSlot {
         Self(AtomicPtr::new(object.into_raw()))
     }
 
-    fn take_object(&self) -> Option<Object> {
+    pub(crate) fn take_object(&self) -> Option<Object> {
         // SAFETY: the slot owns one reference, and the swap gives it to one caller.
         unsafe { Object::steal(self.0.swap(ptr::null_mut(), Ordering::AcqRel)) }
+    }
+
+    /// Undoes [`MoveSlot::take_object`].
+    pub(crate) fn put_back(&self, object: Object) {
+        self.0.store(object.into_raw(), Ordering::Release);
     }
 
     /// Empties the slot.

@@ -5,7 +5,6 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{c_int, c_void};
-use std::mem::ManuallyDrop;
 use std::ptr;
 
 use dlbridge_abi::call::{Any, FunctionCell, ObjectHeader, type_index};
@@ -14,7 +13,7 @@ use super::{Args, Export, Function, Summary, export};
 use crate::error::{barrier, slot};
 use crate::object::{Kind, Object, Role};
 use crate::value::slice_or_empty;
-use crate::{Error, Result, Value, ValueRef};
+use crate::{Error, Result, Value, ValueRef, tvm};
 
 /// What a function object runs.
 pub trait Callee: Send + Sync + 'static {
@@ -81,7 +80,7 @@ impl Function {
             may_block: C::DROP_MAY_BLOCK,
             ..Kind::plain(type_index::FUNCTION)
         };
-        let cell = FunctionCell { safe_call, cpp_call: ptr::null_mut() };
+        let cell = FunctionCell { safe_call: safe_call::<C>, cpp_call: ptr::null_mut() };
         let head = Head { cell, entry: enter::<C>, summary };
         // SAFETY: the body starts with the cell, and a callee is `Send + Sync`.
         Self(unsafe { Object::build(kind, 0, |_| Body { head, callee }) })
@@ -136,6 +135,17 @@ impl Function {
         if !args.names().is_empty() {
             return Err(Error::type_error("a function of another library takes no keywords"));
         }
+        if args.values().iter().any(tvm::may_need_translation) {
+            return tvm::call_translated(args.values(), |values| {
+                self.call_untranslated(Args::positional(values))
+            });
+        }
+        self.call_untranslated(args)
+    }
+
+    /// Makes a safe call with the values as they are.
+    #[inline]
+    pub(crate) fn call_untranslated(&self, args: Args<'_>) -> Result<Value> {
         let (values, count) = (args.values().as_ptr().cast(), args.values().len().try_into()?);
         let mut result = Value::NONE.into_raw();
         // SAFETY: every function object has the cell. On success the callee hands over an owned
@@ -174,19 +184,22 @@ unsafe extern "C" fn enter<C: Callee>(
     barrier(|| callee.call(Args::new(values, names), reply)).err()
 }
 
-unsafe extern "C" fn safe_call(
+unsafe extern "C" fn safe_call<C: Callee>(
     this: *mut c_void,
     args: *const Any,
     count: i32,
     result: *mut Any,
 ) -> c_int {
     // SAFETY: the ABI passes the function object itself, which the caller keeps alive, and valid
-    // arguments.
+    // arguments. `from_callee` pairs this entry with this body.
     unsafe {
-        let function = ManuallyDrop::new(Object::steal(this.cast()).map(Function));
-        serve(args, count, result, |args| match &*function {
-            Some(function) => function.call_erased(args, true),
-            None => Err(Error::value_error("a function was called without its handle")),
+        serve(args, count, result, |args| {
+            if this.is_null() {
+                return Err(Error::value_error("a function was called without its handle"));
+            }
+            let body = this.cast::<ObjectHeader>().add(1).cast::<Body<C>>();
+            let mut value = Value::NONE;
+            (*body).callee.call(args, Reply(Some(&mut value))).map(|()| value)
         })
     }
 }
@@ -210,7 +223,10 @@ unsafe fn serve(
 ) -> c_int {
     // SAFETY: the caller lends `count` valid values.
     let values = unsafe { ValueRef::from_raw_slice(slice_or_empty(args, count.max(0) as usize)) };
-    match barrier(|| body(Args::positional(values))) {
+    let translate = |value: Value| {
+        if tvm::may_need_translation(&value) { tvm::give_away(value) } else { Ok(value) }
+    };
+    match barrier(|| body(Args::positional(values)).and_then(translate)) {
         Ok(value) => {
             // SAFETY: the caller provides a slot that holds nothing to release.
             unsafe { result.write(value.into_raw()) };
