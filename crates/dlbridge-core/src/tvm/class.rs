@@ -19,7 +19,7 @@ const INIT: &str = "__ffi_init__";
 /// let pair = ForeignClass::named("testing.TestIntPair")?.construct((1, 2))?;
 /// assert_eq!(pair.get::<i64>("a")?, 1);
 /// assert_eq!(pair.call::<i64>("sum", ())?, 3);
-/// # Result::Ok(())
+/// # Result::<()>::Ok(())
 /// ```
 #[derive(Clone, Copy)]
 pub struct ForeignClass(Type);
