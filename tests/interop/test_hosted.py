@@ -112,3 +112,10 @@ def test_dlbridge_allocates_on_the_host_when_no_framework_does():
     assert np.from_dlpack(result).tolist() == [[0] * 3] * 2 and not made_by_the_library
     with pytest.raises(RuntimeError, match="lends no allocator for tensors on cuda:7"):
         probe.allocate_for(on_stream(0))
+
+
+def test_their_result_is_ready_on_the_stream_of_the_call():
+    made = tvm_ffi.from_dlpack(Source(device=(CUDA, INDEX), data=0x2000).capsule())
+    x = dlbridge.from_dlpack(on_stream(0x4560))
+    result = dlbridge.Executor().submit(tvm_ffi.convert(lambda _: made), x).result()
+    assert probe.streams_of(result) == [(0x4560, 0x4560)]

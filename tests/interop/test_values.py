@@ -196,3 +196,10 @@ def test_our_python_objects_are_its_arguments():
     tvm_ffi.get_global_func("ffi.ListAppend")(elements, 1)
     assert elements == [1]
     assert not any(name.startswith("dlbridge.") for name in dlbridge.list_global_funcs())
+
+
+@pytest.mark.skipif(not hasattr(tvm_ffi, "StructuralKey"), reason="no key has its own hash")
+def test_a_key_with_its_own_hash_is_refused_by_their_dict():
+    table = probe.echo(tvm_ffi.Dict({}))
+    with pytest.raises(TypeError, match="has its own hash or equality"):
+        table[tvm_ffi.StructuralKey(1)] = 1

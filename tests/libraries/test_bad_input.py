@@ -96,3 +96,15 @@ def test_libtvm_ffi_is_absent(theirs_path, only_dlbridge, tmp_path):
 def test_an_unsupported_libtvm_ffi(theirs_path, only_dlbridge, tmp_path, source, cause):
     other = c_library(tmp_path / "libtvm_ffi.so", source, "-Wl,-soname,libtvm_ffi.so")
     assert cause in attempt(theirs_path, only_dlbridge, other)
+
+
+def test_a_function_is_not_mistaken_for_a_dependencys_of_the_same_name(tmp_path):
+    source = """
+        int __tvm_ffi_greet(void *self, void *args, int count, long long *result) {
+            result[0] = 1;  /* an int */
+            result[1] = 42;
+            return 0;
+        }
+    """
+    path = c_library(tmp_path / "wrapper.so", source, "-Wl,--no-as-needed", probe.PLUGIN_PATH)
+    assert dlbridge.load_module(path).greet() == 42

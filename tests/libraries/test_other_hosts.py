@@ -82,3 +82,27 @@ def test_the_kernel_example_says_the_same_in_three_languages():
     assert output.splitlines() == [
         f"{host}: {line}" for host in ("Python", "Rust", "C") for line in lines
     ]
+
+
+def test_a_library_that_was_called_outlives_dlclose(tmp_path):
+    # The call is on a thread that ends, since a live thread's destructors would pin it too.
+    source = tmp_path / "close.c"
+    source.write_text("""
+        #include <dlfcn.h>
+        #include <pthread.h>
+        static void *call(void *library) {
+            long long result[2] = {0, 0};
+            int (*function)(void *, void *, int, void *) = dlsym(library, "__tvm_ffi_new_list");
+            return (void *)(long)function(0, 0, 0, result);
+        }
+        int main(int count, char **arguments) {
+            void *library = dlopen(arguments[1], RTLD_NOW), *failed;
+            pthread_t thread;
+            pthread_create(&thread, 0, call, library);
+            pthread_join(thread, &failed);
+            dlclose(library);
+            return failed || !dlopen(arguments[1], RTLD_NOW | RTLD_NOLOAD);
+        }
+    """)
+    run("cc", source, "-o", tmp_path / "close", "-ldl", "-pthread")
+    run(tmp_path / "close", probe.PLUGIN_PATH)

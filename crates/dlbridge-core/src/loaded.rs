@@ -1,8 +1,9 @@
-//! Finds symbols in libraries that something else has loaded.
+//! Finds and keeps libraries that something else has loaded.
 #![allow(unsafe_code)]
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, c_void};
 use std::mem::ManuallyDrop;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use libloading::{Library, library_filename};
 
@@ -32,5 +33,28 @@ impl Loaded {
     pub unsafe fn symbol<F: Copy>(&self, name: &str) -> Option<F> {
         // SAFETY: the caller's promise.
         unsafe { self.0.get::<F>(name) }.ok().map(|symbol| *symbol)
+    }
+}
+
+/// Keeps this copy of dlbridge loaded, since what it hands out outlives a host's `dlclose`.
+#[inline]
+pub(crate) fn stay_loaded() {
+    static IS_PINNED: AtomicBool = AtomicBool::new(false);
+    if !IS_PINNED.load(Ordering::Relaxed) {
+        pin_library_of((&raw const IS_PINNED).cast());
+        IS_PINNED.store(true, Ordering::Relaxed);
+    }
+}
+
+#[cold]
+fn pin_library_of(_address: *const c_void) {
+    #[cfg(unix)]
+    // SAFETY: `dladdr` fills the record when it succeeds, and `RTLD_NOLOAD` runs no initialiser.
+    unsafe {
+        let mut found = std::mem::MaybeUninit::uninit();
+        if libc::dladdr(_address, found.as_mut_ptr()) != 0 {
+            let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE;
+            libc::dlopen(found.assume_init().dli_fname, flags);
+        }
     }
 }

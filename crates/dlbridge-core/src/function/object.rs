@@ -209,6 +209,7 @@ unsafe extern "C" fn safe_call<C: Callee>(
 /// # Safety
 /// The arguments must be those of a safe call.
 pub unsafe fn call_symbol<E: Export>(args: *const Any, count: i32, result: *mut Any) -> c_int {
+    crate::loaded::stay_loaded();
     // SAFETY: the caller's promise.
     unsafe { serve(args, count, result, export::call_erased::<E>) }
 }

@@ -15,6 +15,8 @@ pub(super) struct Listing {
     /// Absolute, so that the system's loader does not go searching for a bare name.
     pub path: PathBuf,
     pub functions: BTreeSet<String>,
+    /// The functions that dlbridge built. A look-up by name would find a dependency's too.
+    pub offered: BTreeSet<String>,
     pub classes: BTreeSet<String>,
     pub needs_tvm_ffi: bool,
     /// It calls Apache TVM's runtime, for workspaces or threads.
@@ -73,6 +75,7 @@ impl Listing {
         } else if let Some(name) = symbol.strip_prefix("__dlbridge_class_") {
             self.classes.insert(name.into());
         } else if let Some(name) = symbol.strip_prefix("__dlbridge_function_") {
+            self.offered.insert(name.into());
             self.functions.insert(name.into());
         } else if let Some(name) = symbol.strip_prefix("__tvm_ffi_")
             && !starts(&["__tvm_ffi__metadata_", "__tvm_ffi__doc_"])

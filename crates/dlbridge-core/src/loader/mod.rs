@@ -146,7 +146,14 @@ impl Contents {
         if listing.has_context {
             tvm::fill_context(&listing.path).map_err(|error| refusal(&listing.path, &error))?;
         }
-        let function = |name: String| symbols::function(library, &name).map(|entry| (name, entry));
+        let function = |name: String| {
+            let entry = if listing.offered.contains(&name) {
+                symbols::offered_function(library, &name)
+            } else {
+                symbols::foreign_function(library, &name)
+            };
+            entry.map(|entry| (name, entry))
+        };
         let class = |name: &String| symbols::class(library, name);
         Ok(Self {
             functions: listing.functions.into_iter().filter_map(function).collect(),

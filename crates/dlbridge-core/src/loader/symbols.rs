@@ -41,15 +41,18 @@ pub(super) fn class(library: &Opened, name: &str) -> Option<&'static ClassInfo> 
     unsafe { library.symbol::<Describe>(&format!("__dlbridge_class_{name}")) }.map(|get| get())
 }
 
+/// A function that has only the call ABI's symbols.
+pub(super) fn foreign_function(library: &Opened, name: &str) -> Option<Entry> {
+    let doc = safe_call(library, &format!("_doc_{name}")).and_then(|get| get.call(()).ok());
+    let function = safe_call(library, name)?;
+    Some(Entry { function, doc: doc.unwrap_or_default(), tensor_class: None })
+}
+
 /// The library must have been through [`share_state`].
-pub(super) fn function(library: &Opened, name: &str) -> Option<Entry> {
+pub(super) fn offered_function(library: &Opened, name: &str) -> Option<Entry> {
     let symbol = format!("__dlbridge_function_{name}");
     // SAFETY: the library's version fixes the type.
-    let Some(offer) = (unsafe { library.symbol::<extern "C" fn() -> Offer>(&symbol) }) else {
-        let doc = safe_call(library, &format!("_doc_{name}")).and_then(|get| get.call(()).ok());
-        let function = safe_call(library, name)?;
-        return Some(Entry { function, doc: doc.unwrap_or_default(), tensor_class: None });
-    };
+    let offer = unsafe { library.symbol::<extern "C" fn() -> Offer>(&symbol) }?;
     let Offer { function, tensor_class } = offer();
     // SAFETY: the text is static in a library that is never unloaded.
     let tensor_class = unsafe { slice_or_empty(tensor_class.data, tensor_class.size) };

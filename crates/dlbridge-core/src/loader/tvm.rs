@@ -1,19 +1,15 @@
 //! Brings in `libtvm_ffi`, and TVM's runtime, for the libraries that need them.
 #![allow(unsafe_code)]
 
-use std::ffi::c_int;
 use std::path::Path;
-use std::ptr;
 
-use dlbridge_abi::call::{ByteArray, ObjectHeader};
 use libloading::library_filename;
 
 use super::listing::Listing;
 use super::open::Opened;
 use super::search::{Search, VARIABLE};
 use super::{cannot_load, refusal};
-use crate::object::Object;
-use crate::{Error, Function, Result, Value};
+use crate::{Error, Result, Value};
 
 /// The major and minor version whose layouts are ours.
 const SUPPORTED: [u32; 2] = [0, 1];
@@ -112,21 +108,9 @@ fn provide_runtime(search: &Search) -> Result<()> {
 /// Has `libtvm_ffi` load a generated kernel too, which fills its pointers into the runtime.
 pub(super) fn fill_context(path: &Path) -> Result<()> {
     const LOADER: &str = "ffi.Module.load_from_file.so";
-    type GetGlobal = unsafe extern "C" fn(&ByteArray, &mut *mut ObjectHeader) -> c_int;
-
-    let find = || {
-        let library = Opened::publish(&library_filename("tvm_ffi"))?;
-        let name = ByteArray { data: LOADER.as_ptr(), size: LOADER.len() };
-        let mut found = ptr::null_mut();
-        // SAFETY: this is the signature in `c_api.h`. It hands over one reference, or leaves null.
-        unsafe {
-            library.symbol::<GetGlobal>("TVMFFIFunctionGetGlobal")?(&name, &mut found);
-            Object::steal(found)
-        }
-    };
-    let loader =
-        find().ok_or_else(|| Error::runtime_error(format!("libtvm_ffi lacks {LOADER}")))?;
+    let loader = crate::tvm::globals::get(LOADER)
+        .ok_or_else(|| Error::runtime_error(format!("libtvm_ffi lacks {LOADER}")))?;
     let path = path.to_str().ok_or_else(|| Error::value_error("TVM needs a path in UTF-8"))?;
     // The kernel points at this module, so it is never freed either.
-    Value::from(loader).get::<Function>()?.call::<Value>((path, "so")).map(std::mem::forget)
+    loader.call::<Value>((path, "so")).map(std::mem::forget)
 }

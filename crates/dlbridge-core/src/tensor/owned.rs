@@ -193,7 +193,10 @@ impl Tensor {
         // SAFETY: every tensor object has this cell, and keeps the memory alive.
         unsafe {
             let dl = *object.body::<DLTensor>();
-            let spec = Spec { stream: Stream::current(dl.device.into()), ..Spec::new(dl, 0) };
+            let device = Device::from(dl.device);
+            let stream =
+                if device == Device::CPU { Stream::DEFAULT } else { Stream::current(device) };
+            let spec = Spec { stream, ..Spec::new(dl, 0) };
             Self::wrap(spec, object.clone())
         }
     }

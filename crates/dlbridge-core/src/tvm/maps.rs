@@ -3,6 +3,7 @@
 use dlbridge_abi::call::type_index;
 
 use super::api::{Api, call, exclusively};
+use super::reflection::Type;
 use crate::object::Object;
 use crate::{Error, Function, Result, Value};
 
@@ -63,6 +64,18 @@ fn with<R>(map: &Object, body: impl FnOnce(&MapFunctions, &Value) -> Result<R>) 
     }
 }
 
+/// A dict is used under the lock, where a key's own code, which may be Python, must not run.
+fn check_key(map: &Object, key: &Value) -> Result<()> {
+    let class = key.as_object().filter(|_| map.type_index() == type_index::DICT).and_then(Type::of);
+    match class.filter(|class| class.has_key_hooks()) {
+        None => Ok(()),
+        Some(class) => Err(Error::type_error(format!(
+            "a {} has its own hash or equality, so it cannot be a key of a foreign dict here",
+            class.key()
+        ))),
+    }
+}
+
 fn immutable() -> Error {
     Error::type_error("the map is immutable")
 }
@@ -72,6 +85,7 @@ pub(crate) fn len(map: &Object) -> Result<usize> {
 }
 
 pub(crate) fn get(map: &Object, key: &Value) -> Result<Option<Value>> {
+    check_key(map, key)?;
     with(map, |functions, map| functions.lookup(map, key))
 }
 
@@ -81,6 +95,7 @@ pub(crate) fn entries(map: &Object) -> Result<Vec<(Value, Value)>> {
 
 /// Returns the old value, which therefore does not die under the lock.
 pub(crate) fn insert(dict: &Object, key: &Value, value: &Value) -> Result<Option<Value>> {
+    check_key(dict, key)?;
     with(dict, |functions, dict| {
         let old = functions.lookup(dict, key)?;
         call::<()>(functions.set.as_ref().ok_or_else(immutable)?, (dict, key, value)).map(|()| old)
@@ -89,6 +104,7 @@ pub(crate) fn insert(dict: &Object, key: &Value, value: &Value) -> Result<Option
 
 /// Returns the old value, as [`insert`] does.
 pub(crate) fn remove(dict: &Object, key: &Value) -> Result<Option<Value>> {
+    check_key(dict, key)?;
     with(dict, |functions, dict| {
         let old = functions.lookup(dict, key)?;
         call::<()>(functions.erase.as_ref().ok_or_else(immutable)?, (dict, key)).map(|()| old)

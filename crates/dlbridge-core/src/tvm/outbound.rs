@@ -56,7 +56,12 @@ pub(crate) fn call_translated(
     let result = passed.as_slice().lend(call);
     // A call that fails may have written too.
     let settled = translation.settle();
-    result.and_then(|result| settled.map(|()| translation.original(result)))
+    let result = result.and_then(|result| settled.map(|()| translation.original(result)))?;
+    // A tensor takes its stream when it is adopted, so that must come before the streams end.
+    if !translation.streams.is_empty() && matches!(result.unpack(), Unpacked::ForeignTensor(_)) {
+        return result.get::<Tensor>().map(Value::from);
+    }
+    Ok(result)
 }
 
 fn address(value: &ValueRef) -> usize {

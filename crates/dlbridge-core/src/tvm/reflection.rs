@@ -202,12 +202,22 @@ impl Type {
 
     /// The function that this very type has in the attribute column `name`.
     pub(super) fn attribute(self, name: &str) -> Option<Function> {
+        self.attribute_value(name)?.get().ok()
+    }
+
+    /// Whether a map calls the type's own code to hash or compare it.
+    pub(super) fn has_key_hooks(self) -> bool {
+        let is_set = |name| self.attribute_value(name).is_some_and(|value| !value.is_none());
+        is_set("__any_hash__") || is_set("__any_equal__")
+    }
+
+    fn attribute_value(&self, name: &str) -> Option<&ValueRef> {
         // SAFETY: the column is null or counts its values, which the table keeps.
         unsafe {
             let column = (self.0.attr_column)(&byte_array(name)).as_ref()?;
             let values =
                 ValueRef::from_raw_slice(slice_or_empty(column.data, column.size as usize));
-            values.get(usize::try_from(self.1 - column.first_index).ok()?)?.get().ok()
+            values.get(usize::try_from(self.1 - column.first_index).ok()?)
         }
     }
 }
