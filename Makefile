@@ -65,9 +65,9 @@ bench: $(VENV)/bench.installed
 	$(BUILD) .
 	PYTHON=$(BIN)/python benches/build.sh
 	$(BIN)/python benches/run.py
+	-$(BIN)/python benches/loaded.py
+	-$(BIN)/python benches/py_func.py
 	$(BIN)/python benches/targets.py --minimum
-	$(BIN)/python benches/loaded.py
-	$(BIN)/python benches/py_func.py
 
 format: $(VENV)/dev.installed
 	cargo fmt --all

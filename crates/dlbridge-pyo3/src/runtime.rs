@@ -4,6 +4,7 @@
 //! dictionary. The later ones use that table, so no extension needs the `dlbridge` package.
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::ffi::{CStr, c_char};
 use std::ptr;
 use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
@@ -38,7 +39,9 @@ pub(crate) struct Runtime {
     pub detach: unsafe extern "C" fn(Pass),
     pub enter_gate: extern "C" fn() -> Pass,
     pub leave_gate: extern "C" fn(Pass),
-    pub defer: unsafe extern "C" fn(release::Deferred, will_drain: bool),
+    pub defer: unsafe extern "C" fn(release::Deferred),
+    /// This thread's flag that says it will drain the deferred work itself.
+    pub will_drain: extern "C" fn() -> *const Cell<bool>,
     /// Not null while there is deferred work.
     pub pending: &'static AtomicPtr<release::Node>,
     pub drain: unsafe extern "C" fn(),
@@ -74,6 +77,7 @@ static LOCAL: Runtime = Runtime {
     enter_gate: thread::enter_gate,
     leave_gate: thread::leave_gate,
     defer: release::defer,
+    will_drain: release::will_drain,
     pending: &release::PENDING.newest,
     drain: release::drain,
     wrap: wrapper::wrap_entry,

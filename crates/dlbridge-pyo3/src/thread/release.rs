@@ -49,6 +49,10 @@ thread_local! {
     static WILL_DRAIN: Cell<bool> = const { Cell::new(false) };
 }
 
+pub(crate) extern "C" fn will_drain() -> *const Cell<bool> {
+    WILL_DRAIN.with(ptr::from_ref)
+}
+
 /// Runs `body`, which lets the GIL go, and then the work that was deferred meanwhile.
 #[inline(always)]
 pub(super) fn draining_after<R>(py: Python<'_>, body: impl FnOnce() -> R) -> R {
@@ -62,7 +66,7 @@ pub(super) fn draining_after<R>(py: Python<'_>, body: impl FnOnce() -> R) -> R {
     }
     // SAFETY: the cell has no destructor, so it lasts as long as this thread. Keeping the address
     // spares a second lookup.
-    let will_drain = unsafe { &*WILL_DRAIN.with(ptr::from_ref) };
+    let will_drain = unsafe { &*(runtime().will_drain)() };
     let _drain = Drain(py, will_drain, will_drain.replace(true));
     body()
 }
@@ -95,16 +99,14 @@ pub(super) unsafe fn when_attached_and_release(
 ) {
     let deferred = Deferred(work, argument, reference);
     // SAFETY: the caller's promise.
-    unsafe {
-        if is_attached() { deferred.run() } else { (runtime().defer)(deferred, WILL_DRAIN.get()) }
-    }
+    unsafe { if is_attached() { deferred.run() } else { (runtime().defer)(deferred) } }
 }
 
 /// # Safety
 /// As for [`when_attached`].
-pub(crate) unsafe extern "C" fn defer(deferred: Deferred, will_drain: bool) {
+pub(crate) unsafe extern "C" fn defer(deferred: Deferred) {
     // The main thread could not run a scheduled drain any sooner than its own.
-    if will_drain && MAIN_THREAD.load(Ordering::Relaxed) == this_thread() {
+    if WILL_DRAIN.get() && MAIN_THREAD.load(Ordering::Relaxed) == this_thread() {
         return PENDING.push_unscheduled(deferred);
     }
     let Some(entered) = GATE.enter() else { return };
