@@ -162,7 +162,7 @@ def another_python():
             # A shim of pyenv's exists even for a version that it will not run.
             if subprocess.run([python, "-V"], capture_output=True).returncode == 0:
                 return python, minor
-    pytest.fail("this test needs a second CPython, 3.10 or later, on PATH or in pyenv")
+    pytest.skip("this test needs a second CPython, 3.10 or later, on PATH or in pyenv")
 
 
 def test_the_same_file_works_on_another_python(tmp_path):
