@@ -238,3 +238,14 @@ def test_an_override_may_export_other_memory():
 def test_results_are_plain_tensors(wrap):
     t = wrap(torch.ones(2))
     assert (type(probe.arange_like(t)[0]), probe.echo(t) is t) == (torch.Tensor, True)
+
+
+@pytest.mark.parametrize(
+    ("shape", "strides"),
+    [((), ()), ((4,), (1,)), ((2, 3), (3, 1)), ((2, 3), (1, 2)), ((1, 3), (7, 1)), ((2,), (2,))],
+)
+def test_a_tensor_reaches_torch_with_its_own_strides(shape, strides):
+    source = torch.arange(12.0).as_strided(shape, strides)
+    seen = []
+    dlbridge.convert_func(seen.append, tensor_cls=torch.Tensor)(source.numpy())
+    assert torch.equal(seen[0], source) and seen[0].stride() == strides

@@ -171,7 +171,10 @@ unsafe fn release(export: *mut Claim) {
     // SAFETY: each hold ends once, and nothing is read after ours has.
     unsafe {
         let tensor = (*export).tensor;
-        let holders = (*export).holders.fetch_and(!CONSUMER, Ordering::AcqRel);
+        let holders = match (*export).holders.load(Ordering::Acquire) {
+            CONSUMER => CONSUMER, // nobody else is left to tell
+            _ => (*export).holders.fetch_and(!CONSUMER, Ordering::AcqRel),
+        };
         if holders == CONSUMER {
             ((*export).free)(export);
         }

@@ -114,6 +114,17 @@ impl Table {
     /// `tensor` as an instance of the table's class, ready on that framework's current stream.
     #[inline(always)]
     pub fn export<'py>(self, py: Python<'py>, tensor: &Tensor) -> Result<Obj<'py>> {
+        self.export_with(py, tensor, true)
+    }
+
+    /// Like [`Table::export`]. Without strides, the consumer takes the tensor to be C-contiguous.
+    #[inline(always)]
+    pub fn export_with<'py>(
+        self,
+        py: Python<'py>,
+        tensor: &Tensor,
+        has_strides: bool,
+    ) -> Result<Obj<'py>> {
         let Some(import) = self.0.managed_tensor_to_py_object_no_sync else {
             return Err(Error::type_error("the exchange table cannot make tensors"));
         };
@@ -125,6 +136,11 @@ impl Table {
         // SAFETY: the function takes the tensor over and gives a new reference, or else raises and
         // has no more use for the tensor.
         unsafe {
+            if !has_strides {
+                // DLPack allows null strides up to 1.1.
+                (*managed.as_ptr()).version.minor = 1;
+                (*managed.as_ptr()).dl_tensor.strides = ptr::null_mut();
+            }
             if import(managed.as_ptr(), &raw mut object) == 0 {
                 return owned(py, object.cast());
             }

@@ -222,9 +222,20 @@ pub(super) fn to_tensor<'py>(py: Python<'py>, tensor: &Tensor) -> Result<Obj<'py
     let needs = "writable, aligned memory without negative strides";
     let tensor = &*copy_unless(fits, tensor, "torch", needs)?;
     match Torch::get(py)?.table {
-        Some(table) => table.export(py, tensor),
+        // torch has a quicker way to set up a tensor that comes without strides.
+        Some(table) => table.export_with(py, tensor, !has_default_strides(tensor)),
         None => protocol::offer(&lookup(py, "torch", "from_dlpack")?, tensor),
     }
+}
+
+/// Whether the shape alone gives these very strides.
+#[inline]
+fn has_default_strides(tensor: &TensorRef) -> bool {
+    let mut axes = tensor.shape().iter().zip(tensor.strides()).rev();
+    let next = |step: usize, (&size, &stride): (&usize, &isize)| {
+        (size != 0 && stride as usize == step).then(|| step.wrapping_mul(size))
+    };
+    axes.try_fold(1, next).is_some()
 }
 
 fn device(device: &Obj<'_>) -> Result<Value> {
