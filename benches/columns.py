@@ -46,6 +46,26 @@ def extension(*names: str) -> Column:
     return impls
 
 
+def tvm_library_rows(impl: Callable[..., Impl], release_gil: bool) -> Column:
+    """The rows of tvm.cc that every host calls in the same way."""
+    same_name = "nop add str_arg int_list error in_own new_own cb_nop cb_ints cb_own cb_raise"
+    impls = {name: impl(name) for name in same_name.split()}
+    impls |= {f"in_{kind}": impl("in_own") for kind in ("numpy", "torch", "jax")}
+    impls |= {
+        "error__c_abi": impl("error_c_abi"),
+        "error__no_backtrace": impl("error_no_backtrace"),
+        "new_numpy": impl("new_own", post=np.from_dlpack),
+        "new_torch": impl("new_own", post=torch.from_dlpack),
+        "new_torch__torch_arg": impl("new_like", args=(torch.zeros(4),)),
+        "cb_ret_numpy": impl("cb_ret"),
+        "cb_ret_torch": impl("cb_ret"),
+        "cb_raise__expected": impl("cb_raise_expected"),
+    }
+    if release_gil:  # otherwise the caller would hold the GIL while joining the thread
+        impls["cb_thread"] = impl("cb_thread")
+    return impls
+
+
 def tvm(out: Path, release_gil: bool) -> Column:
     import tvm_ffi
 
@@ -60,24 +80,10 @@ def tvm(out: Path, release_gil: bool) -> Column:
         # tensor_cls needs the exchange API, which NumPy lacks.
         return tvm_ffi.convert_func(lambda a, b, c: f(convert(a), convert(b), convert(c)))
 
-    same_name = "nop add str_arg int_list error in_own new_own cb_nop cb_ints cb_own cb_raise"
-    impls = {name: impl(name) for name in same_name.split()}
-    impls |= {f"in_{kind}": impl("in_own") for kind in ("numpy", "torch", "jax")}
-    impls |= {
-        "error__c_abi": impl("error_c_abi"),
-        "error__no_backtrace": impl("error_no_backtrace"),
-        "new_numpy": impl("new_own", post=np.from_dlpack),
-        "new_torch": impl("new_own", post=torch.from_dlpack),
-        "new_torch__torch_arg": impl("new_like", args=(torch.zeros(4),)),
+    return tvm_library_rows(impl, release_gil) | {
         "cb_numpy": impl("cb_own", wrap=as_numpy),
         "cb_torch": impl("cb_own", wrap=partial(tvm_ffi.convert_func, tensor_cls=torch.Tensor)),
-        "cb_ret_numpy": impl("cb_ret"),
-        "cb_ret_torch": impl("cb_ret"),
-        "cb_raise__expected": impl("cb_raise_expected"),
     }
-    if release_gil:  # otherwise the caller would hold the GIL while joining the thread
-        impls["cb_thread"] = impl("cb_thread")
-    return impls
 
 
 def loaded(out: Path, hold_gil: bool) -> Column:
@@ -90,25 +96,11 @@ def loaded(out: Path, hold_gil: bool) -> Column:
         wrap = partial(dlbridge.convert_func, tensor_cls=tensor_cls)
         return Impl(getattr(module, name), wrap=wrap, **options)
 
-    same_name = "nop add str_arg int_list error in_own new_own cb_nop cb_ints cb_own cb_raise"
-    impls = {name: impl(name) for name in same_name.split()}
-    impls |= {f"in_{kind}": impl("in_own") for kind in ("numpy", "torch", "jax")}
-    impls |= {
-        "error__c_abi": impl("error_c_abi"),
-        "error__no_backtrace": impl("error_no_backtrace"),
-        "new_numpy": impl("new_own", post=np.from_dlpack),
+    return tvm_library_rows(impl, release_gil=not hold_gil) | {
         "new_numpy__numpy_arg": impl("new_like", args=(np.zeros(4, np.float32),)),
-        "new_torch": impl("new_own", post=torch.from_dlpack),
-        "new_torch__torch_arg": impl("new_like", args=(torch.zeros(4),)),
         "cb_numpy": impl("cb_own", np.ndarray),
         "cb_torch": impl("cb_own", torch.Tensor),
-        "cb_ret_numpy": impl("cb_ret"),
-        "cb_ret_torch": impl("cb_ret"),
-        "cb_raise__expected": impl("cb_raise_expected"),
     }
-    if not hold_gil:
-        impls["cb_thread"] = impl("cb_thread")
-    return impls
 
 
 def load(out: Path) -> dict[str, Column]:
