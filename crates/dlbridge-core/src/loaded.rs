@@ -47,14 +47,27 @@ pub(crate) fn stay_loaded() {
 }
 
 #[cold]
-fn pin_library_of(_address: *const c_void) {
-    #[cfg(unix)]
+#[cfg(unix)]
+fn pin_library_of(address: *const c_void) {
     // SAFETY: `dladdr` fills the record when it succeeds, and `RTLD_NOLOAD` runs no initialiser.
     unsafe {
         let mut found = std::mem::MaybeUninit::uninit();
-        if libc::dladdr(_address, found.as_mut_ptr()) != 0 {
+        if libc::dladdr(address, found.as_mut_ptr()) != 0 {
             let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE;
             libc::dlopen(found.assume_init().dli_fname, flags);
         }
     }
+}
+
+#[cold]
+#[cfg(windows)]
+fn pin_library_of(address: *const c_void) {
+    const PIN: u32 = 1;
+    const FROM_ADDRESS: u32 = 4;
+    #[link(name = "kernel32")]
+    unsafe extern "system" {
+        fn GetModuleHandleExW(flags: u32, name: *const c_void, module: &mut *mut c_void) -> i32;
+    }
+    // SAFETY: with this flag the name is an address, which is only compared.
+    unsafe { GetModuleHandleExW(PIN | FROM_ADDRESS, address, &mut std::ptr::null_mut()) };
 }

@@ -5,7 +5,9 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use ::object::{BinaryFormat, Object, ObjectKind, ObjectSegment, ObjectSymbol, ReadCache};
+use ::object::{
+    BinaryFormat, Object, ObjectKind, ObjectSegment, ObjectSymbol, ReadCache, SymbolKind,
+};
 
 use super::{cannot_load, refusal};
 use crate::{Error, Result};
@@ -17,6 +19,8 @@ pub(super) struct Listing {
     pub functions: BTreeSet<String>,
     /// The functions that dlbridge built. A look-up by name would find a dependency's too.
     pub offered: BTreeSet<String>,
+    /// The getters of documentation and metadata, named as functions are: `_doc_f`.
+    pub texts: BTreeSet<String>,
     pub classes: BTreeSet<String>,
     pub needs_tvm_ffi: bool,
     /// It calls Apache TVM's runtime, for workspaces or threads.
@@ -52,35 +56,61 @@ impl Listing {
 
         let path = std::path::absolute(path).map_err(unreadable)?;
         let mut listing = Self { path, ..Self::default() };
+        if file.format() == BinaryFormat::Pe {
+            let damaged = |error: object::Error| not_a_library(&error.to_string());
+            // Its tables do not tell code from data.
+            for export in file.exports().map_err(damaged)? {
+                listing.note_definition(&String::from_utf8_lossy(export.name()), true);
+            }
+            for import in file.imports().map_err(damaged)? {
+                listing.note_need(&String::from_utf8_lossy(import.name()));
+            }
+            return Ok(listing);
+        }
         let (symbols, decoration) = match file.format() {
             BinaryFormat::MachO => (file.symbols(), "_"),
             _ => (file.dynamic_symbols(), ""),
         };
         for symbol in symbols {
-            if let Some(name) = symbol.name().ok().and_then(|it| it.strip_prefix(decoration)) {
-                listing.note(name, !symbol.is_undefined());
+            match symbol.name().ok().and_then(|it| it.strip_prefix(decoration)) {
+                Some(name) if symbol.is_undefined() => listing.note_need(name),
+                Some(name) => {
+                    let is_data = matches!(symbol.kind(), SymbolKind::Data | SymbolKind::Tls);
+                    listing.note_definition(name, !is_data);
+                }
+                None => {}
             }
         }
         Ok(listing)
     }
 
-    fn note(&mut self, symbol: &str, is_defined: bool) {
-        let starts = |prefixes: &[&str]| prefixes.iter().any(|it| symbol.starts_with(it));
-        if !is_defined {
-            self.needs_tvm_runtime |= starts(&["TVMBackend"]);
-            self.needs_tvm_ffi |= starts(&["TVMFFI", "TVMBackend", "_ZN3tvm3ffi"]);
-        } else if starts(&["__tvm_ffi__library_", "__TVMFFI", "__TVMBackend"]) {
-            self.needs_tvm_runtime |= starts(&["__TVMBackend", "__tvm_ffi__library_bin"]);
+    fn note_need(&mut self, symbol: &str) {
+        self.needs_tvm_runtime |= starts(symbol, &["TVMBackend"]);
+        self.needs_tvm_ffi |= starts(symbol, &["TVMFFI", "TVMBackend", "_ZN3tvm3ffi"]);
+    }
+
+    fn note_definition(&mut self, symbol: &str, may_be_code: bool) {
+        if starts(symbol, &["__tvm_ffi__library_", "__TVMFFI", "__TVMBackend"]) {
+            self.needs_tvm_runtime |= starts(symbol, &["__TVMBackend", "__tvm_ffi__library_bin"]);
             (self.needs_tvm_ffi, self.has_context) = (true, true);
-        } else if let Some(name) = symbol.strip_prefix("__dlbridge_class_") {
-            self.classes.insert(name.into());
-        } else if let Some(name) = symbol.strip_prefix("__dlbridge_function_") {
-            self.offered.insert(name.into());
-            self.functions.insert(name.into());
-        } else if let Some(name) = symbol.strip_prefix("__tvm_ffi_")
-            && !starts(&["__tvm_ffi__metadata_", "__tvm_ffi__doc_"])
-        {
-            self.functions.insert(name.into());
+            return;
+        }
+        let after = |prefix| symbol.strip_prefix(prefix).filter(|_| may_be_code).map(String::from);
+        if let Some(name) = after("__dlbridge_class_") {
+            self.classes.insert(name);
+        } else if let Some(name) = after("__dlbridge_function_") {
+            self.offered.insert(name.clone());
+            self.functions.insert(name);
+        } else if let Some(name) = after("__tvm_ffi_") {
+            let is_text = starts(&name, &["_doc_", "_metadata_"]);
+            (if is_text { &mut self.texts } else { &mut self.functions }).insert(name);
         }
     }
 }
+
+fn starts(symbol: &str, prefixes: &[&str]) -> bool {
+    prefixes.iter().any(|prefix| symbol.starts_with(prefix))
+}
+
+#[cfg(test)]
+mod tests;

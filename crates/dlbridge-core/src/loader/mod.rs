@@ -1,8 +1,5 @@
 //! Loads shared libraries that speak the call ABI, and never unloads them.
 
-#[cfg(not(unix))]
-compile_error!("the `loader` feature needs `dlopen`");
-
 mod listing;
 mod open;
 mod search;
@@ -28,7 +25,7 @@ use crate::{Error, Function, Result};
 /// # use dlbridge_core::{Module, Result};
 /// let module = Module::load("libkernel.so")?;
 /// let sum: i64 = module.function("add")?.call((1, 2))?;
-/// # Result::Ok(())
+/// # Result::<()>::Ok(())
 /// ```
 #[derive(Clone, Copy)]
 pub struct Module(&'static Contents);
@@ -152,7 +149,7 @@ impl Contents {
             let entry = if listing.offered.contains(&name) {
                 symbols::offered_function(library, &name)
             } else {
-                symbols::foreign_function(library, &name)
+                symbols::foreign_function(library, &name, &listing.texts)
             };
             entry.map(|entry| (name, entry))
         };

@@ -39,15 +39,27 @@ impl Search {
 
 /// The package directories of an activated environment, and of the first `python3` on `PATH`.
 fn active_sites() -> Vec<PathBuf> {
+    let python = if cfg!(windows) { "python.exe" } else { "python3" };
     let activated = ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(env::var_os);
     let on_path = env::split_paths(&env::var_os("PATH").unwrap_or_default())
-        .find(|directory| directory.join("python3").is_file())
-        .and_then(|directory| directory.parent().map(Path::to_path_buf));
+        .find(|directory| directory.join(python).is_file())
+        .and_then(|directory| prefix_of(&directory).map(Path::to_path_buf));
     // A relative prefix would load code from wherever the process happens to run.
     let prefixes = activated.map(PathBuf::from).chain(on_path).filter(|it| it.is_absolute());
-    prefixes
-        .filter_map(|prefix| prefix.join("lib").read_dir().ok())
-        .flat_map(Iterator::flatten)
+    prefixes.flat_map(|prefix| sites_under(&prefix)).collect()
+}
+
+/// On Windows only a virtual environment keeps its interpreter in a directory below its prefix.
+fn prefix_of(programs: &Path) -> Option<&Path> {
+    if cfg!(windows) && !programs.ends_with("Scripts") { Some(programs) } else { programs.parent() }
+}
+
+fn sites_under(prefix: &Path) -> Vec<PathBuf> {
+    if cfg!(windows) {
+        return vec![prefix.join("Lib").join("site-packages")];
+    }
+    let entries = prefix.join("lib").read_dir().into_iter().flatten().flatten();
+    entries
         .filter(|entry| entry.file_name().as_encoded_bytes().starts_with(b"python3"))
         .flat_map(|entry| ["site-packages", "dist-packages"].map(|name| entry.path().join(name)))
         .collect()

@@ -1,6 +1,7 @@
 //! Turns a library's symbols into functions and classes.
 #![allow(unsafe_code)]
 
+use std::collections::BTreeSet;
 use std::ptr;
 use std::sync::atomic::AtomicU64;
 
@@ -42,9 +43,13 @@ pub(super) fn class(library: &Opened, name: &str) -> Option<&'static ClassInfo> 
 }
 
 /// A function that has only the call ABI's symbols.
-pub(super) fn foreign_function(library: &Opened, name: &str) -> Option<Entry> {
+pub(super) fn foreign_function(
+    library: &Opened,
+    name: &str,
+    texts: &BTreeSet<String>,
+) -> Option<Entry> {
     let text = |what| {
-        let get = safe_call(library, &format!("_{what}_{name}"));
+        let get = texts.get(&format!("_{what}_{name}")).and_then(|it| safe_call(library, it));
         get.and_then(|get| get.call(()).ok()).unwrap_or_default()
     };
     let function = safe_call(library, name)?;
