@@ -16,6 +16,7 @@ CARGO_CHECKS = CARGO_TARGET_DIR=$(TARGET)/checks \
 	LD_LIBRARY_PATH=$$($(BIN)/python -c "import sysconfig; print(sysconfig.get_config_var('LIBDIR'))"):$$LD_LIBRARY_PATH
 
 .PHONY: demo dev pipeline embed kernel test lint test-rust test-python bench format clean
+.PHONY: sanitize soak test-matrix test-oldest
 .NOTPARALLEL:
 
 demo: $(VENV)/demo.installed
@@ -40,7 +41,7 @@ kernel: $(VENV)/tools.installed
 	$(BUILD) .
 	PYTHON=$(BIN)/python examples/kernel/run.sh
 
-test: lint test-rust test-python
+test: lint test-rust test-python sanitize
 
 lint: $(VENV)/dev.installed
 	cargo fmt --all --check
@@ -60,6 +61,19 @@ test-rust: $(VENV)/dev.installed
 test-python: dev
 	$(BIN)/pytest --quiet
 	DLBRIDGE_PORTABLE=1 $(BIN)/pytest --quiet tests/tensors
+
+sanitize: $(VENV)/dev.installed
+	scripts/sanitize
+
+soak: dev
+	$(BIN)/python tests/proof/soak.py
+
+test-oldest: dev
+	$(BIN)/python scripts/matrix.py oldest
+
+test-matrix: $(VENV)/tools.installed
+	$(BIN)/python scripts/matrix.py
+	scripts/check-targets
 
 bench: $(VENV)/bench.installed
 	$(BUILD) .

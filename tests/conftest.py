@@ -1,5 +1,7 @@
 import os
 
+pytest_plugins = ["absent"]
+
 # Set before any framework is imported.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")

@@ -1,12 +1,14 @@
 """Whatever cannot be loaded gives an error that names the file and the cause."""
 
 import os
+import shutil
 from pathlib import Path
 
 import dlbridge
 import dlbridge_probe as probe
 import pytest
 from libraries.toolchain import c_library, package, run, run_alone
+from support import run_python
 
 
 def refusal(path, kind=OSError):
@@ -64,6 +66,45 @@ def test_an_unsupported_version_of_dlbridge(tmp_path):
     assert "ABI version 99, and this loader supports 1" in refusal(path, ImportError)
 
 
+def test_a_library_that_hides_how_to_join_it(tmp_path):
+    path = c_library(tmp_path / "lib.so", "int dlbridge_abi_version(void) { return 1; }")
+    assert "hides the symbol __dlbridge_join" in refusal(path, ImportError)
+
+
+def test_a_library_of_a_release_with_another_state_table(tmp_path):
+    # A real library does the comparing, and is shown a table of version 99 in place of ours.
+    source = """
+        void *dlsym(void *, const char *);
+        int dlbridge_abi_version(void) { return 1; }
+        void *__dlbridge_join(void *ours) {
+            static const long long other[64] = {99};
+            void *(*join)(const void *) = dlsym((void *)-1 /* RTLD_NEXT */, "__dlbridge_join");
+            return join(other);
+        }
+    """
+    real = shutil.copy(probe.PLUGIN_PATH, tmp_path / "real.so")
+    path = c_library(tmp_path / "lib.so", source, "-Wl,--no-as-needed", real)
+    assert "state table 99, but this library needs 1" in refusal(path, ImportError)
+    assert dlbridge.load_module(real).echo(1) == 1
+
+
+@pytest.mark.parametrize("name", ["dlbridge", "dlbridge_probe"])
+def test_an_extension_after_one_of_an_incompatible_release(name):
+    said = run_python(f"""
+        import ctypes as c
+        api, key, table = c.pythonapi, b"dlbridge.runtime", (c.c_uint32 * 256)(99, 1024)
+        api.PyCapsule_New.restype = c.py_object
+        api.PyInterpreterState_Get.restype = api.PyInterpreterState_GetDict.restype = c.c_void_p
+        state = api.PyInterpreterState_GetDict(c.c_void_p(api.PyInterpreterState_Get()))
+        c.cast(state, c.py_object).value[key.decode()] = api.PyCapsule_New(table, key, None)
+        try:
+            import {name}
+        except ImportError as error:
+            print(error)
+    """)
+    assert "this process already uses an incompatible dlbridge" in said.stdout
+
+
 def attempt(path, site, libtvm_ffi=None):
     """What a new process says to the library. It must then recover, given the real libtvm_ffi."""
     real = str(package("tvm_ffi") / "lib/libtvm_ffi.so")
@@ -107,4 +148,11 @@ def test_a_function_is_not_mistaken_for_a_dependencys_of_the_same_name(tmp_path)
         }
     """
     path = c_library(tmp_path / "wrapper.so", source, "-Wl,--no-as-needed", probe.PLUGIN_PATH)
-    assert dlbridge.load_module(path).greet() == 42
+    greet = dlbridge.load_module(path).greet
+    assert greet() == 42 and not greet.__doc__
+
+
+def test_data_is_never_called(tmp_path):
+    source = "int __tvm_ffi_x = 1, __tvm_ffi__doc_f = 1; int __tvm_ffi_f(void) { return 0; }"
+    module = dlbridge.load_module(c_library(tmp_path / "data.so", source))
+    assert dir(module) == ["f"] and module.f() is None

@@ -1,5 +1,6 @@
 """Libraries written against tvm-ffi, and kernels that TVM compiled, hosted by dlbridge."""
 
+import os
 import sys
 import threading
 
@@ -8,7 +9,7 @@ import dlbridge_probe as probe
 import numpy as np
 import pytest
 import torch
-from libraries.toolchain import against_tvm_ffi, c_library, install, package, run, run_alone
+from libraries.toolchain import ROOT, against_tvm_ffi, c_library, install, package, run, run_alone
 from support import run_python
 
 OLDER_RELEASES = ["0.1.9", "0.1.12"]
@@ -29,6 +30,7 @@ def test_listing_docs_and_calls(theirs):
         "describe",
         "fail",
         "increment",
+        "iota",
     ]
     assert (theirs.add.__name__, theirs.add.__doc__) == ("add", "Adds two ints.")
     assert theirs.add(1, 2) == 3
@@ -49,6 +51,26 @@ def test_it_cannot_write_a_read_only_tensor(theirs):
     with pytest.raises(BufferError, match="read-only"):
         theirs.increment(x)
     assert x.tolist() == [0, 0]
+
+
+def test_it_allocates_its_result_through_dlbridge(theirs_path, only_dlbridge):
+    code = f"""
+        import dlbridge
+        iota = dlbridge.load_module({str(theirs_path)!r}, libtvm_ffi={str(LIBTVM_FFI)!r}).iota
+        cpu, cuda = dlbridge.Device("cpu"), dlbridge.Device("cuda:1")
+        result = dlbridge.Executor().submit(iota, 3, cpu).result()
+        print(memoryview(result).tolist(), result.data_ptr() % 64, iota(0, cpu).shape)
+        for arguments in (3, cuda), (1 << 55, cpu):
+            try:
+                iota(*arguments)
+            except Exception as error:
+                print(type(error).__name__, error)
+    """
+    assert run_alone(code, only_dlbridge).splitlines() == [
+        "[0.0, 1.0, 2.0] 0 (0,)",
+        "RuntimeError the caller lends no allocator for tensors on cuda:1",
+        f"MemoryError no memory for a float32[{1 << 55}] tensor",
+    ]
 
 
 def test_it_calls_back_from_its_own_thread(theirs):
@@ -143,12 +165,57 @@ def test_a_rust_host(rust_host, theirs_path):
         run(rust_host, "theirs", theirs_path, env=nowhere)
 
 
+def prefix_with(directory, library):
+    """A Python installation whose tvm_ffi package holds `library` as its libtvm_ffi."""
+    lib = directory / "lib/python3.99/site-packages/tvm_ffi/lib"
+    lib.mkdir(parents=True)
+    (lib / "libtvm_ffi.so").symlink_to(library)
+    (directory / "bin").mkdir()
+    (directory / "bin/python3").touch()
+    return directory
+
+
+def test_a_rust_host_looks_for_libtvm_ffi_in_the_stated_order(rust_host, theirs_path, tmp_path):
+    impostor = c_library(tmp_path / "impostor.so", "")
+    good, bad = prefix_with(tmp_path / "good", LIBTVM_FFI), prefix_with(tmp_path / "bad", impostor)
+    places = {
+        "DLBRIDGE_LIBTVM_FFI": (LIBTVM_FFI, impostor),
+        "VIRTUAL_ENV": (good, bad),
+        "CONDA_PREFIX": (good, bad),
+        "PATH": (f"{tmp_path}:{good}/bin:{bad}/bin", f"{bad}/bin:{good}/bin"),
+    }
+    env = dict.fromkeys(places, "")
+    for name, (right, wrong) in reversed(places.items()):
+        run(rust_host, "theirs", theirs_path, env=env | {name: right})
+        env[name] = wrong
+        with pytest.raises(AssertionError, match="not libtvm_ffi"):
+            run(rust_host, "theirs", theirs_path, env=env)
+    relative = dict.fromkeys(places, "") | {"CONDA_PREFIX": os.path.relpath(good, ROOT)}
+    with pytest.raises(AssertionError, match="was not found"):
+        run(rust_host, "theirs", theirs_path, env=relative)
+
+
+def test_libtvm_ffi_is_found_by_the_systems_loader(theirs_path, only_dlbridge, tmp_path):
+    folder = LIBTVM_FFI.parent
+    run_alone(exercise(theirs_path, LIBTVM_FFI), only_dlbridge, env={"LD_LIBRARY_PATH": folder})
+    flags = "-shared", "-fPIC", f"-Wl,-rpath,{folder}"
+    with_rpath = against_tvm_ffi("theirs.cc", tmp_path / "rpath.so", folder.parent, *flags)
+    run_alone(exercise(with_rpath, LIBTVM_FFI), only_dlbridge)
+
+
+def test_a_rust_host_uses_reflected_classes(rust_host):
+    testing = LIBTVM_FFI.with_name("libtvm_ffi_testing.so")
+    run(rust_host, "classes", testing, env={"VIRTUAL_ENV": sys.prefix})
+
+
 @pytest.mark.parametrize("release", OLDER_RELEASES)
 def test_an_older_release(release, tmp_path, only_dlbridge):
     install(f"apache-tvm-ffi=={release}", tmp_path)
     older = tmp_path / "tvm_ffi"
     path = against_tvm_ffi("theirs.cc", tmp_path / "theirs.so", older, "-shared", "-fPIC")
     run_alone(exercise(path, older / "lib/libtvm_ffi.so"), only_dlbridge, tmp_path)
+    # What was built for it must go on working when the runtime is upgraded.
+    run_alone(exercise(path, LIBTVM_FFI, f"libtvm_ffi={str(LIBTVM_FFI)!r}"), only_dlbridge)
     run_python(
         f"""
         import sys, numpy, dlbridge_probe as probe
@@ -170,7 +237,7 @@ def test_an_older_release(release, tmp_path, only_dlbridge):
 
 @pytest.fixture(scope="module")
 def kernels(tmp_path_factory):
-    """`flip` asks TVM's runtime for a workspace, and `add_one` needs no runtime."""
+    """TVM's runtime gives `flip` a workspace and `square` threads. `add_one` needs no runtime."""
     directory = tmp_path_factory.mktemp("kernels")
     code = f"""if True:
         import sys
@@ -180,9 +247,18 @@ def kernels(tmp_path_factory):
         n = te.var("n")
         x = te.placeholder((n,), "float32")
         doubled = te.compute((n,), lambda i: x[i] * 2)
-        for name, rule in ("add_one", lambda i: x[i] + 1), ("flip", lambda i: doubled[n - 1 - i]):
-            function = te.create_prim_func([x, te.compute((n,), rule)])
+        rules = dict(
+            add_one=lambda i: x[i] + 1,
+            flip=lambda i: doubled[n - 1 - i],
+            square=lambda i: x[i] * x[i],
+        )
+        for name, rule in rules.items():
+            function = te.create_prim_func([x, te.compute((n,), rule, name="out")])
             module = tvm.IRModule({{name: function.with_attr("global_symbol", name)}})
+            if name == "square":
+                schedule = tvm.s_tir.Schedule(module)
+                schedule.parallel(*schedule.get_loops(schedule.get_sblock("out", name)))
+                module = schedule.mod
             tvm.compile(module, target="llvm").export_library({str(directory)!r} + f"/{{name}}.so")
     """
     run(sys.executable, "-c", code)
@@ -204,6 +280,19 @@ def test_a_kernel_that_tvm_compiled(kernels, name, expected):
             sys.exit(0 if "float32" in str(error) else str(error))
         sys.exit("nothing was raised")
     """)
+
+
+def test_a_parallel_kernel_runs_on_tvms_threads(kernels):
+    code = f"""
+        import os, sys, dlbridge, numpy as np
+        square = dlbridge.load_module({str(kernels / "square.so")!r}).square
+        x, out = np.arange(4001, dtype="f4"), np.zeros(4001, "f4")
+        before = len(os.listdir("/proc/self/task"))
+        square(x, out)
+        assert (out == x * x).all() and len(os.listdir("/proc/self/task")) > before
+        assert not {{"tvm", "tvm_ffi"}} & set(sys.modules)
+    """
+    run_python(code, env={"TVM_NUM_THREADS": "2", "TVM_BIND_THREADS": "0"})
 
 
 def test_a_kernel_in_a_rust_host(kernels, rust_host):

@@ -13,6 +13,9 @@ import pyarrow as pa
 import tensorflow as tf
 import torch
 
+NUMPY_HAS_FLAGS = np.lib.NumpyVersion(np.__version__) >= "2.1.0"
+"""Whether NumPy knows versioned capsules."""
+
 
 @dataclass(frozen=True)
 class Kind:
@@ -57,4 +60,6 @@ def frozen(array):
 
 def native(array):
     """A `dlbridge.Tensor` on the array's memory that does not know of the array."""
+    if not NUMPY_HAS_FLAGS:
+        array = dlbridge.from_dlpack(array)
     return dlbridge.from_dlpack(array.__dlpack__(max_version=(1, 0)))

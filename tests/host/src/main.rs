@@ -1,9 +1,11 @@
 //! A Rust host with no Python in it. `tests/libraries` builds the libraries and runs each check.
 #![forbid(unsafe_code)]
 
+use std::collections::BTreeMap;
 use std::thread;
 
 use dlbridge::prelude::*;
+use dlbridge::tvm_ffi::{ForeignClass, ForeignObject};
 use dlbridge::{Module, Status};
 
 fn main() -> Result<()> {
@@ -13,6 +15,7 @@ fn main() -> Result<()> {
         ["theirs", path] => theirs(Module::load(path)?),
         ["theirs", path, libtvm_ffi] => theirs(Module::load_with_tvm_ffi(path, libtvm_ffi)?),
         ["kernel", path] => kernel(Module::load(path)?),
+        ["classes", path] => Module::load(path).and_then(|_| classes()),
         _ => Err(Error::value_error("unknown check")),
     }
 }
@@ -65,6 +68,8 @@ fn theirs(module: Module) -> Result<()> {
         let error = module.function(name)?.call::<()>((failing(),)).unwrap_err();
         assert_eq!(error.status(), Status::DataLoss);
     }
+    let allocated: Tensor = module.function("iota")?.call((3, Device::CPU))?;
+    assert_eq!(allocated.view::<f32, 1>()?.to_vec()?, [0.0, 1.0, 2.0]);
     Ok(())
 }
 
@@ -72,5 +77,25 @@ fn kernel(module: Module) -> Result<()> {
     let (x, out) = (Tensor::from_slice(&[1.0f32, 2.0], [2])?, Tensor::zeros::<f32>([2])?);
     module.function("flip")?.call::<()>((&x, &out))?;
     assert_eq!(out.view::<f32, 1>()?.to_vec()?, [4.0, 2.0]);
+    Ok(())
+}
+
+/// The classes of `libtvm_ffi_testing`.
+fn classes() -> Result<()> {
+    let pair = ForeignClass::named("testing.TestIntPair")?.construct((1, 2))?;
+    assert_eq!((pair.get::<i64>("b")?, pair.call::<i64>("sum", ())?), (2, 3));
+    assert_eq!(pair.set("a", 5).unwrap_err().kind(), "AttributeError");
+    let echo = dlbridge::get_global_func("testing.echo").expect("the library registers it");
+    assert_eq!(echo.call::<ForeignObject>((&pair,))?.class().key(), "testing.TestIntPair");
+
+    let table = BTreeMap::from([("key".to_owned(), 1)]);
+    let fields = [("v_map", Value::new(table.clone())?), ("v_array", Value::new([&pair])?)];
+    let derived =
+        ForeignClass::named("testing.TestObjectDerived")?.construct_with_keywords((), fields)?;
+    derived.set("v_i64", 7)?;
+    assert_eq!(derived.call::<i64>("add_i64", (1,))?, 8);
+    assert_eq!(derived.get::<BTreeMap<String, i32>>("v_map")?, table);
+    assert_eq!(derived.set("v_i64", "text").unwrap_err().kind(), "TypeError");
+    assert_eq!(ForeignClass::named("testing.Absent").unwrap_err().kind(), "ValueError");
     Ok(())
 }

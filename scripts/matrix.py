@@ -1,0 +1,149 @@
+"""Runs the tests on other interpreters and other releases of the frameworks.
+
+With no arguments it runs every row; otherwise those that are named. An interpreter that this
+machine lacks is installed under the target folder, by micromamba if there is one and else by uv.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+WORK = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "matrix"
+UV = Path(sys.executable).with_name("uv")
+
+PYTEST = "pytest==9.2.0"
+TVM_FFI = "apache-tvm-ffi==0.1.16"
+OLDEST = "numpy==1.26.4", "torch==2.4.1", "ml-dtypes==0.5.3"
+NEWEST = "numpy==2.5.5", "torch==2.16.0", "ml-dtypes==0.7.0"
+EXTENSIONS = "dlbridge", "dlbridge_probe", "dlbridge_twin"
+OPTIONAL = [
+    "array_api_strict",
+    "jax",
+    "ml_dtypes",
+    "mlx",
+    "pyarrow",
+    "tensorflow",
+    "torch",
+    "tvm_ffi",
+]
+SUITES = [
+    "calls",
+    "engine",
+    "interop",
+    "libraries/test_our_libraries.py",
+    "proof",
+    "tensors",
+    "values",
+]
+# They build programs or install packages, which no interpreter changes.
+LEFT_OUT = "not an_older_release and not a_rust_host and not on_another_python"
+
+
+@dataclass(frozen=True)
+class Row:
+    python: str | None
+    """`None` is this interpreter, with the extensions that it has installed."""
+    packages: tuple[str, ...]
+    pyo3: str | None = None
+    suites: tuple[str, ...] = tuple(SUITES)
+
+
+ROWS = {
+    "oldest": Row(None, OLDEST, suites=("tensors",)),
+    "3.10": Row("3.10", OLDEST),
+    # The last torch without the exchange table, and the last NumPy without versioned capsules.
+    "3.11": Row("3.11", ("numpy==2.0.2", "torch==2.9.1")),
+    "3.12": Row("3.12", NEWEST, pyo3="0.29.3"),
+    "3.13": Row("3.13", ("numpy==2.2.6",)),
+    "3.14": Row("3.14", (*NEWEST, TVM_FFI)),
+    "3.14t": Row("3.14t", (*NEWEST, TVM_FFI)),
+}
+
+
+def run(*command: object, cwd: Path = ROOT, **env: object) -> None:
+    variables = os.environ | {name: str(value) for name, value in env.items()}
+    subprocess.run([str(part) for part in command], check=True, cwd=cwd, env=variables)
+
+
+def interpreter(version: str) -> str:
+    """The path of CPython `version`, or else the request from which uv installs it."""
+    pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"), "versions")
+    name, prefix = f"python{version}", WORK / f"python{version}"
+    for path in prefix / "bin" / name, *pyenv.glob(f"*/bin/{name}"), shutil.which(name):
+        # pyenv's shims exist for versions that they refuse to run.
+        if path and os.path.exists(path) and succeeds(path, "-V"):
+            return str(path)
+    if not shutil.which("micromamba"):
+        return version
+    package = "python-freethreading" if version.endswith("t") else "python-gil"
+    spec = f"{package}={version.rstrip('t')}" if version >= "3.13" else f"python={version}"
+    run("micromamba", "create", "--quiet", "--yes", "-p", prefix, "-c", "conda-forge", spec)
+    return str(prefix / "bin" / name)
+
+
+def succeeds(*command: object) -> bool:
+    return subprocess.run([str(part) for part in command], capture_output=True).returncode == 0
+
+
+def link_extensions(site: Path) -> None:
+    shutil.rmtree(site, ignore_errors=True)
+    site.mkdir()
+    for name in EXTENSIONS:
+        spec = find_spec(name)
+        assert spec and spec.origin, f"{name} is not installed; run `make dev`"
+        path = Path(spec.origin).parent if spec.submodule_search_locations else Path(spec.origin)
+        (site / path.name).symlink_to(path)
+
+
+def checkout_with_pyo3(version: str, folder: Path) -> Path:
+    """A copy of the sources whose lock file has that PyO3, as a user's would."""
+    shutil.rmtree(folder, ignore_errors=True)
+    shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".*", "target", "*.so"))
+    run("cargo", "update", "--quiet", "pyo3", "--precise", version, cwd=folder)
+    return folder
+
+
+def check(name: str, row: Row) -> None:
+    folder = WORK / name
+    python, site = folder / "venv/bin/python", folder / "site"
+    if not python.exists():
+        base = interpreter(row.python) if row.python else sys.executable
+        run(UV, "venv", "--quiet", "--python", base, folder / "venv")
+    run(UV, "pip", "install", "--quiet", "--python", python, PYTEST, *row.packages)
+
+    if row.python is None:
+        link_extensions(site)
+    else:
+        sources = checkout_with_pyo3(row.pyo3, folder / "sources") if row.pyo3 else ROOT
+        builds = {"CARGO_TARGET_DIR": WORK / "cargo", "CARGO_PROFILE_DEV_DEBUG": 0}
+        run(sources / "scripts/build-extensions", site, PYO3_PYTHON=python, **builds)
+
+    has = "import importlib.util, sys; sys.exit(not importlib.util.find_spec(sys.argv[1]))"
+    without = [name for name in OPTIONAL if not succeeds(python, "-c", has, name)]
+    suites = [suite for suite in row.suites if suite != "interop" or "tvm_ffi" not in without]
+    pytest = python, "-m", "pytest", "-qrfE", f"--without={','.join(without)}", "-k", LEFT_OUT
+    run(*pytest, *(f"tests/{suite}" for suite in suites), PYTHONPATH=site)
+    run(*pytest, "tests/tensors", PYTHONPATH=site, DLBRIDGE_PORTABLE=1)
+
+
+def main(names: list[str]) -> None:
+    if unknown := set(names) - set(ROWS):
+        sys.exit(f"no such row: {', '.join(unknown)}; the rows are {', '.join(ROWS)}")
+    failed = []
+    for name in names or [name for name, row in ROWS.items() if row.python]:
+        print(f"== {name}: {' '.join(ROWS[name].packages)}", flush=True)
+        try:
+            check(name, ROWS[name])
+        except subprocess.CalledProcessError:
+            failed.append(name)
+    if failed:
+        sys.exit(f"failed: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
