@@ -242,7 +242,7 @@ def test_results_are_plain_tensors(wrap):
 
 @pytest.mark.parametrize(
     ("shape", "strides"),
-    [((), ()), ((4,), (1,)), ((2, 3), (3, 1)), ((2, 3), (1, 2)), ((1, 3), (7, 1)), ((2,), (2,))],
+    [((), ()), ((4,), (1,)), ((2, 3), (3, 1)), ((2, 3), (1, 2)), ((2, 1), (7, 3)), ((2,), (2,))],
 )
 def test_a_tensor_reaches_torch_with_its_own_strides(shape, strides):
     source = torch.arange(12.0).as_strided(shape, strides)

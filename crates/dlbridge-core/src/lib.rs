@@ -55,7 +55,9 @@ pub mod tvm_ffi {
 pub mod internal {
     pub use crate::class::{ClassInfo, Member, MemberKind, class_of};
     pub use crate::container::{MAX_DEPTH, too_deep};
-    pub use crate::convert::{Ignored, Read, Reader, Record, Segment, read_tuple, read_variant};
+    pub use crate::convert::{
+        Ignored, Read, Reader, Record, Segment, plain_int, read_tuple, read_variant,
+    };
     pub use crate::error::{barrier, set_error_adopter};
     pub use crate::fork::at_fork;
     pub use crate::function::{

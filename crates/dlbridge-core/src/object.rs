@@ -10,7 +10,7 @@ use std::mem::{ManuallyDrop, offset_of};
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering, fence};
 
-use dlbridge_abi::call::{AllocHeader, DELETE_STRONG, DELETE_WEAK, ObjectHeader};
+use dlbridge_abi::call::{AllocHeader, DELETE_STRONG, DELETE_WEAK, Deleter, ObjectHeader};
 
 use crate::error::barrier;
 use crate::{host, shared};
@@ -291,6 +291,14 @@ impl Object {
     pub unsafe fn wrapper_slot(&self) -> Option<&AtomicPtr<c_void>> {
         self.prefix().map(|prefix| &prefix.wrapper)
     }
+
+    /// # Safety
+    /// As for [`Object::wrapper_slot`], and a copy of dlbridge must have made the object.
+    #[inline]
+    pub unsafe fn own_wrapper_slot(&self) -> &AtomicPtr<c_void> {
+        // SAFETY: our objects have a prefix, which lives as long as the header.
+        unsafe { &(*self.as_raw().cast::<Prefix>().sub(1)).wrapper }
+    }
 }
 
 /// The deleter of every object that this copy makes.
@@ -331,7 +339,14 @@ impl Clone for Object {
 impl Drop for Object {
     #[inline]
     fn drop(&mut self) {
-        let before = self.header().ref_counts.fetch_sub(STRONG_ONE, Ordering::Release);
+        let counts = &self.header().ref_counts;
+        let before = if self.is_unique() {
+            // Nobody else can touch the counts, which spares a locked instruction.
+            counts.store(WEAK_ONE, Ordering::Relaxed);
+            STRONG_ONE + WEAK_ONE
+        } else {
+            counts.fetch_sub(STRONG_ONE, Ordering::Release)
+        };
         if before as u32 == 1 {
             // SAFETY: that was the last strong reference.
             unsafe { destroy(self.as_raw(), before) }
@@ -341,6 +356,7 @@ impl Drop for Object {
 
 /// # Safety
 /// The strong count must just have fallen to zero, from the combined count `before`.
+#[inline]
 unsafe fn destroy(header: *mut ObjectHeader, before: u64) {
     fence(Ordering::Acquire);
     // SAFETY: the weak reference that the strong ones shared is ours until we give it up here.
@@ -349,6 +365,16 @@ unsafe fn destroy(header: *mut ObjectHeader, before: u64) {
         if before == STRONG_ONE + WEAK_ONE {
             return deleter(header, DELETE_STRONG | DELETE_WEAK);
         }
+        destroy_in_two_steps(header, deleter);
+    }
+}
+
+/// # Safety
+/// As for [`destroy`], and `deleter` must be the object's.
+#[cold]
+unsafe fn destroy_in_two_steps(header: *mut ObjectHeader, deleter: Deleter) {
+    // SAFETY: as in `destroy`.
+    unsafe {
         deleter(header, DELETE_STRONG);
         if (*header).ref_counts.fetch_sub(WEAK_ONE, Ordering::AcqRel) == WEAK_ONE {
             deleter(header, DELETE_WEAK);

@@ -45,10 +45,11 @@ impl Scratch {
         body(scratch)
     }
 
+    /// Uninitialised room for `count` words, if the stack has that much left.
     #[inline]
-    fn inline_words(&self, count: usize) -> Option<*mut u64> {
+    pub(crate) fn inline_words(&self, count: usize) -> Option<*mut u64> {
         let used = self.used.get();
-        (count <= INLINE_WORDS - used).then(|| {
+        (count <= INLINE_WORDS && used <= INLINE_WORDS - count).then(|| {
             self.used.set(used + count);
             self.inline.get().cast::<u64>().wrapping_add(used)
         })

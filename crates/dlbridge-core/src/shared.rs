@@ -24,7 +24,9 @@ pub struct Shared {
     size: u32,
     copies: AtomicPtr<LinkedCopy>,
     pub(crate) host: AtomicPtr<Host>,
-    pub(crate) borrow: extern "C" fn(&TensorRef, write: bool) -> Option<&'static loans::Ticket>,
+    pub(crate) own_shelf: extern "C" fn() -> *const loans::OwnShelf,
+    pub(crate) borrow: extern "C" fn(&TensorRef, write: bool) -> Option<&'static loans::Slot>,
+    pub(crate) end_loan: extern "C" fn(&loans::Slot),
     pub(crate) stream: extern "C" fn(Device) -> *mut c_void,
     pub(crate) swap_stream: extern "C" fn(Device, *mut c_void) -> *mut c_void,
     pub(crate) swap_error: extern "C" fn(Option<Error>) -> Option<Error>,
@@ -60,7 +62,9 @@ static LOCAL: Shared = Shared {
     size: size_of::<Shared>() as u32,
     copies: AtomicPtr::new((&raw const THIS_COPY).cast_mut()),
     host: AtomicPtr::new(ptr::null_mut()),
-    borrow: loans::borrow,
+    own_shelf: loans::table::own_shelf,
+    borrow: loans::table::borrow,
+    end_loan: loans::table::end_loan,
     stream: stream::current,
     swap_stream: stream::swap,
     swap_error: error::slot::swap,
@@ -92,7 +96,7 @@ pub fn join(table: &'static Shared) -> Result<()> {
     if !ptr::eq(shared(), &LOCAL) {
         return refuse("this copy of dlbridge already shares another state table".into());
     }
-    if !loans::retire() {
+    if !loans::table::retire() {
         return refuse("dlbridge must be initialised before the first tensor view is made".into());
     }
     let this = (&raw const THIS_COPY).cast_mut();

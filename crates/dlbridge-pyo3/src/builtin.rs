@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::cell::UnsafeCell;
-use std::ptr;
+use std::slice;
 
 use dlbridge_core::internal::{
     Args, Call, Callee, Export, NamedClass, Reply, Role, Signature, Unpacked,
@@ -127,14 +127,20 @@ unsafe extern "C" fn trampoline<E: Export>(
     entry(py, || {
         Frame::with(py, |frame| {
             if let Some(named) = E::tensor_class() {
-                frame.note_tensor_class(Some(resolve(py, named)?));
+                frame.note_lasting_tensor_class(resolve(py, named)?);
             }
+            let count = E::SIGNATURE.params.len();
             let direct = names.is_null() && E::SIGNATURE.binds_directly(positional as usize);
-            let binding = if direct { None } else { Some(bind(E::SIGNATURE, arguments, frame)?) };
+            let bound = if direct {
+                // SAFETY: an object is laid out as its `Option` is, and there are enough of them.
+                unsafe { slice::from_raw_parts(arguments.values.as_ptr().cast(), count) }
+            } else {
+                &bind(E::SIGNATURE, arguments, frame)?[..count]
+            };
             let result = E::invoke(PyCall::<E> {
                 frame,
                 arguments,
-                binding,
+                bound,
                 export: std::marker::PhantomData,
             })?;
             Ok(result.unbind().into_bound(py))
@@ -162,29 +168,34 @@ pub(crate) fn resolve<'py>(
     let Unpacked::Opaque(class) = class.unpack() else {
         unreachable!("only `find` fills the cell")
     };
-    // SAFETY: the static keeps the object alive.
-    unsafe { Borrowed::from_ptr(py, class.cast()) }.cast().lift(py)
+    // SAFETY: `find` made sure of a class, which the static keeps alive.
+    Ok(unsafe { Borrowed::from_ptr(py, class.cast()).cast_unchecked() })
 }
 
+/// The argument for each parameter, unless it was left out.
 #[inline(never)]
 fn bind<'a>(
     signature: &Signature,
-    arguments: Arguments<'_>,
+    arguments: Arguments<'a>,
     frame: &Frame<'a>,
-) -> Result<&'a [Option<u32>]> {
+) -> Result<&'a [Option<Obj<'a>>]> {
     let binding = signature.bind(arguments.positional(), arguments.name_texts())?;
-    let room = frame.scratch().room(binding.len());
-    // SAFETY: the room is fresh, fits the binding, and lasts for `'a`.
+    let room = frame.scratch().room::<*mut ffi::PyObject>(binding.len());
+    // SAFETY: the room is fresh, fits the binding, and lasts for `'a`, as the arguments do. An
+    // `Option` of an object is its address or null.
     unsafe {
-        ptr::copy_nonoverlapping(binding.as_ptr(), room, binding.len());
-        Ok(std::slice::from_raw_parts(room, binding.len()))
+        for (parameter, index) in binding.iter().enumerate() {
+            let argument = index.map(|index| arguments.values[index as usize].as_ptr());
+            room.add(parameter).write(argument.unwrap_or_default());
+        }
+        Ok(slice::from_raw_parts(room.cast(), binding.len()))
     }
 }
 
 struct PyCall<'a, E> {
     frame: &'a Frame<'a>,
     arguments: Arguments<'a>,
-    binding: Option<&'a [Option<u32>]>,
+    bound: &'a [Option<Obj<'a>>],
     export: std::marker::PhantomData<E>,
 }
 
@@ -199,8 +210,7 @@ impl<'a, E: Export> Call<'a> for PyCall<'a, E> {
 
     #[inline(always)]
     fn source(&self, index: usize) -> Option<Self::Source> {
-        let index = self.binding.map_or(Some(index), |binding| Some(binding[index]? as usize))?;
-        Some(PySource::argument(&self.arguments.values[index], self.frame))
+        Some(PySource::argument(self.bound[index].as_ref()?, self.frame))
     }
 
     fn surplus(&self) -> impl Iterator<Item = Self::Source> {

@@ -5,14 +5,14 @@ use std::ptr;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
 use dlbridge_core::internal::{Args, Callee, RawArgs, Reply, Role};
-use dlbridge_core::{Function, Mismatch, Result, Value};
+use dlbridge_core::{Function, Mismatch, Result, Value, ValueRef};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use pyo3::{Borrowed, ffi};
 
 use crate::Obj;
 use crate::classes::lent::{Loans, is_lent};
-use crate::convert::{Frame, TensorClass, take, to_object};
+use crate::convert::{Frame, TensorClass, number_to_object, take, to_object};
 use crate::cpython::CallArgs;
 use crate::exception::{Exception, Lift};
 use crate::frameworks::common;
@@ -95,12 +95,18 @@ impl Callback {
         if callable.get_type_ptr() == runtime().py_func_class.load(Ordering::Relaxed) {
             return reply.send(run_py_func(callable, class, args));
         }
-        invoke(callable, class, args, |result| match result {
-            Ok(result) if reply.is_wanted() && !result.is_none() => {
-                read_result(&result, class, reply)
-            }
-            other => other.map(drop),
-        })
+        invoke(
+            callable,
+            class,
+            args,
+            #[inline(always)]
+            move |result| match result {
+                Ok(result) if reply.is_wanted() && !result.is_none() => {
+                    read_result(&result, class, reply)
+                }
+                other => other.map(drop),
+            },
+        )
     }
 }
 
@@ -112,23 +118,40 @@ pub(crate) fn invoke<'py, R>(
     args: Args<'_>,
     finish: impl FnOnce(Result<Obj<'py>>) -> Result<R>,
 ) -> Result<R> {
-    let py = callable.py();
-    let mut loans = Loans::new();
-    let outcome = CallArgs::with(args.values().len(), |list| {
-        for value in args.values() {
-            list.push(if is_lent(value) {
-                // SAFETY: the loans end before this call does.
-                unsafe { loans.lend(py, value) }?
-            } else {
-                to_object(py, value, class)?
-            });
-        }
-        let names = if args.names().is_empty() { None } else { Some(name_tuple(py, args)?) };
-        list.pass_to(callable, names.as_ref())
-    });
+    let (py, mut loans) = (callable.py(), Loans::new());
+    let outcome = CallArgs::with(
+        args.values().len(),
+        #[inline(always)]
+        |list| {
+            for value in args.values() {
+                list.push(match number_to_object(py, value) {
+                    Some(number) => number?,
+                    // SAFETY: the loans end before this call does.
+                    None => unsafe { convert_or_lend(py, value, class, &mut loans) }?,
+                });
+            }
+            let names = if args.names().is_empty() { None } else { Some(name_tuple(py, args)?) };
+            let outcome = list.pass_to(callable, names.as_ref());
+            class.inspect(|class| common::recycle(list, class));
+            outcome
+        },
+    );
     let result = finish(outcome);
     let ended = loans.end();
     result.and_then(|value| ended.map(|()| value))
+}
+
+/// # Safety
+/// `loans` must be dropped while `value` is still valid.
+#[inline(never)]
+unsafe fn convert_or_lend<'py>(
+    py: Python<'py>,
+    value: &ValueRef,
+    class: TensorClass<'_, 'py>,
+    loans: &mut Loans<'py>,
+) -> Result<Obj<'py>> {
+    // SAFETY: the caller's promise.
+    if is_lent(value) { unsafe { loans.lend(py, value) } } else { to_object(py, value, class) }
 }
 
 #[inline(never)]
@@ -169,11 +192,11 @@ pub fn convert_func(
 #[inline(never)]
 fn read_result(result: &Obj<'_>, class: TensorClass<'_, '_>, reply: Reply<'_>) -> Result<()> {
     let blame = |mismatch: Mismatch| mismatch.about("the function's result");
+    if let Some(tensor) = common::import(result).map_err(blame)? {
+        return reply.send(Ok(tensor.into()));
+    }
     Frame::with(result.py(), |frame| {
         frame.continue_call();
-        if let Some(tensor) = common::import(result, frame) {
-            return reply.send(Ok(tensor.map_err(blame)?.into()));
-        }
         frame.note_tensor_class(class);
         reply.send(frame.read(result).map_err(blame))
     })
@@ -200,7 +223,10 @@ impl Callee for Callback {
     #[inline(always)]
     fn call(&self, args: Args<'_>, reply: Reply<'_>) -> Result<()> {
         check_stack()?;
-        with_python(|py| self.call_attached(py, args, reply))
+        with_python(
+            #[inline(always)]
+            move |py| self.call_attached(py, args, reply),
+        )
     }
 }
 

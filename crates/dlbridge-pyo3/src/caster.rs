@@ -125,7 +125,7 @@ impl<'py> IntoPyObject<'py> for PyTensor {
     fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
         let class = self.kind.0.as_ref().map(|class| class.bind(py).cast()).transpose()?;
         let exported =
-            init(py).and_then(|()| tensor::export(py, &self.tensor, class.map(Bound::as_borrowed)));
+            init(py).and_then(|()| tensor::export(py, self.tensor, class.map(Bound::as_borrowed)));
         Ok(exported.map_err(Exception::from)?)
     }
 }

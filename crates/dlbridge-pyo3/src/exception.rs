@@ -123,9 +123,11 @@ pub(crate) fn fetch(py: Python<'_>) -> Error {
     };
     let (class, status) = (exception.get_type(), status_of(&exception));
     // SAFETY: the class is alive, and no Python runs before the name has been copied.
-    let name =
-        unsafe { std::ffi::CStr::from_ptr((*class.as_type_ptr()).tp_name) }.to_string_lossy();
-    let kind = name.rsplit('.').next().unwrap_or_default();
+    let name = unsafe { std::ffi::CStr::from_ptr((*class.as_type_ptr()).tp_name) }.to_bytes();
+    let kind = name.rsplit(|&byte| byte == b'.').next().unwrap_or_default();
+    // SAFETY: ASCII is UTF-8, and is quicker to check.
+    let ascii = kind.is_ascii().then(|| unsafe { str::from_utf8_unchecked(kind) });
+    let kind = ascii.or_else(|| str::from_utf8(kind).ok()).unwrap_or("Exception");
     let payload = opaque(exception).into_object().expect("an opaque value is an object");
     Error::lazy(kind, status, payload, render)
 }
@@ -234,8 +236,6 @@ fn backtrace(exception: &Obj<'_>) -> Result<String> {
 
 fn class_for<'py>(py: Python<'py>, error: &Error) -> Result<Option<PyClass<'py>>> {
     let found = match error.kind() {
-        "ValueError" => return Ok(Some(py.get_type::<builtin::PyValueError>())),
-        "TypeError" => return Ok(Some(py.get_type::<builtin::PyTypeError>())),
         "PanicError" => Some(init(py).and_then(|()| runtime().get(py, "PanicError"))?),
         // A daemon thread is about to be stopped anyway, and this ends it without a word.
         _ if error.is_shutdown() && runtime().was_closed_by_another_thread() => {
@@ -286,9 +286,28 @@ pub(crate) fn to_exception<'py>(
     Ok(exception)
 }
 
+/// The class of one of the commonest errors, if that and its message say all about it.
+#[inline]
+fn plain_class(py: Python<'_>, error: &Error) -> Option<*mut ffi::PyTypeObject> {
+    let is_plain = error.payload().is_none()
+        && error.caused_by().is_none()
+        && error.status() == Status::InvalidArgument
+        && !error.has_been_logged();
+    match error.kind() {
+        "ValueError" if is_plain => Some(builtin::PyValueError::type_object_raw(py)),
+        "TypeError" if is_plain => Some(builtin::PyTypeError::type_object_raw(py)),
+        _ => None,
+    }
+}
+
 /// Raises `error` in Python.
 #[cold]
 pub(crate) fn raise(py: Python<'_>, error: Error) {
+    if let Some(class) = plain_class(py, &error) {
+        let message = PyString::new(py, error.message());
+        // SAFETY: it is an exception class, which takes a message.
+        return unsafe { ffi::PyErr_SetObject(class.cast(), message.as_ptr()) };
+    }
     // If the exception cannot be made, the reason for that is raised instead.
     let (exception, error) = match to_exception(py, &error) {
         Ok(exception) => (Some(exception), error),

@@ -41,6 +41,7 @@ pub fn fill_package(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(executor::submit, module)?)?;
     module.add_function(wrap_pyfunction!(register_error, module)?)?;
     module.add_function(wrap_pyfunction!(status_of, module)?)?;
+    module.add_function(wrap_pyfunction!(_route_of, module)?)?;
     module.add_function(wrap_pyfunction!(from_dlpack, module)?)?;
     module.add_function(wrap_pyfunction!(convert_func, module)?)?;
     module.add_function(wrap_pyfunction!(move_value, module)?)?;
@@ -54,6 +55,12 @@ pub fn fill_package(module: &Bound<'_, PyModule>) -> PyResult<()> {
 #[pyfunction]
 fn from_dlpack<'py>(x: &Obj<'py>) -> Result<Obj<'py>, Exception> {
     Ok(tensor::as_native(x.py(), &take::<Tensor>(x, "from_dlpack(): argument 'x'")?)?)
+}
+
+/// The name of the way by which the tensor x reaches Rust.
+#[pyfunction]
+fn _route_of(x: &Obj<'_>) -> Result<&'static str, Exception> {
+    Ok(tensor::route_of(x)?)
 }
 
 /// Wraps a callable as a Function.

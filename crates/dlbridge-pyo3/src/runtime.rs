@@ -10,7 +10,7 @@ use std::ptr;
 use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
 
 use dlbridge_core::internal::{ClassInfo, RawArgs, Shared, join, set_error_adopter, shared};
-use dlbridge_core::{Error, Result, Value, ValueRef};
+use dlbridge_core::{Error, Result, Tensor, Value, ValueRef};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyDict;
@@ -47,6 +47,10 @@ pub(crate) struct Runtime {
     pub drain: unsafe extern "C" fn(),
     /// The wrapper of a value, given the class for tensors in it or null.
     pub wrap: unsafe extern "C" fn(&ValueRef, *mut ffi::PyObject) -> *mut ffi::PyObject,
+    /// `dlbridge.Tensor`.
+    pub tensor_class: AtomicPtr<ffi::PyTypeObject>,
+    /// A wrapper of a tensor: the one that it remembers if the flag is set, and otherwise a new one.
+    pub wrap_tensor: unsafe extern "C" fn(Tensor, bool) -> *mut ffi::PyObject,
     /// The class of a Rust struct, given the name of its module.
     pub instance_class:
         unsafe extern "C" fn(&'static ClassInfo, *const c_char) -> *mut ffi::PyObject,
@@ -81,6 +85,8 @@ static LOCAL: Runtime = Runtime {
     pending: &release::PENDING.newest,
     drain: release::drain,
     wrap: wrapper::wrap_entry,
+    tensor_class: AtomicPtr::new(ptr::null_mut()),
+    wrap_tensor: wrapper::wrap_tensor_entry,
     instance_class: classes::instance::class_entry,
     py_func_class: AtomicPtr::new(ptr::null_mut()),
     run_py_func: py_func::run_entry,
@@ -151,6 +157,8 @@ fn start(py: Python<'_>) -> Result<()> {
     if !state.contains(key).lift(py)? {
         let namespace = PyDict::new(py);
         classes::define_all(&namespace)?;
+        let tensor_class = namespace.as_any().get_item("Tensor").lift(py)?;
+        LOCAL.tensor_class.store(tensor_class.into_ptr().cast(), Ordering::Release);
         let py_func_class = py.get_type::<py_func::PyFunc>();
         LOCAL.py_func_class.store(py_func_class.as_type_ptr(), Ordering::Release);
         namespace.set_item("PyFunc", py_func_class).lift(py)?;

@@ -19,6 +19,7 @@ pub use self::collection::read_tuple;
 pub(crate) use self::handle::object_into_value;
 pub use self::mismatch::{Mismatch, Segment};
 pub(crate) use self::number::big_to_float;
+pub use self::number::plain_int;
 pub(crate) use self::packer::Packer;
 pub use self::reader::Reader;
 pub use self::record::{Ignored, Record, read_variant};
@@ -53,6 +54,13 @@ pub trait FromValue<'a>: Sized {
     /// Converts the value that `source` holds.
     fn read<S: Source<'a>>(source: &S) -> Result<Self, Mismatch>;
 
+    /// A shortcut for the commonest arguments, which runs no Python. `None` leaves it to `read`.
+    #[doc(hidden)]
+    #[inline(always)]
+    fn read_quickly<S: Source<'a>>(_: &S) -> Option<Self> {
+        None
+    }
+
     /// Whether `read` never looks, so that a callee need not convert its result.
     #[doc(hidden)]
     const IGNORES_VALUE: bool = false;
@@ -67,7 +75,7 @@ pub trait FromValue<'a>: Sized {
     /// Converts a plain int, if that needs no further look at it.
     #[doc(hidden)]
     #[inline]
-    fn from_plain_int(_: i64) -> Option<Self> {
+    fn from_plain_int(_: i64, _: number::Unnameable) -> Option<Self> {
         None
     }
 
@@ -126,6 +134,12 @@ pub trait Source<'a>: Sized {
     fn quick_int(&self) -> Option<i64>;
     #[doc(hidden)]
     fn quick_float(&self) -> Option<f64>;
+    /// A shortcut to `tensor_ref`, for a tensor that is likely to have this dtype and rank.
+    #[doc(hidden)]
+    #[inline(always)]
+    fn quick_tensor(&self, _: DataType, _: Option<usize>) -> Option<&'a TensorRef> {
+        None
+    }
 
     #[doc(hidden)]
     fn str(&self) -> Read<Option<&'a str>>;

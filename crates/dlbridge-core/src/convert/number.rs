@@ -54,6 +54,15 @@ fn wide_int<'a, T: TryFrom<i128> + TryFrom<u128>>(source: &impl Source<'a>) -> R
     })
 }
 
+/// A parameter that keeps other crates from overriding a method.
+pub struct Unnameable;
+
+/// `value` as a `T`, if `T` is an integer that it fits. This never runs a user's code.
+#[inline]
+pub fn plain_int<'a, T: FromValue<'a>>(value: i64) -> Option<T> {
+    T::from_plain_int(value, Unnameable)
+}
+
 macro_rules! integers {
     ($($type:ident)*) => {$(
         impl<'a> FromValue<'a> for $type {
@@ -67,7 +76,7 @@ macro_rules! integers {
             }
 
             #[inline]
-            fn from_plain_int(value: i64) -> Option<Self> {
+            fn from_plain_int(value: i64, _: Unnameable) -> Option<Self> {
                 value.try_into().ok()
             }
         }

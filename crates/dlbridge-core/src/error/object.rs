@@ -48,10 +48,14 @@ struct Rendered {
 #[repr(C)]
 struct Body {
     head: Head,
-    text: OnceLock<Text>,
-    render: Option<Render>,
+    wording: Wording,
     /// The backtrace after foreign callers have changed it.
     updated_backtrace: Mutex<Vec<u8>>,
+}
+
+enum Wording {
+    Given(Text),
+    Lazy(Render, OnceLock<Text>),
 }
 
 fn byte_array(bytes: &[u8]) -> ByteArray {
@@ -59,6 +63,7 @@ fn byte_array(bytes: &[u8]) -> ByteArray {
 }
 
 impl Error {
+    #[inline(always)]
     pub(super) fn from_parts(parts: Parts<'_>) -> Self {
         let Parts { kind, status, text, cause, payload } = parts;
         let raw = |object: Option<Object>| object.map_or(ptr::null_mut(), Object::into_raw);
@@ -85,8 +90,10 @@ impl Error {
                         logging: AtomicU8::new(0),
                         text: render_once,
                     },
-                    render: text.as_ref().err().copied(),
-                    text: text.map_or_else(|_| OnceLock::new(), OnceLock::from),
+                    wording: text.map_or_else(
+                        |render| Wording::Lazy(render, OnceLock::new()),
+                        Wording::Given,
+                    ),
                     updated_backtrace: Mutex::default(),
                 }
             })
@@ -189,11 +196,11 @@ impl Error {
 extern "C" fn render_once(error: &Error) -> Rendered {
     // SAFETY: only this copy's errors point at this function.
     let body = unsafe { error.0.body::<Body>() };
-    let text = body.text.get().unwrap_or_else(|| {
+    let render_into = |render: Render, kept| {
         // Rendering waits for the GIL, so it must happen outside the once-cell's lock.
-        let render = || Ok(body.render.zip(error.payload()).map(|(render, p)| render(p)));
+        let render = || Ok(error.payload().map(render));
         let (message, backtrace) = barrier(render).ok().flatten().unwrap_or_default();
-        body.text.get_or_init(|| {
+        OnceLock::get_or_init(kept, || {
             // SAFETY: this runs once, and nobody reads these two fields before it has.
             unsafe {
                 (*body.head.cell.get()).message = byte_array(message.as_bytes());
@@ -201,7 +208,11 @@ extern "C" fn render_once(error: &Error) -> Rendered {
             }
             Text { message: message.into(), backtrace }
         })
-    });
+    };
+    let text = match &body.wording {
+        Wording::Given(text) => text,
+        Wording::Lazy(render, kept) => kept.get().unwrap_or_else(|| render_into(*render, kept)),
+    };
     Rendered {
         message: byte_array(text.message.as_bytes()),
         backtrace: byte_array(text.backtrace.as_bytes()),

@@ -226,7 +226,7 @@ impl<T: IntoValue> IntoArgs for Vec<T> {
 macro_rules! tuple_args {
     ($($T:ident $index:tt),*) => {
         impl<$($T: IntoValue),*> IntoArgs for ($($T,)*) {
-            #[inline]
+            #[inline(always)]
             fn lend<R>(self, call: impl FnOnce(&[ValueRef]) -> Result<R>) -> Result<R> {
                 let _packed = ($(self.$index.write(Packer::new())?,)*);
                 let raw = [$(_packed.$index.as_raw()),*];

@@ -57,6 +57,12 @@ pub trait Call<'a>: Sized {
     /// Converts the argument for the parameter at `index`.
     #[inline(always)]
     fn required<T: FromValue<'a>>(&self, index: usize) -> Result<T> {
+        // A source of its own, which can stay in registers.
+        if let Some(source) = self.source(index)
+            && let Some(value) = T::read_quickly(&source)
+        {
+            return Ok(value);
+        }
         let source = self.source(index).expect("binding found every required argument");
         T::read(&source).map_err(|mismatch| self.signature().blame(index, mismatch))
     }

@@ -39,7 +39,10 @@ impl Function {
     /// The result is checked against `R`. With `R = ()` it is ignored, whatever it is.
     #[inline]
     pub fn call<R: for<'a> FromValue<'a>>(&self, args: impl IntoArgs) -> Result<R> {
-        args.lend(|values| self.call_typed(Args::positional(values)))
+        args.lend(
+            #[inline(always)]
+            |values| self.call_typed(Args::positional(values)),
+        )
     }
 
     /// Like [`Function::call`], with keyword arguments after the positional ones.
@@ -59,7 +62,7 @@ impl Function {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn call_typed<R: for<'a> FromValue<'a>>(&self, args: Args<'_>) -> Result<R> {
         typed_result(self.call_erased(args, !R::IGNORES_VALUE))
     }
@@ -75,10 +78,12 @@ impl Function {
 /// What Rust makes of the outcome of a call.
 #[inline(always)]
 pub(crate) fn typed_result<R: for<'a> FromValue<'a>>(outcome: Result<Value>) -> Result<R> {
-    R::take(outcome.inspect_err(Error::log_if_requested)?).or_else(|result| {
+    #[inline(never)]
+    fn read<R: for<'a> FromValue<'a>>(result: Value) -> Result<R> {
         Scratch::with(|scratch| R::read(&Reader::new(&result, scratch)))
             .map_err(|mismatch| mismatch.about("the function's result"))
-    })
+    }
+    R::take(outcome.inspect_err(Error::log_if_requested)?).or_else(read)
 }
 
 impl From<Function> for Value {

@@ -5,9 +5,10 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{c_int, c_void};
+use std::mem::ManuallyDrop;
 use std::ptr;
 
-use dlbridge_abi::call::{Any, FunctionCell, ObjectHeader, type_index};
+use dlbridge_abi::call::{Any, FunctionCell, ObjectHeader, Payload, type_index};
 
 use super::{Args, Export, Function, Summary, export};
 use crate::error::{barrier, slot};
@@ -111,22 +112,29 @@ impl Function {
 
     /// Calls the function with values that are already packed.
     #[doc(hidden)]
-    #[inline]
+    #[inline(always)]
     pub fn call_erased(&self, args: Args<'_>, wants_result: bool) -> Result<Value> {
-        let Some(head) = self.head() else { return self.call_foreign(args) };
-        let (values, names) = (args.values(), args.names());
         let mut result = Value::NONE;
-        let out = Reply(wants_result.then_some(&mut result));
-        // SAFETY: the entry belongs to this object, and both slices outlive the call.
+        let reply = Reply(wants_result.then_some(&mut result));
+        let entry = self.head().map_or(enter_foreign as Entry, |head| head.entry);
+        let (values, names) = (args.values(), args.names());
+        // SAFETY: the entry fits this object, and both slices outlive the call.
         let error = unsafe {
-            (head.entry)(
+            entry(
                 self.0.as_raw(),
                 values.as_ptr(),
                 values.len(),
                 names.as_ptr(),
                 names.len(),
-                out,
+                reply,
             )
+        };
+        // Field by field, as the callee wrote them: a wider load would stall.
+        // SAFETY: it is the same value. The ABI zeroes the bytes that a type does not use.
+        let result = unsafe {
+            let Any { type_index, small_len, payload: Payload { pointer } } = *result.as_raw();
+            std::mem::forget(result);
+            Value::steal(Any { type_index, small_len, payload: Payload { pointer } })
         };
         error.map_or(Ok(result), Err)
     }
@@ -182,6 +190,25 @@ unsafe extern "C" fn enter<C: Callee>(
         )
     };
     barrier(|| callee.call(Args::new(values, names), reply)).err()
+}
+
+unsafe extern "C" fn enter_foreign(
+    this: *mut ObjectHeader,
+    values: *const ValueRef,
+    count: usize,
+    names: *const ValueRef,
+    named: usize,
+    reply: Reply<'_>,
+) -> Option<Error> {
+    // SAFETY: `call_erased` passes a function that it keeps alive, and slices.
+    let (function, values, names) = unsafe {
+        (
+            ManuallyDrop::new(Function(Object::steal(this).unwrap_unchecked())),
+            std::slice::from_raw_parts(values, count),
+            std::slice::from_raw_parts(names, named),
+        )
+    };
+    barrier(|| reply.send(function.call_foreign(Args::new(values, names)))).err()
 }
 
 unsafe extern "C" fn safe_call<C: Callee>(

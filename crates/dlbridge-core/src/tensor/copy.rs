@@ -15,7 +15,7 @@ impl TensorRef {
     pub fn copy(&self) -> Result<Tensor> {
         let item = self.check_copyable()?;
         let _loan =
-            Loan::<false>::take(self).ok_or_else(|| Refusal::BeingWritten.into_error(self))?;
+            Loan::take(self, false).ok_or_else(|| Refusal::BeingWritten.into_error(self))?;
         let flags = self.spec().flags & !FLAG_READ_ONLY;
         let copy = Tensor::allocate(self.dtype(), self.shape(), self.pitch(), flags)?;
         let (from, to) = (self.data_ptr().cast::<u8>(), copy.data_ptr().cast::<u8>());
@@ -51,7 +51,7 @@ impl TensorRef {
         if before == after {
             return Ok(());
         }
-        let _loan = Loan::<true>::take(self).ok_or_else(|| Refusal::InUse.into_error(self))?;
+        let _loan = Loan::take(self, true).ok_or_else(|| Refusal::InUse.into_error(self))?;
         // Packed elements wider than a byte have more bytes than offsets.
         let offsets = Offsets::new(self).chain(self.len() as isize..);
         let offsets = offsets.map(|offset| offset * item as isize);

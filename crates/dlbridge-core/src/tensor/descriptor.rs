@@ -1,4 +1,4 @@
-//! The validated description of a tensor. Every tensor enters through [`TensorRef::new`].
+//! The validated description of a tensor. Every tensor enters through [`TensorRef::write`].
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
@@ -39,6 +39,7 @@ pub struct TensorRef {
     /// The object that this is part of, or null in a borrowed description.
     object: *mut ObjectHeader,
     c_contiguous: bool,
+    is_plain: bool,
     pub(super) owns_memory: bool,
     written: AtomicBool,
 }
@@ -81,15 +82,18 @@ impl Spec {
     }
 
     /// The rank, if it is acceptable.
-    #[inline]
+    #[inline(always)]
     pub(super) fn rank(&self) -> Read<usize> {
-        match usize::try_from(self.dl.ndim) {
-            Ok(rank @ 1..=MAX_RANK) if !self.dl.shape.is_null() => Ok(rank),
-            Ok(0) => Ok(0),
-            Ok(..=MAX_RANK) => Err(invalid(format_args!("has no shape"))),
-            _ => {
-                Err(invalid(format_args!("has rank {}, and the most is {MAX_RANK}", self.dl.ndim)))
+        #[cold]
+        fn refuse(ndim: i32) -> Mismatch {
+            match usize::try_from(ndim) {
+                Ok(..=MAX_RANK) => invalid(format_args!("has no shape")),
+                _ => invalid(format_args!("has rank {ndim}, and the most is {MAX_RANK}")),
             }
+        }
+        match self.dl.ndim as usize {
+            rank @ ..=MAX_RANK if !self.dl.shape.is_null() || rank == 0 => Ok(rank),
+            _ => Err(refuse(self.dl.ndim)),
         }
     }
 }
@@ -107,14 +111,89 @@ fn pitch(dtype: DataType, flags: u64) -> u32 {
 }
 
 impl TensorRef {
-    /// Validates `spec`, copying its shape and strides to `dims`; a producer may change its own.
+    /// Validates `spec` and describes it at `place`, with its shape and strides copied to `dims`;
+    /// a producer may change its own.
     ///
     /// # Safety
     /// `rank` must come from [`Spec::rank`], and `dims` must fit twice as many words. They, and the
-    /// memory that `spec` describes, must outlive the result.
+    /// memory that `spec` describes, must outlive the description.
     #[inline(always)]
-    pub(super) unsafe fn new(
+    pub(super) unsafe fn write(
+        place: *mut Self,
         spec: &Spec,
+        rank: usize,
+        dims: *mut i64,
+        object: *mut ObjectHeader,
+    ) -> Read<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match Self::plain(spec, rank, dims, object) {
+                Some(plain) => place.write(plain),
+                None => place.write(Self::any(*spec, rank, dims, object)?),
+            }
+        }
+        Ok(())
+    }
+
+    /// The description of a plain tensor of whole bytes, for which the checks come to little.
+    /// `None` leaves all else, good or bad, to [`TensorRef::any`].
+    ///
+    /// # Safety
+    /// As for [`TensorRef::write`].
+    #[inline(always)]
+    unsafe fn plain(
+        spec: &Spec,
+        rank: usize,
+        dims: *mut i64,
+        object: *mut ObjectHeader,
+    ) -> Option<Self> {
+        let (dl, width) = (&spec.dl, DataType::from(spec.dl.dtype).width());
+        let is_candidate = Device::from(dl.device) == Device::CPU
+            && dl.byte_offset == 0
+            && spec.flags & !FLAG_READ_ONLY == 0
+            && width % 8 == 0;
+        if !is_candidate {
+            return None;
+        }
+        let mut count = 1i64;
+        for axis in (0..rank).rev() {
+            // SAFETY: the caller's promise. What is checked is what is kept, since it is read once.
+            unsafe {
+                let size = dl.shape.add(axis).read_volatile();
+                let stride =
+                    if dl.strides.is_null() { count } else { dl.strides.add(axis).read_volatile() };
+                if size <= 0 || (stride != count && size != 1) {
+                    return None;
+                }
+                dims.add(axis).write(size);
+                dims.add(rank + axis).write(stride);
+                count = count.checked_mul(size)?;
+            }
+        }
+        let high = (count.checked_mul(width.into())? as u64 / 8) as i64;
+        let first = dl.data.addr();
+        (first != 0 && first.wrapping_add(high as usize) > first).then(|| Self {
+            dl: DLTensor { shape: dims, strides: dims.wrapping_add(rank), ..*dl },
+            flags: spec.flags,
+            len: count as usize,
+            low: 0,
+            high,
+            stream: spec.stream,
+            origin: spec.origin,
+            hooks: spec.hooks,
+            object,
+            c_contiguous: true,
+            is_plain: true,
+            owns_memory: false,
+            written: AtomicBool::new(false),
+        })
+    }
+
+    /// # Safety
+    /// As for [`TensorRef::write`].
+    #[inline(never)]
+    unsafe fn any(
+        spec: Spec,
         rank: usize,
         dims: *mut i64,
         object: *mut ObjectHeader,
@@ -173,6 +252,9 @@ impl TensorRef {
             hooks: spec.hooks,
             object,
             c_contiguous: extent.c_contiguous,
+            is_plain: extent.c_contiguous
+                && extent.len > 0
+                && Device::from(dl.device) == Device::CPU,
             owns_memory: false,
             written: AtomicBool::new(false),
         })
@@ -186,13 +268,33 @@ impl TensorRef {
     #[inline(always)]
     pub unsafe fn borrow<'a>(spec: &Spec, scratch: &'a Scratch) -> Read<&'a Self> {
         let rank = spec.rank()?;
-        let place =
-            scratch.room::<i64>(size_of::<Self>() / size_of::<i64>() + 2 * rank).cast::<Self>();
+        let place = scratch.room::<i64>(Self::words(rank)).cast::<Self>();
         // SAFETY: the caller's promise; the room fits the description and its dimensions.
         unsafe {
-            place.write(Self::new(spec, rank, place.add(1).cast(), ptr::null_mut())?);
+            Self::write(place, spec, rank, place.add(1).cast(), ptr::null_mut())?;
             Ok(&*place)
         }
+    }
+
+    /// Like [`TensorRef::borrow`], in few instructions, for a plain tensor. `None` leaves it to that.
+    ///
+    /// # Safety
+    /// As for [`TensorRef::borrow`], and `spec` must have a shape.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub unsafe fn borrow_plain<'a>(spec: &Spec, scratch: &'a Scratch) -> Option<&'a Self> {
+        let rank = Some(spec.dl.ndim as usize).filter(|&rank| rank <= MAX_RANK)?;
+        let place = scratch.inline_words(Self::words(rank))?.cast::<Self>();
+        // SAFETY: as in `borrow`.
+        unsafe {
+            place.write(Self::plain(spec, rank, place.add(1).cast(), ptr::null_mut())?);
+            Some(&*place)
+        }
+    }
+
+    /// The size of a description with its dimensions.
+    const fn words(rank: usize) -> usize {
+        size_of::<Self>() / size_of::<i64>() + 2 * rank
     }
 
     /// Describes the bare `DLTensor*` that `value` holds. It has no flags, so it counts as writable.
@@ -241,14 +343,14 @@ impl TensorRef {
     /// The size of each axis.
     #[inline]
     pub fn shape(&self) -> &[usize] {
-        // SAFETY: `new` made our own copy, and found no negative size.
+        // SAFETY: this is our own copy, which has no negative size.
         unsafe { slice_or_empty(self.dl.shape.cast(), self.rank()) }
     }
 
     /// The step of each axis, in elements. That of an axis of size 1 or 0 is arbitrary.
     #[inline]
     pub fn strides(&self) -> &[isize] {
-        // SAFETY: `new` made our own copy.
+        // SAFETY: this is our own copy.
         unsafe { slice_or_empty(self.dl.strides.cast(), self.rank()) }
     }
 
@@ -286,6 +388,13 @@ impl TensorRef {
     #[inline]
     pub fn is_c_contiguous(&self) -> bool {
         self.c_contiguous
+    }
+
+    /// Whether the tensor is C-contiguous, on the CPU and not empty, as most are.
+    #[doc(hidden)]
+    #[inline]
+    pub fn is_plain(&self) -> bool {
+        self.is_plain
     }
 
     /// Whether there are no gaps and the first index changes fastest.
@@ -357,7 +466,7 @@ impl TensorRef {
 
     /// The tensor that this is part of, without a count of its own.
     #[inline]
-    fn owner(&self) -> Option<ManuallyDrop<Tensor>> {
+    pub(super) fn owner(&self) -> Option<ManuallyDrop<Tensor>> {
         // SAFETY: the object lives while `self` is borrowed, and the handle is never dropped.
         unsafe { Object::steal(self.object) }.map(|object| ManuallyDrop::new(Tensor(object)))
     }

@@ -39,6 +39,14 @@ impl Bounds {
         }
     }
 
+    /// Like [`Bounds::of`], if the tensor is plain.
+    #[inline(always)]
+    pub fn of_plain(tensor: &TensorRef) -> Option<Self> {
+        let start = tensor.data_ptr().addr() as u64;
+        let end = start.wrapping_add_signed(tensor.byte_span().end);
+        tensor.is_plain().then_some(Self { space: 0, start, end })
+    }
+
     #[inline]
     pub fn intersects(&self, other: &Self) -> bool {
         self.space == other.space && self.start < other.end && other.start < self.end

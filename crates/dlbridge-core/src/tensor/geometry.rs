@@ -17,7 +17,6 @@ pub(super) struct Extent {
 }
 
 /// Measures a tensor whose elements are `width` bits. `None` if a size is negative or overflows.
-#[inline(always)]
 pub(super) fn measure(shape: &[i64], strides: &[i64], width: u32) -> Option<Extent> {
     let width = i64::from(width);
     let (mut count, mut low, mut high) = (1i64, 0i64, 1i64);

@@ -6,12 +6,17 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use dlbridge_abi::call::ObjectHeader;
-use dlbridge_abi::dlpack::{DLManagedTensor, DLManagedTensorVersioned, FLAG_IS_COPIED, VERSION};
+use dlbridge_abi::dlpack::{
+    DLManagedTensor, DLManagedTensorVersioned, DLPackVersion, DLTensor, FLAG_IS_COPIED, VERSION,
+};
 
 use super::Spec;
+use super::owned::foreign_spec;
 use crate::convert::Read;
 use crate::object::Object;
-use crate::{Mismatch, Result, Stream, Tensor};
+use crate::scratch::Scratch;
+use crate::value::Unpacked;
+use crate::{Mismatch, Result, Stream, Tensor, TensorRef, ValueRef};
 
 /// Owns a producer's managed tensor, and runs its deleter exactly once.
 pub struct Managed(Form);
@@ -110,24 +115,49 @@ impl Exported {
             flags: if is_copy { flags | FLAG_IS_COPIED } else { flags },
             dl_tensor: dl,
         };
-        Self::new(tensor, managed)
+        Self::new(tensor.0, managed)
+    }
+
+    /// Offers a C-contiguous `tensor` without its strides.
+    #[inline(always)]
+    pub fn without_strides(tensor: Tensor) -> (Self, NonNull<DLManagedTensorVersioned>) {
+        assert!(tensor.is_c_contiguous());
+        let managed = strideless(&tensor, tensor.as_dlpack().shape);
+        Self::new(tensor.0, managed)
+    }
+
+    /// Like [`Exported::without_strides`], for the plain tensor object of another library that
+    /// `value` holds, if `accepts` agrees.
+    #[inline]
+    pub fn foreign_without_strides(
+        value: &ValueRef,
+        accepts: impl FnOnce(&TensorRef) -> bool,
+    ) -> Option<(Self, NonNull<DLManagedTensorVersioned>)> {
+        let Unpacked::ForeignTensor(object) = value.unpack() else { return None };
+        Scratch::with(|scratch| {
+            // SAFETY: it is a tensor object, which keeps its memory and its shape alive.
+            let spec = Some(unsafe { foreign_spec(object) }).filter(|it| !it.dl.shape.is_null())?;
+            // SAFETY: as above.
+            let checked = unsafe { TensorRef::borrow_plain(&spec, scratch) }?;
+            accepts(checked).then(|| Self::new(object.clone(), strideless(checked, spec.dl.shape)))
+        })
     }
 
     /// Offers `tensor` in the form that has no flags.
     pub fn legacy(tensor: Tensor) -> (Self, NonNull<DLManagedTensor>) {
         let dl_tensor = *tensor.as_dlpack();
         Self::new(
-            tensor,
+            tensor.0,
             DLManagedTensor { dl_tensor, manager_ctx: ptr::null_mut(), deleter: Some(delete) },
         )
     }
 
     #[inline(always)]
-    fn new<M>(tensor: Tensor, managed: M) -> (Self, NonNull<M>) {
+    fn new<M>(tensor: Object, managed: M) -> (Self, NonNull<M>) {
         let claim = Claim {
             // SAFETY: the claim is the start of this very box.
             free: |claim| drop(unsafe { Box::from_raw(claim.cast::<Export<M>>()) }),
-            tensor: tensor.0.into_raw(),
+            tensor: tensor.into_raw(),
             holders: AtomicU8::new(PRODUCER | CONSUMER),
         };
         let export = NonNull::from(Box::leak(Box::new(Export { claim, managed })));
@@ -142,6 +172,19 @@ impl Exported {
     pub unsafe fn reclaim(self) {
         // SAFETY: our own hold keeps the export alive.
         unsafe { release(self.0.as_ptr()) }
+    }
+}
+
+#[inline(always)]
+fn strideless(tensor: &TensorRef, shape: *mut i64) -> DLManagedTensorVersioned {
+    let Spec { dl, flags, .. } = tensor.spec();
+    DLManagedTensorVersioned {
+        // The last that allows null strides.
+        version: DLPackVersion { minor: 1, ..VERSION },
+        manager_ctx: ptr::null_mut(),
+        deleter: Some(delete),
+        flags,
+        dl_tensor: DLTensor { shape, strides: ptr::null_mut(), ..dl },
     }
 }
 

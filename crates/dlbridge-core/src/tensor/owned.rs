@@ -6,7 +6,7 @@ use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ops::Deref;
 use std::ptr;
 
-use dlbridge_abi::call::type_index;
+use dlbridge_abi::call::{Any, Payload, type_index};
 use dlbridge_abi::dlpack::{DLTensor, FLAG_READ_ONLY};
 
 use super::geometry::MAX_RANK;
@@ -42,6 +42,18 @@ struct Body<O> {
     owner: O,
 }
 
+/// Where a new tensor's elements are.
+#[derive(Clone, Copy)]
+enum Data {
+    /// Others may reach them too.
+    Shared,
+    /// Its owner alone has them.
+    Owned,
+    /// In the tensor's own allocation.
+    Inline { size: usize, zeroed: bool },
+}
+
+#[inline]
 pub(super) fn host_spec(dtype: DataType, shape: &[usize], data: *mut u8) -> Spec {
     let dl = DLTensor {
         data: data.cast(),
@@ -55,6 +67,17 @@ pub(super) fn host_spec(dtype: DataType, shape: &[usize], data: *mut u8) -> Spec
     Spec::new(dl, 0)
 }
 
+/// # Safety
+/// `object` must be a tensor object.
+#[inline]
+pub(super) unsafe fn foreign_spec(object: &Object) -> Spec {
+    // SAFETY: every tensor object has this cell.
+    let dl = *unsafe { object.body::<DLTensor>() };
+    let device = Device::from(dl.device);
+    let stream = if device == Device::CPU { Stream::DEFAULT } else { Stream::current(device) };
+    Spec { stream, ..Spec::new(dl, 0) }
+}
+
 #[inline]
 fn element_count(shape: &[usize]) -> Option<usize> {
     shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size))
@@ -66,43 +89,44 @@ fn no_memory(dtype: DataType, shape: &[usize]) -> Error {
 }
 
 impl Tensor {
-    /// Header, description, dimensions and `data_size` zeroed bytes take one allocation.
+    /// Header, description, dimensions and inline data take one allocation.
     ///
     /// # Safety
-    /// Unless it has data of its own, `owner` must keep what `spec` describes alive.
+    /// Unless the data is inline, `owner` must keep what `spec` describes alive. Inline data must
+    /// fit the shape, and be written before it is read unless it is zeroed.
     #[inline(always)]
     unsafe fn build<O: Send + Sync + 'static>(
         mut spec: Spec,
         owner: O,
-        data_size: Option<usize>,
-        owns_memory: bool,
+        data: Data,
     ) -> Option<Read<Self>> {
         let rank = match spec.rank() {
             Ok(rank) => rank,
             Err(mismatch) => return Some(Err(mismatch)),
         };
         let dims_size = 2 * rank * size_of::<i64>();
-        let tail_size =
-            data_size.map_or(Some(dims_size), |size| size.checked_add(dims_size + ALIGN))?;
+        let tail_size = match data {
+            Data::Shared | Data::Owned => dims_size,
+            Data::Inline { size, .. } => size.checked_add(dims_size + ALIGN)?,
+        };
+        let zeroed = matches!(data, Data::Inline { zeroed: true, .. });
         let mut tail = ptr::null_mut();
         // SAFETY: the description is the cell, and is written before the object can be seen; until
         // then it may be uninitialised. The tail fits the dimensions and the aligned data.
         unsafe {
             let kind = Kind::plain(type_index::TENSOR);
-            let object = Object::try_build(kind, tail_size, data_size.is_some(), |_, start| {
+            let object = Object::try_build(kind, tail_size, zeroed, |_, start| {
                 tail = start;
                 Body { description: MaybeUninit::uninit(), owner }
             })?;
-            if data_size.is_some() {
+            if let Data::Inline { .. } = data {
                 spec.dl.data = tail.add(dims_size).map_addr(|at| at.next_multiple_of(ALIGN)).cast();
             }
-            Some(TensorRef::new(&spec, rank, tail.cast(), object.as_raw()).map(
-                |mut description| {
-                    description.owns_memory = owns_memory;
-                    object.body_ptr::<TensorRef>().write(description);
-                    Self(object)
-                },
-            ))
+            let place = object.body_ptr::<TensorRef>();
+            Some(TensorRef::write(place, &spec, rank, tail.cast(), object.as_raw()).map(|()| {
+                (*place).owns_memory = !matches!(data, Data::Shared);
+                Self(object)
+            }))
         }
     }
 
@@ -114,7 +138,7 @@ impl Tensor {
     #[inline(always)]
     pub unsafe fn wrap(spec: Spec, owner: impl Send + Sync + 'static) -> Read<Self> {
         // SAFETY: the caller's promise.
-        unsafe { Self::build(spec, owner, None, false) }
+        unsafe { Self::build(spec, owner, Data::Shared) }
             .unwrap_or_else(|| Err(Mismatch::new("MemoryError", "could not be described")))
     }
 
@@ -124,7 +148,7 @@ impl Tensor {
     /// As for [`Tensor::wrap`].
     pub(super) unsafe fn own(spec: Spec, owner: impl Send + Sync + 'static) -> Result<Self> {
         // SAFETY: the caller's promise.
-        let built = unsafe { Self::build(spec, owner, None, true) };
+        let built = unsafe { Self::build(spec, owner, Data::Owned) };
         built.ok_or_else(|| Error::new("MemoryError", ""))?.map_err(|m| m.about("the new tensor"))
     }
 
@@ -147,6 +171,20 @@ impl Tensor {
         pitch: u32,
         flags: u64,
     ) -> Result<Self> {
+        // SAFETY: the data is zeroed.
+        unsafe { Self::with_inline_data(dtype, shape, pitch, flags, true) }
+    }
+
+    /// # Safety
+    /// Unless it is `zeroed`, every element must be written before the tensor is used.
+    #[inline(always)]
+    unsafe fn with_inline_data(
+        dtype: DataType,
+        shape: &[usize],
+        pitch: u32,
+        flags: u64,
+        zeroed: bool,
+    ) -> Result<Self> {
         let spec = Spec { flags, ..host_spec(dtype, shape, ptr::null_mut()) };
         let count = if shape.len() > MAX_RANK || shape.contains(&0) {
             Some(0)
@@ -156,7 +194,10 @@ impl Tensor {
         let size =
             count.and_then(|count| count.checked_mul(pitch as usize)).map(|bits| bits.div_ceil(8));
         // SAFETY: the tensor has data of its own, of the size that its shape needs.
-        let built = size.and_then(|size| unsafe { Self::build(spec, (), Some(size), true) });
+        let built = size.and_then(
+            #[inline(always)]
+            |size| unsafe { Self::build(spec, (), Data::Inline { size, zeroed }) },
+        );
         built.ok_or_else(|| no_memory(dtype, shape))?.map_err(|m| m.about("the new tensor"))
     }
 
@@ -165,12 +206,12 @@ impl Tensor {
     pub fn from_slice<T: Element>(elements: &[T], shape: impl AsRef<[usize]>) -> Result<Self> {
         let shape = shape.as_ref();
         check_count(elements.len(), shape)?;
-        let tensor = Self::zeros::<T>(shape)?;
-        // SAFETY: the new tensor has as many elements, and nobody else has seen it.
+        // SAFETY: the new tensor has as many elements, which are written before anybody sees it.
         unsafe {
-            ptr::copy_nonoverlapping(elements.as_ptr(), tensor.data_ptr().cast(), elements.len())
-        };
-        Ok(tensor)
+            let tensor = Self::with_inline_data(T::DTYPE, shape, T::DTYPE.width(), 0, false)?;
+            ptr::copy_nonoverlapping(elements.as_ptr(), tensor.data_ptr().cast(), elements.len());
+            Ok(tensor)
+        }
     }
 
     /// A C-contiguous tensor that takes over `elements` without a copy.
@@ -190,15 +231,8 @@ impl Tensor {
         let Unpacked::ForeignTensor(object) = value.unpack() else {
             return Err(Mismatch::wrong_type("a tensor", value.type_name()));
         };
-        // SAFETY: every tensor object has this cell, and keeps the memory alive.
-        unsafe {
-            let dl = *object.body::<DLTensor>();
-            let device = Device::from(dl.device);
-            let stream =
-                if device == Device::CPU { Stream::DEFAULT } else { Stream::current(device) };
-            let spec = Spec { stream, ..Spec::new(dl, 0) };
-            Self::wrap(spec, object.clone())
-        }
+        // SAFETY: it is a tensor object, which keeps the memory alive.
+        unsafe { Self::wrap(foreign_spec(object), object.clone()) }
     }
 
     /// Whether dlbridge allocated the memory and nothing else, in any language, can reach it.
@@ -265,6 +299,17 @@ impl Tensor {
         &self.0
     }
 
+    /// The tensor that `value` is known to hold.
+    ///
+    /// # Safety
+    /// `value` must have been made from a `Tensor`.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub unsafe fn in_value(value: &ValueRef) -> &Self {
+        // SAFETY: the caller's promise; this type is transparent over the object's address.
+        unsafe { &*(&raw const value.as_raw().payload.object).cast() }
+    }
+
     /// Takes `value` over if it holds one of our tensors.
     #[inline]
     pub(super) fn from_value(value: Value) -> Result<Self, Value> {
@@ -297,7 +342,9 @@ impl Deref for Tensor {
 impl From<Tensor> for Value {
     #[inline]
     fn from(tensor: Tensor) -> Self {
-        tensor.0.into()
+        let payload = Payload { object: tensor.0.into_raw() };
+        // SAFETY: the value takes over the reference to a tensor object.
+        unsafe { Self::steal(Any { type_index: type_index::TENSOR, small_len: 0, payload }) }
     }
 }
 

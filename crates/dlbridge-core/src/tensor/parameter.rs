@@ -2,7 +2,9 @@
 
 use std::fmt;
 
+use super::geometry::may_overlap_itself;
 use super::layout::Layout;
+use super::loans::Loan;
 use super::place::Place;
 use crate::convert::{Read, into_value, object_into_value};
 use crate::{
@@ -32,10 +34,39 @@ impl Demand {
         }
     }
 
+    /// A loan on `tensor`, if it is what a view asks for and no other view is in the way.
+    #[inline(never)]
+    pub fn grant<'a>(&'static self, tensor: &'a TensorRef) -> Result<Loan<'a>, Refusal> {
+        let fits = tensor.dtype() == self.dtype
+            && (self.rank == ANY_RANK || tensor.rank() == self.rank)
+            && self.place.1(tensor.device())
+            && self.layout.1(tensor)
+            && !self.is_misaligned(tensor)
+            && !(self.writable && tensor.is_read_only());
+        if !fits {
+            return Err(Refusal::Unfit(self));
+        }
+        if !self.writable {
+            return Loan::take(tensor, false).ok_or(Refusal::BeingWritten);
+        }
+        if !tensor.is_c_contiguous() && may_overlap_itself(tensor.shape(), tensor.strides()) {
+            return Err(Refusal::OverlapsItself);
+        }
+        let loan = Loan::take(tensor, true).ok_or(Refusal::InUse)?;
+        tensor.note_write();
+        Ok(loan)
+    }
+
+    #[inline]
+    fn is_misaligned(&self, tensor: &TensorRef) -> bool {
+        tensor.data_ptr().addr() & (self.align - 1) != 0
+            && !tensor.is_empty()
+            && tensor.device().has_addresses()
+    }
+
     /// What to do about `tensor`, if it fails in one respect only.
     fn cure(&self, tensor: &TensorRef) -> Option<String> {
         let (dtype, strides) = (self.dtype, tensor.strides());
-        let is_misaligned = !tensor.data_ptr().addr().is_multiple_of(self.align);
         // A copy is no cure for an output, whose writes would be lost with it.
         let or_new =
             |cure: &str| if self.writable { "pass a new tensor".into() } else { cure.to_owned() };
@@ -48,15 +79,13 @@ impl Demand {
             (!self.layout.1(tensor)).then(|| {
                 format!("its strides are {strides:?}, so {}", or_new("make it contiguous first"))
             }),
-            (tensor.dtype() == dtype && is_misaligned && tensor.device().has_addresses()).then(
-                || {
-                    format!(
-                        "its data is not aligned to {} bytes, so {}",
-                        self.align,
-                        or_new("copy it first")
-                    )
-                },
-            ),
+            (tensor.dtype() == dtype && self.is_misaligned(tensor)).then(|| {
+                format!(
+                    "its data is not aligned to {} bytes, so {}",
+                    self.align,
+                    or_new("copy it first")
+                )
+            }),
         ];
         let mut faults = faults.into_iter().flatten();
         faults.next().filter(|_| faults.next().is_none())
@@ -114,6 +143,11 @@ macro_rules! view_parameter {
             for $View<'b, T, N, L, P>
         {
             #[inline(always)]
+            fn read_quickly<S: Source<'a>>(source: &S) -> Option<Self> {
+                Self::try_quickly(source.quick_tensor(T::DTYPE, (N != ANY_RANK).then_some(N))?)
+            }
+
+            #[inline(never)]
             fn read<S: Source<'a>>(source: &S) -> Read<Self> {
                 let Some(tensor) = source.tensor_ref()? else {
                     return Err(source.mismatch(&const { Demand::of::<T, N, L, P>($writable) }));

@@ -7,12 +7,11 @@ use std::ops::{Deref, Index, IndexMut};
 use std::ptr::NonNull;
 use std::slice;
 
-use super::geometry::may_overlap_itself;
 use super::layout::{Dense, Layout, Strided};
 use super::loans::Loan;
 use super::parameter::{Demand, Refusal};
 use super::place::{Host, Place};
-use crate::{Element, Iter, IterMut, Result, Stream, Tensor, TensorRef};
+use crate::{DataType, Device, Element, Iter, IterMut, Result, Stream, Tensor, TensorRef};
 
 /// The rank of a view that takes tensors of every rank.
 pub const ANY_RANK: usize = usize::MAX;
@@ -30,36 +29,18 @@ pub const ANY_RANK: usize = usize::MAX;
 /// # Result::<()>::Ok(())
 /// ```
 pub struct TensorView<'a, T, const N: usize = ANY_RANK, L = Strided, P = Host> {
-    /// Aligned and not null on the host, even if there are no elements.
-    first: NonNull<T>,
-    tensor: NonNull<TensorRef>,
-    // The loan ends before the memory is freed, so that a new tensor there is not refused.
-    _loan: Loan<false>,
-    /// What keeps `tensor` alive, if `'a` does not.
-    owner: Option<Tensor>,
-    marker: Marker<'a, L, P>,
+    loan: Loan<'a>,
+    marker: Marker<(T, L, P)>,
 }
 
-type Marker<'a, L, P> = PhantomData<(&'a TensorRef, fn() -> (L, P))>;
+type Marker<T> = PhantomData<fn() -> T>;
 
 /// A mutable view of a tensor. It dereferences to a [`TensorView`], whose parameters it shares.
 ///
 /// While it lives, no other Rust code anywhere in the process can read or write the same bytes.
 pub struct TensorMut<'a, T, const N: usize = ANY_RANK, L = Strided, P = Host> {
-    _loan: Loan<true>,
+    /// Its loan is a writer's.
     view: TensorView<'a, T, N, L, P>,
-}
-
-// SAFETY: a view stands for references to elements and to a `TensorRef`, which are `Send + Sync`,
-// and a loan can end on any thread.
-unsafe impl<T: Element, const N: usize, L, P> Send for TensorView<'_, T, N, L, P> {}
-// SAFETY: as for `Send`.
-unsafe impl<T: Element, const N: usize, L, P> Sync for TensorView<'_, T, N, L, P> {}
-
-/// Makes the compiler end a view, and so its loan, before the tensor that it borrows.
-impl<T, const N: usize, L, P> Drop for TensorView<'_, T, N, L, P> {
-    #[inline(always)]
-    fn drop(&mut self) {}
 }
 
 impl TensorRef {
@@ -89,46 +70,62 @@ impl<'a, T: Element, const N: usize, L: Layout, P: Place> TensorView<'a, T, N, L
     }
 
     pub(super) fn try_from_tensor(tensor: &Tensor) -> Result<Self, Refusal> {
-        // SAFETY: the description is on the heap, and the view keeps it alive.
-        let mut view = Self::try_new(unsafe { NonNull::from(&**tensor).as_ref() })?;
-        view.owner = Some(tensor.clone());
-        Ok(view)
+        Ok(Self::on(TensorView::<T, N, L, P>::try_new(tensor)?.loan.owning(tensor)))
     }
 
     #[inline(always)]
     pub(super) fn try_new(tensor: &'a TensorRef) -> Result<Self, Refusal> {
-        let demand = &const { Demand::of::<T, N, L, P>(false) };
-        let first = Self::check(tensor).ok_or(Refusal::Unfit(demand))?;
-        let _loan = Loan::take(tensor).ok_or(Refusal::BeingWritten)?;
-        Ok(Self { first, tensor: tensor.into(), _loan, owner: None, marker: PhantomData })
+        match Self::try_quickly(tensor) {
+            Some(view) => Ok(view),
+            None => const { &Demand::of::<T, N, L, P>(false) }.grant(tensor).map(Self::on),
+        }
     }
 
-    /// The first element, if the tensor has this view's type.
+    /// A view of a plain tensor. `None` leaves the answer to `try_new`.
     #[inline(always)]
-    fn check(tensor: &TensorRef) -> Option<NonNull<T>> {
-        let fits = tensor.dtype() == T::DTYPE
+    pub(super) fn try_quickly(tensor: &'a TensorRef) -> Option<Self> {
+        if Self::has_type(tensor) { Loan::read_plain(tensor).map(Self::on) } else { None }
+    }
+
+    #[inline(always)]
+    fn on(loan: Loan<'a>) -> Self {
+        Self { loan, marker: PhantomData }
+    }
+
+    /// Whether the tensor has this view's type, supposing that it is on the CPU.
+    #[inline(always)]
+    fn has_type(tensor: &TensorRef) -> bool {
+        let word = |dtype: DataType| {
+            u32::from(dtype.code()) | u32::from(dtype.bits()) << 8 | u32::from(dtype.lanes()) << 16
+        };
+        word(tensor.dtype()) == word(T::DTYPE)
             && (N == ANY_RANK || tensor.rank() == N)
-            && P::accepts(tensor.device())
-            && L::accepts(tensor);
-        let first = NonNull::new(tensor.data_ptr().cast::<T>());
-        match first.filter(|first| first.is_aligned() || !tensor.device().has_addresses()) {
-            _ if !fits => None,
-            None if tensor.is_empty() => Some(NonNull::dangling()),
-            first => first,
-        }
+            && P::accepts(Device::CPU)
+            && L::accepts(tensor)
+            && tensor.data_ptr().cast::<T>().is_aligned()
+    }
+
+    /// The first element. On the host it is aligned and not null, even if there are no elements.
+    #[inline]
+    fn first(&self) -> NonNull<T> {
+        let is_usable = |first: &NonNull<T>| {
+            !self.is_empty() || first.is_aligned() || !self.tensor().device().has_addresses()
+        };
+        NonNull::new(self.tensor().data_ptr().cast())
+            .filter(is_usable)
+            .unwrap_or(NonNull::dangling())
     }
 
     /// The tensor that is viewed, with all of its metadata.
     #[inline]
     pub fn tensor(&self) -> &TensorRef {
-        // SAFETY: `'a` or `owner` keeps it alive.
-        unsafe { self.tensor.as_ref() }
+        self.loan.tensor()
     }
 
     /// The size of each axis.
     #[inline]
     pub fn shape(&self) -> &[usize] {
-        // SAFETY: `check` compared the rank. Knowing it lets the compiler unroll indexing.
+        // SAFETY: the view's type was checked. Knowing it lets the compiler unroll indexing.
         unsafe { std::hint::assert_unchecked(N == ANY_RANK || self.tensor().rank() == N) };
         self.tensor().shape()
     }
@@ -154,7 +151,7 @@ impl<'a, T: Element, const N: usize, L: Layout, P: Place> TensorView<'a, T, N, L
     /// The address of the first element, on whichever device that is.
     #[inline]
     pub fn as_ptr(&self) -> *const T {
-        self.first.as_ptr()
+        self.first().as_ptr()
     }
 
     /// The stream on which the contents are ready.
@@ -178,8 +175,8 @@ impl<T: Element, const N: usize, L: Layout> TensorView<'_, T, N, L> {
             // An empty tensor's strides can be anything, and a later axis will refuse it.
             offset = offset.wrapping_add(stride.wrapping_mul(index as isize));
         }
-        // SAFETY: the index is within the shape, whose reach was measured.
-        Some(unsafe { self.first.offset(offset) })
+        // SAFETY: the index is within the shape, whose reach was measured, so there is memory.
+        Some(unsafe { NonNull::new_unchecked(self.tensor().data_ptr().cast::<T>()).offset(offset) })
     }
 
     /// The element at `index`, or `None` if that is out of range or of another rank.
@@ -193,7 +190,7 @@ impl<T: Element, const N: usize, L: Layout> TensorView<'_, T, N, L> {
     #[inline]
     pub fn iter(&self) -> Iter<'_, T> {
         // SAFETY: as in `get`.
-        unsafe { Iter::new(self.first, self.tensor()) }
+        unsafe { Iter::new(self.first(), self.tensor()) }
     }
 
     /// The elements as a slice, if they are C-contiguous.
@@ -219,7 +216,7 @@ impl<T: Element, const N: usize, L: Dense> TensorView<'_, T, N, L> {
     /// The elements in the order of memory.
     #[inline]
     pub fn as_slice(&self) -> &[T] {
-        // SAFETY: as in `try_as_slice`; `check` found the layout dense.
+        // SAFETY: as in `try_as_slice`; the layout was found dense.
         unsafe { slice::from_raw_parts(self.as_ptr(), self.len()) }
     }
 }
@@ -237,38 +234,29 @@ impl<'a, T: Element, const N: usize, L: Layout, P: Place> TensorMut<'a, T, N, L,
     }
 
     pub(super) fn try_from_tensor(tensor: &Tensor) -> Result<Self, Refusal> {
-        // SAFETY: the description is on the heap, and the view keeps it alive.
-        let mut this = Self::try_new(unsafe { NonNull::from(&**tensor).as_ref() })?;
-        this.view.owner = Some(tensor.clone());
-        Ok(this)
+        let loan = TensorMut::<T, N, L, P>::try_new(tensor)?.view.loan;
+        Ok(Self { view: TensorView::on(loan.owning(tensor)) })
     }
 
     #[inline(always)]
     pub(super) fn try_new(tensor: &'a TensorRef) -> Result<Self, Refusal> {
-        let demand = &const { Demand::of::<T, N, L, P>(true) };
-        let first = TensorView::<T, N, L, P>::check(tensor).filter(|_| !tensor.is_read_only());
-        let first = first.ok_or(Refusal::Unfit(demand))?;
-        if !tensor.is_c_contiguous() && may_overlap_itself(tensor.shape(), tensor.strides()) {
-            return Err(Refusal::OverlapsItself);
-        }
-        let _loan = Loan::take(tensor).ok_or(Refusal::InUse)?;
+        let loan = const { &Demand::of::<T, N, L, P>(true) }.grant(tensor)?;
+        Ok(Self { view: TensorView::on(loan) })
+    }
+
+    /// A view of a plain tensor. `None` leaves the answer to `try_new`.
+    #[inline(always)]
+    pub(super) fn try_quickly(tensor: &'a TensorRef) -> Option<Self> {
+        let fits = tensor.is_plain() && TensorView::<T, N, L, P>::has_type(tensor);
+        let loan = Loan::take(Some(tensor).filter(|_| fits && !tensor.is_read_only())?, true)?;
         tensor.note_write();
-        Ok(Self {
-            _loan,
-            view: TensorView {
-                first,
-                tensor: tensor.into(),
-                _loan: Loan::none(),
-                owner: None,
-                marker: PhantomData,
-            },
-        })
+        Some(Self { view: TensorView::on(loan) })
     }
 
     /// The address of the first element, on whichever device that is.
     #[inline]
     pub fn as_mut_ptr(&mut self) -> *mut T {
-        self.view.first.as_ptr()
+        self.view.first().as_ptr()
     }
 }
 
@@ -284,7 +272,7 @@ impl<T: Element, const N: usize, L: Layout> TensorMut<'_, T, N, L> {
     #[inline]
     pub fn iter_mut(&mut self) -> IterMut<'_, T> {
         // SAFETY: as in `get_mut`; `try_new` found that no two indices share an element.
-        unsafe { IterMut::new(self.view.first, self.view.tensor()) }
+        unsafe { IterMut::new(self.view.first(), self.view.tensor()) }
     }
 
     /// The elements as a slice, if they are C-contiguous.
@@ -305,7 +293,7 @@ impl<T: Element, const N: usize, L: Dense> TensorMut<'_, T, N, L> {
     /// The elements in the order of memory.
     #[inline]
     pub fn as_mut_slice(&mut self) -> &mut [T] {
-        // SAFETY: as in `try_as_mut_slice`; `check` found the layout dense.
+        // SAFETY: as in `try_as_mut_slice`; the layout was found dense.
         unsafe { slice::from_raw_parts_mut(self.as_mut_ptr(), self.len()) }
     }
 }

@@ -116,12 +116,13 @@ impl LentTensor {
 }
 
 /// The wrappers of one call. They expire when this is dropped, which the call must not outlast.
-pub(crate) struct Loans<'py>(Vec<Bound<'py, LentTensor>>);
+#[allow(clippy::box_collection, reason = "every callback sets up and checks one word")]
+pub(crate) struct Loans<'py>(Option<Box<Vec<Bound<'py, LentTensor>>>>);
 
 impl<'py> Loans<'py> {
     #[inline(always)]
     pub fn new() -> Self {
-        Self(Vec::new())
+        Self(None)
     }
 
     /// # Safety
@@ -136,20 +137,22 @@ impl<'py> Loans<'py> {
         let (shape, dtype, device) = (shape_of(lent.shape()), lent.dtype(), lent.device());
         let loan = Mutex::new(Some(Loan { lent, copies: None }));
         let wrapper = Bound::new(py, LentTensor { shape, dtype, device, loan }).lift(py)?;
-        self.0.push(wrapper.clone());
+        self.0.get_or_insert_default().push(wrapper.clone());
         Ok(wrapper.into_any())
     }
 
     /// Ends the loans, and writes back what Python changed.
     #[inline(always)]
-    pub fn end(&mut self) -> Result<()> {
-        if self.0.is_empty() { Ok(()) } else { self.end_all() }
+    pub fn end(mut self) -> Result<()> {
+        let outcome = if self.0.is_none() { Ok(()) } else { self.end_all() };
+        std::mem::forget(self);
+        outcome
     }
 
     #[cold]
     fn end_all(&mut self) -> Result<()> {
-        let loans: Vec<_> =
-            self.0.drain(..).filter_map(|wrapper| wrapper.get().loan().take()).collect();
+        let wrappers = self.0.take().unwrap_or_default();
+        let loans: Vec<_> = wrappers.iter().filter_map(|it| it.get().loan().take()).collect();
         // One that fails must not cost the others their changes.
         let mut outcome = Ok(());
         for Loan { lent, copies } in loans {
@@ -162,8 +165,7 @@ impl<'py> Loans<'py> {
 }
 
 impl Drop for Loans<'_> {
-    #[inline(always)]
     fn drop(&mut self) {
-        let _ = self.end();
+        let _ = self.end_all();
     }
 }

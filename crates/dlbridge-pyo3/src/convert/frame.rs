@@ -7,6 +7,7 @@ use std::collections::HashMap;
 use dlbridge_core::internal::{Read, Scratch};
 use dlbridge_core::{Device, FromValue, Function, Stream, Value, ValueRef};
 use pyo3::prelude::*;
+use pyo3::types::PyType;
 use pyo3::{Borrowed, ffi};
 
 use super::{PySource, TensorClass};
@@ -118,7 +119,7 @@ impl<'a> Frame<'a> {
     /// The class of the call's first tensor so far.
     #[inline(always)]
     pub fn tensor_class(&self) -> TensorClass<'a, 'a> {
-        // SAFETY: `note_tensor_class` stores only classes that outlive the frame.
+        // SAFETY: only classes that outlive the frame are stored.
         unsafe {
             Borrowed::from_ptr_or_opt(self.py, self.tensor_class.get())
                 .map(|class| class.cast_unchecked())
@@ -131,14 +132,20 @@ impl<'a> Frame<'a> {
         if self.tensor_class.get().is_null()
             && let Some(class) = class
         {
-            // SAFETY: the class is alive.
-            if unsafe { ffi::PyType_HasFeature(class.as_type_ptr(), ffi::Py_TPFLAGS_HEAPTYPE) } != 0
-            {
-                self.keep(&class);
-            }
+            // SAFETY: it is the same object.
+            self.note_lasting_tensor_class(
+                unsafe { self.keep(&class).cast_unchecked() }.as_borrowed(),
+            );
+        }
+    }
+
+    /// Like [`Frame::note_tensor_class`], for a class that outlives the frame.
+    #[inline(always)]
+    pub fn note_lasting_tensor_class(&self, class: Borrowed<'a, '_, PyType>) {
+        if self.tensor_class.get().is_null() {
             self.tensor_class.set(class.as_ptr());
             if let Some(rare) = self.rare.get() {
-                rare.tell_waiting(Some(class));
+                rare.tell_waiting(self.tensor_class());
             }
         }
     }

@@ -7,7 +7,7 @@ use dlbridge_core::{Result, Sink, TensorRef, Value, ValueRef};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyList, PyString, PyTuple};
 
-use super::{TensorClass, to_object};
+use super::{TensorClass, into_object, to_object};
 use crate::Obj;
 use crate::exception::Lift;
 
@@ -30,7 +30,7 @@ impl<'a, 'py> Sink<'a> for PySink<'_, 'py> {
 
     #[inline(always)]
     fn owned(self, value: Value) -> Result<Obj<'py>> {
-        to_object(self.py, &value, self.class)
+        into_object(self.py, value, self.class)
     }
 
     fn borrowed(self, value: &ValueRef) -> Result<Obj<'py>> {

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::path::PathBuf;
 
-use dlbridge_core::internal::{MAX_DEPTH, Read, Reader, Segment, Unpacked, too_deep};
+use dlbridge_core::internal::{MAX_DEPTH, Read, Reader, Segment, too_deep};
 use dlbridge_core::{
     DataType, Error, FromValue, Function, Mismatch, Source, Tensor, TensorRef, Value, ValueRef,
 };
@@ -13,9 +13,9 @@ use pyo3::types::{PyBool, PyByteArray, PyBytes, PyDict, PyFloat, PyList, PyStrin
 use super::{Frame, Route, type_name};
 use crate::cpython::{class_of, exact_int, optional_attribute, utf8};
 use crate::exception::Lift;
-use crate::frameworks::numpy;
+use crate::frameworks::{common, numpy};
 use crate::thread::check_stack;
-use crate::{Obj, tensor, wrapper};
+use crate::{Obj, tensor};
 
 /// The [`Source`] of a Python object that lives for `'o`, in a frame that lives for `'a`.
 pub(crate) struct PySource<'o, 'a> {
@@ -130,10 +130,10 @@ impl<'o, 'a> PySource<'o, 'a> {
     }
 
     #[inline(never)]
-    fn other_tensor_ref(&self, route: &Route) -> Read<Option<&'a TensorRef>> {
-        if let Some(value) = wrapper::value_of(self.anchor())
-            && let Unpacked::Tensor(tensor) = value.unpack()
-            && !tensor.device().has_streams()
+    fn tensor_ref_by_route(&self) -> Read<Option<&'a TensorRef>> {
+        let route = Route::of(self.object)?;
+        if let Route::Tensor(adapter) = route
+            && let Some(tensor) = (adapter.borrow)(self.anchor(), self.frame)?
         {
             self.frame.note_tensor_class(Some(class_of(self.object)));
             return Ok(Some(tensor));
@@ -177,6 +177,14 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
     }
 
     #[inline(always)]
+    fn quick_tensor(&self, dtype: DataType, rank: Option<usize>) -> Option<&'a TensorRef> {
+        let object = self.anchored.get()?;
+        let tensor = common::borrow_quickly(object, self.frame, dtype, rank)?;
+        self.frame.note_lasting_tensor_class(class_of(object));
+        Some(tensor)
+    }
+
+    #[inline(always)]
     fn str(&self) -> Read<Option<&'a str>> {
         if !self.object.is_instance_of::<PyString>() {
             return self.native_str();
@@ -212,15 +220,12 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
 
     #[inline(always)]
     fn tensor_ref(&self) -> Read<Option<&'a TensorRef>> {
-        let route = Route::of(self.object)?;
-        if let Route::Tensor(adapter) = route
-            && let Some(borrow) = adapter.borrow
-            && let Some(tensor) = borrow(self.anchor(), self.frame)?
-        {
-            self.frame.note_tensor_class(Some(class_of(self.object)));
-            return Ok(Some(tensor));
-        }
-        self.other_tensor_ref(route)
+        let object = self.anchor();
+        let Some(tensor) = common::borrow(object, self.frame)? else {
+            return self.tensor_ref_by_route();
+        };
+        self.frame.note_lasting_tensor_class(class_of(object));
+        Ok(Some(tensor))
     }
 
     fn tensor(&self) -> Read<Option<Tensor>> {
@@ -286,7 +291,7 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
 
     #[inline(always)]
     fn leading_ints<T: FromValue<'a>>(&self, items: &mut Vec<T>) {
-        crate::cpython::extend_with_ints(self.object, items, T::from_plain_int);
+        crate::cpython::extend_with_ints(self.object, items, dlbridge_core::internal::plain_int);
     }
 
     fn entries<K: FromValue<'a>, V: FromValue<'a>>(

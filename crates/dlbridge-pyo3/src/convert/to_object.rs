@@ -1,8 +1,9 @@
 //! Any type-erased value as a Python object.
 #![allow(unsafe_code)]
 
+use dlbridge_abi::call::type_index;
 use dlbridge_core::internal::Unpacked;
-use dlbridge_core::{Error, Result, Tensor, ValueRef};
+use dlbridge_core::{Error, FromValue, Result, Tensor, Value, ValueRef};
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes, PyInt, PyTuple};
 use pyo3::{Borrowed, ffi};
@@ -14,6 +15,19 @@ use crate::cpython::{call_with, owned};
 use crate::exception::{Lift, to_exception};
 use crate::{Obj, tensor, wrapper};
 
+/// Like [`to_object`], but a tensor hands its reference over.
+#[inline(always)]
+pub(crate) fn into_object<'py>(
+    py: Python<'py>,
+    value: Value,
+    class: TensorClass<'_, 'py>,
+) -> Result<Obj<'py>> {
+    match Tensor::take(value) {
+        Ok(tensor) => tensor::export(py, tensor, class),
+        Err(value) => to_object(py, &value, class),
+    }
+}
+
 /// A new reference to the Python form of `value`. Tensors come out as `class`.
 #[inline(always)]
 pub(crate) fn to_object<'py>(
@@ -21,15 +35,28 @@ pub(crate) fn to_object<'py>(
     value: &ValueRef,
     class: TensorClass<'_, 'py>,
 ) -> Result<Obj<'py>> {
-    match value.unpack() {
-        Unpacked::None => Ok(py.None().into_bound(py)),
-        Unpacked::Bool(value) => Ok(PyBool::new(py, value).to_owned().into_any()),
-        // SAFETY: the call returns a new reference or raises.
-        Unpacked::Int(value) => unsafe { owned(py, ffi::PyLong_FromLongLong(value)) },
-        // SAFETY: as above.
-        Unpacked::Float(value) => unsafe { owned(py, ffi::PyFloat_FromDouble(value)) },
-        Unpacked::Tensor(tensor) => tensor::export(py, tensor, class),
-        _ => rare_to_object(py, value, class),
+    number_to_object(py, value).unwrap_or_else(
+        #[inline(always)]
+        || match value.unpack() {
+            Unpacked::None => Ok(py.None().into_bound(py)),
+            Unpacked::Bool(value) => Ok(PyBool::new(py, value).to_owned().into_any()),
+            Unpacked::Tensor(tensor) => tensor::export(py, tensor.clone(), class),
+            _ => rare_to_object(py, value, class),
+        },
+    )
+}
+
+/// [`to_object`] for an int or a float. Two comparisons are quicker than a jump through a table.
+#[inline(always)]
+pub(crate) fn number_to_object<'py>(py: Python<'py>, value: &ValueRef) -> Option<Result<Obj<'py>>> {
+    let any = value.as_raw();
+    // SAFETY: the type index says which part is set. The calls return a new reference or raise.
+    unsafe {
+        match any.type_index {
+            type_index::INT => Some(owned(py, ffi::PyLong_FromLongLong(any.payload.int))),
+            type_index::FLOAT => Some(owned(py, ffi::PyFloat_FromDouble(any.payload.float))),
+            _ => None,
+        }
     }
 }
 
@@ -65,11 +92,7 @@ fn rare_to_object<'py>(
             .and_then(|ctypes| ctypes.call_method1("c_void_p", (pointer.0,)))
             .lift(py),
         Unpacked::Shape(sizes) => Ok(PyTuple::new(py, sizes).lift(py)?.into_any()),
-        Unpacked::ForeignTensor(_) => tensor::export(
-            py,
-            &Tensor::adopt(value).map_err(|mismatch| mismatch.about("a tensor"))?,
-            class,
-        ),
+        Unpacked::ForeignTensor(_) => tensor::export_foreign(py, value, class),
         // A callback's arguments are lent another way. Here there is no end to the loan.
         Unpacked::LentTensor(_) => to_object(py, &*value.to_value()?, class),
         Unpacked::Moved(slot) => to_object(py, &*slot.take()?, class),

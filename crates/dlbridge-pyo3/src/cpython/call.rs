@@ -46,6 +46,13 @@ impl<'py> CallArgs<'_, 'py> {
         self.count += 1;
     }
 
+    #[inline(always)]
+    pub fn pop(&mut self, py: Python<'py>) -> Option<Obj<'py>> {
+        self.count = self.count.checked_sub(1)?;
+        // SAFETY: `push` left a reference here, which is no longer counted.
+        Some(unsafe { Bound::from_owned_ptr(py, self.room[self.count + 1].assume_init()) })
+    }
+
     /// Calls `callable` with the arguments, the last of which have `names`.
     #[inline(always)]
     pub fn pass_to(
@@ -92,9 +99,9 @@ impl<'py> CallArgs<'_, 'py> {
 impl Drop for CallArgs<'_, '_> {
     #[inline(always)]
     fn drop(&mut self) {
-        for argument in &self.room[1..][..self.count] {
+        for place in 1..self.count + 1 {
             // SAFETY: `push` left a reference here, and `'py` says that the thread is attached.
-            unsafe { ffi::Py_DECREF(argument.assume_init()) }
+            unsafe { ffi::Py_DECREF(self.room.get_unchecked(place).assume_init()) }
         }
     }
 }

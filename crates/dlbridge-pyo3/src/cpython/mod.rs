@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 mod call;
+mod free_list;
 
 use std::ffi::{CStr, c_void};
 use std::ptr::{self, NonNull};
@@ -12,6 +13,7 @@ use pyo3::types::{PyList, PyString, PyTuple};
 use pyo3::{Borrowed, ffi};
 
 pub use self::call::{CallArgs, call, call_method, call_with};
+pub use self::free_list::FreeList;
 use crate::exception::{Lift, fetch};
 use crate::{Obj, PyClass};
 
@@ -52,6 +54,13 @@ pub fn version_tag(class: &PyClass<'_>) -> u32 {
         std::sync::atomic::AtomicU32::from_ptr(&raw mut (*class.as_type_ptr()).tp_version_tag)
     };
     tag.load(std::sync::atomic::Ordering::Relaxed)
+}
+
+/// Whether `object` has no other strong reference. Without a GIL that cannot be told.
+#[inline(always)]
+pub fn is_sole_reference(object: &Obj<'_>) -> bool {
+    // SAFETY: the object is alive.
+    cfg!(not(Py_GIL_DISABLED)) && unsafe { ffi::Py_REFCNT(object.as_ptr()) } == 1
 }
 
 pub fn instances_are_callable(class: &PyClass<'_>) -> bool {

@@ -26,7 +26,7 @@ fn export<'py>(tensor: &Tensor, class: &PyClass<'py>) -> Result<Option<Obj<'py>>
     let as_array = tensor.rank() == 1 && Lineage::of(class).inherits("pyarrow", "Array");
     // It checks the stride even of a single element.
     let fits = if as_array { tensor.strides() == [1] } else { !has_negative_stride(tensor) };
-    let tensor = copy_unless(fits, tensor, "Arrow", "other strides")?;
+    let tensor = copy_unless(fits, tensor.clone(), "Arrow", "other strides")?;
     let from_dlpack = lookup(
         class.py(),
         "pyarrow",

@@ -1,31 +1,85 @@
-//! Direct calls for `numpy.ndarray` and `torch.Tensor` themselves.
+//! Direct calls for `dlbridge.Tensor` and for the plain tensor classes of NumPy, torch and JAX.
 //!
 //! The table of routes would lead to the same functions, through a chain of loads that costs as
-//! much as reading the array does. Each gives `None` for any other class, or before its first use.
+//! much as reading the array does. Any other class is left to it, and so is a first use.
 
 use dlbridge_core::internal::Read;
-use dlbridge_core::{Result, Tensor};
+use dlbridge_core::{DataType, Result, Tensor, TensorRef, ValueRef};
 
-use super::{numpy, torch};
+use super::{jax, numpy, torch};
 use crate::convert::Frame;
-use crate::cpython::class_of;
-use crate::{Obj, PyClass};
+use crate::cpython::{CallArgs, class_of};
+use crate::{Obj, PyClass, wrapper};
 
+/// Like [`borrow`], in line, for a plain tensor. It is quickest with the dtype and rank expected.
 #[inline(always)]
-pub(crate) fn import(object: &Obj<'_>, frame: &Frame<'_>) -> Option<Read<Tensor>> {
-    let class = class_of(object);
-    if numpy::is_array_class(&class) {
-        Some(numpy::import(object, frame))
-    } else {
-        torch::is_tensor_class(&class).then(|| torch::import(object, frame))
+pub(crate) fn borrow_quickly<'a>(
+    object: &'a Obj<'a>,
+    frame: &Frame<'a>,
+    dtype: DataType,
+    rank: Option<usize>,
+) -> Option<&'a TensorRef> {
+    match wrapper::tensor_of(object) {
+        Some(tensor) => tensor.is_plain().then_some(tensor),
+        None => numpy::Readable::exact(object)?.borrow_plain(frame, dtype, rank),
+    }
+}
+
+/// Describes `object` without allocating. Its class lives for good.
+#[inline(always)]
+pub(crate) fn borrow<'a>(object: &'a Obj<'a>, frame: &Frame<'a>) -> Read<Option<&'a TensorRef>> {
+    if let Some(tensor) = wrapper::tensor_of(object) {
+        // One on a stream has to be ordered before the call's.
+        return Ok((tensor.is_plain() || !tensor.device().has_streams()).then_some(tensor));
+    }
+    match numpy::Readable::exact(object) {
+        Some(array) => array.borrow(frame),
+        None if torch::is_tensor_class(&class_of(object)) => torch::borrow(object, frame),
+        None if jax::is_array_class(&class_of(object)) => jax::borrow(object, frame),
+        None => Ok(None),
     }
 }
 
 #[inline(always)]
-pub(crate) fn export<'py>(tensor: &Tensor, class: &PyClass<'py>) -> Option<Result<Obj<'py>>> {
+pub(crate) fn import(object: &Obj<'_>) -> Read<Option<Tensor>> {
+    match numpy::Readable::exact(object) {
+        Some(array) => array.import(),
+        None if torch::is_tensor_class(&class_of(object)) => torch::import_directly(object),
+        None => Ok(None),
+    }
+}
+
+/// `tensor` as a new instance of `class`. The outer error hands it back.
+#[inline(always)]
+pub(crate) fn export<'py>(
+    tensor: Tensor,
+    class: &PyClass<'py>,
+) -> Result<Result<Obj<'py>>, Tensor> {
+    let py = class.py();
     if numpy::is_array_class(class) {
-        Some(numpy::to_array(class.py(), tensor))
+        Ok(numpy::to_array(py, tensor))
+    } else if torch::is_tensor_class(class) {
+        Ok(torch::to_tensor(py, tensor))
+    } else if wrapper::is_tensor_class(class) {
+        Ok(wrapper::wrap_tensor(py, tensor))
     } else {
-        torch::is_tensor_class(class).then(|| torch::to_tensor(class.py(), tensor))
+        Err(tensor)
+    }
+}
+
+/// Another library's tensor as `class`, if there is no need to make one of ours first.
+#[inline]
+pub(crate) fn export_foreign<'py>(
+    value: &ValueRef,
+    class: &PyClass<'py>,
+) -> Option<Result<Obj<'py>>> {
+    torch::is_tensor_class(class).then(|| torch::from_foreign(class.py(), value))?
+}
+
+/// Keeps for the next callback those of a finished one's arguments that can serve again.
+#[inline(always)]
+pub(crate) fn recycle<'py>(arguments: &mut CallArgs<'_, 'py>, class: &PyClass<'py>) {
+    if numpy::is_array_class(class) {
+        numpy::recycle(class.py(), arguments);
     }
 }

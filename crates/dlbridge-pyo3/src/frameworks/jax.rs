@@ -1,15 +1,19 @@
 //! JAX.
 
+use std::ops::Deref;
+
 use dlbridge_abi::dlpack::type_code;
 use dlbridge_core::internal::Read;
 use dlbridge_core::{Mismatch, Result, Tensor, TensorRef};
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 
 use super::{force_read_only, lookup};
 use crate::convert::{Frame, Lineage, Route, Rule, type_name};
 use crate::cpython::{call_method, class_of, optional_attribute};
 use crate::exception::{Lift, is_ordinary};
 use crate::tensor::{Adapter, buffer, capsule, copy_unless, protocol, unfit_for};
+use crate::thread::{Held, before_exit};
 use crate::{Obj, PyClass};
 
 pub(crate) static ARRAY: Rule =
@@ -17,6 +21,17 @@ pub(crate) static ARRAY: Rule =
 
 static ADAPTER: Adapter = Adapter {
     package: Some("jax"),
+    route: |array| {
+        Ok(if or_refused(array, buffer::import(array)).is_ok_and(|it| it.is_some()) {
+            buffer::ROUTE
+        } else {
+            protocol::ROUTE
+        })
+    },
+    borrow: |array, frame| {
+        note_class(&class_of(array));
+        borrow(array, frame)
+    },
     export,
     produces: |class| {
         let lineage = Lineage::of(class);
@@ -25,17 +40,45 @@ static ADAPTER: Adapter = Adapter {
     ..Adapter::importing(import)
 };
 
-/// The buffer protocol is six times faster than `__dlpack__`, and waits for the result too. It
-/// refuses devices and the dtypes that it has no format for.
-fn import(array: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
-    match buffer::import(array).map_err(|mismatch| mismatch.about("the array")) {
-        Ok(tensor) if tensor.is_read_only() => Ok(tensor),
-        Err(error) if !is_ordinary(array.py(), &error) => Err(error.into()),
-        _ => {
-            check_has_values(array)?;
-            capsule::adopt(protocol::request(array, frame)?, frame, Some(array), force_read_only)
-        }
+/// `ArrayImpl`, once one has come in.
+static ARRAY_CLASS: PyOnceLock<Held> = PyOnceLock::new();
+
+fn note_class(class: &PyClass<'_>) {
+    if ARRAY_CLASS.get(class.py()).is_none() && Lineage::of(class).is("jaxlib", "ArrayImpl") {
+        let _ = ARRAY_CLASS.set(class.py(), Held::new(class.clone().into_any()));
     }
+}
+
+#[inline(always)]
+pub(super) fn is_array_class(class: &PyClass<'_>) -> bool {
+    ARRAY_CLASS.get(class.py()).is_some_and(|known| known.as_ptr() == class.as_ptr())
+}
+
+#[inline(never)]
+pub(super) fn borrow<'a>(array: &'a Obj<'a>, frame: &Frame<'a>) -> Read<Option<&'a TensorRef>> {
+    before_exit(|| match or_refused(array, buffer::borrow_contiguous(array, frame))? {
+        Some(tensor) => Ok(Some(tensor)),
+        None => Ok(Some(&**frame.scratch().keep(import_by_protocol(array, frame)?))),
+    })
+}
+
+fn import(array: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
+    or_refused(array, buffer::import(array))?.map_or_else(|| import_by_protocol(array, frame), Ok)
+}
+
+/// The buffer protocol is six times faster than `__dlpack__`, and waits for the result too. It
+/// refuses devices and the dtypes that it has no format for, which gives `None`.
+#[inline]
+fn or_refused<T: Deref<Target = TensorRef>>(array: &Obj<'_>, buffer: Read<T>) -> Read<Option<T>> {
+    match buffer.map_err(|mismatch| mismatch.about("the array")) {
+        Err(error) if !is_ordinary(array.py(), &error) => Err(error.into()),
+        buffer => Ok(buffer.ok().filter(|tensor| tensor.is_read_only())),
+    }
+}
+
+fn import_by_protocol(array: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
+    check_has_values(array)?;
+    capsule::adopt(protocol::request(array, frame)?, frame, Some(array), force_read_only)
 }
 
 /// JAX's own errors for these do not say what is wrong.
@@ -74,6 +117,6 @@ fn export<'py>(tensor: &Tensor, class: &PyClass<'py>) -> Result<Option<Obj<'py>>
         return Err(unfit_for("JAX", tensor, "it would read the padded elements as packed"));
     }
     // JAX itself copies what is not aligned to 64 bytes.
-    let tensor = copy_unless(is_compact(tensor), tensor, "JAX", "a layout without gaps")?;
+    let tensor = copy_unless(is_compact(tensor), tensor.clone(), "JAX", "a layout without gaps")?;
     protocol::offer(&lookup(py, "jax.dlpack", "from_dlpack")?, &tensor).map(Some)
 }

@@ -24,6 +24,7 @@ fn export<'py>(tensor: &Tensor, class: &PyClass<'py>) -> Result<Option<Obj<'py>>
     }
     // It asks for the legacy capsule, which cannot say read-only.
     let fits = !tensor.is_read_only() && !has_negative_stride(tensor);
-    let tensor = copy_unless(fits, tensor, "MLX", "writable memory without negative strides")?;
+    let tensor =
+        copy_unless(fits, tensor.clone(), "MLX", "writable memory without negative strides")?;
     protocol::offer(&lookup(class.py(), "mlx.core", "from_dlpack")?, &tensor).map(Some)
 }

@@ -67,8 +67,8 @@ fn export<'py>(tensor: &Tensor, class: &PyClass<'py>) -> Result<Option<Obj<'py>>
     let fits = tensor.is_c_contiguous()
         && is_aligned(tensor, 64)
         && !crate::tensor::has_negative_stride(tensor);
-    let tensor = copy_unless(fits, tensor, "TensorFlow", "C order and 64-byte alignment")?;
-    let capsule = capsule::export(py, tensor.into_owned(), Form::Legacy)?;
+    let tensor = copy_unless(fits, tensor.clone(), "TensorFlow", "C order and 64-byte alignment")?;
+    let capsule = capsule::export(py, tensor, Form::Legacy)?;
     let from_dlpack = lookup(py, "tensorflow", "experimental.dlpack.from_dlpack")?;
     let imported = call_with(&from_dlpack, &[&capsule], &[])?;
     // SAFETY: the capsule is from `export`, and has been consumed.

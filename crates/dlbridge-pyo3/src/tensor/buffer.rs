@@ -1,25 +1,30 @@
 //! The buffer protocol, in and out.
 #![allow(unsafe_code)]
 
+use std::cell::UnsafeCell;
 use std::ffi::{CStr, c_int};
 use std::ptr;
 
 use dlbridge_abi::dlpack::{
     DLTensor, FLAG_IS_SUBBYTE_TYPE_PADDED, FLAG_READ_ONLY, type_code as code,
 };
-use dlbridge_core::internal::{Read, Spec, barrier};
+use dlbridge_core::internal::{Hooks, Read, Spec, barrier};
 use dlbridge_core::{DataType, Device, Error, Mismatch, Result, Tensor, TensorRef};
 use pyo3::prelude::*;
 use pyo3::{Borrowed, ffi};
 use smallvec::SmallVec;
 
-use super::{Adapter, unfit_for};
+use super::{Adapter, given_other_memory, share_with, unfit_for};
 use crate::Obj;
 use crate::classes::tensor::tensor_of;
+use crate::convert::Frame;
 use crate::exception::{fetch, raise};
 use crate::thread::{DropAttached, Held};
 
-pub(crate) static ADAPTER: Adapter = Adapter::importing(|object, _| import(object));
+pub(crate) const ROUTE: &str = "buffer protocol";
+
+pub(crate) static ADAPTER: Adapter =
+    Adapter { route: |_| Ok(ROUTE), ..Adapter::importing(|object, _| import(object)) };
 
 /// Formats of the `struct` module. The first that fits a dtype is the one that we export.
 const FORMATS: [(&CStr, u8, u8); 16] = [
@@ -41,17 +46,31 @@ const FORMATS: [(&CStr, u8, u8); 16] = [
     (c"Zd", code::COMPLEX, 128),
 ];
 
+#[inline]
 fn dtype_of(format: &[u8], item_size: isize) -> Option<DataType> {
-    let native_order = if cfg!(target_endian = "little") { b'<' } else { b'>' };
+    /// The type code of each format of one letter.
+    static CODES: [Option<(u8, u8)>; 128] = {
+        let (mut codes, mut index) = ([None; 128], 0);
+        while index < FORMATS.len() {
+            if let (&[letter], code, bits) =
+                (FORMATS[index].0.to_bytes(), FORMATS[index].1, FORMATS[index].2)
+            {
+                codes[letter as usize] = Some((code, bits));
+            }
+            index += 1;
+        }
+        codes
+    };
+    const NATIVE_ORDER: u8 = if cfg!(target_endian = "little") { b'<' } else { b'>' };
     let name = match format {
-        [order, name @ ..] if [b'@', b'=', native_order].contains(order) => name,
-        name => name,
+        [b'@' | b'=' | NATIVE_ORDER, name @ ..] | name => name,
     };
     let bits = u8::try_from(item_size.checked_mul(8)?).ok()?;
-    // The size of these depends on the prefix and the platform.
     let code = match name {
+        // The size of these depends on the prefix and the platform.
         b"l" | b"n" => code::INT,
         b"L" | b"N" => code::UINT,
+        &[letter] => CODES.get(usize::from(letter))?.filter(|known| known.1 == bits)?.0,
         _ => FORMATS.iter().find(|known| known.0.to_bytes() == name && known.2 == bits)?.1,
     };
     Some(DataType::new(code, bits, 1))
@@ -71,10 +90,10 @@ pub(crate) fn byte_strides(tensor: &TensorRef) -> impl Iterator<Item = isize> {
     tensor.strides().iter().map(move |stride| stride.checked_mul(item_size).unwrap_or(0))
 }
 
-/// A buffer that has been requested. It stays in its box, since exporters may point into it.
-struct Requested(ffi::Py_buffer);
+/// A buffer that has been requested. It stays in its place, since exporters may point into it.
+struct Requested(UnsafeCell<ffi::Py_buffer>);
 
-// SAFETY: it is only touched again to be released, with the GIL.
+// SAFETY: once it is filled, it is only touched again to be released, with the GIL.
 unsafe impl Send for Requested {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Requested {}
@@ -82,7 +101,66 @@ unsafe impl Sync for Requested {}
 impl Drop for Requested {
     fn drop(&mut self) {
         // SAFETY: the buffer was filled or is empty, and its owner drops it with the GIL.
-        unsafe { ffi::PyBuffer_Release(&raw mut self.0) }
+        unsafe { ffi::PyBuffer_Release(self.0.get()) }
+    }
+}
+
+impl Requested {
+    #[inline]
+    fn new() -> Self {
+        Self(ffi::Py_buffer::new().into())
+    }
+
+    /// Requests the buffer of `object`, and describes it with the help of `steps`.
+    ///
+    /// # Safety
+    /// `self` must be new, and must not move afterwards.
+    #[inline(always)]
+    unsafe fn fill(
+        &self,
+        object: &Obj<'_>,
+        flags: c_int,
+        dtype: Option<DataType>,
+        steps: &mut SmallVec<[i64; 8]>,
+    ) -> Read<Spec> {
+        // SAFETY: the object is alive, and the struct is ready to be filled.
+        let &ffi::Py_buffer { buf, itemsize, readonly, ndim, format, shape, strides, .. } = unsafe {
+            if ffi::PyObject_GetBuffer(object.as_ptr(), self.0.get(), flags) != 0 {
+                return Err(fetch(object.py()).into());
+            }
+            &*self.0.get()
+        };
+        // SAFETY: the exporter filled the struct. A missing format means bytes.
+        let format = if format.is_null() { c"B" } else { unsafe { CStr::from_ptr(format) } };
+        let Some(own_dtype) = dtype_of(format.to_bytes(), itemsize) else {
+            return Err(Mismatch::wrong_type(
+                "a buffer of numbers in native byte order",
+                format_args!("the format {:?}", format.to_owned()),
+            ));
+        };
+        let dtype = dtype
+            .filter(|dtype| (dtype.bits().max(8), dtype.lanes()) == (own_dtype.bits(), 1))
+            .unwrap_or(own_dtype);
+        let padded = if dtype.bits() < 8 { FLAG_IS_SUBBYTE_TYPE_PADDED } else { 0 };
+        let axes = if strides.is_null() || shape.is_null() { 0 } else { ndim.max(0) as usize };
+        for axis in 0..axes {
+            // SAFETY: both arrays have `ndim` entries.
+            let step = unsafe { element_stride(*strides.add(axis), *shape.add(axis), itemsize) };
+            steps.push(step.ok_or_else(|| {
+                let predicate = "has strides that are not whole elements; copy it first";
+                Mismatch::new("BufferError", predicate)
+            })?);
+        }
+        let dl = DLTensor {
+            data: buf,
+            device: Device::CPU.into(),
+            ndim,
+            dtype: dtype.into(),
+            shape: shape.cast(),
+            strides: if axes == 0 { ptr::null_mut() } else { steps.as_mut_ptr() },
+            byte_offset: 0,
+        };
+        Ok(Spec::new(dl, if readonly == 0 { padded } else { padded | FLAG_READ_ONLY }))
     }
 }
 
@@ -98,46 +176,39 @@ pub(crate) fn import_as(
     origin: &Obj<'_>,
     dtype: Option<DataType>,
 ) -> Read<Tensor> {
-    let mut buffer = Box::new(Requested(ffi::Py_buffer::new()));
-    // SAFETY: the object is alive, and the struct is ready to be filled.
-    if unsafe { ffi::PyObject_GetBuffer(object.as_ptr(), &raw mut buffer.0, ffi::PyBUF_RECORDS_RO) }
-        != 0
-    {
-        return Err(fetch(object.py()).into());
+    let (buffer, mut steps) = (Box::new(Requested::new()), SmallVec::new());
+    // SAFETY: the buffer stays in its box. Its exporter keeps the memory in place until then.
+    unsafe {
+        let spec = Spec {
+            origin: origin.as_ptr().cast(),
+            ..buffer.fill(object, ffi::PyBUF_RECORDS_RO, dtype, &mut steps)?
+        };
+        Tensor::wrap(spec, (DropAttached::new(buffer), Held::new(origin.clone())))
     }
-    let ffi::Py_buffer { buf, itemsize, readonly, ndim, format, shape, strides, .. } = buffer.0;
-    // SAFETY: the exporter filled the struct. A missing format means bytes.
-    let format = if format.is_null() { c"B" } else { unsafe { CStr::from_ptr(format) } };
-    let Some(own_dtype) = dtype_of(format.to_bytes(), itemsize) else {
-        return Err(Mismatch::wrong_type(
-            "a buffer of numbers in native byte order",
-            format_args!("the format {format:?}"),
-        ));
-    };
-    let dtype = dtype
-        .filter(|dtype| (dtype.bits().max(8), dtype.lanes()) == (own_dtype.bits(), 1))
-        .unwrap_or(own_dtype);
-    let padded = if dtype.bits() < 8 { FLAG_IS_SUBBYTE_TYPE_PADDED } else { 0 };
-    let axes = if strides.is_null() || shape.is_null() { 0 } else { ndim.max(0) as usize };
-    // SAFETY: both arrays have `ndim` entries.
-    let steps = (0..axes)
-        .map(|axis| unsafe { element_stride(*strides.add(axis), *shape.add(axis), itemsize) });
-    let Some(mut steps) = steps.collect::<Option<SmallVec<[i64; 8]>>>() else {
-        return Err(Mismatch::new(
-            "BufferError",
-            "has strides that are not whole elements; copy it first",
-        ));
-    };
-    let strides = if steps.is_empty() { ptr::null_mut() } else { steps.as_mut_ptr() };
-    let (device, dtype) = (Device::CPU.into(), dtype.into());
-    let dl =
-        DLTensor { data: buf, device, ndim, dtype, shape: shape.cast(), strides, byte_offset: 0 };
-    let spec = Spec {
-        origin: origin.as_ptr().cast(),
-        ..Spec::new(dl, if readonly == 0 { padded } else { padded | FLAG_READ_ONLY })
-    };
-    // SAFETY: the exporter keeps the memory in place until the buffer is released.
-    unsafe { Tensor::wrap(spec, (DropAttached::new(buffer), Held::new(origin.clone()))) }
+}
+
+/// Describes the buffer of `object` without allocating. It is released when the frame ends.
+///
+/// No strides are asked for, which is quicker, so the object refuses unless it is C-contiguous.
+/// To outlive the frame it is requested again, so the object must keep giving the same memory.
+#[inline]
+pub(crate) fn borrow_contiguous<'a>(object: &'a Obj<'a>, frame: &Frame<'a>) -> Read<&'a TensorRef> {
+    static HOOKS: Hooks = Hooks { share, on_write: None };
+    extern "C" fn share(tensor: &TensorRef, shared: &mut Option<Tensor>) -> Option<Error> {
+        share_with(tensor, shared, |object, tensor| {
+            let again = import(object).map_err(|mismatch| mismatch.about("the tensor"))?;
+            let place = |tensor: &TensorRef| (tensor.data_ptr(), tensor.byte_span());
+            if place(&again) == place(tensor) { Ok(again) } else { Err(given_other_memory()) }
+        })
+    }
+    let (buffer, mut steps) = (frame.scratch().keep(Requested::new()), SmallVec::new());
+    // SAFETY: the buffer stays in the scratch space, which ends with the GIL. Its exporter keeps
+    // the memory in place until then.
+    unsafe {
+        let spec = buffer.fill(object, ffi::PyBUF_ND | ffi::PyBUF_FORMAT, None, &mut steps)?;
+        let spec = Spec { origin: object.as_ptr().cast(), hooks: Some(&HOOKS), ..spec };
+        TensorRef::borrow(&spec, frame.scratch())
+    }
 }
 
 /// The format of `tensor`, if it can be exported as `flags` ask.

@@ -22,8 +22,10 @@ const VERSIONED: &CStr = c"dltensor_versioned";
 const USED_LEGACY: &CStr = c"used_dltensor";
 const USED_VERSIONED: &CStr = c"used_dltensor_versioned";
 
-pub(crate) static ADAPTER: Adapter =
-    Adapter::importing(|capsule, frame| adopt(take(capsule)?, frame, None, |_| {}));
+pub(crate) static ADAPTER: Adapter = Adapter {
+    route: |_| Ok("capsule"),
+    ..Adapter::importing(|capsule, frame| adopt(take(capsule)?, frame, None, |_| {}))
+};
 
 fn is_named(capsule: &Obj<'_>, names: &[&CStr]) -> bool {
     names.iter().any(|name| capsule_pointer(capsule, Some(name)).is_some())

@@ -4,7 +4,9 @@
 use std::ffi::CStr;
 use std::ptr::{self, NonNull};
 
-use dlbridge_abi::dlpack::{DLPackExchangeAPI, DLPackExchangeAPIHeader, VERSION};
+use dlbridge_abi::dlpack::{
+    DLManagedTensorVersioned, DLPackExchangeAPI, DLPackExchangeAPIHeader, VERSION,
+};
 use dlbridge_core::internal::{Exported, Managed, Read};
 use dlbridge_core::{Device, Error, Mismatch, Result, Stream, Tensor};
 use pyo3::prelude::*;
@@ -18,9 +20,12 @@ use crate::{Obj, PyClass};
 pub(crate) const ATTRIBUTE: &str = "__dlpack_c_exchange_api__";
 pub(crate) const CAPSULE_NAME: &CStr = c"dlpack_exchange_api";
 
+pub(crate) const ROUTE: &str = "exchange table";
+
 pub(crate) static ADAPTER: Adapter = Adapter {
+    route: |_| Ok(ROUTE),
     export: |tensor, class| match Table::of(class)?.filter(Table::can_export) {
-        Some(table) => table.export(class.py(), tensor).map(Some),
+        Some(table) => table.export(class.py(), tensor.clone()).map(Some),
         None => protocol::export(tensor, class),
     },
     produces: |class| {
@@ -39,6 +44,8 @@ pub(crate) fn claims(lineage: &Lineage<'_>) -> Result<bool> {
     Ok(lineage.distance_to("__dlpack__")?.is_none_or(|method| table <= method)
         && Table::of(&lineage.class)?.is_some())
 }
+
+type Offer = (Exported, NonNull<DLManagedTensorVersioned>);
 
 /// A table of our major version. The protocol has it live as long as the process.
 #[derive(Clone, Copy)]
@@ -112,39 +119,27 @@ impl Table {
     }
 
     /// `tensor` as an instance of the table's class, ready on that framework's current stream.
-    #[inline(always)]
-    pub fn export<'py>(self, py: Python<'py>, tensor: &Tensor) -> Result<Obj<'py>> {
-        self.export_with(py, tensor, true)
-    }
-
-    /// Like [`Table::export`]. Without strides, the consumer takes the tensor to be C-contiguous.
-    #[inline(always)]
-    pub fn export_with<'py>(
-        self,
-        py: Python<'py>,
-        tensor: &Tensor,
-        has_strides: bool,
-    ) -> Result<Obj<'py>> {
-        let Some(import) = self.0.managed_tensor_to_py_object_no_sync else {
-            return Err(Error::type_error("the exchange table cannot make tensors"));
-        };
+    pub fn export(self, py: Python<'_>, tensor: Tensor) -> Result<Obj<'_>> {
         if tensor.device().has_streams() {
             self.current_stream(py, tensor.device())?.wait_for(tensor.stream(), tensor.device())?;
         }
-        let ((exported, managed), mut object) =
-            (Exported::versioned(tensor.clone(), false), ptr::null_mut());
+        self.hand_over(py, Exported::versioned(tensor, false))
+    }
+
+    /// Makes an instance of the table's class from a new export.
+    #[inline(always)]
+    pub fn hand_over(self, py: Python<'_>, (exported, managed): Offer) -> Result<Obj<'_>> {
+        let mut object = ptr::null_mut();
         // SAFETY: the function takes the tensor over and gives a new reference, or else raises and
         // has no more use for the tensor.
         unsafe {
-            if !has_strides {
-                // DLPack allows null strides up to 1.1.
-                (*managed.as_ptr()).version.minor = 1;
-                (*managed.as_ptr()).dl_tensor.strides = ptr::null_mut();
-            }
-            if import(managed.as_ptr(), &raw mut object) == 0 {
-                return owned(py, object.cast());
-            }
-            let error = fetch(py);
+            let error = match self.0.managed_tensor_to_py_object_no_sync {
+                Some(import) if import(managed.as_ptr(), &raw mut object) == 0 => {
+                    return owned(py, object.cast());
+                }
+                Some(_) => fetch(py),
+                None => Error::type_error("the exchange table cannot make tensors"),
+            };
             exported.reclaim();
             Err(error)
         }

@@ -7,11 +7,10 @@ pub(crate) mod exchange;
 pub(crate) mod own_table;
 pub(crate) mod protocol;
 
-use std::borrow::Cow;
 use std::sync::OnceLock;
 
 use dlbridge_core::internal::{Read, Spec, Unpacked, barrier};
-use dlbridge_core::{Error, Result, Tensor, TensorRef, Value};
+use dlbridge_core::{Error, Result, Tensor, TensorRef, Value, ValueRef};
 use pyo3::Borrowed;
 use pyo3::prelude::*;
 
@@ -31,13 +30,17 @@ type Export = for<'py> fn(&Tensor, &PyClass<'py>) -> Result<Option<Obj<'py>>>;
 pub(crate) struct Adapter {
     /// The framework's package, if all of its classes count as one kind of tensor.
     pub package: Option<&'static str>,
+    /// The name of the way in that this object takes.
+    pub route: fn(&Obj<'_>) -> Result<&'static str>,
     /// Describes a tensor without allocating. `None` leaves it to `import`.
-    pub borrow: Option<Borrow>,
+    pub borrow: Borrow,
     pub import: Import,
     /// Makes a tensor of the class's kind. `None` if there is no way to.
     pub export: Export,
     /// Whether `export` gives instances of this very class.
     pub produces: fn(&PyClass<'_>) -> Result<bool>,
+    /// `import` and `export` mostly run no Python code, and make the exit wait where they do.
+    pub minds_exit: bool,
 }
 
 impl Adapter {
@@ -45,10 +48,12 @@ impl Adapter {
     pub const fn importing(import: Import) -> Self {
         Self {
             package: None,
-            borrow: None,
+            route: |_| Ok(protocol::ROUTE),
+            borrow: |_, _| Ok(None),
             import,
             export: |_, _| Ok(None),
             produces: |_| Ok(false),
+            minds_exit: false,
         }
     }
 }
@@ -61,10 +66,18 @@ pub(crate) fn tuned_routes_allowed() -> bool {
     })
 }
 
+/// The name of the way in that the tensor `object` takes.
+pub(crate) fn route_of(object: &Obj<'_>) -> Result<&'static str> {
+    match Route::of(object)?.adapter() {
+        Some(adapter) => (adapter.route)(object),
+        None if wrapper::tensor_of(object).is_some() => Ok("native"),
+        None => Err(Error::type_error(format!("{} is no tensor", type_name(&class_of(object))))),
+    }
+}
+
 pub(crate) fn import(adapter: &Adapter, object: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
     let import = || (adapter.import)(object, frame);
-    // The tuned routes run no Python code, and see to the exit themselves where they fall back.
-    let tensor = if adapter.borrow.is_some() { import() } else { before_exit(import) }?;
+    let tensor = if adapter.minds_exit { import() } else { before_exit(import) }?;
     frame.note_tensor_class(Some(class_of(object)));
     Ok(tensor)
 }
@@ -108,26 +121,39 @@ pub(crate) fn share_with<O: Send + Sync + 'static>(
     barrier(|| with_python(share)).map(|tensor| *shared = Some(tensor)).err()
 }
 
+/// The error for a borrowed tensor that can no longer be shared.
+pub(crate) fn given_other_memory() -> Error {
+    Error::value_error("the tensor was given other memory during the call")
+}
+
 /// `tensor` as a `dlbridge.Tensor`.
 #[inline]
 pub(crate) fn as_native<'py>(py: Python<'py>, tensor: &Tensor) -> Result<Obj<'py>> {
-    tensor.as_object().with_value(|value| wrapper::wrap(py, value, None))
+    wrapper::wrap_tensor(py, tensor.clone())
 }
 
 /// `tensor` as `class`: the object that it came from if that is of this kind, or a new one.
-#[inline(always)]
+#[inline]
 pub(crate) fn export<'py>(
     py: Python<'py>,
-    tensor: &Tensor,
+    tensor: Tensor,
     class: TensorClass<'_, 'py>,
 ) -> Result<Obj<'py>> {
-    let Some(class) = class else { return as_native(py, tensor) };
-    if tensor.origin().is_null()
-        && let Some(exported) = common::export(tensor, &class)
-    {
-        return exported;
-    }
-    export_by_route(tensor, &class)
+    let Some(class) = class else { return wrapper::wrap_tensor(py, tensor) };
+    let direct =
+        if tensor.origin().is_null() { common::export(tensor, &class) } else { Err(tensor) };
+    direct.unwrap_or_else(|tensor| export_by_route(&tensor, &class))
+}
+
+/// The tensor object of another library that `value` holds, as `class`.
+pub(crate) fn export_foreign<'py>(
+    py: Python<'py>,
+    value: &ValueRef,
+    class: TensorClass<'_, 'py>,
+) -> Result<Obj<'py>> {
+    class.and_then(|class| common::export_foreign(value, &class)).unwrap_or_else(|| {
+        export(py, Tensor::adopt(value).map_err(|mismatch| mismatch.about("a tensor"))?, class)
+    })
 }
 
 #[inline(never)]
@@ -147,7 +173,7 @@ fn export_by_route<'py>(tensor: &Tensor, class: &PyClass<'py>) -> Result<Obj<'py
         }
     }
     let exported = match adapter {
-        Some(tuned) if tuned.borrow.is_some() => (tuned.export)(tensor, class)?,
+        Some(tuned) if tuned.minds_exit => (tuned.export)(tensor, class)?,
         Some(adapter) => before_exit(|| (adapter.export)(tensor, class))?,
         None => None,
     };
@@ -184,19 +210,19 @@ pub(crate) fn unfit_for(consumer: &str, tensor: &TensorRef, why: &str) -> Error 
 
 /// `tensor` itself if it `fits` what `consumer` `needs`, and otherwise a copy.
 #[inline]
-pub(crate) fn copy_unless<'a>(
+pub(crate) fn copy_unless(
     fits: bool,
-    tensor: &'a Tensor,
+    tensor: Tensor,
     consumer: &str,
     needs: &str,
-) -> Result<Cow<'a, Tensor>> {
+) -> Result<Tensor> {
     if fits {
-        Ok(Cow::Borrowed(tensor))
+        Ok(tensor)
     } else if tensor.device().is_host() {
-        tensor.copy().map(Cow::Owned)
+        tensor.copy()
     } else {
         let why = format!("it needs {needs}, and dlbridge copies nothing off the host");
-        Err(unfit_for(consumer, tensor, &why))
+        Err(unfit_for(consumer, &tensor, &why))
     }
 }
 

@@ -13,6 +13,8 @@ use crate::cpython::{call_method, call_with, loaded_module, optional_attribute};
 use crate::exception::Lift;
 use crate::{Obj, PyClass};
 
+pub(crate) const ROUTE: &str = "__dlpack__";
+
 pub(crate) static ADAPTER: Adapter = Adapter {
     export,
     produces: |class| Ok(find_from_dlpack(class)?.is_some()),

@@ -6,6 +6,7 @@ mod gate;
 mod held;
 mod queue;
 pub(crate) mod release;
+mod stack;
 
 pub(crate) use self::attach::{
     Pass, attach, before_exit, detach, enter_gate, is_attached, is_python_thread, leave_gate,
@@ -13,11 +14,11 @@ pub(crate) use self::attach::{
 };
 pub(crate) use self::detach::{lend_detach, release_value, without_gil, without_gil_for};
 pub(crate) use self::held::{DropAttached, Held, HeldPair};
+pub(crate) use self::stack::check_stack;
 
 use std::sync::atomic;
 use std::time::{Duration, Instant};
 
-use dlbridge_core::{Error, Result};
 use pyo3::Python;
 
 /// The process's gate, in the copy of dlbridge whose runtime is in use.
@@ -38,17 +39,4 @@ pub(crate) fn close_gate(py: Python<'_>) {
 pub(crate) extern "C" fn reset_after_fork() {
     GATE.reset_after_fork();
     release::reset_after_fork();
-}
-
-/// Fails before the stack overflows, which Python's own limit does not prevent on small stacks.
-#[inline]
-pub(crate) fn check_stack() -> Result<()> {
-    const RESERVE: usize = 48 << 10;
-    // Nothing is known of a stack that is not the thread's own, such as a coroutine's; it reads 0.
-    match stacker::remaining_stack() {
-        Some(1..RESERVE) => {
-            Err(Error::new("RecursionError", "the stack is too deep for another call"))
-        }
-        _ => Ok(()),
-    }
 }

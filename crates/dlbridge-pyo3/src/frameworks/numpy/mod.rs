@@ -1,6 +1,9 @@
 //! NumPy.
 
 mod api;
+mod fields;
+mod layout;
+mod spares;
 
 use dlbridge_core::internal::Read;
 use dlbridge_core::{DataType, Error, Mismatch, Result, Tensor, Value};
@@ -8,14 +11,14 @@ use pyo3::prelude::*;
 use pyo3::types::PyType;
 
 use self::api::Api;
-pub(super) use self::api::is_array_class;
+pub(super) use self::fields::Readable;
 use super::lookup;
-use crate::Obj;
 use crate::convert::{Frame, Lineage, Route, Rule, integer, opaque, real};
-use crate::cpython::class_of;
+use crate::cpython::{CallArgs, class_of};
 use crate::exception::{Lift, is_ordinary};
 use crate::tensor::{Adapter, buffer, capsule, protocol, unfit_for};
 use crate::thread::before_exit;
+use crate::{Obj, PyClass};
 
 pub(crate) static MASKED_ARRAY: Rule = Rule {
     claims: |class| Ok(class.inherits("numpy", "MaskedArray")),
@@ -29,7 +32,15 @@ pub(crate) static MASKED_ARRAY: Rule = Rule {
 
 pub(crate) static ARRAY: Rule = Rule {
     claims: |class| Ok(class.inherits("numpy", "ndarray") && class.has_from("numpy", "__dlpack__")?),
-    route: Route::Tensor(&Adapter { borrow: Some(api::borrow), import, ..CUSTOM_ADAPTER }),
+    route: Route::Tensor(&Adapter {
+        route: |array| {
+            Ok(if Readable::of(array)?.is_some() { "array struct" } else { protocol::ROUTE })
+        },
+        borrow: |array, frame| Readable::of(array)?.map_or(Ok(None), |array| array.borrow(frame)),
+        import,
+        minds_exit: true,
+        ..CUSTOM_ADAPTER
+    }),
 };
 
 /// A subclass with a `__dlpack__` of its own.
@@ -50,7 +61,7 @@ pub(crate) static SCALAR: Rule =
 
 const CUSTOM_ADAPTER: Adapter = Adapter {
     package: Some("numpy"),
-    export: |tensor, class| to_array(class.py(), tensor).map(Some),
+    export: |tensor, class| to_array(class.py(), tensor.clone()).map(Some),
     produces: |class| Ok(Lineage::of(class).is("numpy", "ndarray")),
     ..Adapter::importing(protocol::import)
 };
@@ -92,8 +103,14 @@ fn scalar(scalar: &Obj<'_>) -> Result<Value> {
     }
 }
 
-pub(super) fn import(array: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
-    api::import(array)?.map_or_else(|| before_exit(|| import_by_protocols(array, frame)), Ok)
+#[inline(always)]
+pub(super) fn is_array_class(class: &PyClass<'_>) -> bool {
+    Api::of_class(class.py(), class.as_type_ptr()).is_some()
+}
+
+fn import(array: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
+    let imported = Readable::of(array)?.map_or(Ok(None), Readable::import)?;
+    imported.map_or_else(|| before_exit(|| import_by_protocols(array, frame)), Ok)
 }
 
 fn import_by_protocols(array: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
@@ -126,15 +143,24 @@ fn import_by_protocols(array: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
 }
 
 #[inline(never)]
-pub(super) fn to_array<'py>(py: Python<'py>, tensor: &Tensor) -> Result<Obj<'py>> {
+pub(super) fn to_array(py: Python<'_>, tensor: Tensor) -> Result<Obj<'_>> {
     if !tensor.device().is_host() {
-        return Err(unfit_for("NumPy", tensor, "it is not on the host"));
+        return Err(unfit_for("NumPy", &tensor, "it is not on the host"));
     }
     let api = Api::get(py)?;
-    let descriptor = api
-        .builtin_descriptor(py, tensor.dtype())?
-        .map_or_else(|| extended_descriptor(py, tensor), Ok)?;
-    api.new_array(tensor, descriptor)
+    match api.builtin_descriptor(py, tensor.dtype()) {
+        Some(builtin) => spares::fill(tensor, builtin).or_else(|it| api.new_array(it, builtin)),
+        None => extended_descriptor(py, &tensor).and_then(|it| api.new_array(tensor, &it)),
+    }
+}
+
+/// Drops the arguments of a callback, but for the arrays that can serve again.
+#[inline(always)]
+pub(super) fn recycle<'py>(py: Python<'py>, arguments: &mut CallArgs<'_, 'py>) {
+    let Ok(api) = Api::get(py) else { return };
+    while let Some(argument) = arguments.pop(py) {
+        spares::recycle(api, argument);
+    }
 }
 
 /// The body of `__array__`.
@@ -144,7 +170,7 @@ pub(crate) fn as_array<'py>(
     dtype: Option<&Obj<'py>>,
     copy: Option<bool>,
 ) -> Result<Obj<'py>> {
-    let shared = to_array(py, tensor)?;
+    let shared = to_array(py, tensor.clone())?;
     let convert = lookup(py, "numpy", if copy == Some(true) { "array" } else { "asarray" })?;
     let array = convert.call1((&shared, dtype)).lift(py)?;
     if copy == Some(false) && !array.is(&shared) {

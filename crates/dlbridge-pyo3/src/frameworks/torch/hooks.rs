@@ -13,7 +13,7 @@ use pyo3::types::PyTuple;
 use super::Torch;
 use crate::cpython::{call, call_method, sparing_exception};
 use crate::exception::Lift;
-use crate::tensor::{origin, share_with};
+use crate::tensor::{given_other_memory, origin, share_with};
 use crate::thread::HeldPair;
 use crate::thread::release::when_attached;
 
@@ -26,7 +26,7 @@ extern "C" fn share(tensor: &TensorRef, shared: &mut Option<Tensor>) -> Option<E
         let offset = tensor.data_ptr().addr() as i64 - number("data_ptr")?;
         if !tensor.is_empty() && (offset < 0 || offset + tensor.byte_span().end > number("nbytes")?)
         {
-            return Err(Error::value_error("the tensor was given other memory during the call"));
+            return Err(given_other_memory());
         }
         Ok(HeldPair::new(object.clone(), storage))
     })

@@ -3,17 +3,18 @@
 mod hooks;
 mod shim;
 
-use dlbridge_core::internal::Read;
-use dlbridge_core::{Device, Mismatch, Result, Tensor, TensorRef, Value};
+use dlbridge_core::internal::{Exported, Read};
+use dlbridge_core::{Device, Mismatch, Result, Tensor, TensorRef, Value, ValueRef};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
 use self::shim::Shim;
+pub(super) use self::shim::{borrow, import as import_directly};
 use super::lookup;
 use crate::convert::{Frame, Lineage, Route, Rule, opaque};
 use crate::cpython::{call, call_method, class_of};
 use crate::exception::Lift;
-use crate::tensor::exchange::Table;
+use crate::tensor::exchange::{self, Table};
 use crate::tensor::{
     Adapter, capsule, copy_unless, has_negative_stride, is_aligned, protocol, tuned_routes_allowed,
 };
@@ -25,7 +26,15 @@ pub(crate) static TENSOR: Rule = Rule {
         Ok(class.is("torch", "Tensor")
             || (class.is("torch", "Parameter") && class.inherits("torch", "Tensor")))
     },
-    route: Route::Tensor(&Adapter { borrow: Some(shim::borrow), import, ..CUSTOM_ADAPTER }),
+    route: Route::Tensor(&Adapter {
+        route: |tensor| {
+            if shim::can_read(tensor)? { Ok("C shim") } else { route_by_methods(tensor) }
+        },
+        borrow,
+        import,
+        minds_exit: true,
+        ..CUSTOM_ADAPTER
+    }),
 };
 
 /// A subclass can override anything, so it is asked through its methods.
@@ -48,7 +57,8 @@ pub(crate) static DEVICE: Rule =
 
 const CUSTOM_ADAPTER: Adapter = Adapter {
     package: Some("torch"),
-    export: |tensor, class| to_tensor(class.py(), tensor).map(Some),
+    route: route_by_methods,
+    export: |tensor, class| to_tensor(class.py(), tensor.clone()).map(Some),
     produces: |class| Ok(Lineage::of(class).is("torch", "Tensor")),
     ..Adapter::importing(import_by_methods)
 };
@@ -95,6 +105,13 @@ impl Torch {
         })
     }
 
+    /// Whether the tensor's class has a `__dlpack__` of its own.
+    fn is_overridden(&self, tensor: &Obj<'_>) -> Result<bool> {
+        let py = tensor.py();
+        let method = |class: &Obj<'_>| class.getattr("__dlpack__").map(|it| it.as_ptr()).lift(py);
+        Ok(method(&class_of(tensor))? != method(self.tensor_class.bind(py))?)
+    }
+
     /// The tensor's storage. Holding it keeps the memory alive through `set_` and `.data = …`.
     #[inline]
     fn storage<'py>(&self, tensor: &Obj<'py>) -> Result<Obj<'py>> {
@@ -118,8 +135,8 @@ impl HiddenState {
         } else if self.negative {
             "has its negative bit set, which DLPack cannot carry; call resolve_neg() first"
         } else if self.tracked {
-            "requires grad, and autograd cannot see into native code; call detach() or use \
-             torch.no_grad() (dlbridge.op, for gradients, is not available yet)"
+            "requires grad, and autograd cannot see into native code; call detach(), use \
+             torch.no_grad(), or give the function a gradient with dlbridge.op"
         } else {
             return Ok(());
         };
@@ -142,8 +159,14 @@ fn check_storage(tensor: &TensorRef, offset: i64, storage_size: i64) -> Read<()>
     }
 }
 
-pub(super) fn import(tensor: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
+fn import(tensor: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
     shim::import(tensor)?.map_or_else(|| before_exit(|| import_by_methods(tensor, frame)), Ok)
+}
+
+fn route_by_methods(tensor: &Obj<'_>) -> Result<&'static str> {
+    let torch = Torch::get(tensor.py())?;
+    let has_table = torch.table.is_some() && !torch.is_overridden(tensor)?;
+    Ok(if has_table { exchange::ROUTE } else { protocol::ROUTE })
 }
 
 fn import_by_methods(tensor: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
@@ -160,9 +183,7 @@ fn import_by_methods(tensor: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
     HiddenState { conjugate: is("is_conj")?, negative: is("is_neg")?, tracked }.check()?;
     check_dense(tensor)?;
 
-    let method =
-        |class: &Obj<'_>| class.getattr("__dlpack__").map(|method| method.as_ptr()).lift(py);
-    let is_overridden = method(&class_of(tensor))? != method(torch.tensor_class.bind(py))?;
+    let is_overridden = torch.is_overridden(tensor)?;
     let managed = match torch.table.filter(|_| !is_overridden) {
         Some(table) => table.request(tensor, frame)?,
         None if requires_grad => protocol::request(&call_method(tensor, "detach")?, frame)?,
@@ -214,28 +235,36 @@ fn check_dense(tensor: &Obj<'_>) -> Read<()> {
 }
 
 #[inline(never)]
-pub(super) fn to_tensor<'py>(py: Python<'py>, tensor: &Tensor) -> Result<Obj<'py>> {
+pub(super) fn to_tensor(py: Python<'_>, tensor: Tensor) -> Result<Obj<'_>> {
+    let table = Torch::get(py)?.table;
+    if let Some(table) = table.filter(|_| is_simple(&tensor)) {
+        return table.hand_over(py, Exported::without_strides(tensor));
+    }
     // torch would write to read-only memory, and cannot express the other two.
-    let alignment = (tensor.pitch() as usize / 8).min(16);
-    let fits =
-        !tensor.is_read_only() && !has_negative_stride(tensor) && is_aligned(tensor, alignment);
+    let fits = !tensor.is_read_only() && !has_negative_stride(&tensor) && is_well_aligned(&tensor);
     let needs = "writable, aligned memory without negative strides";
-    let tensor = &*copy_unless(fits, tensor, "torch", needs)?;
-    match Torch::get(py)?.table {
-        // torch has a quicker way to set up a tensor that comes without strides.
-        Some(table) => table.export_with(py, tensor, !has_default_strides(tensor)),
-        None => protocol::offer(&lookup(py, "torch", "from_dlpack")?, tensor),
+    let tensor = copy_unless(fits, tensor, "torch", needs)?;
+    match table {
+        Some(table) => table.export(py, tensor),
+        None => protocol::offer(&lookup(py, "torch", "from_dlpack")?, &tensor),
     }
 }
 
-/// Whether the shape alone gives these very strides.
-#[inline]
-fn has_default_strides(tensor: &TensorRef) -> bool {
-    let mut axes = tensor.shape().iter().zip(tensor.strides()).rev();
-    let next = |step: usize, (&size, &stride): (&usize, &isize)| {
-        (size != 0 && stride as usize == step).then(|| step.wrapping_mul(size))
-    };
-    axes.try_fold(1, next).is_some()
+/// Like [`to_tensor`] for the tensor object of another library, if that is simple.
+pub(super) fn from_foreign<'py>(py: Python<'py>, value: &ValueRef) -> Option<Result<Obj<'py>>> {
+    let table = TORCH.get(py)?.table?;
+    Some(table.hand_over(py, Exported::foreign_without_strides(value, is_simple)?))
+}
+
+/// Whether torch can take `tensor` as it is and without strides, for which it has a quicker way.
+#[inline(always)]
+fn is_simple(tensor: &TensorRef) -> bool {
+    tensor.is_plain() && !tensor.is_read_only() && is_well_aligned(tensor)
+}
+
+#[inline(always)]
+fn is_well_aligned(tensor: &TensorRef) -> bool {
+    is_aligned(tensor, (tensor.pitch() as usize / 8).min(16))
 }
 
 fn device(device: &Obj<'_>) -> Result<Value> {

@@ -191,7 +191,15 @@ fn describe(torch: &Torch, tensor: &Obj<'_>) -> Option<Described> {
     }
 }
 
-pub(super) fn borrow<'a>(tensor: &'a Obj<'a>, frame: &Frame<'a>) -> Read<Option<&'a TensorRef>> {
+pub(super) fn can_read(tensor: &Obj<'_>) -> Result<bool> {
+    Ok(describe(Torch::get(tensor.py())?, tensor).is_some())
+}
+
+#[inline(never)]
+pub(in crate::frameworks) fn borrow<'a>(
+    tensor: &'a Obj<'a>,
+    frame: &Frame<'a>,
+) -> Read<Option<&'a TensorRef>> {
     let Some(described) = describe(Torch::get(tensor.py())?, tensor) else { return Ok(None) };
     described.hidden.check()?;
     // SAFETY: the tensor lives as long as the frame, which ends with the GIL. Nobody sees the
@@ -204,8 +212,8 @@ pub(super) fn borrow<'a>(tensor: &'a Obj<'a>, frame: &Frame<'a>) -> Read<Option<
     }
 }
 
-#[inline(always)]
-pub(super) fn import(tensor: &Obj<'_>) -> Read<Option<Tensor>> {
+#[inline(never)]
+pub(in crate::frameworks) fn import(tensor: &Obj<'_>) -> Read<Option<Tensor>> {
     let torch = Torch::get(tensor.py())?;
     // Asked first, since it may run Python, which could change what has been described.
     let storage = match torch.shim.as_ref().map(|_| torch.storage(tensor)) {

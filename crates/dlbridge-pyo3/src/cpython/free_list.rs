@@ -1,0 +1,47 @@
+//! Memory that is kept for another use, under the GIL.
+#![allow(unsafe_code)]
+
+use std::cell::Cell;
+use std::ptr::NonNull;
+
+use pyo3::Python;
+
+/// A stack of up to `N` addresses. In a build without a GIL it takes none.
+pub struct FreeList<T, const N: usize> {
+    count: Cell<usize>,
+    items: [Cell<Option<NonNull<T>>>; N],
+}
+
+// SAFETY: the cells are only used with the GIL, and the addresses are never followed here.
+unsafe impl<T, const N: usize> Sync for FreeList<T, N> {}
+
+impl<T, const N: usize> FreeList<T, N> {
+    const IS_USABLE: bool = cfg!(not(Py_GIL_DISABLED));
+
+    pub const fn new() -> Self {
+        Self { count: Cell::new(0), items: [const { Cell::new(None) }; N] }
+    }
+
+    #[inline(always)]
+    pub fn has_room(&self, _: Python<'_>) -> bool {
+        Self::IS_USABLE && self.count.get() < N
+    }
+
+    /// Says whether there was room.
+    #[inline(always)]
+    pub fn push(&self, py: Python<'_>, item: NonNull<T>) -> bool {
+        let has_room = self.has_room(py);
+        if has_room {
+            self.items[self.count.replace(self.count.get() + 1)].set(Some(item));
+        }
+        has_room
+    }
+
+    #[inline(always)]
+    pub fn pop(&self, _: Python<'_>) -> Option<NonNull<T>> {
+        let top = Self::IS_USABLE.then(|| self.count.get().wrapping_sub(1))?;
+        let item = self.items.get(top)?.take();
+        self.count.set(top);
+        item
+    }
+}

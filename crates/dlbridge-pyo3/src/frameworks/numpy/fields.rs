@@ -1,0 +1,177 @@
+//! Describes an array from the fields of its struct.
+#![allow(unsafe_code)]
+
+use std::mem::MaybeUninit;
+use std::ptr;
+use std::sync::atomic::{AtomicPtr, Ordering};
+
+use dlbridge_abi::dlpack::{DLTensor, FLAG_READ_ONLY};
+use dlbridge_core::internal::{Hooks, MAX_RANK, Read, Spec};
+use dlbridge_core::{DataType, Device, Error, Result, Tensor, TensorRef};
+use pyo3::ffi::PyTypeObject;
+use pyo3::prelude::*;
+
+use super::Api;
+use super::layout::{Array, C_CONTIGUOUS, DTYPES, WARNS_ON_WRITE, WRITEABLE, type_number};
+use crate::Obj;
+use crate::convert::Frame;
+use crate::exception::Lift;
+use crate::frameworks::lookup;
+use crate::tensor::buffer::{self, element_stride};
+use crate::tensor::share_with;
+use crate::thread::Held;
+
+/// An array whose fields can be read.
+#[derive(Clone, Copy)]
+pub(in crate::frameworks) struct Readable<'a, 'py>(&'a Obj<'py>);
+
+const FOREIGN_ORDER: u8 = if cfg!(target_endian = "little") { b'>' } else { b'<' };
+
+type Strides = [MaybeUninit<i64>; MAX_RANK];
+
+/// `numpy.ndarray`, once its struct is known. The API keeps it alive.
+pub(super) static READABLE_CLASS: AtomicPtr<PyTypeObject> = AtomicPtr::new(ptr::null_mut());
+
+impl<'a, 'py> Readable<'a, 'py> {
+    /// `None` for anything but a `numpy.ndarray` itself, and before NumPy's first use.
+    #[inline(always)]
+    pub fn exact(object: &'a Obj<'py>) -> Option<Self> {
+        (object.get_type_ptr() == READABLE_CLASS.load(Ordering::Relaxed)).then_some(Self(object))
+    }
+
+    pub(super) fn of(object: &'a Obj<'py>) -> Result<Option<Self>> {
+        let api = Api::get(object.py())?;
+        // SAFETY: both are live classes.
+        let is_array =
+            unsafe { pyo3::ffi::PyType_IsSubtype(object.get_type_ptr(), api.array_class()) } != 0;
+        Ok((api.struct_is_known && is_array).then_some(Self(object)))
+    }
+
+    #[inline(always)]
+    fn fields(&self) -> &Array {
+        // SAFETY: the object is an array, and no Python runs while its fields are in use.
+        unsafe { &*self.0.as_ptr().cast() }
+    }
+
+    /// The array's description, given its dtype, and its strides unless it is C-contiguous.
+    #[inline(always)]
+    fn spec(self, dtype: DataType, strides: *mut i64) -> Spec {
+        let &Array { data, rank, shape, flags, .. } = self.fields();
+        let dl = DLTensor {
+            data,
+            device: Device::CPU.into(),
+            ndim: rank,
+            dtype: dtype.into(),
+            shape: shape.cast(),
+            strides,
+            byte_offset: 0,
+        };
+        let is_writable = flags & (WRITEABLE | WARNS_ON_WRITE) == WRITEABLE;
+        let flags = if is_writable { 0 } else { FLAG_READ_ONLY };
+        Spec { origin: self.0.as_ptr().cast(), hooks: Some(&HOOKS), ..Spec::new(dl, flags) }
+    }
+
+    /// Passes a description of the array to `build`, unless that needs the slower route.
+    #[inline(always)]
+    fn describe<R>(self, build: impl Fn(Spec) -> Read<R>) -> Read<Option<R>> {
+        let fields = self.fields();
+        // SAFETY: an array keeps its descriptor alive.
+        let descriptor = unsafe { &*fields.descriptor };
+        let dtype = match DTYPES.get(descriptor.type_number as usize) {
+            Some(&Some(dtype)) if descriptor.byte_order != FOREIGN_ORDER => dtype,
+            _ => return Ok(None),
+        };
+        if fields.flags & C_CONTIGUOUS != 0 {
+            return build(self.spec(dtype, ptr::null_mut())).map(Some);
+        }
+        let mut strides = [MaybeUninit::uninit(); MAX_RANK];
+        // SAFETY: the fields are an array's.
+        let strides = unsafe { element_strides(fields, dtype, &mut strides) };
+        strides.map(|strides| build(self.spec(dtype, strides))).transpose()
+    }
+
+    /// Like [`Readable::borrow`], for a plain array of this dtype and rank.
+    #[inline(always)]
+    pub fn borrow_plain(
+        self,
+        frame: &Frame<'a>,
+        dtype: DataType,
+        rank: Option<usize>,
+    ) -> Option<&'a TensorRef> {
+        let fields = self.fields();
+        // SAFETY: an array keeps its descriptor alive.
+        let descriptor = unsafe { &*fields.descriptor };
+        let is_expected = descriptor.type_number as usize == type_number(dtype)?
+            && descriptor.byte_order != FOREIGN_ORDER
+            && rank.is_none_or(|rank| fields.rank as usize == rank)
+            && fields.flags & C_CONTIGUOUS != 0;
+        if !is_expected {
+            return None;
+        }
+        // SAFETY: the array lives as long as the frame, and keeps its memory in place.
+        unsafe { TensorRef::borrow_plain(&self.spec(dtype, ptr::null_mut()), frame.scratch()) }
+    }
+
+    /// Describes the array without allocating. `None` leaves it to the protocols.
+    #[inline(never)]
+    pub fn borrow(self, frame: &Frame<'a>) -> Read<Option<&'a TensorRef>> {
+        // SAFETY: the array lives as long as the frame, and keeps its memory in place.
+        self.describe(
+            #[inline(always)]
+            |spec| unsafe { TensorRef::borrow(&spec, frame.scratch()) },
+        )
+    }
+
+    /// `None` leaves the array to the protocols.
+    #[inline(never)]
+    pub fn import(self) -> Read<Option<Tensor>> {
+        // SAFETY: an array keeps its memory in place while others refer to it.
+        self.describe(
+            #[inline(always)]
+            |spec| unsafe { Tensor::wrap(spec, Held::new(self.0.clone())) },
+        )
+    }
+}
+
+/// Writes the strides in elements to `room`, if they are whole numbers.
+///
+/// # Safety
+/// `fields` must be those of a live array.
+#[inline(never)]
+unsafe fn element_strides(fields: &Array, dtype: DataType, room: &mut Strides) -> Option<*mut i64> {
+    for (axis, stride) in room.get_mut(..fields.rank as usize)?.iter_mut().enumerate() {
+        // SAFETY: both arrays have `rank` entries.
+        let (bytes, size) = unsafe { (*fields.strides.add(axis), *fields.shape.add(axis)) };
+        stride.write(element_stride(bytes, size, isize::from(dtype.bits() / 8))?);
+    }
+    Some(room.as_mut_ptr().cast())
+}
+
+pub(super) fn agree_with_buffer_protocol(py: Python<'_>) -> Result<bool> {
+    let plain = lookup(py, "numpy", "zeros")?.call1(((2, 3), "int16")).lift(py)?;
+    let transposed = plain.getattr("T").lift(py)?;
+    transposed.call_method1("setflags", (false,)).lift(py)?;
+    let facts = |tensor: Tensor| (tensor.to_string(), tensor.data_ptr(), tensor.strides().to_vec());
+    // SAFETY: the class is alive.
+    let size = unsafe { (*plain.get_type_ptr()).tp_basicsize };
+    // SAFETY: the object is large enough. No pointer is followed until two are seen to be right.
+    let has_pointers = || unsafe {
+        let fields = &*transposed.as_ptr().cast::<Array>();
+        let dtype = transposed.getattr("dtype").lift(py)?;
+        Ok::<_, Error>(fields.base == plain.as_ptr() && fields.descriptor.cast() == dtype.as_ptr())
+    };
+    let agrees = |sample| {
+        let ours = Readable(sample).import().ok().flatten().map(facts);
+        ours.is_some() && ours == buffer::import(sample).ok().map(facts)
+    };
+    Ok(size >= size_of::<Array>() as isize
+        && has_pointers()?
+        && agrees(&plain)
+        && agrees(&transposed))
+}
+
+static HOOKS: Hooks = Hooks { share, on_write: None };
+
+extern "C" fn share(tensor: &TensorRef, shared: &mut Option<Tensor>) -> Option<Error> {
+    share_with(tensor, shared, |array, _| Ok(Held::new(array.clone())))
+}

@@ -1,0 +1,39 @@
+//! Fails before the stack overflows, which Python's own limit does not prevent on small stacks.
+
+use std::cell::Cell;
+use std::mem::MaybeUninit;
+
+use dlbridge_core::{Error, Result};
+
+const RESERVE: usize = 48 << 10;
+
+thread_local! {
+    /// The start and length of a part of this thread's stack that is known to leave enough room.
+    static ROOMY: Cell<(usize, usize)> = const { Cell::new((0, 0)) };
+}
+
+#[inline(always)]
+pub(crate) fn check_stack() -> Result<()> {
+    let local = MaybeUninit::<u8>::uninit();
+    let (start, length) = ROOMY.get();
+    if (&raw const local).addr().wrapping_sub(start) < length { Ok(()) } else { measure() }
+}
+
+#[cold]
+#[inline(never)]
+fn measure() -> Result<()> {
+    /// More than lies between the caller's local and this frame, unless the caller's is huge.
+    const FRAMES: usize = 16 << 10;
+    // Nothing is known of a stack that is not the thread's own, such as a coroutine's; it reads 0.
+    match stacker::remaining_stack() {
+        Some(1..RESERVE) => {
+            return Err(Error::new("RecursionError", "the stack is too deep for another call"));
+        }
+        Some(remaining @ RESERVE..) => {
+            let (here, room) = (psm::stack_pointer().addr(), remaining - RESERVE);
+            ROOMY.set((here.saturating_sub(room), room + FRAMES));
+        }
+        _ => {}
+    }
+    Ok(())
+}

@@ -1,0 +1,125 @@
+//! The classes of wrappers.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, c_int, c_void};
+use std::mem::offset_of;
+use std::ptr;
+
+use dlbridge_core::Result;
+use dlbridge_core::internal::Unpacked;
+use pyo3::ffi;
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+
+use super::Wrapper;
+use crate::PyClass;
+use crate::callback::Callback;
+use crate::cpython::owned;
+use crate::exception::Lift;
+use crate::runtime::runtime;
+
+/// Shows the collector a callback's objects, if this wrapper is all that keeps the callback.
+unsafe extern "C" fn traverse(
+    object: *mut ffi::PyObject,
+    visit: ffi::visitproc,
+    argument: *mut c_void,
+) -> c_int {
+    // SAFETY: Python passes a live wrapper, and a visitor that takes any object.
+    unsafe {
+        let sole_callback = match (*object.cast::<Wrapper>()).value.unpack() {
+            Unpacked::Function(function) if function.as_object().is_unique() => {
+                Callback::of(function)
+            }
+            _ => None,
+        };
+        let references =
+            sole_callback.into_iter().flat_map(Callback::references).filter(|held| !held.is_null());
+        references.map(|held| visit(held, argument)).find(|&outcome| outcome != 0).unwrap_or(0)
+    }
+}
+
+/// What a wrapper class does beyond holding its value.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Ability {
+    None,
+    /// Other wrapper classes derive from it.
+    Base,
+    Call,
+    /// It can be called with its receiver first, so that Python need not bind it.
+    Method,
+    Buffer,
+}
+
+/// A new wrapper class, which is never freed. Its methods are added as attributes.
+pub(crate) fn new_class<'py>(
+    py: Python<'py>,
+    name: &'static CStr,
+    doc: &CStr,
+    base: Option<&PyClass<'py>>,
+    ability: Ability,
+) -> Result<PyClass<'py>> {
+    let offset = |name: &'static CStr, offset: usize| ffi::PyMemberDef {
+        name: name.as_ptr(),
+        type_code: ffi::Py_T_PYSSIZET,
+        offset: offset as _,
+        flags: ffi::Py_READONLY,
+        doc: ptr::null(),
+    };
+    let slot = |slot, pfunc: *const ()| ffi::PyType_Slot { slot, pfunc: pfunc.cast_mut().cast() };
+    let mut members = vec![offset(c"__weaklistoffset__", offset_of!(Wrapper, weak_references))];
+    let mut slots = vec![
+        slot(ffi::Py_tp_dealloc, runtime().wrapper_dealloc as _),
+        slot(ffi::Py_tp_doc, doc.as_ptr().cast()),
+    ];
+    let mut flags = ffi::Py_TPFLAGS_DEFAULT | ffi::Py_TPFLAGS_DISALLOW_INSTANTIATION;
+    match ability {
+        Ability::None => {}
+        Ability::Base => flags |= ffi::Py_TPFLAGS_BASETYPE,
+        Ability::Call | Ability::Method => {
+            if ability == Ability::Method {
+                flags |= ffi::Py_TPFLAGS_METHOD_DESCRIPTOR;
+            }
+            flags |= ffi::Py_TPFLAGS_HAVE_GC | ffi::Py_TPFLAGS_HAVE_VECTORCALL;
+            members.push(offset(c"__vectorcalloffset__", offset_of!(Wrapper, vectorcall)));
+            slots.extend([
+                slot(ffi::Py_tp_call, ffi::PyVectorcall_Call as _),
+                slot(ffi::Py_tp_traverse, traverse as _),
+            ]);
+        }
+        Ability::Buffer => slots.extend([
+            slot(ffi::Py_bf_getbuffer, crate::tensor::buffer::get_buffer as _),
+            slot(ffi::Py_bf_releasebuffer, crate::tensor::buffer::release_buffer as _),
+        ]),
+    }
+    members.push(ffi::PyMemberDef::default());
+    slots.extend([slot(ffi::Py_tp_members, members.as_ptr().cast()), slot(0, ptr::null())]);
+    let mut spec = ffi::PyType_Spec {
+        name: name.as_ptr(),
+        basicsize: size_of::<Wrapper>() as c_int,
+        itemsize: 0,
+        flags: flags as _,
+        slots: slots.as_mut_ptr(),
+    };
+    let bases = base.map(|base| PyTuple::new(py, [base])).transpose().lift(py)?;
+    // SAFETY: the spec is complete, its name is static, and Python copies the rest.
+    let class = unsafe {
+        owned(
+            py,
+            ffi::PyType_FromSpecWithBases(
+                &raw mut spec,
+                bases.as_ref().map_or(ptr::null_mut(), Bound::as_ptr),
+            ),
+        )
+    }?;
+    std::mem::forget(class.clone());
+    class.cast_into().lift(py)
+}
+
+/// Stops further changes to `class`, and to the class of its instances.
+pub(crate) fn freeze(class: &PyClass<'_>) {
+    // SAFETY: nothing else has seen the class yet, and the flag only makes Python refuse more.
+    unsafe {
+        let flags = (&raw mut (*class.as_type_ptr()).tp_flags).cast::<std::ffi::c_ulong>();
+        *flags |= ffi::Py_TPFLAGS_IMMUTABLETYPE;
+    }
+}

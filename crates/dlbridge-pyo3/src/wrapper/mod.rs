@@ -1,0 +1,222 @@
+//! The Python object that stands for a native value.
+#![allow(unsafe_code)]
+
+mod class;
+mod life;
+
+use std::mem::ManuallyDrop;
+use std::ptr::{self, NonNull};
+use std::sync::atomic::Ordering;
+
+use dlbridge_core::{Function, Result, Tensor, Value, ValueRef};
+use pyo3::prelude::*;
+use pyo3::{Borrowed, ffi};
+
+pub(crate) use self::class::{Ability, freeze, new_class};
+use self::life::{build, recall};
+pub(crate) use self::life::{dealloc, free_parked};
+use crate::convert::TensorClass;
+use crate::cpython::{class_of, is_sole_reference, owned};
+use crate::exception::entry;
+use crate::runtime::runtime;
+use crate::thread::release_value;
+use crate::{Obj, PyClass, classes};
+
+/// Every copy of dlbridge knows the fields up to `weak_references`.
+#[repr(C)]
+struct Wrapper {
+    base: ffi::PyObject,
+    value: ManuallyDrop<Value>,
+    /// In a container, the class that its tensors come out as; owned, or null.
+    tensor_class: *mut ffi::PyObject,
+    weak_references: *mut ffi::PyObject,
+    vectorcall: Option<ffi::vectorcallfunc>,
+}
+
+pub(crate) fn is_wrapper_class(class: &PyClass<'_>) -> bool {
+    // SAFETY: the class is alive.
+    let dealloc = unsafe { (*class.as_type_ptr()).tp_dealloc };
+    dealloc.is_some_and(|dealloc| ptr::fn_addr_eq(dealloc, runtime().wrapper_dealloc))
+}
+
+#[inline]
+fn fields(object: &Obj<'_>) -> Option<*mut Wrapper> {
+    is_wrapper_class(&class_of(object)).then(|| object.as_ptr().cast())
+}
+
+/// The value of `object`, if it is a wrapper.
+#[inline]
+pub(crate) fn value_of<'a>(object: &'a Obj<'_>) -> Option<&'a Value> {
+    // SAFETY: a wrapper's value does not change while it lives.
+    fields(object).map(|wrapper| unsafe { &*(*wrapper).value })
+}
+
+#[inline(always)]
+pub(crate) fn is_tensor_class(class: &PyClass<'_>) -> bool {
+    class.as_type_ptr() == runtime().tensor_class.load(Ordering::Relaxed)
+}
+
+/// The tensor of `object`, if it is a `dlbridge.Tensor`.
+#[inline(always)]
+pub(crate) fn tensor_of<'a>(object: &'a Obj<'_>) -> Option<&'a Tensor> {
+    // SAFETY: an instance that Python can reach holds a tensor of ours, which does not change.
+    is_tensor_class(&class_of(object))
+        .then(|| unsafe { Tensor::in_value(&(*object.as_ptr().cast::<Wrapper>()).value) })
+}
+
+/// The class for the tensors in `object`, if it is a container that has one.
+#[inline]
+pub(crate) fn tensor_class_of<'a, 'py>(object: &'a Obj<'py>) -> TensorClass<'a, 'py> {
+    // SAFETY: the field does not change, and is null or a class that the wrapper keeps alive.
+    unsafe {
+        Some(
+            Borrowed::from_ptr_or_opt(object.py(), (*fields(object)?).tensor_class)?
+                .cast_unchecked(),
+        )
+    }
+}
+
+/// The wrapper of `value`. Tensors in a container come out of it as `class`.
+#[inline]
+pub(crate) fn wrap<'py>(
+    py: Python<'py>,
+    value: &ValueRef,
+    class: TensorClass<'_, 'py>,
+) -> Result<Obj<'py>> {
+    // SAFETY: the thread is attached, and the entry returns a new reference or raises.
+    unsafe {
+        owned(py, (runtime().wrap)(value, class.map_or(ptr::null_mut(), |class| class.as_ptr())))
+    }
+}
+
+/// # Safety
+/// The thread must be attached, and `tensor_class` must be null or a class.
+pub(crate) unsafe extern "C" fn wrap_entry(
+    value: &ValueRef,
+    tensor_class: *mut ffi::PyObject,
+) -> *mut ffi::PyObject {
+    // SAFETY: the caller's promise.
+    let py = unsafe { Python::assume_attached() };
+    // SAFETY: the caller's promise, and the class is the value's.
+    entry(py, || unsafe {
+        recall(&classes::class_for(py, value)?, value.to_value()?, tensor_class)
+    })
+}
+
+/// The wrapper of `tensor`.
+#[inline(always)]
+pub(crate) fn wrap_tensor(py: Python<'_>, tensor: Tensor) -> Result<Obj<'_>> {
+    // SAFETY: the thread is attached, and the entry returns a new reference or raises.
+    unsafe { owned(py, (runtime().wrap_tensor)(tensor, true)) }
+}
+
+/// A wrapper that `tensor` does not remember, to own it on behalf of another object.
+#[inline(always)]
+pub(crate) fn wrap_tensor_anew(py: Python<'_>, tensor: Tensor) -> Result<Obj<'_>> {
+    // SAFETY: as in `wrap_tensor`.
+    unsafe { owned(py, (runtime().wrap_tensor)(tensor, false)) }
+}
+
+/// # Safety
+/// The thread must be attached.
+pub(crate) unsafe extern "C" fn wrap_tensor_entry(
+    tensor: Tensor,
+    is_remembered: bool,
+) -> *mut ffi::PyObject {
+    // SAFETY: the caller's promise. The class is that of tensors, and is never freed.
+    unsafe {
+        let (py, class) =
+            (Python::assume_attached(), runtime().tensor_class.load(Ordering::Relaxed));
+        entry(py, || {
+            let class = Borrowed::from_ptr(py, class.cast()).cast_unchecked();
+            if is_remembered {
+                recall(&class, tensor.into(), ptr::null_mut())
+            } else {
+                build(&class, tensor.into(), ptr::null_mut(), None)
+            }
+        })
+    }
+}
+
+/// A wrapper of a class that is not the value's usual one, which the value does not remember.
+pub(crate) fn wrap_as<'py>(
+    class: &PyClass<'py>,
+    value: Value,
+    tensor_class: TensorClass<'_, '_>,
+) -> Result<Obj<'py>> {
+    assert!(is_wrapper_class(class));
+    // SAFETY: the class has the layout of a wrapper.
+    unsafe { build(class, value, tensor_class.map_or(ptr::null_mut(), |it| it.as_ptr()), None) }
+}
+
+/// The wrapper of a new function, as an instance of the callable `class`, which it remembers.
+pub(crate) fn wrap_method<'py>(class: &PyClass<'py>, function: Function) -> Result<Obj<'py>> {
+    // SAFETY: the class is alive.
+    let is_collected = unsafe { ffi::PyType_IS_GC(class.as_type_ptr()) } != 0;
+    assert!(is_collected && function.as_object().is_unique());
+    let wrapper = wrap_as(class, function.clone().into(), None)?;
+    // SAFETY: nobody else has seen the slot, and the memory would serve a `dlbridge.Function`.
+    if let Some(slot) = unsafe { function.as_object().wrapper_slot() } {
+        slot.store(wrapper.as_ptr().cast(), Ordering::Release);
+    }
+    Ok(wrapper)
+}
+
+/// A `dlbridge.Tensor` that is the base of an array, and changes its tensor along with it.
+pub(crate) enum TensorHolder {}
+
+impl TensorHolder {
+    /// Empties `object`, if it is a `dlbridge.Tensor` that nothing but its one owner knows of.
+    ///
+    /// # Safety
+    /// `object` must be alive. Once it is empty, nothing may use it but [`Self::put`].
+    #[inline(always)]
+    pub unsafe fn take(py: Python<'_>, object: NonNull<ffi::PyObject>) -> Option<Tensor> {
+        // SAFETY: the caller's promise. The tensor is moved out, and `None` left in its place.
+        unsafe {
+            let (object, wrapper) =
+                (Borrowed::from_ptr(py, object.as_ptr()), object.cast::<Wrapper>().as_ptr());
+            let tensor = tensor_of(&object)?;
+            let is_known = !is_sole_reference(&object)
+                || !(*wrapper).weak_references.is_null()
+                || tensor.as_object().own_wrapper_slot().load(Ordering::Relaxed) == wrapper.cast();
+            if is_known {
+                return None;
+            }
+            let tensor = ptr::read(tensor);
+            (*wrapper).value = ManuallyDrop::new(Value::NONE);
+            Some(tensor)
+        }
+    }
+
+    /// # Safety
+    /// [`Self::take`] must have emptied `object`.
+    #[inline(always)]
+    pub unsafe fn put(object: NonNull<ffi::PyObject>, tensor: Tensor) {
+        // SAFETY: the caller's promise.
+        unsafe { (*object.cast::<Wrapper>().as_ptr()).value = ManuallyDrop::new(tensor.into()) }
+    }
+}
+
+/// A value that is dropped through [`release_value`].
+pub(crate) struct Kept(Value);
+
+impl Kept {
+    /// # Safety
+    /// The result must be dropped on an attached thread.
+    pub unsafe fn new(value: Value) -> Self {
+        Self(value)
+    }
+
+    pub fn value(&self) -> &ValueRef {
+        &self.0
+    }
+}
+
+impl Drop for Kept {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: the promise made to `new`.
+        release_value(unsafe { Python::assume_attached() }, std::mem::take(&mut self.0));
+    }
+}
