@@ -15,7 +15,7 @@ use crate::object::{Kind, Object, Role};
 use crate::value::{StaticStr, slice_or_empty};
 use crate::{FromValue, Function, Mismatch, Source};
 
-/// A struct that `#[dlbridge::class]` exposes.
+/// A struct that `#[dlbridge::class]` exposes. Only that macro may implement this.
 ///
 /// Callers on any thread share its instances, so it is `Send + Sync` and its methods take `&self`.
 pub trait Class: Send + Sync + Sized + 'static {
@@ -114,6 +114,21 @@ fn downcast<T: Class>(object: &Object) -> Option<&T> {
 }
 
 /// A shared reference to an instance of a [`Class`], like an `Arc` that Python can hold too.
+///
+/// ```
+/// use dlbridge::{Handle, Value};
+///
+/// struct Model {
+///     rate: f64,
+/// }
+///
+/// #[dlbridge::class]
+/// impl Model {}
+///
+/// let value = Value::new(Handle::new(Model { rate: 0.5 }))?;
+/// assert_eq!(value.get::<Handle<Model>>()?.rate, 0.5);
+/// # dlbridge::Result::<()>::Ok(())
+/// ```
 pub struct Handle<T>(Object, PhantomData<T>);
 
 impl<T: Class> Handle<T> {

@@ -21,6 +21,8 @@ mod lock;
 mod object;
 mod registry;
 mod scratch;
+#[doc(hidden)]
+pub mod sealed;
 mod shared;
 mod tensor;
 mod tvm;

@@ -48,6 +48,14 @@ pub(crate) fn hand_over() -> Result<()> {
 }
 
 /// Makes `function` known to the whole process as `name`. A name that is taken is an error.
+///
+/// ```
+/// use dlbridge::{Function, get_global_func, register_global_func};
+///
+/// register_global_func("example.double", Function::new(|x: i64| 2 * x))?;
+/// assert_eq!(get_global_func("example.double").unwrap().call::<i64>((21,))?, 42);
+/// # dlbridge::Result::<()>::Ok(())
+/// ```
 pub fn register_global_func(name: &str, function: Function) -> Result<()> {
     if theirs::get(name).is_none()
         && globals().insert_new(&Value::from(name), &Value::from(function.clone()))

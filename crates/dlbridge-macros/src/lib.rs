@@ -24,6 +24,19 @@ use proc_macro::TokenStream;
 /// | `#[export(tensor_cls = "numpy.ndarray")]` | the class of results and callback arguments, whatever came in |
 /// | `#[default(EXPR)]` on a parameter | its value when the argument is left out |
 /// | `#[rest]` on a `Vec` parameter | takes surplus positional arguments; later ones are keyword-only |
+///
+/// ```
+/// /// Adds up its arguments.
+/// #[dlbridge::export(hold_gil)]
+/// fn total(#[rest] terms: Vec<f64>, #[default(1.0)] scale: f64) -> f64 {
+///     scale * terms.iter().sum::<f64>()
+/// }
+///
+/// // In Python: total(1, 2, scale=10)
+/// let total = dlbridge::function!(total);
+/// assert_eq!(total.call_with_keywords::<f64>((1, 2), [("scale", 10)])?, 30.0);
+/// # dlbridge::Result::<()>::Ok(())
+/// ```
 #[proc_macro_attribute]
 pub fn export(options: TokenStream, item: TokenStream) -> TokenStream {
     expand::export(options.into(), item.into()).into()
@@ -40,6 +53,32 @@ pub fn export(options: TokenStream, item: TokenStream) -> TokenStream {
 /// | `#[getter]` | a property of the function's name |
 /// | `#[setter]` on `set_x` | makes the property `x` writable |
 /// | `#[hold_gil]` | keeps the GIL |
+///
+/// ```
+/// struct Line(f64);
+///
+/// /// A line through the origin.
+/// #[dlbridge::class]
+/// impl Line {
+///     #[new]
+///     pub fn new(slope: f64) -> Self {
+///         Self(slope)
+///     }
+///
+///     pub fn at(&self, x: f64) -> f64 {
+///         self.0 * x
+///     }
+/// }
+///
+/// #[dlbridge::export]
+/// fn steeper(line: &Line) -> Line {
+///     Line(2.0 * line.0)
+/// }
+///
+/// let line: dlbridge::Handle<Line> = dlbridge::function!(steeper).call((Line(1.5),))?;
+/// assert_eq!(line.at(2.0), 6.0);
+/// # dlbridge::Result::<()>::Ok(())
+/// ```
 #[proc_macro_attribute]
 pub fn class(options: TokenStream, item: TokenStream) -> TokenStream {
     class::expand(options.into(), item.into()).into()
@@ -49,12 +88,38 @@ pub fn class(options: TokenStream, item: TokenStream) -> TokenStream {
 ///
 /// Named fields come from a dict or from an object's attributes, unnamed ones from a tuple, and a
 /// single unnamed one from the value itself. A variant comes from its name in `snake_case`.
+///
+/// ```
+/// use dlbridge::{FromValue, Map, Value};
+///
+/// #[derive(FromValue)]
+/// struct Options {
+///     rate: f64,
+///     limit: Option<u32>,
+/// }
+///
+/// let options: Options = Value::from(Map::new([("rate", 0.5)])?).get()?;
+/// assert_eq!((options.rate, options.limit), (0.5, None));
+/// # dlbridge::Result::<()>::Ok(())
+/// ```
 #[proc_macro_derive(FromValue)]
 pub fn derive_from_value(item: TokenStream) -> TokenStream {
     derive::from_value(item.into()).unwrap_or_else(syn::Error::into_compile_error).into()
 }
 
 /// Writes a struct or a fieldless enum as a value, in the form that `FromValue` reads.
+///
+/// ```
+/// use dlbridge::{IntoValue, Value};
+///
+/// #[derive(IntoValue)]
+/// enum Method {
+///     RungeKutta,
+/// }
+///
+/// assert_eq!(Value::new(Method::RungeKutta)?.get::<String>()?, "runge_kutta");
+/// # dlbridge::Result::<()>::Ok(())
+/// ```
 #[proc_macro_derive(IntoValue)]
 pub fn derive_into_value(item: TokenStream) -> TokenStream {
     derive::into_value(item.into()).unwrap_or_else(syn::Error::into_compile_error).into()

@@ -3,6 +3,7 @@
 //! Rust lets only PyO3 or the crate of a type implement PyO3's traits for it, and the core knows
 //! no Python. Hence these thin wrappers.
 
+use std::fmt;
 use std::ops::{Deref, DerefMut};
 
 use dlbridge_core::internal::Read;
@@ -27,7 +28,7 @@ fn read<T>(
     object: &Obj<'_>,
     read: impl for<'a> FnOnce(&PySource<'_, 'a>) -> Read<T>,
 ) -> PyResult<(T, Kind)> {
-    init(object.py()).map_err(Exception::from)?;
+    initialize(object.py())?;
     let outcome = Frame::with(object.py(), |frame| {
         let value = read(&PySource::temporary(object.as_unbound().bind(frame.py()), frame, 0))?;
         Read::Ok((
@@ -36,6 +37,15 @@ fn read<T>(
         ))
     });
     Ok(outcome.map_err(|mismatch| Exception::from(mismatch.about("the value")))?)
+}
+
+/// Connects this extension or program to the dlbridge state of the Python process.
+///
+/// Adding an exported function or class to a module does this, and so does every conversion. Code
+/// that may make a view or use the registry, a token, an executor or the loader before either has
+/// happened must call this first. Calling it again does nothing.
+pub fn initialize(py: Python<'_>) -> PyResult<()> {
+    Ok(init(py).map_err(Exception::from)?)
 }
 
 /// Converts a Python object to any owned type that an exported function could take.
@@ -51,6 +61,14 @@ pub fn to_python(py: Python<'_>, value: impl IntoValue) -> PyResult<Bound<'_, Py
 /// A [`Tensor`] as a parameter or result of a plain `#[pyfunction]`.
 ///
 /// It remembers the kind of tensor that it came as, and goes back as that.
+///
+/// ```
+/// # use dlbridge_pyo3::{Exception, PyTensor};
+/// #[pyo3::pyfunction]
+/// fn copy(x: PyTensor) -> Result<PyTensor, Exception> {
+///     Ok(x.same_kind(x.copy()?))
+/// }
+/// ```
 #[derive(Clone)]
 pub struct PyTensor {
     tensor: Tensor,
@@ -98,6 +116,12 @@ impl PyTensor {
 impl From<Tensor> for PyTensor {
     fn from(tensor: Tensor) -> Self {
         Self { tensor, kind: Kind::default() }
+    }
+}
+
+impl fmt::Debug for PyTensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.tensor.fmt(f)
     }
 }
 
@@ -150,6 +174,12 @@ macro_rules! view_caster {
 
             fn deref(&self) -> &Self::Target {
                 &self.view
+            }
+        }
+
+        impl<T: Element, const N: usize, L: Layout, P: Place> fmt::Debug for $Caster<T, N, L, P> {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.view.fmt(f)
             }
         }
 

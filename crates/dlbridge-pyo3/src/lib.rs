@@ -26,7 +26,7 @@ mod thread;
 mod wrapper;
 
 pub use callback::convert_func;
-pub use caster::{PyTensor, PyTensorMut, PyTensorView, extract, to_python};
+pub use caster::{PyTensor, PyTensorMut, PyTensorView, extract, initialize, to_python};
 pub use exception::Exception;
 
 /// What the macros and the `dlbridge` package build on. It may change in any release.
@@ -36,6 +36,9 @@ pub mod internal {
     pub use crate::classes::instance::ModuleClass;
     pub use crate::package::fill_package;
 }
+
+impl dlbridge_core::sealed::Converter for convert::PySource<'_, '_> {}
+impl dlbridge_core::sealed::Converter for convert::PySink<'_, '_> {}
 
 type Obj<'py> = pyo3::Bound<'py, pyo3::PyAny>;
 type PyClass<'py> = pyo3::Bound<'py, pyo3::types::PyType>;

@@ -24,45 +24,113 @@
 //! # Ok::<(), Error>(())
 //! ```
 //!
+//! Add the function to a PyO3 module with `#[pymodule_export] use`, or with [`add_to_module!`].
+//! The manual, in the repository's `docs` folder, goes on from there.
+//!
+//! # Where to look
+//!
+//! | to | use |
+//! | --- | --- |
+//! | offer a function or a struct | [`#[export]`](export), [`#[class]`](class), [`Handle`] |
+//! | read or write a tensor | [`TensorView`], [`TensorMut`], [`Converted`], [`element`], [`layout`] |
+//! | make, keep or return one | [`Tensor`] |
+//! | take one of any type | [`TensorRef`], [`match_dtype!`] |
+//! | launch a kernel on a GPU | [`place`], [`Device`], [`Stream`] |
+//! | call Python, or hand it a closure | [`Function`], [`get_global_func`], [`call_by_token`] |
+//! | fail, or stop at Ctrl-C | [`Error`], [`Status`], [`check_interrupt`] |
+//! | pass other data | [`FromValue`](trait@FromValue), [`IntoValue`](trait@IntoValue), [`Value`] |
+//! | share a container with Python | [`Array`], [`Map`], [`List`], [`Dict`] |
+//! | run functions in order on a thread | [`Executor`] |
+//! | take tensors in a plain `#[pyfunction]` | [`python`] |
+//! | load a shared library | [`Module`], [`tvm_ffi`] |
+//!
+//! # Features
+//!
 //! | feature | effect |
 //! | --- | --- |
 //! | `python` (default) | exported functions are Python builtins; adds the `python` module |
 //! | `library` | exported functions are `__tvm_ffi_<name>` symbols of a shared library |
 //! | `loader` | `Module` loads such libraries, and those written against TVM FFI |
 //! | `ndarray` | views and tensors convert to and from `ndarray` without copies |
+//!
+//! # Stability
+//!
+//! The API is what these pages show. Its types come from four other crates, so a breaking release
+//! of one of them needs one of dlbridge: `half` and `num-complex` in [`element`], `ndarray` with
+//! that feature, and `pyo3` in [`python`].
+
+// The links above need all features.
+#![cfg_attr(
+    not(all(feature = "python", feature = "loader")),
+    allow(rustdoc::broken_intra_doc_links)
+)]
 
 #[cfg(feature = "library")]
 mod library;
 mod macros;
 
-pub use dlbridge_abi::dlpack;
 #[cfg(feature = "loader")]
 pub use dlbridge_core::Module;
-pub use dlbridge_core::tvm_ffi;
 pub use dlbridge_core::{
     ANY_RANK, Array, Bytes, Class, Converted, DataType, Device, Dict, Element, Error, Executor,
-    ExecutorGuard, FromValue, Function, Future, Handle, IntoArgs, IntoValue, Iter, IterMut, List,
-    Map, Mismatch, Move, Pointer, Result, Shape, Sink, Source, Status, Stream, StreamGuard, Tensor,
-    TensorMut, TensorRef, TensorView, TypedClosure, Value, ValueRef, call_by_token,
-    check_interrupt, element, get_global_func, layout, list_global_funcs, match_dtype, place,
-    register_global_func, remove_global_func, replace_global_func,
+    ExecutorGuard, FromValue, Function, Future, Handle, IntoArgs, IntoValue, List, Map, Mismatch,
+    Move, Pointer, Result, Shape, Sink, Source, Status, Stream, StreamGuard, Tensor, TensorMut,
+    TensorRef, TensorView, TypedClosure, Value, ValueRef, call_by_token, check_interrupt, element,
+    get_global_func, layout, list_global_funcs, match_dtype, place, register_global_func,
+    remove_global_func, replace_global_func, tvm_ffi,
 };
 pub use dlbridge_macros::{FromValue, IntoValue, class, export};
+#[cfg(feature = "ndarray")]
+#[doc(no_inline)]
+pub use ndarray;
 
 /// The names that most exported functions need.
 pub mod prelude {
+    #[doc(no_inline)]
     pub use crate::layout::{COrder, FOrder, Strided};
+    #[doc(no_inline)]
     pub use crate::{
         ANY_RANK, DataType, Device, Error, Function, Result, Tensor, TensorMut, TensorRef,
         TensorView, Value,
     };
 }
 
+/// The iterators of views.
+pub mod iter {
+    pub use dlbridge_core::{Iter, IterMut};
+}
+
+/// The C types and codes of DLPack, for [`Tensor::from_dlpack`] and its kin.
+pub mod dlpack {
+    pub use dlbridge_abi::dlpack::{
+        DLDataType, DLDevice, DLManagedTensorVersioned, DLPackVersion, DLTensor, FLAG_IS_COPIED,
+        FLAG_IS_SUBBYTE_TYPE_PADDED, FLAG_READ_ONLY, VERSION, device_type, type_code,
+    };
+}
+
 /// Tensors, functions and other values in plain PyO3 code.
+///
+/// ```
+/// use dlbridge::Tensor;
+/// use dlbridge::python::{convert_func, extract, to_python};
+/// use pyo3::prelude::*;
+///
+/// Python::initialize();
+/// Python::attach(|py| {
+///     let tensor = to_python(py, Tensor::zeros::<f32>([2, 3]).unwrap())?;
+///     assert_eq!(extract::<Vec<usize>>(&tensor.getattr("shape")?)?, [2, 3]);
+///
+///     let double = convert_func(&py.eval(c"lambda x: 2 * x", None, None)?, None)?;
+///     assert_eq!(double.call::<i64>((21,)).unwrap(), 42);
+///     PyResult::Ok(())
+/// })?;
+/// # PyResult::Ok(())
+/// ```
 #[cfg(feature = "python")]
 pub mod python {
     pub use dlbridge_pyo3::{
-        Exception, PyTensor, PyTensorMut, PyTensorView, convert_func, extract, to_python,
+        Exception, PyTensor, PyTensorMut, PyTensorView, convert_func, extract, initialize,
+        to_python,
     };
 }
 
@@ -89,25 +157,5 @@ pub mod __private {
             Ok(text) => text,
             Err(_) => panic!("a doc comment holds a NUL character"),
         }
-    }
-}
-
-/// Compiles the manual's examples.
-#[cfg(all(doctest, feature = "python", feature = "ndarray"))]
-mod manual {
-    macro_rules! pages {
-        ($($name:ident = $path:literal),* $(,)?) => {$(
-            #[doc = include_str!(concat!("../../../", $path))]
-            struct $name;
-        )*};
-    }
-    pages! {
-        Readme = "README.md",
-        Callbacks = "docs/callbacks.md",
-        Classes = "docs/classes.md",
-        Devices = "docs/devices.md",
-        PyFunc = "docs/py-func.md",
-        Tensors = "docs/tensors.md",
-        Values = "docs/values.md",
     }
 }

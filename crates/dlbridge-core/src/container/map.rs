@@ -15,6 +15,12 @@ use crate::{FromValue, IntoValue, Result, Value};
 ///
 /// Python sees a `dlbridge.Map`, and Python's dicts arrive as this. Numbers, text and arrays of
 /// them are equal as keys when their contents are; other keys are compared by identity.
+///
+/// ```
+/// let map = dlbridge::Map::new([("rate", 0.5)])?;
+/// assert_eq!(map.get::<f64>("rate")?, Some(0.5));
+/// # dlbridge::Result::<()>::Ok(())
+/// ```
 #[repr(transparent)]
 #[derive(Clone)]
 pub struct Map(pub(super) Object);
@@ -69,6 +75,13 @@ impl Map {
 /// A mutable map of values that Rust and Python share. Each method is atomic.
 ///
 /// Python sees a `dlbridge.Dict`. Keys compare as in a [`Map`]. A dict cannot come to hold itself.
+///
+/// ```
+/// let dict = dlbridge::Dict::new();
+/// dict.clone().insert("steps", 3)?;
+/// assert_eq!(dict.get::<u32>("steps")?, Some(3));
+/// # dlbridge::Result::<()>::Ok(())
+/// ```
 #[repr(transparent)]
 #[derive(Clone, Debug)]
 pub struct Dict(Map);

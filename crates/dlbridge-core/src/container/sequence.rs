@@ -12,6 +12,12 @@ use crate::{Error, FromValue, IntoValue, Result, Value};
 /// An immutable sequence of values, which dereferences to a slice. Cloning shares it.
 ///
 /// Python sees a `dlbridge.Array`, and Python's lists and tuples arrive as this.
+///
+/// ```
+/// let array = dlbridge::Array::new(["a", "b"])?;
+/// assert_eq!((array.len(), array[1].get::<String>()?), (2, "b".into()));
+/// # dlbridge::Result::<()>::Ok(())
+/// ```
 #[repr(transparent)]
 #[derive(Clone)]
 pub struct Array(pub(super) Object);
@@ -41,7 +47,8 @@ impl Deref for Array {
 /// Python sees a `dlbridge.List`. A list cannot come to hold itself.
 ///
 /// ```
-/// # use dlbridge_core::{List, Result};
+/// use dlbridge::{List, Result};
+///
 /// let list = List::new();
 /// list.clone().push("shared")?;
 /// assert_eq!(list.get::<String>(0)?.as_deref(), Some("shared"));

@@ -23,6 +23,7 @@ pub(crate) use self::packer::Packer;
 pub use self::reader::Reader;
 pub use self::record::{Ignored, Record, read_variant};
 use crate::object::Object;
+use crate::sealed::Converter;
 use crate::{DataType, Function, Result, Tensor, TensorRef, Value, ValueRef};
 
 /// The result of reading a value.
@@ -33,7 +34,8 @@ pub type Read<T> = Result<T, Mismatch>;
 /// `'a` is how long the argument lives. Derive this, or implement it on top of another type:
 ///
 /// ```
-/// # use dlbridge_core::{FromValue, Mismatch, Source};
+/// use dlbridge::{FromValue, Mismatch, Source};
+///
 /// struct Probability(f64);
 ///
 /// impl<'a> FromValue<'a> for Probability {
@@ -44,6 +46,9 @@ pub type Read<T> = Result<T, Mismatch>;
 ///         }
 ///     }
 /// }
+///
+/// let error = dlbridge::Value::from(1.5).get::<Probability>().err().unwrap();
+/// assert_eq!(error.message(), "the value must be between 0 and 1, got 1.5");
 /// ```
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be read from a Python or native value",
@@ -83,7 +88,8 @@ pub trait FromValue<'a>: Sized {
 /// Derive this, or implement it on top of another type:
 ///
 /// ```
-/// # use dlbridge_core::{IntoValue, Result, Sink};
+/// use dlbridge::{IntoValue, Result, Sink};
+///
 /// struct Probability(f64);
 ///
 /// impl IntoValue for Probability {
@@ -91,6 +97,9 @@ pub trait FromValue<'a>: Sized {
 ///         self.0.write(sink)
 ///     }
 /// }
+///
+/// assert_eq!(dlbridge::Value::new(Probability(0.5))?.get::<f64>()?, 0.5);
+/// # Result::<()>::Ok(())
 /// ```
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot become a Python or native value",
@@ -107,7 +116,7 @@ pub trait IntoValue {
 ///
 /// Pass it on to another type's [`FromValue::read`].
 // A method that returns `None` or `false` means "not of that type".
-pub trait Source<'a>: Sized {
+pub trait Source<'a>: Converter + Sized {
     /// The error for a value of the wrong type: "must be `expected`, got …".
     #[cold]
     fn mismatch(&self, expected: impl Display) -> Mismatch {
@@ -169,7 +178,7 @@ pub trait Source<'a>: Sized {
 /// Makes a Python or native value. Only dlbridge implements this.
 ///
 /// Pass it on to another type's [`IntoValue::write`].
-pub trait Sink<'a>: Copy {
+pub trait Sink<'a>: Converter + Copy {
     /// What it makes.
     type Output;
 

@@ -19,6 +19,8 @@ impl Packer<'_> {
     }
 }
 
+impl crate::sealed::Converter for Packer<'_> {}
+
 impl<'a> Sink<'a> for Packer<'a> {
     type Output = Packed<'a>;
 

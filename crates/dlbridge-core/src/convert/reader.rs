@@ -60,6 +60,8 @@ impl<'a> Reader<'a> {
     }
 }
 
+impl crate::sealed::Converter for Reader<'_> {}
+
 impl<'a> Source<'a> for Reader<'a> {
     fn type_name(&self) -> String {
         self.value.get().type_name()

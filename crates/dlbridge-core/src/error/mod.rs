@@ -27,7 +27,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// One that came from a Python exception goes back to Python as that same object.
 ///
 /// ```
-/// # use dlbridge_core::{Error, Status};
+/// use dlbridge::{Error, Status};
+///
 /// let error = Error::value_error("the step must be positive");
 /// assert_eq!(error.status(), Status::InvalidArgument);
 /// assert_eq!(error.to_string(), "ValueError: the step must be positive");
@@ -39,7 +40,8 @@ pub struct Error(Object);
 impl Error {
     /// An error that Python sees as the builtin exception named `kind`, such as `"KeyError"`.
     ///
-    /// Any other kind arrives as a `RuntimeError` whose message starts with the kind.
+    /// The kind may also name a class that Python has given to `dlbridge.register_error`. Any
+    /// other kind arrives as a `RuntimeError` whose message starts with the kind.
     #[cold]
     pub fn new(kind: &str, message: impl Into<Cow<'static, str>>) -> Self {
         let text = Ok(Text { message: message.into(), backtrace: String::new() });

@@ -5,6 +5,16 @@ use std::fmt;
 macro_rules! statuses {
     ($($(#[$doc:meta])* $variant:ident = $code:literal $name:literal,)*) => {
         /// The 17 canonical status codes, numbered as in gRPC, TensorFlow and XLA.
+        ///
+        /// The list is closed, so a `match` on it needs no wildcard.
+        ///
+        /// ```
+        /// use dlbridge::{Error, Status};
+        ///
+        /// let status = Error::new("StopIteration", "").status();
+        /// assert_eq!((status, status as i32), (Status::OutOfRange, 11));
+        /// assert_eq!(status.name(), "OUT_OF_RANGE");
+        /// ```
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[repr(i32)]
         pub enum Status {

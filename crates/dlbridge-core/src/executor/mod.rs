@@ -24,7 +24,8 @@ pub(crate) extern "C" fn swap(executor: Option<Function>) -> Option<Function> {
 /// Dropping the last clone does not wait: the tasks that are queued still run.
 ///
 /// ```
-/// # use dlbridge_core::{Executor, Function, Result};
+/// use dlbridge::{Executor, Function, Result};
+///
 /// let executor = Executor::asynchronous();
 /// let square = executor.submit(&Function::new(|x: i64| x * x), (7,))?;
 /// assert_eq!(square.wait::<i64>()?, 49);
@@ -104,6 +105,7 @@ fn ask(server: &Function, question: Request) -> bool {
 
 /// Restores the thread's earlier executor when it is dropped; see [`Executor::enter`].
 #[must_use = "the executor is current only while the guard lives"]
+#[derive(Debug)]
 pub struct ExecutorGuard {
     before: Option<Function>,
     same_thread: PhantomData<*mut ()>,
@@ -116,6 +118,8 @@ impl Drop for ExecutorGuard {
 }
 
 /// The outcome of a submitted task, to wait for on any thread. Cloning shares it.
+///
+/// It comes from [`Executor::submit`]. Waiting blocks: this is no [`std::future::Future`].
 #[derive(Clone, Debug)]
 pub struct Future(Function);
 

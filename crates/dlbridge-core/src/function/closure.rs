@@ -14,6 +14,14 @@ impl Function {
     }
 
     /// A function from a closure that takes any number of arguments.
+    ///
+    /// ```
+    /// use dlbridge::{Function, Value};
+    ///
+    /// let count = Function::variadic(|args| Value::new(args.len()));
+    /// assert_eq!(count.call::<usize>((1, "two", 3.0))?, 3);
+    /// # dlbridge::Result::<()>::Ok(())
+    /// ```
     pub fn variadic(
         closure: impl Fn(&[ValueRef]) -> Result<Value> + Send + Sync + 'static,
     ) -> Self {
@@ -35,12 +43,12 @@ impl<F: Fn(&[ValueRef]) -> Result<Value> + Send + Sync + 'static> Callee for Clo
     }
 }
 
-/// A closure that [`Function::new`] accepts.
+/// A closure that [`Function::new`] accepts. Only dlbridge implements this.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot become a `Function`",
     note = "it must be `Fn + Send + Sync + 'static`, with owned parameters that are `FromValue` and a result that is `IntoValue`"
 )]
-pub trait TypedClosure<Params>: Send + Sync + 'static {
+pub trait TypedClosure<Params>: crate::sealed::Closure<Params> + Send + Sync + 'static {
     /// Converts the arguments, calls the closure and converts its result.
     #[doc(hidden)]
     fn call_with(&self, args: &[ValueRef]) -> Result<Value>;

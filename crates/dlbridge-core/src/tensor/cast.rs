@@ -21,11 +21,14 @@ pub enum Number {
     Complex(Complex<f64>),
 }
 
-/// An element type that [`Converted`] can convert from and to.
+/// An element type that [`Converted`] can convert from and to: any but the raw 4- and 8-bit floats.
+#[diagnostic::on_unimplemented(message = "`Converted` cannot convert to `{Self}`")]
 pub trait Numeric: Element {
+    #[doc(hidden)]
     fn widen(self) -> Number;
 
     /// `None` if more than rounding would be lost.
+    #[doc(hidden)]
     fn narrow(number: Number) -> Option<Self>;
 }
 
@@ -152,6 +155,19 @@ impl Number {
 /// It dereferences to a C-contiguous [`TensorView`]. Floats may be rounded. Any other loss, such
 /// as a fraction, an overflow or an imaginary part, is an error. There is no mutable counterpart,
 /// because writes to a copy would be lost.
+///
+/// ```
+/// use dlbridge::{Converted, Tensor};
+///
+/// #[dlbridge::export]
+/// fn mean(x: Converted<'_, f64, 1>) -> f64 {
+///     x.as_slice().iter().sum::<f64>() / x.len() as f64
+/// }
+///
+/// let bytes = Tensor::from_slice(&[1u8, 2], [2])?;
+/// assert_eq!(dlbridge::function!(mean).call::<f64>((&bytes,))?, 1.5);
+/// # dlbridge::Result::<()>::Ok(())
+/// ```
 #[derive(Debug)]
 pub struct Converted<'a, T: Element, const N: usize = ANY_RANK>(TensorView<'a, T, N, COrder>);
 
@@ -160,6 +176,15 @@ impl<'a, T: Element, const N: usize> Deref for Converted<'a, T, N> {
 
     fn deref(&self) -> &Self::Target {
         &self.0
+    }
+}
+
+impl<'v, T: Element, const N: usize> IntoIterator for &'v Converted<'_, T, N> {
+    type Item = &'v T;
+    type IntoIter = crate::Iter<'v, T>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.iter()
     }
 }
 

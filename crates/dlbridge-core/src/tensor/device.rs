@@ -11,6 +11,14 @@ use crate::{Error, Result};
 /// A device: any DLPack device type, and an index.
 ///
 /// It prints and parses as `cpu` or `cuda:1`; a type without a name reads `device99:0`.
+///
+/// ```
+/// use dlbridge::Device;
+///
+/// assert_eq!("cuda:1".parse::<Device>()?, Device::cuda(1));
+/// assert!(Device::CPU.is_host());
+/// # dlbridge::Result::<()>::Ok(())
+/// ```
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Device(DLDevice);
@@ -41,7 +49,7 @@ impl Device {
     /// Ordinary host memory.
     pub const CPU: Self = Self::new(kind::CPU, 0);
 
-    /// The device with this DLPack type and index.
+    /// The device with this DLPack type, one of `dlpack::device_type`, and index.
     #[inline]
     pub const fn new(device_type: i32, index: i32) -> Self {
         Self(DLDevice { device_type, device_id: index })

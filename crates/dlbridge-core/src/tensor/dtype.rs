@@ -11,6 +11,15 @@ use crate::{Element, Error, Result};
 ///
 /// It prints and parses as NumPy's name, such as `float32`. Lanes add a suffix, as in
 /// `float4_e2m1fnx2`, and a code without a name reads `code200_8`.
+///
+/// ```
+/// use dlbridge::DataType;
+///
+/// let dtype: DataType = "float32".parse()?;
+/// assert_eq!(dtype, DataType::of::<f32>());
+/// assert_eq!(dtype.bits(), 32);
+/// # dlbridge::Result::<()>::Ok(())
+/// ```
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct DataType(DLDataType);

@@ -1,13 +1,18 @@
-//! The Rust types of tensor elements.
+//! The Rust types of tensor elements, besides the integers and floats of the language.
+//!
+//! [`f16`](struct@f16) and [`bf16`] are those of `half` 2, and [`Complex`] that of `num-complex` 0.4.
 
 use dlbridge_abi::dlpack::type_code as code;
 pub use half::{bf16, f16};
 pub use num_complex::Complex;
 
+pub use super::cast::Numeric;
 use super::sealed::Sealed;
 use crate::DataType;
 
 /// A type that tensors can hold. Every bit pattern is a valid value, and zero bytes are its default.
+///
+/// Only dlbridge implements this.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a tensor element",
     note = "use an integer, a float or a type from `dlbridge::element`; for booleans, `Bool`"
@@ -99,12 +104,18 @@ raw_elements! {
 /// The expression is a `Result`. A dtype that is not listed gives a `TypeError`.
 ///
 /// ```
-/// # use dlbridge_core::{match_dtype, Result, TensorRef, ANY_RANK};
+/// use dlbridge::{match_dtype, prelude::*};
+///
 /// fn sum(x: &TensorRef) -> Result<f64> {
 ///     match_dtype!(x.dtype(), T in [f32, f64, i32] => {
 ///         Ok(x.view::<T, ANY_RANK>()?.iter().map(|&v| f64::from(v)).sum())
 ///     })
 /// }
+///
+/// let (ints, bytes) = (Tensor::from_slice(&[1, 2], [2])?, Tensor::zeros::<u8>([2])?);
+/// assert_eq!(sum(&ints)?, 3.0);
+/// assert_eq!(sum(&bytes).unwrap_err().kind(), "TypeError");
+/// # Result::<()>::Ok(())
 /// ```
 #[macro_export]
 macro_rules! match_dtype {

@@ -1,6 +1,7 @@
 //! Iteration over strided elements, in C order.
 #![allow(unsafe_code)]
 
+use std::fmt;
 use std::iter::FusedIterator;
 use std::marker::PhantomData;
 use std::ptr::NonNull;
@@ -137,6 +138,12 @@ macro_rules! iterator {
                 let first = self.first;
                 // SAFETY: as in `next`.
                 self.offsets.fold(init, |folded, offset| f(folded, unsafe { first.offset(offset).$as_item() }))
+            }
+        }
+
+        impl<T> fmt::Debug for $name<'_, T> {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.debug_struct(stringify!($name)).field("len", &self.len()).finish_non_exhaustive()
             }
         }
 

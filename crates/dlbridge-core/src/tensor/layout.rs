@@ -17,12 +17,15 @@ pub trait Layout: Sealed + 'static {
 pub trait Dense: Layout {}
 
 /// Any strides, negative and zero ones too.
+#[derive(Clone, Copy, Debug)]
 pub enum Strided {}
 
 /// Contiguous, with the last index changing fastest.
+#[derive(Clone, Copy, Debug)]
 pub enum COrder {}
 
 /// Contiguous, with the first index changing fastest, as in Fortran.
+#[derive(Clone, Copy, Debug)]
 pub enum FOrder {}
 
 macro_rules! layouts {

@@ -11,6 +11,10 @@ use crate::{ANY_RANK, Element, Error, Result, Tensor, TensorMut, TensorView};
 pub struct Rank<const N: usize>;
 
 /// The ranks that `ndarray` has a dimension type for: 0 to 6, and [`ANY_RANK`].
+#[diagnostic::on_unimplemented(
+    message = "`ndarray` has no dimension type for `{Self}`",
+    note = "use a rank from 0 to 6, or `ANY_RANK`"
+)]
 pub trait HasDimension {
     type Dimension: Dimension;
 }
@@ -53,6 +57,15 @@ where
     Rank<N>: HasDimension,
 {
     /// The same elements as an `ndarray` view.
+    ///
+    /// ```
+    /// use dlbridge::Tensor;
+    /// use dlbridge::ndarray::array;
+    ///
+    /// let tensor = Tensor::try_from(array![[1.0, 2.0], [3.0, 4.0]])?;
+    /// assert_eq!(tensor.view::<f64, 2>()?.as_ndarray().column(1), array![2.0, 4.0]);
+    /// # dlbridge::Result::<()>::Ok(())
+    /// ```
     pub fn as_ndarray(&self) -> ArrayView<'_, T, DimensionOf<N>> {
         // SAFETY: these are the tensor's own elements, whose reach was measured, and the view's
         // loan keeps writers away while `self` is borrowed.

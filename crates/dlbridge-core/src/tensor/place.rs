@@ -16,15 +16,19 @@ pub trait Place: Sealed + 'static {
 }
 
 /// Memory that the CPU can read: its own, pinned or managed.
+#[derive(Clone, Copy, Debug)]
 pub enum Host {}
 
 /// Memory on an NVIDIA GPU, or managed memory.
+#[derive(Clone, Copy, Debug)]
 pub enum Cuda {}
 
 /// Memory on an AMD GPU.
+#[derive(Clone, Copy, Debug)]
 pub enum Rocm {}
 
 /// Any device.
+#[derive(Clone, Copy, Debug)]
 pub enum Anywhere {}
 
 macro_rules! places {

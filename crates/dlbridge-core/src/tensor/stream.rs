@@ -59,6 +59,14 @@ fn mirror(device: Device, stream: Stream) {
 }
 
 /// A device's work queue, such as a `cudaStream_t`.
+///
+/// ```
+/// use dlbridge::{Device, Stream};
+///
+/// // Outside a call, and unless another has been entered, work goes on the default stream.
+/// let stream = Stream::current(Device::cuda(0));
+/// assert!(stream == Stream::DEFAULT && stream.as_raw().is_null());
+/// ```
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Stream(usize);
@@ -67,6 +75,8 @@ impl Stream {
     /// The default stream, whose handle is null.
     pub const DEFAULT: Self = Self(0);
 
+    /// The stream with this handle.
+    ///
     /// # Safety
     /// `handle` must be a stream that stays valid while it is in use; frameworks will follow it.
     pub unsafe fn from_raw(handle: *mut c_void) -> Self {
@@ -114,6 +124,7 @@ impl Stream {
 
 /// Restores the thread's earlier stream when it is dropped; see [`Stream::enter`].
 #[must_use = "the stream is current only while the guard lives"]
+#[derive(Debug)]
 pub struct StreamGuard {
     device: Device,
     before: *mut c_void,

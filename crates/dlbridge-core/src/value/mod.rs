@@ -35,7 +35,8 @@ unsafe impl Sync for ValueRef {}
 /// An owned value of any type. Cloning shares it.
 ///
 /// ```
-/// # use dlbridge_core::{Result, Value};
+/// use dlbridge::{Result, Value};
+///
 /// let value = Value::new((1, "two"))?;
 /// assert_eq!(value.get::<(u8, String)>()?, (1, "two".into()));
 /// # Result::<()>::Ok(())
@@ -48,6 +49,16 @@ pub struct Value(ValueRef);
 pub struct Bytes(pub Vec<u8>);
 
 /// The sizes of a tensor's axes, which Python sees as a tuple of ints.
+///
+/// The sizes are signed, as the call ABI's are. To take a shape that a tensor can have, ask for a
+/// `Vec<usize>`.
+///
+/// ```
+/// use dlbridge::{Shape, Tensor};
+///
+/// assert_eq!(Shape::from(Tensor::zeros::<f32>([2, 3])?.shape()), Shape(vec![2, 3]));
+/// # dlbridge::Result::<()>::Ok(())
+/// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Shape(pub Vec<i64>);
 
@@ -201,10 +212,18 @@ impl Object {
     }
 }
 
+#[doc(hidden)]
 impl From<Object> for Value {
     #[inline]
     fn from(object: Object) -> Self {
         Self::plain(object.type_index(), Payload { object: object.into_raw() })
+    }
+}
+
+/// A size beyond `i64::MAX`, which no tensor has, becomes that.
+impl From<&[usize]> for Shape {
+    fn from(sizes: &[usize]) -> Self {
+        Self(sizes.iter().map(|&size| size.try_into().unwrap_or(i64::MAX)).collect())
     }
 }
 
