@@ -15,7 +15,7 @@ BUILD := $(INSTALL) --no-build-isolation --no-deps --reinstall
 CARGO_CHECKS = CARGO_TARGET_DIR=$(TARGET)/checks \
 	LD_LIBRARY_PATH=$$($(BIN)/python -c "import sysconfig; print(sysconfig.get_config_var('LIBDIR'))"):$$LD_LIBRARY_PATH
 
-.PHONY: demo dev pipeline embed kernel test lint test-rust test-python bench format clean
+.PHONY: demo dev pipeline embed kernel test lint test-rust test-python bench format snapshots clean
 .NOTPARALLEL:
 
 demo: $(VENV)/demo.installed
@@ -49,6 +49,7 @@ lint: $(VENV)/dev.installed
 	$(CARGO_CHECKS) cargo clippy --quiet -p dlbridge-probe --no-default-features --features library -- -D warnings
 	$(CARGO_CHECKS) cargo clippy --quiet --manifest-path benches/ext/pyo3/Cargo.toml -- \
 		-D warnings -D clippy::undocumented_unsafe_blocks
+	$(CARGO_CHECKS) RUSTDOCFLAGS="-D warnings" cargo doc --quiet --no-deps --all-features
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -74,6 +75,11 @@ format: $(VENV)/dev.installed
 	cargo fmt --manifest-path benches/ext/pyo3/Cargo.toml
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
+
+snapshots: $(VENV)/dev.installed
+	$(BUILD) .
+	RENEW_SNAPSHOTS=1 $(BIN)/pytest --quiet tests/api
+	$(CARGO_CHECKS) TRYBUILD=overwrite cargo test --quiet --features dlbridge/ndarray --test macros
 
 clean:
 	rm -rf $(VENV) $(TARGET)
