@@ -5,7 +5,7 @@ use std::ops::Range;
 use smallvec::{SmallVec, smallvec};
 
 use crate::value::StaticStr;
-use crate::{Error, Mismatch, Result};
+use crate::{Error, Mismatch, Result, Value};
 
 /// What every copy of dlbridge may know of an exported function.
 #[repr(C)]
@@ -13,6 +13,10 @@ pub struct Summary {
     name: StaticStr,
     doc: StaticStr,
     hold_gil: bool,
+    /// Describes the types of the parameters and the result, for stubs.
+    pub hints: Option<extern "C" fn() -> Value>,
+    /// For a member of a class, the entry through which Python skips the erased values.
+    pub direct: Option<unsafe extern "C" fn()>,
 }
 
 impl Summary {
@@ -22,7 +26,8 @@ impl Summary {
         doc: &'static std::ffi::CStr,
         hold_gil: bool,
     ) -> Self {
-        Self { name: StaticStr::new(name), doc: StaticStr::new(doc), hold_gil }
+        let (name, doc) = (StaticStr::new(name), StaticStr::new(doc));
+        Self { name, doc, hold_gil, hints: None, direct: None }
     }
 
     /// The name; for a method, `Class.method`.
