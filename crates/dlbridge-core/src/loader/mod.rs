@@ -45,6 +45,8 @@ pub struct Entry {
     pub function: Function,
     /// Its documentation, or nothing.
     pub doc: String,
+    /// For a function that is not ours, the JSON that describes its types, or nothing.
+    pub metadata: String,
     /// The dotted path of the Python class that its tensors go out as.
     pub tensor_class: Option<&'static str>,
 }

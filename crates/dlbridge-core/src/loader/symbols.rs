@@ -43,9 +43,12 @@ pub(super) fn class(library: &Opened, name: &str) -> Option<&'static ClassInfo> 
 
 /// A function that has only the call ABI's symbols.
 pub(super) fn foreign_function(library: &Opened, name: &str) -> Option<Entry> {
-    let doc = safe_call(library, &format!("_doc_{name}")).and_then(|get| get.call(()).ok());
+    let text = |what| {
+        let get = safe_call(library, &format!("_{what}_{name}"));
+        get.and_then(|get| get.call(()).ok()).unwrap_or_default()
+    };
     let function = safe_call(library, name)?;
-    Some(Entry { function, doc: doc.unwrap_or_default(), tensor_class: None })
+    Some(Entry { function, doc: text("doc"), metadata: text("metadata"), tensor_class: None })
 }
 
 /// The library must have been through [`share_state`].
@@ -58,6 +61,7 @@ pub(super) fn offered_function(library: &Opened, name: &str) -> Option<Entry> {
     let tensor_class = unsafe { slice_or_empty(tensor_class.data, tensor_class.size) };
     Some(Entry {
         doc: function.summary().map_or("", |summary| summary.signature_and_doc().1).into(),
+        metadata: String::new(),
         tensor_class: str::from_utf8(tensor_class).ok().filter(|path| !path.is_empty()),
         function,
     })
