@@ -29,6 +29,17 @@ class Module(ModuleType):
     def __repr__(self) -> str:
         return f"<dlbridge.Module {self.__name__!r} from {self.__file__!r}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        from ._pickle import record
+
+        return record("module", self.__file__, *self.__dlbridge_options__)
+
+    def __copy__(self) -> Module:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Module:
+        return self
+
 
 Module.__module__ = "dlbridge"
 _modules: dict[tuple[str, bool], Module] = {}
@@ -53,9 +64,16 @@ def load_module(
     if key in _modules:
         return _modules[key]
     module = Module(os.path.basename(library.path).removeprefix("lib").partition(".")[0])
-    members = library.members(module.__name__, hold_gil)
+    members = library.members(module, hold_gil)
     vars(module).update(members, __file__=library.path, __all__=sorted(members))
+    stated = None if libtvm_ffi is None else os.path.abspath(libtvm_ffi)
+    vars(module)["__dlbridge_options__"] = stated, hold_gil
     return _modules.setdefault(key, module)
+
+
+def loaded() -> list[Module]:
+    """Every module that `load_module` has returned."""
+    return list(_modules.values())
 
 
 def _sites() -> list[str]:

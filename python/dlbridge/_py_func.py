@@ -45,6 +45,12 @@ class Spec:
     def __hash__(self) -> int:
         return hash((self.dtype, self.shape))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        from ._pickle import record
+
+        dtype = self.dtype.__name__ if isinstance(self.dtype, type) else self.dtype
+        return record("spec", dtype, self.shape)
+
     def __repr__(self) -> str:
         dtype = self.dtype.__name__ if isinstance(self.dtype, type) else repr(str(self.dtype))
         return f"dlbridge.Spec({dtype}, {self.shape})"
@@ -61,6 +67,9 @@ def _as_dtype(dtype: object) -> _native.DataType | type:
 def _as_size(size: SupportsIndex | None) -> int | None:
     if size is None:
         return None
+    # The symbolic sizes of torch and JAX, which an op's `out` sees. `__index__` would fix them.
+    if type(size).__name__ in ("SymInt", "_DimExpr"):
+        return size  # type: ignore[return-value]
     if not hasattr(size, "__index__"):
         raise TypeError(f"a size must be an int or None, got {type(size).__name__}")
     if size.__index__() < 0:

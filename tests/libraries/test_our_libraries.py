@@ -32,7 +32,7 @@ def test_it_lists_functions_and_classes(library):
 def test_signatures_and_docs_are_the_extensions(library):
     for name in set(dir(library)) - {"Witness"}:
         loaded, built_in = getattr(library, name), getattr(probe, name)
-        assert (loaded.__qualname__, loaded.__doc__) == (built_in.__qualname__, built_in.__doc__)
+        assert (loaded.__name__, loaded.__doc__) == (built_in.__name__, built_in.__doc__)
         if inspect.isbuiltin(built_in):
             assert inspect.signature(loaded) == inspect.signature(built_in)
 

@@ -115,6 +115,10 @@ impl Executor {
         self.0.id() >> 4
     }
 
+    fn __reduce__(&self) -> PyResult<()> {
+        crate::pickle::refuse("Executor", "runs the tasks of this process")
+    }
+
     fn __repr__(&self) -> String {
         format!(
             "dlbridge.Executor(asynchronous={})",
@@ -228,6 +232,10 @@ impl Future {
     fn cancelled(&self) -> bool {
         let settled = || self.settled.get().is_some_and(|settled| settled.is_cancelled);
         self.native().map_or_else(settled, |native| native.is_cancelled())
+    }
+
+    fn __reduce__(&self) -> PyResult<()> {
+        crate::pickle::refuse("Future", "waits for a task of this process; pickle its result")
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {

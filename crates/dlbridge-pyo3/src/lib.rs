@@ -19,6 +19,7 @@ mod host;
 #[cfg(feature = "loader")]
 mod loader;
 mod package;
+mod pickle;
 mod py_func;
 mod runtime;
 mod tensor;

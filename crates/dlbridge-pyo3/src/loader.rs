@@ -3,14 +3,13 @@
 
 use std::ffi::{CString, c_char};
 use std::path::PathBuf;
-use std::ptr;
 use std::sync::OnceLock;
 
 use dlbridge_core::internal::{Entry, NamedClass, Search, Summary};
 use dlbridge_core::{Error, Function, Module, Result};
-use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::types::{PyDict, PyModule};
+use pyo3::{Borrowed, ffi};
 
 use crate::Obj;
 use crate::arguments::Arguments;
@@ -18,7 +17,7 @@ use crate::builtin::{method_definition, register, resolve};
 use crate::classes::function::call_function;
 use crate::convert::Frame;
 use crate::cpython::owned;
-use crate::exception::{Exception, entry};
+use crate::exception::{Exception, Lift, entry};
 use crate::runtime::runtime;
 use crate::thread::without_gil;
 
@@ -48,7 +47,7 @@ impl Library {
     /// New builtins for the functions, and the classes, by name. They are never freed.
     fn members<'py>(
         &self,
-        module: &Obj<'py>,
+        module: &Bound<'py, PyModule>,
         hold_gil: bool,
     ) -> Result<Bound<'py, PyDict>, Exception> {
         let py = module.py();
@@ -56,7 +55,7 @@ impl Library {
         for (name, entry) in self.0.entries() {
             members.set_item(name, builtin(module, name, entry, hold_gil)?)?;
         }
-        let module = leaked(module.extract()?)?;
+        let module = leaked(module.name()?.to_str()?)?;
         for info in self.0.class_infos() {
             // SAFETY: the thread is attached, and the entry returns a new reference or raises.
             let class = unsafe { owned(py, (runtime().instance_class)(info, module)) }?;
@@ -73,12 +72,29 @@ struct Target {
     tensor_class: Option<NamedClass>,
 }
 
+/// The `__self__` of a builtin, which stands for its module.
+///
+/// Python pickles a builtin as an attribute of its receiver, unless that is a real module; then it
+/// goes by the module's name, which cannot be imported here.
+#[pyclass(frozen, module = "dlbridge", name = "Module")]
+struct Receiver {
+    target: &'static Target,
+    module: Py<PyModule>,
+}
+
+#[pymethods]
+impl Receiver {
+    fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<Obj<'py>> {
+        self.module.bind(py).call_method0("__reduce__")
+    }
+}
+
 fn leaked(text: &str) -> Result<*const c_char> {
     Ok(CString::new(text.replace('\0', "")).map_err(Error::from_std)?.into_raw())
 }
 
 fn builtin<'py>(
-    module: &Obj<'py>,
+    module: &Bound<'py, PyModule>,
     name: &str,
     entry: &'static Entry,
     hold_gil: bool,
@@ -93,31 +109,19 @@ fn builtin<'py>(
         hold_gil: function.summary().map_or(hold_gil, Summary::hold_gil),
         tensor_class: entry.tensor_class.map(|path| NamedClass(path, OnceLock::new())),
     }));
-    // The receiver carries the target. As a module, it makes Python see a function, not a method.
-    let carrier = Box::leak(Box::new(ffi::PyModuleDef {
-        m_base: ffi::PyModuleDef_HEAD_INIT,
-        m_name: c"dlbridge.library".as_ptr(),
-        m_doc: ptr::null(),
-        m_size: size_of::<&Target>() as _,
-        m_methods: ptr::null_mut(),
-        m_slots: ptr::null_mut(),
-        m_traverse: None,
-        m_clear: None,
-        m_free: None,
-    }));
+    let receiver = Bound::new(py, Receiver { target, module: module.clone().unbind() }).lift(py)?;
+    let module = module.name().lift(py)?;
     let definition = Box::leak(Box::new(method_definition(texts, trampoline)));
-    // SAFETY: both definitions are never freed, and the carrier's state has room for a reference.
+    // SAFETY: the definition is never freed, and both objects are alive.
     let builtin = unsafe {
-        let carrier = owned(py, ffi::PyModule_Create(carrier))?;
-        ffi::PyModule_GetState(carrier.as_ptr()).cast::<&Target>().write(target);
-        owned(py, ffi::PyCFunction_NewEx(definition, carrier.as_ptr(), module.as_ptr()))
+        owned(py, ffi::PyCFunction_NewEx(definition, receiver.as_ptr(), module.as_ptr()))
     }?;
     register(&builtin, function.clone())?;
     Ok(builtin)
 }
 
 unsafe extern "C" fn trampoline(
-    carrier: *mut ffi::PyObject,
+    receiver: *mut ffi::PyObject,
     args: *const *mut ffi::PyObject,
     positional: ffi::Py_ssize_t,
     names: *mut ffi::PyObject,
@@ -126,7 +130,7 @@ unsafe extern "C" fn trampoline(
     // arguments of a vectorcall.
     let (py, target, arguments) = unsafe {
         let py = Python::assume_attached();
-        let target = ffi::PyModule_GetState(carrier).cast::<&'static Target>().read();
+        let target = Borrowed::from_ptr(py, receiver).cast_unchecked::<Receiver>().get().target;
         (py, target, Arguments::new(py, args, positional as usize, names))
     };
     entry(py, || {

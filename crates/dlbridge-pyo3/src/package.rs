@@ -38,6 +38,7 @@ pub fn fill_package(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<executor::Future>()?;
     #[cfg(feature = "loader")]
     module.add_class::<crate::loader::Library>()?;
+    crate::pickle::add_to(module)?;
     module.add_function(wrap_pyfunction!(executor::submit, module)?)?;
     module.add_function(wrap_pyfunction!(register_error, module)?)?;
     module.add_function(wrap_pyfunction!(status_of, module)?)?;

@@ -7,7 +7,7 @@ use dlbridge_core::{DataType, Device, Error, FromValue, Function, IntoValue, Res
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 
-use super::{Definition, comparison, give, held, take};
+use super::{Definition, comparison, define_no_copies, give, held, take};
 use crate::PyClass;
 use crate::callback::Callback;
 use crate::convert::Route;
@@ -32,6 +32,7 @@ where
         let [value] = arguments.without_first().exactly()?;
         give(class.py(), take::<T>(value, "the argument")?)
     })?;
+    define_no_copies(class)?;
     class.method(c"__str__", c"", |this, _| give(this.py(), held::<T>(this)?.to_string()))?;
     class.method(c"__repr__", c"", |this, _| {
         let class = this.get_type().name().lift(this.py())?;

@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use pyo3::{Borrowed, ffi};
 use smallvec::SmallVec;
 
-use super::{Definition, give, held};
+use super::{Definition, ask_package, define_no_copies, give, held};
 use crate::arguments::Arguments;
 use crate::callback::Callback;
 use crate::convert::{Frame, Route, to_object};
@@ -31,6 +31,9 @@ pub(super) fn define<'py>(base: &PyClass<'py>) -> Result<PyClass<'py>> {
             None => give(py, ()),
         }
     })?;
+    class.method(c"__copy__", c"", |this, _| Ok(this.clone()))?;
+    class
+        .method(c"__deepcopy__", c"", |this, arguments| ask_package("deepcopy", this, arguments))?;
     class.method(c"__repr__", c"", |this, _| {
         let (py, function) = (this.py(), held::<Function>(this)?);
         let what = match (Callback::of(&function), function.summary()) {
@@ -51,6 +54,7 @@ pub(super) fn define_method<'py>(base: &PyClass<'py>) -> Result<PyClass<'py>> {
             .ok_or_else(|| Error::new("AttributeError", "the method has no name"))
     }
     let class = Definition::new(base, c"dlbridge.Method", c"", Ability::Method)?;
+    define_no_copies(&class)?;
     class.property(c"__qualname__", c"", |this| give(this.py(), summary(this)?.name()))?;
     class.property(c"__name__", c"", |this| {
         give(this.py(), summary(this)?.name().rsplit('.').next())

@@ -109,6 +109,10 @@ impl LentTensor {
         self.forward("__array__", args, keywords)
     }
 
+    fn __reduce__(&self) -> PyResult<()> {
+        crate::pickle::refuse("LentTensor", "is lent for one call; pickle `from_dlpack` of it")
+    }
+
     fn __repr__(&self) -> String {
         let state = if self.loan().is_some() { "" } else { ", expired" };
         format!("<dlbridge.LentTensor {}{:?}{state}>", self.dtype, self.shape.0)

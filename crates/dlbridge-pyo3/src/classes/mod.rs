@@ -19,11 +19,12 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::PyDict;
 
 use self::define::Definition;
+use crate::arguments::Arguments;
 use crate::convert::{PySink, take, type_name};
 use crate::exception::Lift;
 use crate::frameworks::tvm_ffi;
 use crate::thread::{Held, check_stack};
-use crate::{Obj, PyClass, builtin, cpython, wrapper};
+use crate::{Obj, PyClass, builtin, cpython, pickle, wrapper};
 
 /// The classes of the first copy of dlbridge, which alone makes wrappers.
 struct Classes {
@@ -96,8 +97,22 @@ fn define_object(py: Python<'_>) -> Result<PyClass<'_>> {
         comparison(this.py(), address(other).map(|other| address(this) == Some(other)))
     })?;
     class.method(c"__hash__", c"", |this, _| give(this.py(), address(this).unwrap_or(0) >> 4))?;
+    class
+        .method(c"__reduce_ex__", c"", |this, arguments| ask_package("reduce", this, arguments))?;
     class.set("__tvm_ffi_object__", tvm_ffi::ObjectProtocol)?;
     Ok(class.finish())
+}
+
+/// Leaves a method of one argument to the function `name` of `dlbridge._pickle`.
+fn ask_package<'py>(name: &str, this: &Obj<'py>, arguments: Arguments<'py>) -> Result<Obj<'py>> {
+    let ([argument], py) = (arguments.exactly()?, this.py());
+    pickle::format(py).and_then(|format| format.call_method1(name, (this, argument))).lift(py)
+}
+
+/// Makes the `copy` module give back the object itself.
+fn define_no_copies(class: &Definition<'_>) -> Result<()> {
+    class.method(c"__copy__", c"", |this, _| Ok(this.clone()))?;
+    class.method(c"__deepcopy__", c"", |this, _| Ok(this.clone()))
 }
 
 /// The class that wraps `value`.

@@ -81,6 +81,18 @@ impl PyFunc {
         Err(Error::type_error("call the Function that py_func returned").into())
     }
 
+    fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<Obj<'py>> {
+        let outputs = self.outputs.iter().map(|output| crate::to_python(py, output));
+        let outputs = outputs.collect::<PyResult<Vec<_>>>()?;
+        let (eager, asynchronous) = match self.mode {
+            Mode::Numpy => (false, false),
+            Mode::Eager { asynchronous } => (true, asynchronous),
+        };
+        let class = self.tensor_class.as_ref().filter(|_| eager);
+        let fields = ("py_func", &self.function, outputs, class, eager, asynchronous);
+        crate::pickle::format(py)?.call_method1("record", fields)
+    }
+
     fn __repr__(&self, py: Python<'_>) -> PyResult<String> {
         Ok(format!("{} ({})", self.token, self.function.bind(py).repr()?))
     }

@@ -5,7 +5,8 @@ use std::fmt::{self, Display};
 use dlbridge_core::element::Complex;
 use dlbridge_core::internal::{MAX_RANK, Number, Read};
 use dlbridge_core::{
-    Array, DataType, Error, FromValue, Mismatch, Result, Source, Status, Tensor, Value,
+    Array, DataType, Error, FromValue, IntoValue, Mismatch, Result, Sink, Source, Status, Tensor,
+    Value,
 };
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyComplex, PyList, PyString, PyTuple};
@@ -31,6 +32,16 @@ impl<'a> FromValue<'a> for Output {
                 FromValue::read(source).map(|(dtype, shape)| Self::Tensor { dtype, shape })?
             }
         })
+    }
+}
+
+impl IntoValue for &Output {
+    fn write<'a, S: Sink<'a>>(self, sink: S) -> Result<S::Output> {
+        match self {
+            Output::Str => sink.str("str"),
+            Output::Bytes => sink.str("bytes"),
+            Output::Tensor { dtype, shape } => (*dtype, shape.clone()).write(sink),
+        }
     }
 }
 
