@@ -67,8 +67,14 @@ def load_module(
     members = library.members(module, hold_gil)
     vars(module).update(members, __file__=library.path, __all__=sorted(members))
     stated = None if libtvm_ffi is None else os.path.abspath(libtvm_ffi)
-    vars(module)["__dlbridge_options__"] = stated, hold_gil
+    vars(module).update(__dlbridge_library__=library, __dlbridge_options__=(stated, hold_gil))
     return _modules.setdefault(key, module)
+
+
+def metadata(module: Module, name: str) -> str:
+    """The JSON in which a C or C++ function describes its types, or nothing."""
+    library: _native.Library = module.__dlbridge_library__
+    return library.metadata(name)
 
 
 def loaded() -> list[Module]:

@@ -125,6 +125,7 @@ def _reduce_member(member: object) -> Reduced | None:
 
 
 def _subclasses(cls: type) -> Iterator[type]:
+    subclass: type
     for subclass in cls.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)

@@ -1,4 +1,4 @@
-"""A tensor comes back with its elements, dtype, order and access, and copies as little as it can."""
+"""A tensor keeps its elements, dtype, order and access, with as few copies as can be."""
 
 import copy
 import gc
@@ -67,7 +67,7 @@ def test_a_layout(trip, layout, read_only):
         assert probe.sum_f32(back) == array.size
 
 
-NUMPY = "? b B h H i I l L e f d F D".split()
+NUMPY = [*"?bBhHiIlLefdFD"]
 SMALL = ["bfloat16", "float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn", "int4", "uint4"]
 SMALL += [f"float8_{name}" for name in ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz")]
 SMALL += [f"float8_{name}" for name in ("e5m2", "e5m2fnuz", "e8m0fnu")]

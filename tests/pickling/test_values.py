@@ -147,7 +147,7 @@ class Missing(Exception):
 
 
 def raised_by(function, *args):
-    with pytest.raises(Exception) as caught:  # noqa: B017
+    with pytest.raises(Exception) as caught:
         function(*args)
     return caught.value
 

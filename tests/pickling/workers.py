@@ -87,7 +87,8 @@ def cluster():
 
     def doubled(block, kernel):
         out = np.empty_like(block)
-        kernel(block, out)
+        # Dask leaves an array wherever it fell in the message that brought it.
+        kernel(np.require(block, requirements="A"), out)
         return out
 
     local = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 2}

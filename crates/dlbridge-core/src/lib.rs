@@ -8,10 +8,12 @@ compile_error!("dlbridge shares DLPack's 64-bit sizes as `usize`, so it needs a 
 mod class;
 mod container;
 mod convert;
+mod defaulted;
 mod error;
 mod executor;
 mod fork;
 mod function;
+mod hint;
 mod host;
 mod library;
 mod loaded;
@@ -56,12 +58,17 @@ pub mod internal {
     pub use crate::class::{ClassInfo, Member, MemberKind, class_of};
     pub use crate::container::{MAX_DEPTH, too_deep};
     pub use crate::convert::{Ignored, Read, Reader, Record, Segment, read_tuple, read_variant};
+    pub use crate::defaulted::Defaulted;
     pub use crate::error::{barrier, set_error_adopter};
     pub use crate::fork::at_fork;
     pub use crate::function::{
         Args, Call, Callee, Export, MoveSlot, NamedClass, Param, RawArgs, Reply, Signature,
         Summary, call_symbol,
     };
+    /// The types of an exported function.
+    pub mod hint {
+        pub use crate::hint::*;
+    }
     pub use crate::host::Host;
     pub use crate::library::{ABI_VERSION, Offer, join_loader, raise, reply_with_text, take_error};
     pub use crate::loaded::Loaded;

@@ -105,8 +105,11 @@ fn parse_member(class: &str, item: &mut ImplItemFn, report: &mut Report) -> Opti
         Kind::Setter => format!("{class}.{}", property.unwrap_or_default()),
         _ => format!("{class}.{name}"),
     };
-    let function =
-        Function { hold_gil, ..Function::parse(name, &item.attrs, &mut item.sig, report) };
+    let function = Function {
+        hold_gil,
+        is_member: true,
+        ..Function::parse(name, &item.attrs, &mut item.sig, report)
+    };
     Some(Member { kind, ident, function })
 }
 
@@ -153,6 +156,12 @@ fn implement(item: &ItemImpl, name: &str, members: &[Member]) -> TokenStream {
                     static INFO: ::dlbridge::__private::ClassInfo =
                         ::dlbridge::__private::ClassInfo::new(#c_name, #doc, &[#(#entries),*]);
                     &INFO
+                }
+            }
+
+            impl<DlbridgeDirection> ::dlbridge::__private::hint::Hinted<DlbridgeDirection> for #class {
+                fn hint(_: &mut ::dlbridge::__private::hint::Seen) -> ::dlbridge::__private::hint::Hint {
+                    ::dlbridge::__private::hint::class::<Self>()
                 }
             }
 

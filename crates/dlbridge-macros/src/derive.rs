@@ -4,35 +4,66 @@ use proc_macro2::{Ident, Span, TokenStream};
 use quote::{quote, quote_spanned};
 use syn::ext::IdentExt;
 use syn::spanned::Spanned;
-use syn::{Data, DeriveInput, Error, Fields, Generics, Member, Result, parse_quote};
+use syn::{
+    Data, DeriveInput, Error, Expr, Fields, Generics, Member, Result, Token, Type, parse_quote,
+};
 
+use crate::hint;
 use crate::python_text::snake_case;
 
-enum Shape {
+pub enum Shape {
     Record(Vec<Field>),
     Tuple(Vec<Field>),
-    Newtype(Span),
+    Newtype(Box<Field>),
     Choice(Vec<Ident>),
 }
 
-struct Field {
+pub struct Field {
     member: Member,
-    key: String,
-    type_span: Span,
+    pub key: String,
+    pub written: Type,
+    pub default: Option<Expr>,
+}
+
+impl Field {
+    fn parse((member, field): (Member, &syn::Field)) -> Result<Self> {
+        let mut default = None;
+        for attr in field.attrs.iter().filter(|attr| attr.path().is_ident("dlbridge")) {
+            attr.parse_nested_meta(|option| {
+                if !option.path.is_ident("default") {
+                    return Err(option.error("unknown option; there is `default`"));
+                }
+                if field.ident.is_none() || default.is_some() {
+                    return Err(option.error("only a named field has a default, and only one"));
+                }
+                default = Some(match option.input.peek(Token![=]) {
+                    true => option.value()?.parse()?,
+                    false => parse_quote!(::core::default::Default::default()),
+                });
+                Ok(())
+            })?;
+        }
+        let key = field.ident.as_ref().map(|name| name.unraw().to_string()).unwrap_or_default();
+        Ok(Self { member, key, written: field.ty.clone(), default })
+    }
 }
 
 fn shape(input: &DeriveInput) -> Result<Shape> {
+    let of_variants = match &input.data {
+        Data::Enum(data) => data.variants.iter().flat_map(|variant| &variant.attrs).collect(),
+        _ => Vec::new(),
+    };
+    let mut outside_fields = input.attrs.iter().chain(of_variants);
+    if let Some(attr) = outside_fields.find(|attr| attr.path().is_ident("dlbridge")) {
+        return Err(Error::new_spanned(attr, "this attribute goes on a field"));
+    }
     match &input.data {
         Data::Struct(data) if !data.fields.is_empty() => {
-            let field = |(member, field): (Member, &syn::Field)| {
-                let key =
-                    field.ident.as_ref().map(|name| name.unraw().to_string()).unwrap_or_default();
-                Field { member, key, type_span: field.ty.span() }
-            };
-            let fields: Vec<_> = data.fields.members().zip(&data.fields).map(field).collect();
-            Ok(match (&data.fields, fields.as_slice()) {
+            let fields = data.fields.members().zip(&data.fields).map(Field::parse);
+            let mut fields = fields.collect::<Result<Vec<_>>>()?;
+            Ok(match (&data.fields, fields.len()) {
                 (Fields::Named(_), _) => Shape::Record(fields),
-                (_, [only]) => Shape::Newtype(only.type_span),
+                (_, 1) => Shape::Newtype(fields.remove(0).into()),
                 _ => Shape::Tuple(fields),
             })
         }
@@ -54,11 +85,11 @@ fn shape(input: &DeriveInput) -> Result<Shape> {
     }
 }
 
-fn names(variants: &[Ident]) -> Vec<String> {
+pub fn names(variants: &[Ident]) -> Vec<String> {
     variants.iter().map(|variant| snake_case(&variant.unraw().to_string())).collect()
 }
 
-fn with_bound(generics: &Generics, bound: &TokenStream) -> Generics {
+pub fn with_bound(generics: &Generics, bound: &TokenStream) -> Generics {
     let mut bounded = generics.clone();
     bounded.type_params_mut().for_each(|param| param.bounds.push(parse_quote!(#bound)));
     bounded
@@ -68,11 +99,19 @@ pub fn from_value(item: TokenStream) -> Result<TokenStream> {
     let input: DeriveInput = syn::parse2(item)?;
     let (source, record) =
         (Ident::new("source", Span::mixed_site()), Ident::new("record", Span::mixed_site()));
-    let body = match shape(&input)? {
+    let shape = shape(&input)?;
+    let hints = hint::of_derived(&input, &shape, "Taken");
+    let body = match shape {
         Shape::Record(fields) => {
             let keys = fields.iter().map(|field| &field.key);
-            let reads = fields.iter().map(|Field { member, key, type_span }| {
-                quote_spanned!(*type_span=> #member: #record.field(#key)?)
+            let reads = fields.iter().map(|Field { member, key, written, default }| match default {
+                None => quote_spanned!(written.span()=> #member: #record.field(#key)?),
+                Some(default) => quote_spanned! {written.span()=>
+                    #member: match #record.field::<::dlbridge::__private::Defaulted<_>>(#key)?.0 {
+                        ::core::option::Option::Some(given) => given,
+                        ::core::option::Option::None => #default,
+                    }
+                },
             });
             quote! {
                 let #record = ::dlbridge::__private::Record::open(#source, &[#(#keys),*])?;
@@ -87,8 +126,8 @@ pub fn from_value(item: TokenStream) -> Result<TokenStream> {
                 ::core::result::Result::Ok(Self(#(#record.#members),*))
             }
         }
-        Shape::Newtype(span) => {
-            quote_spanned!(span=> ::dlbridge::FromValue::read(#source).map(Self))
+        Shape::Newtype(field) => {
+            quote_spanned!(field.written.span()=> ::dlbridge::FromValue::read(#source).map(Self))
         }
         Shape::Choice(variants) => {
             let (names, indices) = (names(&variants), 0..variants.len());
@@ -106,6 +145,8 @@ pub fn from_value(item: TokenStream) -> Result<TokenStream> {
     let (name, (impl_generics, _, bounds)) = (&input.ident, generics.split_for_impl());
     let type_generics = input.generics.split_for_impl().1;
     Ok(quote! {
+        #hints
+
         #[automatically_derived]
         impl #impl_generics ::dlbridge::FromValue<'argument> for #name #type_generics #bounds {
             fn read<DlbridgeSource: ::dlbridge::Source<'argument>>(
@@ -120,8 +161,10 @@ pub fn from_value(item: TokenStream) -> Result<TokenStream> {
 pub fn into_value(item: TokenStream) -> Result<TokenStream> {
     let input: DeriveInput = syn::parse2(item)?;
     let (this, sink) = (quote!(self), Ident::new("sink", Span::mixed_site()));
-    let write = |Field { member, type_span, .. }: &Field| quote_spanned!(*type_span=> ::dlbridge::IntoValue::write(#this.#member, #sink)?);
-    let body = match shape(&input)? {
+    let write = |Field { member, written, .. }: &Field| quote_spanned!(written.span()=> ::dlbridge::IntoValue::write(#this.#member, #sink)?);
+    let shape = shape(&input)?;
+    let hints = hint::of_derived(&input, &shape, "Given");
+    let body = match shape {
         Shape::Record(fields) => {
             let (keys, values) = (fields.iter().map(|field| &field.key), fields.iter().map(write));
             quote! {
@@ -133,7 +176,9 @@ pub fn into_value(item: TokenStream) -> Result<TokenStream> {
             let values = fields.iter().map(write);
             quote!(#sink.tuple([#(#values),*]))
         }
-        Shape::Newtype(span) => quote_spanned!(span=> ::dlbridge::IntoValue::write(#this.0, #sink)),
+        Shape::Newtype(field) => {
+            quote_spanned!(field.written.span()=> ::dlbridge::IntoValue::write(#this.0, #sink))
+        }
         Shape::Choice(variants) => {
             let names = names(&variants);
             quote!(#sink.str(match self { #(Self::#variants => #names),* }))
@@ -142,6 +187,8 @@ pub fn into_value(item: TokenStream) -> Result<TokenStream> {
     let generics = with_bound(&input.generics, &quote!(::dlbridge::IntoValue));
     let (name, (impl_generics, type_generics, bounds)) = (&input.ident, generics.split_for_impl());
     Ok(quote! {
+        #hints
+
         #[automatically_derived]
         impl #impl_generics ::dlbridge::IntoValue for #name #type_generics #bounds {
             fn write<'call, DlbridgeSink: ::dlbridge::Sink<'call>>(

@@ -8,7 +8,7 @@ use syn::{ItemFn, LitStr};
 
 use crate::function::{Function, Role};
 use crate::report::Report;
-use crate::{python_text, schema};
+use crate::{hint, python_text, schema};
 
 pub fn export(options: TokenStream, item: TokenStream) -> TokenStream {
     let mut item: ItemFn = match syn::parse2(item.clone()) {
@@ -80,7 +80,8 @@ fn parse_options(options: TokenStream, function: &mut Function) -> syn::Result<(
 
 /// Implements `Export` for `marker`, so that it calls `callee`.
 pub fn implement(function: &Function, marker: &TokenStream, callee: &TokenStream) -> TokenStream {
-    let signature = signature(function);
+    let (signature, hints) =
+        (signature(function, marker), hint::of_function(function, marker, callee));
     // The types are inferred from the callee. The spans send their errors to the user's tokens.
     let call = |at: Span| Ident::new("call", Span::mixed_site().located_at(at));
     let mut index = 0usize;
@@ -121,6 +122,8 @@ pub fn implement(function: &Function, marker: &TokenStream, callee: &TokenStream
         }
     });
     quote! {
+        #hints
+
         impl ::dlbridge::__private::Export for #marker {
             const SIGNATURE: &'static ::dlbridge::__private::Signature = &#signature;
 
@@ -138,7 +141,7 @@ pub fn implement(function: &Function, marker: &TokenStream, callee: &TokenStream
     }
 }
 
-fn signature(function: &Function) -> TokenStream {
+fn signature(function: &Function, marker: &TokenStream) -> TokenStream {
     let Function { name, hold_gil, params, .. } = function;
     let short_name = name.rsplit('.').next().unwrap_or(name);
     let header = format!("{short_name}{}\n--\n\n", function.text_signature());
@@ -154,9 +157,18 @@ fn signature(function: &Function) -> TokenStream {
         let (name, optional) = (&param.name, matches!(param.role, Role::Default(_)));
         quote!(::dlbridge::__private::Param { name: #name, optional: #optional })
     });
+    let summary = Ident::new("summary", Span::mixed_site());
+    let direct = function
+        .is_member
+        .then(|| quote!(#summary.direct = ::dlbridge::__private::direct_entry::<#marker>();));
     quote! {
         ::dlbridge::__private::Signature {
-            summary: ::dlbridge::__private::Summary::new(#name, #doc, #hold_gil),
+            summary: {
+                let mut #summary = ::dlbridge::__private::Summary::new(#name, #doc, #hold_gil);
+                #summary.hints = ::core::option::Option::Some(#marker::hints);
+                #direct
+                #summary
+            },
             params: &[#(#params),*],
             positional: #positional,
             rest: #rest,

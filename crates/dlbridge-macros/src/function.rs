@@ -18,6 +18,8 @@ pub struct Function {
     pub docs: Vec<Attribute>,
     pub params: Vec<Param>,
     pub result_span: Span,
+    /// Whether it belongs to a class, and so has no builtin of its own.
+    pub is_member: bool,
 }
 
 pub struct Param {
@@ -82,6 +84,7 @@ impl Function {
             docs: attrs.to_vec(),
             params,
             result_span,
+            is_member: false,
         }
     }
 

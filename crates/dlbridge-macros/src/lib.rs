@@ -6,6 +6,7 @@ mod class;
 mod derive;
 mod expand;
 mod function;
+mod hint;
 mod python_text;
 mod report;
 mod schema;
@@ -49,7 +50,10 @@ pub fn class(options: TokenStream, item: TokenStream) -> TokenStream {
 ///
 /// Named fields come from a dict or from an object's attributes, unnamed ones from a tuple, and a
 /// single unnamed one from the value itself. A variant comes from its name in `snake_case`.
-#[proc_macro_derive(FromValue)]
+///
+/// A named field with `#[dlbridge(default)]` or `#[dlbridge(default = EXPR)]` may be missing from a
+/// dict, as an `Option` may.
+#[proc_macro_derive(FromValue, attributes(dlbridge))]
 pub fn derive_from_value(item: TokenStream) -> TokenStream {
     derive::from_value(item.into()).unwrap_or_else(syn::Error::into_compile_error).into()
 }

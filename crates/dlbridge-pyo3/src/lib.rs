@@ -34,6 +34,7 @@ pub use exception::Exception;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::builtin::Builtin;
+    pub use crate::classes::direct::direct_entry;
     pub use crate::classes::instance::ModuleClass;
     pub use crate::package::fill_package;
 }

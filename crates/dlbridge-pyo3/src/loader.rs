@@ -44,6 +44,11 @@ impl Library {
         self.0.path().as_os_str()
     }
 
+    /// The JSON in which a function that is not ours describes its types, or nothing.
+    fn metadata(&self, name: &str) -> &'static str {
+        self.0.entries().get(name).map_or("", |entry| &entry.metadata)
+    }
+
     /// New builtins for the functions, and the classes, by name. They are never freed.
     fn members<'py>(
         &self,

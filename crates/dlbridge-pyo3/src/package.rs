@@ -45,6 +45,7 @@ pub fn fill_package(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(from_dlpack, module)?)?;
     module.add_function(wrap_pyfunction!(convert_func, module)?)?;
     module.add_function(wrap_pyfunction!(move_value, module)?)?;
+    module.add_function(wrap_pyfunction!(hints_of, module)?)?;
     module.add_function(wrap_pyfunction!(set_global, module)?)?;
     module.add_function(wrap_pyfunction!(get_global, module)?)?;
     module.add_function(wrap_pyfunction!(remove_global, module)?)?;
@@ -77,6 +78,13 @@ fn convert_func<'py>(f: &Obj<'py>, tensor_cls: Option<&Obj<'py>>) -> Result<Obj<
 #[pyo3(name = "move")]
 fn move_value<'py>(value: &Obj<'py>) -> Result<Obj<'py>, Exception> {
     Ok(runtime().get(value.py(), "Moved")?.call1((value,))?)
+}
+
+/// The types of an exported function's result and parameters, or None for any other callable.
+#[pyfunction]
+fn hints_of<'py>(f: &Obj<'py>) -> Result<Obj<'py>, Exception> {
+    let summary = take::<Function>(f, "the function")?.summary();
+    Ok(to_python(f.py(), summary.and_then(|summary| summary.hints).map(|hints| hints()))?)
 }
 
 #[pyfunction]

@@ -84,6 +84,11 @@ pub mod __private {
     #[cfg(feature = "python")]
     pub use crate::{__python_class as python_class, __python_entry as python_entry};
 
+    #[cfg(not(feature = "python"))]
+    pub const fn direct_entry<E>() -> Option<unsafe extern "C" fn()> {
+        None
+    }
+
     pub const fn c_str(text: &'static str) -> &'static core::ffi::CStr {
         match core::ffi::CStr::from_bytes_with_nul(text.as_bytes()) {
             Ok(text) => text,

@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use pyo3::{Borrowed, ffi};
 use smallvec::SmallVec;
 
-use super::{Definition, ask_package, define_no_copies, give, held};
+use super::{Definition, ask_package, define_no_copies, direct, give, held};
 use crate::arguments::Arguments;
 use crate::callback::Callback;
 use crate::convert::{Frame, Route, to_object};
@@ -109,9 +109,14 @@ impl IntoValue for Argument {
     }
 }
 
-/// Calls the function that `this` wraps, through its type-erased entry.
+/// Calls the function that `this` wraps.
 pub(super) fn call<'py>(this: &Obj<'py>, arguments: Arguments<'_>) -> Result<Obj<'py>> {
     let py = this.py();
+    if let Some(Unpacked::Function(member)) = wrapper::value_of(this).map(|value| value.unpack())
+        && let Some(result) = direct::call(py, member, arguments)
+    {
+        return result;
+    }
     Frame::with(py, |frame| {
         let read;
         let (function, hold_gil) = match wrapper::value_of(this).map(|value| value.unpack()) {

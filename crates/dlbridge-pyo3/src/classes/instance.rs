@@ -18,7 +18,7 @@ use crate::wrapper::{self, Ability};
 use crate::{Obj, PyClass};
 
 /// The attribute in which a class keeps its constructor.
-const CONSTRUCTOR: &str = "__dlbridge_new__";
+const CONSTRUCTOR: &str = "_dlbridge_new";
 
 /// A Rust class, to be added to a module.
 pub struct ModuleClass(fn() -> &'static ClassInfo);

@@ -2,6 +2,7 @@
 
 mod define;
 pub(crate) mod descriptors;
+pub(crate) mod direct;
 pub(crate) mod function;
 pub(crate) mod instance;
 pub(crate) mod lent;

@@ -14,7 +14,7 @@ use crate::wrapper::{self, Ability};
 use crate::{Obj, PyClass};
 
 /// The attribute in which a class keeps its constructor.
-const CONSTRUCTOR: &str = "__dlbridge_new__";
+const CONSTRUCTOR: &str = "_dlbridge_new";
 
 /// The class that a library has registered with libtvm_ffi under a key such as "mylib.Config".
 ///

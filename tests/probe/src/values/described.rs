@@ -1,10 +1,12 @@
 //! What pickles and stubs are tested on.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicI64, Ordering};
 
 use dlbridge::prelude::*;
+use dlbridge::{FromValue, IntoValue, Mismatch, Source};
 
-crate::members! { Tally, total_of }
+crate::members! { Tally, total_of, plan_of, tagged, chance_of }
 
 struct Tally(AtomicI64);
 
@@ -31,6 +33,11 @@ impl Tally {
         self.0.load(Ordering::Relaxed)
     }
 
+    /// Its name is also that of its result's type.
+    pub fn list(&self, #[default(10)] base: i64) -> Vec<(i64, BTreeMap<&'static str, i64>)> {
+        vec![(self.total() / base, [("rest", self.total() % base)].into())]
+    }
+
     pub fn __getnewargs__(&self) -> (i64,) {
         (self.total(),)
     }
@@ -43,4 +50,47 @@ impl Tally {
 #[dlbridge::export]
 fn total_of(tally: &Tally) -> i64 {
     tally.total()
+}
+
+/// How to train.
+#[derive(FromValue, IntoValue)]
+struct Plan {
+    steps: u32,
+    #[dlbridge(default = 0.5)]
+    rate: f64,
+    #[dlbridge(default)]
+    stages: Vec<Plan>,
+}
+
+type Plans = Vec<Plan>;
+
+/// Returns the "first", with a \\ and """ in its "docs"
+#[dlbridge::export]
+fn plan_of(plans: Plans) -> Option<Plan> {
+    plans.into_iter().next()
+}
+
+#[derive(FromValue, IntoValue)]
+struct Tagged<T> {
+    lambda: T,
+}
+
+#[dlbridge::export]
+fn tagged(x: Tagged<f64>) -> (Tagged<f64>, Tagged<String>) {
+    let text = Tagged { lambda: x.lambda.to_string() };
+    (x, text)
+}
+
+struct Chance(f64);
+
+impl<'a> FromValue<'a> for Chance {
+    fn read<S: Source<'a>>(source: &S) -> Result<Self, Mismatch> {
+        f64::read(source).map(Self)
+    }
+}
+
+/// Has types that cannot describe themselves.
+#[dlbridge::export]
+fn chance_of(chance: Chance, #[rest] _others: Vec<Chance>) -> impl IntoValue {
+    chance.0
 }

@@ -1,0 +1,260 @@
+"""Python's annotations for the hints that describe Rust's types."""
+
+from __future__ import annotations
+
+import json
+import keyword
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from textwrap import indent
+from typing import Any
+
+Hint = Sequence[Any]
+"""A kind and its parts, such as `("list", ("int",))`."""
+
+ANY: Hint = ("any",)
+
+# A word with a dot is a name to import. Braces stand for the parts.
+_GIVEN = {
+    "none": "None",
+    "bool": "builtins.bool",
+    "int": "builtins.int",
+    "float": "builtins.float",
+    "str": "builtins.str",
+    "bytes": "builtins.bytes",
+    "path": "pathlib.Path",
+    "dtype": "dlbridge.DataType",
+    "device": "dlbridge.Device",
+    "pointer": "ctypes.c_void_p",
+    "shape": "builtins.tuple[builtins.int, ...]",
+    "callable": "collections.abc.Callable[..., typing.Any]",
+    "Array": "dlbridge.Array",
+    "List": "dlbridge.List",
+    "Map": "dlbridge.Map",
+    "Dict": "dlbridge.Dict",
+    "optional": "{0} | None",
+    "list": "builtins.list[{0}]",
+    "tuple": "builtins.tuple[{all}]",
+    "dict": "builtins.dict[{0}, {1}]",
+}
+# What a library returns has been a native value on the way.
+_ERASED = _GIVEN | {
+    "path": "builtins.str",
+    "list": "collections.abc.Sequence[{0}]",
+    "tuple": "collections.abc.Sequence[typing.Any]",
+    "dict": "collections.abc.Mapping[{0}, {1}]",
+    "record": "collections.abc.Mapping[builtins.str, typing.Any]",
+}
+_TAKEN = _GIVEN | {
+    "none": "builtins.object",
+    "int": "typing.SupportsIndex",
+    "float": "typing.SupportsFloat",
+    "bytes": "builtins.bytes | builtins.bytearray",
+    "path": "builtins.str | builtins.bytes | os.PathLike[typing.Any]",
+    "dtype": 'typing.Annotated[typing.Any, "dtype"]',
+    "device": 'typing.Annotated[typing.Any, "device"]',
+    "shape": "collections.abc.Sequence[typing.SupportsIndex]",
+    "Array": "collections.abc.Sequence[typing.Any]",
+    "Map": "collections.abc.Mapping[typing.Any, typing.Any]",
+    "list": "collections.abc.Sequence[{0}]",
+    "dict": "collections.abc.Mapping[{0}, {1}]",
+}
+_DOTTED = re.compile(r"([a-z_]+(?:\.abc)?)\.(\w+)")
+
+
+class Annotator:
+    """Writes the annotations of one stub, and gathers the imports and definitions they need."""
+
+    def __init__(self, members: Collection[str], classes: Collection[str], erased: bool) -> None:
+        self._members, self._classes = members, classes
+        self._given = _ERASED if erased else _GIVEN
+        self._imports: dict[str, set[str]] = {}
+        self._names: dict[tuple[str, bool], str] = {}
+        self._definitions: list[str] = []
+
+    def name(self, text: str) -> str:
+        """`text` with its dotted names imported, in a way that no member of the module hides."""
+
+        def imported(match: re.Match[str]) -> str:
+            module, name = match.groups()
+            is_hidden = name in self._members
+            if is_hidden or module != "builtins":
+                spelled = f"{name} as _{name}" if is_hidden else name
+                self._imports.setdefault(module, set()).add(spelled)
+            return f"_{name}" if is_hidden else name
+
+        return _DOTTED.sub(imported, text)
+
+    def imports(self) -> list[str]:
+        return [
+            f"from {module} import {', '.join(sorted(names))}"
+            for module, names in sorted(self._imports.items())
+        ]
+
+    def definitions(self) -> list[str]:
+        return self._definitions
+
+    def annotation(self, hint: Hint, taken: bool) -> str:
+        """The type of a parameter if `taken`, and otherwise of a result."""
+        forms = _TAKEN if taken else self._given
+        match list(hint):
+            case ["tensor", *about]:
+                about = about if about and taken else ["tensor"]
+                return f"{self.name('typing.Annotated[typing.Any')}, {json.dumps(about[0])}]"
+            case ["class", name] if name in self._classes:
+                return str(name)
+            case ["choice", *names]:
+                return f"{self.name('typing.Literal')}[{', '.join(map(json.dumps, names))}]"
+            case ["named", path, *definition]:
+                if (path, taken) not in self._names:
+                    self._define(path, taken, *definition)
+                return self._names[path, taken]
+            case ["dict", key, value] if taken:
+                # A Mapping's keys must be of just the stated type, which a wide one seldom is.
+                is_exact = key[0] in ("str", "int", "bool")
+                key = self.annotation(key if is_exact else ANY, False)
+                return self.name(forms["dict"]).format(key, self.annotation(value, True))
+            case [kind, *parts] if kind in forms:
+                form = self.name(forms[kind])
+                parts = [self.annotation(part, taken) for part in parts] if "{" in form else []
+                return form.format(*parts, all=", ".join(parts))
+        return self.name("typing.Any")
+
+    def _define(self, path: str, taken: bool, doc: str = "", body: Hint = ANY) -> None:
+        is_record = body[0] == "record" and (taken or self._given is _GIVEN)
+        fields = [Field(*field[1:]) for field in body[1:]] if is_record else []
+        is_plain = all(field.is_identifier for field in fields)
+        # Only a class can say that it is missing at run time; anything else must be private.
+        is_public = is_record and is_plain and not taken
+        name = self._unused(("" if is_public else "_") + short_name(path) + "Like" * taken)
+        self._names[path, taken] = name
+        fields = [replace(it, annotation=self.annotation(it.hint, taken)) for it in fields]
+        if not is_record:
+            self._alias(name, self.annotation(body, taken))
+        elif taken and is_plain:
+            self._typed_dict(f"{name}Dict", doc, fields, taken)
+            self._protocol(f"{name}Object", fields)
+            self._alias(name, f"{name}Dict | {name}Object")
+        else:
+            self._typed_dict(name, doc, fields, taken)
+
+    def _unused(self, name: str) -> str:
+        reserved = _DOTTED.findall(" ".join([*_TAKEN.values(), *_GIVEN.values()]))
+        used = {*self._members, *self._names.values(), *(name for _, name in reserved)}
+        used |= {"Literal", "NotRequired", "Protocol", "ReadOnly", "TypeAlias", "TypedDict"}
+        while name in used:
+            name += "_"
+        return name
+
+    def _alias(self, name: str, annotation: str) -> None:
+        self._definitions.append(f"{name}: {self.name('typing.TypeAlias')} = {annotation}")
+
+    def _typed_dict(self, name: str, doc: str, fields: list[Field], taken: bool) -> None:
+        def item(field: Field) -> str:
+            if not taken:
+                return field.annotation
+            text = field.annotation
+            if field.has_default or field.hint[0] == "optional":
+                text = f"{self.name('typing_extensions.NotRequired')}[{text}]"
+            return f"{self.name('typing_extensions.ReadOnly')}[{text}]"
+
+        base = self.name("typing_extensions.TypedDict")
+        if all(field.is_identifier for field in fields):
+            lines = [f"{field.name}: {item(field)}" for field in fields]
+            self._class(f"{name}({base})", [*docstring(doc), *lines])
+        else:
+            items = ", ".join(f'"{field.name}": {item(field)}' for field in fields)
+            self._definitions.append(f'{name} = {base}("{name}", {{{items}}})')
+
+    def _protocol(self, name: str, fields: list[Field]) -> None:
+        lines = [
+            f"@{self.name('builtins.property')}\ndef {field.name}(self) -> {field.annotation}: ..."
+            for field in fields
+        ]
+        self._class(f"{name}({self.name('typing.Protocol')})", lines)
+
+    def _class(self, header: str, lines: list[str]) -> None:
+        body = indent("\n".join(lines), "    ")
+        self._definitions.append(f"@{self.name('typing.type_check_only')}\nclass {header}:\n{body}")
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    hint: Hint
+    has_default: bool
+    annotation: str = ""
+
+    @property
+    def is_identifier(self) -> bool:
+        return not keyword.iskeyword(self.name)
+
+
+def field_names(hint: Hint) -> Iterator[str]:
+    """The fields of the records in `hint`, which can hide a type's name as members can."""
+    if hint[0] == "field":
+        yield hint[1]
+    for part in hint[1:]:
+        if not isinstance(part, (str, bool)):
+            yield from field_names(part)
+
+
+def short_name(path: str) -> str:
+    """`Pair` for `solver::Pair<f32>`."""
+    return path.partition("<")[0].rpartition("::")[2]
+
+
+def docstring(doc: str | None) -> list[str]:
+    """`doc` as the one string literal of a list, or else no literal."""
+    if not doc or not doc.strip():
+        return []
+    text = doc.strip().replace("\\", "\\\\").replace('"""', '\\"\\"\\"')
+    return [f'"""{text}\n"""' if "\n" in text or text.endswith('"') else f'"""{text}"""']
+
+
+def plainly(hint: Hint) -> str:
+    """A type in few words, for people to read."""
+    match list(hint):
+        case ["tensor", *about]:
+            return str(about[0]) if about else "tensor"
+        case ["named" | "class", path, *_]:
+            return short_name(path)
+        case [kind, *parts] if kind in _GIVEN:
+            parts = [plainly(part) for part in parts]
+            return _DOTTED.sub(r"\2", _GIVEN[kind]).format(*parts, all=", ".join(parts))
+    return "Any"
+
+
+_SCHEMA_KINDS = {
+    "None": "none",
+    "bool": "bool",
+    "int": "int",
+    "float": "float",
+    "DataType": "dtype",
+    "Device": "device",
+    "void*": "pointer",
+    "ffi.Function": "callable",
+    "ffi.Shape": "shape",
+    **dict.fromkeys(["ffi.String", "std::string", "const char*"], "str"),
+    **dict.fromkeys(["ffi.Bytes", "TVMFFIByteArray*"], "bytes"),
+    **dict.fromkeys(["ffi.Tensor", "DLTensor*"], "tensor"),
+}
+_SCHEMA_GENERICS = {("Optional", 1): "optional", ("ffi.Array", 1): "list", ("ffi.Map", 2): "dict"}
+
+
+def of_metadata(metadata: str) -> Hint | None:
+    """The hint of a function that has TVM FFI's metadata, unless that says nothing usable."""
+
+    def convert(node: dict[str, Any]) -> Hint:
+        name, parts = node["type"], node.get("args", [])
+        if name in _SCHEMA_KINDS:
+            return (_SCHEMA_KINDS[name],)
+        kind = "tuple" if name == "Tuple" and parts else _SCHEMA_GENERICS.get((name, len(parts)))
+        return (kind, *map(convert, parts)) if kind else ANY
+
+    try:
+        parts = json.loads(json.loads(metadata)["type_schema"])["args"]
+        return ("function", *map(convert, parts)) if parts else None
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
+        return None

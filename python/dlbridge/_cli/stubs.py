@@ -1,0 +1,233 @@
+"""`dlbridge stubs` and `dlbridge inspect`: a module's members, for type checkers and for people."""
+
+from __future__ import annotations
+
+import inspect
+import keyword
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from inspect import Parameter, Signature
+from pathlib import Path
+from textwrap import indent
+from types import ClassMethodDescriptorType, ModuleType
+from typing import Any
+
+from .. import Module, Object, _module, _native
+from . import hints
+from .hints import ANY, Annotator, Hint
+
+HEADER = "# Written by `dlbridge stubs`, which will write over it while this line stays."
+
+_UNKNOWN = Signature(
+    [Parameter("args", Parameter.VAR_POSITIONAL), Parameter("kwargs", Parameter.VAR_KEYWORD)]
+)
+_CAN_BE_SUBCLASSED = 1 << 10
+# Every class has these, with types that a stub must not contradict.
+_INHERITED = {"__eq__", "__ne__", "__hash__", "__repr__", "__str__", "__getattribute__"}
+
+
+@dataclass
+class Routine:
+    """A function or a method, with a hint as each annotation. A receiver is not in `signature`."""
+
+    name: str
+    signature: Signature
+    doc: str | None
+    receiver: str | None = None
+    decorator: str | None = None
+
+
+@dataclass
+class Class:
+    name: str
+    runtime: type
+    routines: list[Routine] = field(default_factory=list)
+    attributes: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Constant:
+    name: str
+    value: object
+
+
+def _signature(function: Callable[..., Any], metadata: str = "", skip: int = 0) -> Signature:
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        parameters, skip = list(_UNKNOWN.parameters.values()), 0
+    if foreign := hints.of_metadata(metadata):
+        parameters = [
+            Parameter(f"arg{n}", Parameter.POSITIONAL_ONLY) for n in range(len(foreign) - 2)
+        ]
+    _, result, *taken = foreign or _native.hints_of(function) or (None, ANY)
+
+    def annotated(parameter: Parameter, hint: Hint | None) -> Parameter:
+        is_rest = parameter.kind is Parameter.VAR_POSITIONAL and hint and hint[0] == "list"
+        return parameter.replace(annotation=hint[1] if hint and is_rest else hint or ANY)
+
+    taken = taken or [None] * len(parameters)
+    parameters = list(map(annotated, parameters, taken))
+    has_receiver = skip and parameters and parameters[0].kind is not Parameter.VAR_POSITIONAL
+    return Signature(parameters[1:] if has_receiver else parameters, return_annotation=result)
+
+
+def _routines(cls: type, name: str, member: Any) -> Iterator[Routine]:
+    """What stands in a stub for one attribute of a class."""
+
+    def routine(function: Any, receiver: str | None, decorator: str | None, skip: int) -> Routine:
+        doc = None if type(function).__name__ == "wrapper_descriptor" else function.__doc__
+        return Routine(name, _signature(function, skip=skip), doc, receiver, decorator)
+
+    if name == "__new__":
+        constructor = vars(cls).get("_dlbridge_new", cls)
+        signature = _signature(constructor).replace(return_annotation=("class", cls.__name__))
+        yield Routine(name, signature, None if constructor is cls else constructor.__doc__, "cls")
+    elif isinstance(member, property):
+        yield routine(member.fget, "self", "builtins.property", 1)
+        if member.fset is not None:
+            setter = routine(member.fset, "self", f"{name}.setter", 1)
+            yield replace(setter, signature=setter.signature.replace(return_annotation=("none",)))
+    elif isinstance(member, staticmethod):
+        yield routine(member.__func__, None, "builtins.staticmethod", 0)
+    elif isinstance(member, (classmethod, ClassMethodDescriptorType)):
+        yield routine(getattr(cls, name), "cls", "builtins.classmethod", 0)
+    elif callable(member) and hasattr(member, "__get__"):
+        yield routine(member, "self", None, 1)
+
+
+def _class(name: str, cls: type) -> Class:
+    described = Class(name, cls)
+    for key, member in vars(cls).items():
+        is_special = key.startswith("__") and key.endswith("__")
+        if key in _INHERITED or keyword.iskeyword(key) or (key.startswith("_") and not is_special):
+            continue
+        routines = list(_routines(cls, key, member))
+        described.routines += routines
+        described.attributes += [] if routines or is_special else [key]
+    described.routines.sort(key=lambda routine: routine.name != "__new__")
+    return described
+
+
+def _members(module: ModuleType) -> Iterator[Routine | Class | Constant]:
+    public = [name for name in vars(module) if not name.startswith("_")]
+    for name in getattr(module, "__all__", public):
+        member = getattr(module, name)
+        if not name.isidentifier() or keyword.iskeyword(name):
+            continue
+        if isinstance(member, type):
+            yield _class(name, member)
+        elif inspect.isroutine(member):
+            metadata = _module.metadata(module, name) if isinstance(module, Module) else ""
+            yield Routine(name, _signature(member, metadata), member.__doc__)
+        else:
+            yield Constant(name, member)
+
+
+class _Text(str):
+    """Shows in a signature as it is."""
+
+    def __repr__(self) -> str:
+        return self
+
+
+def _spell(routine: Routine, annotate: Callable[[Hint, bool], str]) -> str:
+    def spelled(parameter: Parameter) -> Parameter:
+        default = parameter.default
+        is_literal = default is None or isinstance(default, (bool, int, float, str, bytes))
+        return parameter.replace(
+            annotation=_Text(annotate(parameter.annotation, True)),
+            default=default if is_literal or default is Parameter.empty else _Text("..."),
+        )
+
+    parameters = [spelled(parameter) for parameter in routine.signature.parameters.values()]
+    result = _Text(annotate(routine.signature.return_annotation, False))
+    text = str(Signature(parameters, return_annotation=result))
+    if receiver := routine.receiver:
+        receiver += "_" * (receiver in routine.signature.parameters)
+        text = f"({receiver}{', ' if parameters else ''}{text[1:]}"
+    return routine.name + text
+
+
+def stub_of(module: ModuleType) -> str:
+    """The text of a `.pyi` file."""
+    members = list(_members(module))
+    classes = [member for member in members if isinstance(member, Class)]
+    routines = [member for member in members if isinstance(member, Routine)]
+    routines += [routine for cls in classes for routine in cls.routines]
+    names = {member.name for member in [*members, *routines]}
+    names.update(name for cls in classes for name in cls.attributes)
+    for routine in routines:
+        taken = [parameter.annotation for parameter in routine.signature.parameters.values()]
+        names.update(hints.field_names(("function", routine.signature.return_annotation, *taken)))
+    types = Annotator(names, [cls.name for cls in classes], erased=isinstance(module, Module))
+
+    def write_routine(routine: Routine) -> str:
+        decorator = routine.decorator or ""
+        decorator = types.name(decorator) if decorator.startswith("builtins.") else decorator
+        body = [f"\n{indent(doc, '    ')}" for doc in hints.docstring(routine.doc)] or [" ..."]
+        return (
+            f"@{decorator}\n" * bool(decorator)
+            + f"def {_spell(routine, types.annotation)}:{body[0]}"
+        )
+
+    def write_class(cls: Class) -> str:
+        known = {other.runtime: other.name for other in classes}
+        bases = [
+            known.get(base) or types.name(f"builtins.{base.__name__}")
+            for base in cls.runtime.__bases__
+            if base in known or (base.__module__ == "builtins" and base is not object)
+        ]
+        bases += [types.name("dlbridge.Object")] if cls.runtime.__base__ is Object else []
+        lines = hints.docstring(cls.runtime.__doc__)
+        lines += [f"{name}: {types.name('typing.Any')}" for name in cls.attributes]
+        lines += map(write_routine, cls.routines)
+        final = (
+            "" if cls.runtime.__flags__ & _CAN_BE_SUBCLASSED else f"@{types.name('typing.final')}\n"
+        )
+        header = f"{cls.name}({', '.join(bases)})" if bases else cls.name
+        return f"{final}class {header}:\n" + indent("\n".join(lines or ["..."]), "    ")
+
+    def write(member: Routine | Class | Constant) -> str:
+        if isinstance(member, Constant):
+            is_plain = type(member.value) in (bool, int, float, str, bytes)
+            hint = (type(member.value).__name__,) if is_plain else ANY
+            return f"{member.name}: {types.annotation(hint, False)}"
+        return write_class(member) if isinstance(member, Class) else write_routine(member)
+
+    written = [write(member) for member in members]
+    exported = [f"__all__ = {[it.name for it in members]!r}"] if hasattr(module, "__all__") else []
+    top = "\n".join([HEADER, *hints.docstring(vars(module).get("__doc__"))])
+    blocks = [top, "\n".join(types.imports()), *exported, *types.definitions(), *written]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def save(text: str, path: Path) -> None:
+    """Writes a stub, unless that would lose one that somebody wrote by hand."""
+    if path.exists() and not path.read_bytes().startswith(HEADER.encode()):
+        raise FileExistsError(f"{path} was not written by this command; remove it, or use --output")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text, encoding="utf-8")
+
+
+def listing_of(module: ModuleType) -> str:
+    """Each function and class, with the first line of its documentation."""
+
+    def summary(doc: str | None) -> list[str]:
+        return [f"    {line}" for line in (doc or "").strip().splitlines()[:1]]
+
+    def entry(routine: Routine) -> list[str]:
+        prefix = f"{routine.decorator.rpartition('.')[2]} " if routine.decorator else ""
+        return [
+            prefix + _spell(routine, lambda hint, _: hints.plainly(hint)),
+            *summary(routine.doc),
+        ]
+
+    lines = []
+    for member in _members(module):
+        if isinstance(member, Routine):
+            lines += entry(member)
+        elif isinstance(member, Class):
+            lines += [f"class {member.name}", *summary(member.runtime.__doc__)]
+            lines += [f"    {line}" for routine in member.routines for line in entry(routine)]
+    return "\n".join(lines)
