@@ -40,7 +40,7 @@ kernel: $(VENV)/tools.installed
 	$(BUILD) .
 	PYTHON=$(BIN)/python examples/kernel/run.sh
 
-test: lint test-rust test-python
+test: lint test-rust test-python test-install
 
 lint: $(VENV)/dev.installed
 	cargo fmt --all --check
@@ -52,6 +52,8 @@ lint: $(VENV)/dev.installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BUILD) .
+	$(BIN)/stubtest --mypy-config-file pyproject.toml dlbridge
 
 test-rust: $(VENV)/dev.installed
 	$(CARGO_CHECKS) cargo test --quiet --features dlbridge/ndarray
@@ -60,6 +62,10 @@ test-rust: $(VENV)/dev.installed
 test-python: dev
 	$(BIN)/pytest --quiet
 	DLBRIDGE_PORTABLE=1 $(BIN)/pytest --quiet tests/tensors
+
+.PHONY: test-install
+test-install: $(VENV)/dev.installed
+	$(BIN)/pytest --quiet tests/install/test_install.py
 
 bench: $(VENV)/bench.installed
 	$(BUILD) .

@@ -10,22 +10,22 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any, TypeVar, overload
 
-    F = TypeVar("F", bound=Callable[..., Any])
+    _F = TypeVar("_F", bound=Callable[..., Any])
 
 # mypy joins overloads to their function only from a block that holds nothing else.
 if TYPE_CHECKING:
 
     @overload
-    def register_global_func(name: str, f: F, *, override: bool = False) -> F: ...
+    def register_global_func(name: str, f: _F, *, override: bool = False) -> _F: ...
     @overload
     def register_global_func(
         name: str, f: None = None, *, override: bool = False
-    ) -> Callable[[F], F]: ...
+    ) -> Callable[[_F], _F]: ...
 
 
 def register_global_func(
-    name: str, f: F | None = None, *, override: bool = False
-) -> F | Callable[[F], F]:
+    name: str, f: _F | None = None, *, override: bool = False
+) -> _F | Callable[[_F], _F]:
     """Makes `f` known to the whole process as `name`, and returns it.
 
     Without `f` this is a decorator. A name that is taken is a ValueError, unless `override`.
@@ -33,7 +33,7 @@ def register_global_func(
     if not isinstance(name, str):
         raise TypeError(f"the name of a global function must be a str, got {type(name).__name__}")
 
-    def register(f: F) -> F:
+    def register(f: _F) -> _F:
         _native.set_global(name, f, override)
         return f
 

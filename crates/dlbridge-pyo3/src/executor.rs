@@ -176,14 +176,22 @@ pub(crate) struct Future {
     tensor_class: Option<Py<PyType>>,
 }
 
+type Outcome = Result<Py<PyAny>, Py<PyBaseException>>;
+
 struct Settled {
-    outcome: Result<Py<PyAny>, Py<PyBaseException>>,
+    outcome: Outcome,
     is_cancelled: bool,
 }
 
 impl Future {
     fn native(&self) -> Option<dlbridge_core::Future> {
         self.native.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    fn outcome(&self, py: Python<'_>, timeout: Option<f64>) -> Result<&Outcome, Exception> {
+        let timeout = timeout.and_then(|seconds| Duration::try_from_secs_f64(seconds.max(0.)).ok());
+        self.settle(py, timeout.unwrap_or(Duration::MAX))?;
+        Ok(&self.settled.get().expect("the outcome has been settled").outcome)
     }
 
     fn settle(&self, py: Python<'_>, timeout: Duration) -> Result<()> {
@@ -215,12 +223,20 @@ impl Future {
     /// TimeoutError.
     #[pyo3(signature = (timeout = None))]
     fn result(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
-        let timeout = timeout.and_then(|seconds| Duration::try_from_secs_f64(seconds.max(0.)).ok());
-        self.settle(py, timeout.unwrap_or(Duration::MAX)).map_err(Exception::from)?;
-        match &self.settled.get().expect("the outcome has been settled").outcome {
+        match self.outcome(py, timeout)? {
             Ok(result) => Ok(result.clone_ref(py)),
             Err(exception) => Err(PyErr::from_value(exception.bind(py).clone().into_any())),
         }
+    }
+
+    /// Waits as result does, and returns the exception that it would raise for the task, or None.
+    #[pyo3(signature = (timeout = None))]
+    fn exception(
+        &self,
+        py: Python<'_>,
+        timeout: Option<f64>,
+    ) -> PyResult<Option<&Py<PyBaseException>>> {
+        Ok(self.outcome(py, timeout)?.as_ref().err())
     }
 
     /// Whether the task has run or been cancelled.

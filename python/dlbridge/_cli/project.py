@@ -93,7 +93,7 @@ def create(folder: Path, source: dict[str, str], is_library: bool) -> str:
     for templates in TEMPLATES / "common", TEMPLATES / kind:
         for template in sorted(templates.rglob("*.in")):
             relative = template.relative_to(templates).with_suffix("").as_posix()
-            path = folder / relative.replace("MODULE", fields["module"]).replace("dot_", ".")
+            path = folder / relative.replace("DOT", ".").replace("MODULE", fields["module"])
             files[path] = files.get(path, "") + Template(template.read_text()).substitute(fields)
     if clashes := [str(path) for path in files if path.exists()]:
         raise FileExistsError(f"nothing was written, because these exist: {', '.join(clashes)}")

@@ -196,7 +196,8 @@ def stub_of(module: ModuleType) -> str:
         return write_class(member) if isinstance(member, Class) else write_routine(member)
 
     written = [write(member) for member in members]
-    exported = [f"__all__ = {[it.name for it in members]!r}"] if hasattr(module, "__all__") else []
+    listed = "".join(f'    "{member.name}",\n' for member in members)
+    exported = [f"__all__ = [\n{listed}]"] if hasattr(module, "__all__") else []
     top = "\n".join([HEADER, *hints.docstring(vars(module).get("__doc__"))])
     blocks = [top, "\n".join(types.imports()), *exported, *types.definitions(), *written]
     return "\n\n".join(filter(None, blocks)) + "\n"

@@ -1,0 +1,109 @@
+"""Every way to get dlbridge works outside the checkout. `make test-install` runs these."""
+
+import json
+import shlex
+import sys
+import tarfile
+import zipfile
+from pathlib import Path
+
+from libraries.toolchain import c_library, package
+
+LICENCES = {"LICENSE-APACHE", "LICENSE-MIT"}
+SMOKE = """
+import array, pickle, sys
+import dlbridge
+
+assert dlbridge.__file__.startswith(sys.prefix), dlbridge.__file__
+tensor = dlbridge.from_dlpack(array.array("f", [1, 2]))
+print(memoryview(pickle.loads(pickle.dumps(dlbridge.convert_func(lambda x: x)(tensor)))).tolist())
+"""
+
+
+def check_package(shell):
+    assert shell(f"python -c {shlex.quote(SMOKE)}") == "[1.0, 2.0]\n"
+    assert shell("dlbridge --version") == shell("python -m dlbridge --version")
+
+
+def follow(shell, instructions):
+    """Runs the commands that `dlbridge new` printed, of which two follow the `cd`."""
+    commands = [line for line in instructions.splitlines() if line.startswith("    ")]
+    assert len(commands) == 3
+    assert "3 passed" in shell("\n".join(commands))
+
+
+def test_a_wheel(shell, wheel):
+    shell.install(wheel)
+    check_package(shell)
+    with zipfile.ZipFile(wheel) as archive:
+        assert {Path(name).name for name in archive.namelist()} >= {
+            "py.typed",
+            "_native.pyi",
+            *LICENCES,
+        }
+    assert "--git URL or --path DIR" in shell("dlbridge new nowhere", fails=True)
+
+
+# An sdist's files look old, so Cargo would take an earlier run's build for theirs, but for `wheel`.
+def test_an_sdist(shell, source, wheel):
+    maturin = Path(sys.executable).with_name("maturin")
+    shell(f"cd '{source}'; '{maturin}' sdist --out ../dist")
+    [sdist] = shell.home.glob("dist/*.tar.gz")
+    shell.install(sdist)
+    check_package(shell)
+
+
+def test_a_git_url_for_pip_and_for_cargo(shell, source):
+    shell.install(f"git+{source.as_uri()}")
+    check_package(shell)
+    instructions = shell("dlbridge new euler")
+    assert f'git = "{source.as_uri()}", rev = "' in (shell.home / "euler/Cargo.toml").read_text()
+    follow(shell, instructions)
+
+    # The stub ships in the next build, and the extension needs nothing of ours.
+    shell("cd euler; dlbridge stubs euler; pip install .; pip uninstall --yes dlbridge; pytest")
+    [stub] = shell.home.glob("venv/lib/*/site-packages/euler/__init__.pyi")
+    assert "def step(" in stub.read_text()
+
+
+def test_a_library_that_depends_on_a_path(shell, source, wheel):
+    shell.install(wheel)
+    follow(shell, shell(f"dlbridge new --library --path '{source}' my-kernel"))
+    assert "pyo3" not in (shell.home / "my-kernel/Cargo.lock").read_text()
+    shell("cd my-kernel; cargo fmt --check")
+    listing = shell("dlbridge inspect $CARGO_TARGET_DIR/debug/libmy_kernel.so")
+    assert listing.startswith("axpy(a: float, x: 1-d float64 tensor, y: writable 1-d float64")
+
+
+RAISES = """
+void TVMFFIErrorSetRaisedFromCStr(const char *kind, const char *message);
+int __tvm_ffi_fail(void *handle, const void *args, int count, void *result) {
+    TVMFFIErrorSetRaisedFromCStr("KeyError", "through libtvm_ffi");
+    return -1;
+}
+"""
+
+
+def test_the_tvm_extra(shell, wheel):
+    linking = f"-L{package('tvm_ffi')}/lib", "-ltvm_ffi"
+    c_library(shell.home / "libraises.so", RAISES, *linking)
+    call = """python -c 'import dlbridge; dlbridge.load_module("libraises.so").fail()'"""
+    shell.install(wheel)
+    assert "dlbridge[tvm]" in shell(call, fails=True)
+    shell.install(f"{wheel}[tvm]")
+    assert "KeyError: 'through libtvm_ffi'" in shell(call, fails=True)
+
+
+def test_every_published_crate_packages_and_builds(shell, source):
+    listing = shell(f"cd '{source}'; cargo metadata --quiet --no-deps --format-version 1")
+    crates = [crate for crate in json.loads(listing)["packages"] if crate["publish"] != []]
+    assert len(crates) == 5
+    shell(f"cd '{source}'; cargo package --locked " + " ".join(f"-p {it['name']}" for it in crates))
+    for crate in crates:
+        name = f"{crate['name']}-{crate['version']}"
+        assert crate["description"]
+        with tarfile.open(
+            Path(shell.env["CARGO_TARGET_DIR"], "package", f"{name}.crate")
+        ) as archive:
+            for file in "README.md", *LICENCES:
+                assert archive.extractfile(f"{name}/{file}").read() == (source / file).read_bytes()

@@ -1,0 +1,32 @@
+"""Defaults of derived fields, and the results of methods."""
+
+import dlbridge
+import dlbridge_probe as probe
+import pytest
+
+both = pytest.mark.parametrize(
+    "owner", [probe, dlbridge.load_module(probe.PLUGIN_PATH)], ids=["extension", "library"]
+)
+
+
+@both
+def test_a_missing_key_takes_the_default(owner):
+    stage = {"steps": 2, "rate": 0.1}
+    assert owner.plan_of([{"steps": 1, "stages": [stage]}]) == {
+        "steps": 1,
+        "rate": 0.5,
+        "stages": [{**stage, "stages": []}],
+    }
+
+
+@both
+def test_a_default_excuses_nothing_else(owner):
+    with pytest.raises(TypeError, match="lacks the key 'steps'"):
+        owner.plan_of([{"rate": 1}])
+    with pytest.raises(TypeError, match=r"\[0\]\['rate'\] must be a float, got None"):
+        owner.plan_of([{"steps": 1, "rate": None}])
+
+
+def test_a_method_converts_as_a_function_does():
+    for result in probe.Tally(42).list(), probe.Tally.list(probe.Tally(22), base=5):
+        assert repr(result) == "[(4, {'rest': 2})]"
