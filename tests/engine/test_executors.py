@@ -42,6 +42,15 @@ def test_a_synchronous_executor_runs_the_task_at_once():
     assert future.done() and future.result() == threading.get_ident()
 
 
+def test_a_future_returns_its_exception():
+    executor, go, error = Executor(), threading.Event(), KeyError("why")
+    waiting, failing = executor.submit(go.wait), executor.submit(fail, error)
+    with pytest.raises(TimeoutError):
+        failing.exception(timeout=0)
+    go.set()
+    assert waiting.exception() is None and failing.exception() is error
+
+
 def test_an_asynchronous_executor_runs_tasks_in_order_on_one_other_thread():
     executor, go, seen = Executor(), threading.Event(), []
     first = executor.submit(go.wait)

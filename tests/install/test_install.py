@@ -10,6 +10,11 @@ from pathlib import Path
 from libraries.toolchain import c_library, package
 
 LICENCES = {"LICENSE-APACHE", "LICENSE-MIT"}
+EXTENSION_STEPS = """
+    cd euler
+    pip install ".[test]"
+    pytest
+"""
 SMOKE = """
 import array, pickle, sys
 import dlbridge
@@ -58,6 +63,7 @@ def test_a_git_url_for_pip_and_for_cargo(shell, source):
     check_package(shell)
     instructions = shell("dlbridge new euler")
     assert f'git = "{source.as_uri()}", rev = "' in (shell.home / "euler/Cargo.toml").read_text()
+    assert instructions.endswith(EXTENSION_STEPS)
     follow(shell, instructions)
 
     # The stub ships in the next build, and the extension needs nothing of ours.
