@@ -1,4 +1,5 @@
-//! The C types that dlbridge speaks: [DLPack](dlpack) and the Apache TVM FFI [call] ABI.
+//! The C types that dlbridge speaks: [DLPack](dlpack), the Apache TVM FFI [call] ABI and
+//! [XLA](xla)'s FFI.
 //!
 //! C enums are plain integers or integer newtypes here, so that a code from a newer producer is
 //! still a valid value.
@@ -6,3 +7,4 @@
 
 pub mod call;
 pub mod dlpack;
+pub mod xla;

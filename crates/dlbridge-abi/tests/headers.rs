@@ -3,44 +3,16 @@
 //!
 //! `PYO3_PYTHON` (default `python3`) must have that package; `make test` sees to it.
 
-use std::fmt::Write;
-use std::mem::offset_of;
-use std::path::{Path, PathBuf};
-use std::process::{Command, Output};
-use std::{env, fs};
+#[macro_use]
+mod facts;
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Output;
 
 use dlbridge_abi::call::{self, type_index, *};
 use dlbridge_abi::dlpack::{self, device_type, type_code, *};
-
-/// C expressions with the values that Rust expects of them.
-type Facts = Vec<(String, i64)>;
-
-fn field_size<T, F>(_: fn(&T) -> &F) -> usize {
-    size_of::<F>()
-}
-
-macro_rules! layouts {
-    ($($rust:ident as $c:ident { $($field:ident $(as $c_field:ident)?),* })*) => {{
-        let mut facts = Vec::new();
-        $(
-            let c = stringify!($c);
-            facts.push((format!("sizeof({c})"), size_of::<$rust>()));
-            facts.push((format!("_Alignof({c})"), align_of::<$rust>()));
-            $(
-                let field = [$(stringify!($c_field),)? stringify!($field)][0];
-                facts.push((format!("offsetof({c}, {field})"), offset_of!($rust, $field)));
-                facts.push((format!("sizeof((({c}*)0)->{field})"), field_size(|s: &$rust| &s.$field)));
-            )*
-        )*
-        facts.into_iter().map(|(c, value)| (c, value as i64)).collect()
-    }};
-}
-
-macro_rules! constants {
-    ($($c:ident = $rust:expr),* $(,)?) => {
-        vec![$((stringify!($c).to_owned(), $rust as i64)),*]
-    };
-}
+use facts::Facts;
 
 fn layouts() -> Facts {
     layouts! {
@@ -161,25 +133,11 @@ fn constants() -> Facts {
 }
 
 fn include_dir() -> PathBuf {
-    let python = env::var("PYO3_PYTHON").unwrap_or_else(|_| "python3".into());
-    let find = "import importlib.util as u; print(u.find_spec('tvm_ffi').origin)";
-    let found = Command::new(&python).args(["-c", find]).output().unwrap();
-    assert!(found.status.success(), "{python} lacks apache-tvm-ffi");
-    Path::new(str::from_utf8(&found.stdout).unwrap().trim()).with_file_name("include")
+    facts::include_dir("tvm_ffi")
 }
 
 fn compile(name: &str, facts: &Facts) -> Output {
-    let mut source = "#include <stddef.h>\n#include <tvm/ffi/c_api.h>\n".to_owned();
-    for (c, value) in facts {
-        writeln!(source, "_Static_assert({c} == {value}, \"{c}\");").unwrap();
-    }
-    let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
-    fs::write(&path, source).unwrap();
-    Command::new(env::var("CC").unwrap_or_else(|_| "cc".into()))
-        .args(["-std=c11", "-fsyntax-only", "-I"])
-        .args([include_dir(), path])
-        .output()
-        .unwrap()
+    facts::compile(name, "tvm/ffi/c_api.h", &include_dir(), facts)
 }
 
 #[test]
