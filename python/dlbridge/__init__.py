@@ -29,6 +29,7 @@ from ._native import (
     status_of,
     submit,
 )
+from ._op import op
 from ._py_func import Spec, py_func
 from ._registry import get_global_func, register_global_func, remove_global_func
 
@@ -56,6 +57,7 @@ __all__ = [
     "list_global_funcs",
     "load_module",
     "move",
+    "op",
     "py_func",
     "register_error",
     "register_global_func",

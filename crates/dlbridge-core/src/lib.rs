@@ -19,6 +19,7 @@ mod loaded;
 mod loader;
 mod lock;
 mod object;
+mod op;
 mod registry;
 mod scratch;
 mod shared;
@@ -69,6 +70,7 @@ pub mod internal {
     pub use crate::loader::{Entry, Search};
     pub use crate::lock::SpinLock;
     pub use crate::object::{Object, Role};
+    pub use crate::op::{Kernel, xla};
     pub use crate::scratch::Scratch;
     pub use crate::shared::{Shared, Work, join, set_detach, shared};
     pub use crate::tensor::{Exported, Hooks, MAX_RANK, Managed, Number, Spec};

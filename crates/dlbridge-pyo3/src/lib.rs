@@ -18,6 +18,7 @@ mod frameworks;
 mod host;
 #[cfg(feature = "loader")]
 mod loader;
+mod op;
 mod package;
 mod py_func;
 mod runtime;

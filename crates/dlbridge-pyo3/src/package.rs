@@ -34,6 +34,7 @@ pub fn fill_package(module: &Bound<'_, PyModule>) -> PyResult<()> {
         module.add(name, runtime().get(py, name).map_err(Exception::from)?)?;
     }
     module.add("get_class", runtime().get(py, "get_class").map_err(Exception::from)?)?;
+    crate::op::add_to(module)?;
     module.add_class::<executor::Executor>()?;
     module.add_class::<executor::Future>()?;
     #[cfg(feature = "loader")]

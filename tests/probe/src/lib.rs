@@ -8,6 +8,7 @@ mod calls;
 mod caster;
 mod engine;
 mod interop;
+mod ops;
 mod tensors;
 mod threads;
 mod values;
@@ -19,6 +20,7 @@ fn _probe(module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()>
     caster::add_to(module)?;
     engine::add_to(module)?;
     interop::add_to(module)?;
+    ops::add_to(module)?;
     tensors::add_to(module)?;
     threads::add_to(module)?;
     values::add_to(module)

@@ -19,6 +19,7 @@ mod ndarray;
 mod owned;
 mod parameter;
 pub mod place;
+mod reserve;
 pub(crate) mod stream;
 mod view;
 

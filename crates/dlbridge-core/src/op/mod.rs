@@ -1,0 +1,104 @@
+//! The native half of `dlbridge.op`: a function that reads its inputs and fills its outputs.
+
+pub mod xla;
+
+use smallvec::SmallVec;
+
+use crate::function::{Args, Callee, Reply};
+use crate::object::Role;
+use crate::value::Unpacked;
+use crate::{Error, Function, IntoArgs, Result, Tensor, TensorRef, Value, ValueRef};
+
+/// A function, held to the rules that every framework assumes of an op.
+///
+/// Its inputs are aligned, in C order and cannot be written, and its results are in its outputs alone.
+#[derive(Clone)]
+pub struct Kernel(Function);
+
+impl Kernel {
+    /// `function` takes the inputs, then the outputs, and then attributes by keyword.
+    pub fn new(function: Function) -> Self {
+        Self(function)
+    }
+
+    /// The kernel as a function, which takes the number of inputs after the last output.
+    pub fn into_function(self) -> Function {
+        let summary = self.0.summary();
+        Function::from_callee(self, summary)
+    }
+
+    fn is_callback(&self) -> bool {
+        self.0.as_object().role() == Some(Role::CALLBACK)
+    }
+
+    /// Calls the function with `args`, which begin with `inputs`.
+    #[inline]
+    fn run<'a>(&self, inputs: impl Iterator<Item = &'a TensorRef>, args: Args<'_>) -> Result<()> {
+        // A lent tensor has no read-only flag, and C++ gets a copy of one that has. A loan keeps
+        // Rust's mutable views away without either.
+        let mut loans = SmallVec::<[_; 8]>::new();
+        for input in inputs {
+            loans.push(input.reserve()?);
+        }
+        let result = self.0.call_erased(args, true).map_err(explain_overlap)?;
+        match result.unpack() {
+            Unpacked::None | Unpacked::Bool(_) | Unpacked::Int(_) | Unpacked::Float(_) => Ok(()),
+            _ => Err(returned(&result)),
+        }
+    }
+
+    /// Calls the function with tensors that it may keep. `rest` holds outputs and attributes.
+    fn run_owned(&self, inputs: &[Tensor], rest: &[&ValueRef], names: &[ValueRef]) -> Result<()> {
+        let inputs = inputs.iter().map(|input| self.prepare(input));
+        let inputs = inputs.collect::<Result<SmallVec<[_; 8]>>>()?;
+        let values: SmallVec<[_; 8]> = inputs.iter().cloned().map(Value::from).collect();
+        let all: SmallVec<[_; 8]> =
+            Value::as_refs(&values).iter().chain(rest.iter().copied()).collect();
+        all.as_slice().lend(|all| self.run(inputs.iter().map(|x| &**x), Args::new(all, names)))
+    }
+
+    /// `input` as XLA would pass it, so that one function serves every framework.
+    fn prepare(&self, input: &Tensor) -> Result<Tensor> {
+        // Arrays that lie in a network frame, as Dask's do, may start at any byte.
+        let lane = usize::from(input.dtype().bits()).div_ceil(8);
+        let is_aligned = input.data_ptr().addr().is_multiple_of(lane) || !input.device().is_host();
+        let fits = input.is_c_contiguous() && is_aligned;
+        let input = if fits { input.clone() } else { input.copy()? };
+        // Python knows nothing of loans.
+        if self.is_callback() { input.to_read_only() } else { Ok(input) }
+    }
+}
+
+impl Callee for Kernel {
+    fn call(&self, args: Args<'_>, _: Reply<'_>) -> Result<()> {
+        let malformed = || Error::type_error("a kernel takes tensors and the number of inputs");
+        let (values, names) = (args.values(), args.names());
+        let (positional, attributes) = values.split_at(values.len() - names.len());
+        let (count, tensors) = positional.split_last().ok_or_else(malformed)?;
+        let (inputs, outputs) = tensors.split_at_checked(count.get()?).ok_or_else(malformed)?;
+        let inputs = inputs.iter().map(ValueRef::get).collect::<Result<SmallVec<[_; 8]>>>()?;
+        let rest: SmallVec<[_; 8]> = outputs.iter().chain(attributes).collect();
+        self.run_owned(&inputs, &rest, names)
+    }
+}
+
+#[cold]
+fn returned(result: &ValueRef) -> Error {
+    Error::type_error(format!(
+        "the function of an op must write into its outputs, but it returned a {}; a result of its \
+         own could alias an input",
+        result.type_name()
+    ))
+}
+
+/// The usual cure, to pass separate memory, is no help when the op passes the memory.
+#[cold]
+fn explain_overlap(error: Error) -> Error {
+    let from_rust = error.payload().is_none();
+    match from_rust.then(|| error.message().split_once(" is to be written but overlaps")) {
+        Some(Some((subject, _))) => Error::value_error(format!(
+            "{subject} is written, but it is an input of the op; an output cannot alias an input"
+        )),
+        _ => error,
+    }
+}

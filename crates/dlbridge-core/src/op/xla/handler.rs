@@ -1,0 +1,165 @@
+//! The C entries that XLA calls, on any thread and without the GIL.
+#![allow(unsafe_code)]
+
+use std::ffi::CString;
+use std::iter::successors;
+use std::mem::offset_of;
+use std::ptr;
+
+use dlbridge_abi::xla::{self, Api, ApiVersion, CallFrame, GetArgs, Getter, Handler};
+
+use super::buffers::{self, Tensors};
+use super::site::Site;
+use crate::error::barrier;
+use crate::scratch::Scratch;
+use crate::{Device, Error, Result, Stream};
+
+/// Runs kernels on the CPU.
+pub const CPU_HANDLER: Handler = on_cpu;
+/// Runs kernels on an NVIDIA GPU, with XLA's stream as the current one.
+pub const CUDA_HANDLER: Handler = on_cuda;
+
+/// An error that XLA has made and will free.
+type Failure = *mut xla::Error;
+
+unsafe extern "C" fn on_cpu(frame: *mut CallFrame) -> Failure {
+    // SAFETY: only XLA calls a handler, with a frame that lives until it returns.
+    unsafe { serve(frame, |call| call.contain(|| call.run(Device::CPU))) }
+}
+
+unsafe extern "C" fn on_cuda(frame: *mut CallFrame) -> Failure {
+    let body = |call: Call<'_>| {
+        let device = Device::cuda(call.device_index()?);
+        let stream = call.stream()?;
+        call.contain(|| {
+            let _current = stream.enter(device);
+            call.run(device)
+        })
+    };
+    // SAFETY: as in `on_cpu`.
+    unsafe { serve(frame, body) }
+}
+
+/// Answers a query, or else passes the call to `body`.
+///
+/// # Safety
+/// `frame` must be the argument that XLA gave to a handler.
+#[inline(always)]
+unsafe fn serve(
+    frame: *mut CallFrame,
+    body: impl FnOnce(Call<'_>) -> Result<(), Failure>,
+) -> Failure {
+    // SAFETY: the caller's promise. An extension's kind says which struct it is the start of.
+    unsafe {
+        let frame = &*frame;
+        let mut extension = frame.extensions;
+        while !extension.is_null() {
+            if (*extension).kind == xla::EXTENSION_METADATA {
+                let metadata = (*extension.cast::<xla::MetadataExtension>()).metadata;
+                (*metadata).api_version = agreed_version(frame.api);
+                (*metadata).traits = 0;
+                return ptr::null_mut();
+            }
+            extension = (*extension).next;
+        }
+        body(Call(frame)).err().unwrap_or(ptr::null_mut())
+    }
+}
+
+/// XLA refuses a version that is newer than its own, and in time drops old ones.
+///
+/// # Safety
+/// `api` must be XLA's table, or null.
+unsafe fn agreed_version(api: *const Api) -> ApiVersion {
+    // SAFETY: the caller's promise. Every release has this field.
+    let theirs = if api.is_null() { 1 } else { unsafe { (*api).api_version.minor } };
+    ApiVersion {
+        struct_size: size_of::<ApiVersion>(),
+        extensions: ptr::null_mut(),
+        major: xla::API_MAJOR,
+        minor: theirs.min(xla::API_MINOR),
+    }
+}
+
+/// The frame of an execution in progress, whose pointers are all valid.
+#[derive(Clone, Copy)]
+struct Call<'a>(&'a CallFrame);
+
+impl Call<'_> {
+    #[inline(always)]
+    fn run(self, device: Device) -> Result<()> {
+        let site = Site::find(self.key()?)?;
+        Scratch::with(|scratch| {
+            let mut tensors = Tensors::new();
+            for operands in [&self.0.arguments, &self.0.results] {
+                // SAFETY: the frame outlasts this function, and an op asks for the default layout.
+                unsafe { buffers::describe(operands, device, scratch, &mut tensors) }?;
+            }
+            site.run(&tensors, self.0.arguments.count as usize)
+        })
+    }
+
+    #[inline]
+    fn key(self) -> Result<i64> {
+        let xla::Attributes { count, kinds, items, .. } = self.0.attributes;
+        // SAFETY: the arrays have `count` entries, and each kind and dtype says what follows.
+        unsafe {
+            if count == 1
+                && *kinds == xla::KIND_SCALAR
+                && let key = &*(*items).cast::<xla::Scalar>()
+                && key.dtype == xla::data_type::S64
+            {
+                return Ok(key.value.cast::<i64>().read());
+            }
+        }
+        Err(Error::value_error("the one attribute of a dlbridge custom call must be an int64 key"))
+    }
+
+    fn device_index(self) -> Result<i32, Failure> {
+        // SAFETY: every release has this field.
+        if unsafe { (*self.0.api).struct_size } < size_of::<Api>() {
+            let message = "this jaxlib is too old to run an op on a GPU";
+            return Err(self.fail(&Error::new("NotImplementedError", message)));
+        }
+        // SAFETY: the table is long enough.
+        self.get(unsafe { (*self.0.api).device_ordinal_get }, 0)
+    }
+
+    fn stream(self) -> Result<Stream, Failure> {
+        // SAFETY: every release has this field, and XLA's stream outlives the work on it.
+        unsafe { Ok(Stream::from_raw(self.get((*self.0.api).stream_get, ptr::null_mut())?)) }
+    }
+
+    fn get<T>(self, getter: Getter<T>, answer: T) -> Result<T, Failure> {
+        let mut args = GetArgs {
+            struct_size: offset_of!(GetArgs<T>, answer) + size_of::<T>(),
+            extensions: ptr::null_mut(),
+            context: self.0.context,
+            answer,
+        };
+        // SAFETY: the getter is XLA's, and the context is this call's.
+        let failure = unsafe { getter(&raw mut args) };
+        if failure.is_null() { Ok(args.answer) } else { Err(failure) }
+    }
+
+    /// Runs `body`, and turns its error or panic into XLA's.
+    #[inline(always)]
+    fn contain(self, body: impl FnOnce() -> Result<()>) -> Result<(), Failure> {
+        barrier(body).map_err(|error| self.fail(&error))
+    }
+
+    #[cold]
+    fn fail(self, error: &Error) -> Failure {
+        let chain = successors(Some(error), |error| error.caused_by()).map(Error::to_string);
+        let message = chain.collect::<Vec<_>>().join("\nCaused by ").replace('\0', "\\0");
+        let message = CString::new(message).unwrap_or_default();
+        let mut args = xla::ErrorCreateArgs {
+            struct_size: offset_of!(xla::ErrorCreateArgs, code) + size_of::<i32>(),
+            extensions: ptr::null_mut(),
+            message: message.as_ptr(),
+            code: error.status() as i32,
+        };
+        // SAFETY: every release has this field, and the message outlives the call.
+        unsafe { ((*self.0.api).error_create)(&raw mut args) }
+    }
+}

@@ -1,0 +1,79 @@
+//! What the keys in XLA's programs stand for.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{PoisonError, RwLock};
+
+use super::buffers::{fill, lend};
+use crate::function::Args;
+use crate::op::Kernel;
+use crate::{Error, Result, Status, Tensor, TensorRef, Value, ValueRef};
+
+/// Nothing is ever removed: an executable may run on any thread, until the process ends.
+static SITES: RwLock<BTreeMap<i64, &'static Site>> = RwLock::new(BTreeMap::new());
+
+/// A kernel with its attributes.
+pub(super) struct Site {
+    kernel: Kernel,
+    names: Vec<Value>,
+    attributes: Vec<Value>,
+    /// The function takes tensors that it could keep, which XLA's buffers are not.
+    needs_copies: AtomicBool,
+}
+
+/// Makes `key` stand for `kernel` with `attributes`, unless it already stands for something.
+pub fn bind(key: i64, kernel: Kernel, attributes: BTreeMap<String, Value>) {
+    let named = attributes.into_iter().map(|(name, value)| (Value::from(name.as_str()), value));
+    let (names, attributes) = named.unzip();
+    let needs_copies = AtomicBool::new(kernel.is_callback());
+    // One that is not needed is dropped after the lock is released.
+    let mut site = Some(Box::new(Site { kernel, names, attributes, needs_copies }));
+    let mut sites = SITES.write().unwrap_or_else(PoisonError::into_inner);
+    if let Some(site) = site.take_if(|_| !sites.contains_key(&key)) {
+        sites.insert(key, Box::leak(site));
+    }
+}
+
+impl Site {
+    #[inline]
+    pub fn find(key: i64) -> Result<&'static Self> {
+        let site = SITES.read().unwrap_or_else(PoisonError::into_inner).get(&key).copied();
+        site.ok_or_else(|| {
+            let message = "the program calls a dlbridge op that this process has not traced; \
+                call that op once, with the same attributes, before running the program";
+            Error::new("LookupError", message).with_status(Status::NotFound)
+        })
+    }
+
+    /// Runs the kernel on XLA's buffers, of which the first `input_count` are the inputs.
+    #[inline]
+    pub fn run(&self, buffers: &[&TensorRef], input_count: usize) -> Result<()> {
+        let (inputs, outputs) = buffers.split_at(input_count);
+        let on_host = || buffers.iter().all(|buffer| buffer.device().is_host());
+        if !(self.needs_copies.load(Ordering::Relaxed) && on_host()) {
+            let outcome = lend(buffers, &self.attributes, |values| {
+                let args = Args::new(values, Value::as_refs(&self.names));
+                self.kernel.run(inputs.iter().copied(), args)
+            });
+            // No signature says whether a function takes owned tensors. An op has no side effects,
+            // so it can be tried again, and a real `TypeError` comes a second time.
+            if !matches!(&outcome, Err(error) if error.kind() == "TypeError" && on_host()) {
+                return outcome;
+            }
+        }
+        self.run_on_copies(inputs, outputs)?;
+        self.needs_copies.store(true, Ordering::Relaxed);
+        Ok(())
+    }
+
+    #[cold]
+    fn run_on_copies(&self, inputs: &[&TensorRef], outputs: &[&TensorRef]) -> Result<()> {
+        let inputs = inputs.iter().map(|input| input.copy()).collect::<Result<Vec<_>>>()?;
+        let copies = outputs.iter().map(|output| Tensor::zeros_of(output.dtype(), output.shape()));
+        let copies = copies.collect::<Result<Vec<_>>>()?;
+        let values: Vec<_> = copies.iter().cloned().map(Value::from).collect();
+        let rest: Vec<&ValueRef> = values.iter().chain(&self.attributes).map(|v| &**v).collect();
+        self.kernel.run_owned(&inputs, &rest, Value::as_refs(&self.names))?;
+        outputs.iter().zip(&copies).try_for_each(|(output, copy)| fill(output, copy))
+    }
+}

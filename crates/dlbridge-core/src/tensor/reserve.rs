@@ -1,0 +1,13 @@
+//! A read loan without a view, for a tensor of any dtype.
+
+use super::loans::Loan;
+use super::parameter::Refusal;
+use crate::{Result, TensorRef};
+
+impl TensorRef {
+    /// Refuses mutable views of this tensor's memory for as long as the result lives.
+    #[inline]
+    pub(crate) fn reserve(&self) -> Result<impl Sized + use<>> {
+        Loan::<false>::take(self).ok_or_else(|| Refusal::BeingWritten.into_error(self))
+    }
+}

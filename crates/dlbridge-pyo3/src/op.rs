@@ -1,0 +1,62 @@
+//! What the package's `op` needs from native code.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::ptr;
+
+use dlbridge_abi::xla::Handler;
+use dlbridge_core::internal::{Kernel, xla};
+use dlbridge_core::{DataType, Tensor};
+use pyo3::prelude::*;
+
+use crate::convert::take;
+use crate::exception::Exception;
+use crate::{Obj, PyTensor, extract, to_python};
+
+pub(crate) fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(op_kernel, module)?)?;
+    module.add_function(wrap_pyfunction!(op_output, module)?)?;
+    module.add_function(wrap_pyfunction!(op_result, module)?)?;
+    module.add_function(wrap_pyfunction!(xla_bind, module)?)?;
+    module.add_function(wrap_pyfunction!(xla_handlers, module)?)
+}
+
+fn kernel(function: &Obj<'_>) -> Result<Kernel, Exception> {
+    Ok(Kernel::new(take(function, "op(): argument 'fn'")?))
+}
+
+/// A Function that takes inputs, outputs, the number of inputs, and attributes by keyword.
+#[pyfunction]
+fn op_kernel<'py>(function: &Obj<'py>) -> PyResult<Obj<'py>> {
+    to_python(function.py(), kernel(function)?.into_function())
+}
+
+/// A new Tensor on the host, for a framework whose own cannot be written.
+#[pyfunction]
+fn op_output(dtype: &Obj<'_>, shape: Vec<usize>) -> Result<PyTensor, Exception> {
+    Ok(Tensor::zeros_of(extract::<DataType>(dtype)?, shape)?.into())
+}
+
+/// `output` as a tensor of the same kind as `input`.
+#[pyfunction]
+fn op_result(output: PyTensor, input: PyTensor) -> PyTensor {
+    input.same_kind(output.into_inner())
+}
+
+/// Makes `key`, in XLA's programs, stand for `function` with `attributes`.
+#[pyfunction]
+fn xla_bind(key: i64, function: &Obj<'_>, attributes: &Obj<'_>) -> PyResult<()> {
+    xla::bind(key, kernel(function)?, extract(attributes)?);
+    Ok(())
+}
+
+/// The name of each of XLA's platforms, and a capsule of the handler for it.
+#[pyfunction]
+fn xla_handlers(py: Python<'_>) -> PyResult<[(&'static str, Obj<'_>); 2]> {
+    // SAFETY: the thread is attached, and a capsule with no name or destructor borrows nothing.
+    let capsule = |handler: Handler| unsafe {
+        let capsule = pyo3::ffi::PyCapsule_New(handler as *mut c_void, ptr::null(), None);
+        Bound::from_owned_ptr_or_err(py, capsule)
+    };
+    Ok([("cpu", capsule(xla::CPU_HANDLER)?), ("CUDA", capsule(xla::CUDA_HANDLER)?)])
+}

@@ -1,0 +1,240 @@
+"""The op object, and the rules for `out` and `backward` that every framework shares."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import pickle
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from types import BuiltinFunctionType
+from typing import Any
+
+from .. import _native
+from .._py_func import Spec
+from .arguments import Attributes, adapter_for, checked_attributes, framework_of, type_name
+
+Inputs = Sequence[Any]
+
+alive: weakref.WeakValueDictionary[str, Op] = weakref.WeakValueDictionary()
+"""Ops by token, for graphs and pickles to refer to."""
+
+_MOST_PLANS = 256
+
+
+class Op:
+    """What `dlbridge.op` returns."""
+
+    autograph_info__ = None  # TensorFlow then calls an op as it is, and does not rewrite it
+
+    def __init__(
+        self,
+        fn: Callable[..., object],
+        out: Callable[..., Any],
+        backward: Callable[..., Any] | None,
+    ) -> None:
+        if not callable(out):
+            raise TypeError(
+                "op(): argument 'out' must be a function from the inputs' Specs to the outputs', "
+                f"such as `lambda x: x`, got {type_name(out)}"
+            )
+        if not (backward is None or callable(backward)):
+            raise TypeError(
+                f"op(): argument 'backward' must be callable or None, got {type_name(backward)}"
+            )
+        self.kernel = _native.op_kernel(fn)
+        self.fn = fn
+        self.out = _Rule(out)
+        self.backward = None if backward is None else _Rule(backward)
+        self.__name__: str = getattr(fn, "__name__", "op")
+        self.__doc__ = fn.__doc__
+        self.token = os.urandom(16).hex()
+        self._plans: dict[object, tuple[list[tuple[Any, Any]], bool]] = {}
+        alive[self.token] = self
+
+    def __call__(self, /, *inputs: Any, **attributes: Any) -> Any:
+        torch = sys.modules.get("torch")
+        if torch is not None and torch.compiler.is_dynamo_compiling() and _all_torch(torch, inputs):
+            from .dynamo import call_in_graph
+
+            return call_in_graph(self.token, *inputs, **attributes)
+        if attributes:
+            attributes = checked_attributes(self.__name__, attributes)
+        return adapter_for(self.__name__, inputs)(self, inputs, attributes)
+
+    def __repr__(self) -> str:
+        return f"<dlbridge.op {self.__name__}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from .pickling import reduce
+
+        return reduce(self)
+
+    def __setstate__(self, parts: tuple[Any, Any, Any]) -> None:
+        Op.__init__(self, *parts)
+
+    def identity(self) -> bytes:
+        """What tells `fn` from other functions. For an exported one, it does in every process."""
+        if isinstance(self.fn, BuiltinFunctionType):
+            try:
+                return pickle.dumps(self.fn, 4)
+            except (pickle.PicklingError, TypeError):
+                pass
+        return self.token.encode()
+
+    def output_specs(
+        self, specs: Sequence[Spec], attributes: Attributes, *, unknown_sizes: bool = False
+    ) -> tuple[list[Spec], bool]:
+        """What `out` gives, and whether that is one Spec rather than a tuple."""
+        try:
+            result = self.out(specs, attributes)
+        except TypeError as error:
+            if self.out.takes(len(specs)):
+                raise
+            raise TypeError(
+                f"{self.__name__}() got {len(specs)} inputs, but its `out` does not take that many "
+                "Specs; pass only inputs, since the op allocates its outputs"
+            ) from error
+        single = not isinstance(result, tuple | list)
+        outputs = [result] if single else list(result)
+        if not outputs:
+            raise ValueError(f"{self.__name__}(): `out` must return at least one Spec")
+        for spec in outputs:
+            self._check_output(spec, unknown_sizes)
+        return outputs, single
+
+    def _check_output(self, spec: object, unknown_sizes: bool) -> None:
+        if not isinstance(spec, Spec):
+            alias = "; the op allocates its outputs, so none can alias another tensor"
+            raise TypeError(
+                f"{self.__name__}(): `out` must return a dlbridge.Spec or a tuple of them, "
+                f"got {type_name(spec)}{alias if framework_of(type(spec)) else ''}"
+            )
+        if isinstance(spec.dtype, type):
+            raise TypeError(f"{self.__name__}(): `out` must describe tensors, got {spec}")
+        if not unknown_sizes and (spec.shape is None or any(n is None for n in spec.shape)):
+            raise ValueError(f"{self.__name__}(): `out` must give every size, got {spec}")
+
+    def plan(
+        self, inputs: Inputs, attributes: Attributes, own_dtype: Callable[[str], object]
+    ) -> tuple[list[tuple[Any, Any]], bool]:
+        """Like `output_specs` for concrete tensors, as remembered pairs of shape and dtype."""
+        key = (
+            own_dtype,
+            repr(attributes) if attributes else "",
+            *[(x.dtype, x.shape) for x in inputs],
+        )
+        plan = self._plans.get(key)
+        if plan is None:
+            specs, single = self.output_specs([spec_of(x) for x in inputs], attributes)
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            plan = self._plans[key] = [(s.shape, own_dtype(str(s.dtype))) for s in specs], single
+        return plan
+
+    def gradients(
+        self,
+        inputs: Inputs,
+        outputs: Inputs,
+        grads: Inputs,
+        single: bool,
+        attributes: Attributes,
+        describe: Callable[[Any], Spec] | None = None,
+    ) -> list[Any]:
+        """What `backward` gives, checked: a tensor or None per input. The dtypes may differ."""
+        name, describe = self.__name__, describe or spec_of
+        if self.backward is None:
+            raise NotImplementedError(
+                f"{name}() cannot be differentiated, because its dlbridge.op has no `backward`"
+            )
+        grads = [
+            grad if is_differentiable(describe(output)) else None
+            for output, grad in zip(outputs, grads, strict=True)
+        ]
+        output, grad = (outputs[0], grads[0]) if single else (tuple(outputs), tuple(grads))
+        result = self.backward((tuple(inputs), output, grad), attributes)
+        if len(inputs) == 1 and framework_of(type(result)):
+            result = (result,)
+        if not isinstance(result, tuple | list):
+            raise TypeError(
+                f"{name}(): `backward` must return a tuple of one gradient or None per input, "
+                f"got {type_name(result)}"
+            )
+        if len(result) != len(inputs):
+            raise ValueError(
+                f"{name}(): `backward` must return one gradient or None per input, which makes "
+                f"{len(inputs)}, got {len(result)}"
+            )
+        gradients = [
+            gradient if is_differentiable(describe(x)) else None
+            for x, gradient in zip(inputs, result, strict=True)
+        ]
+        for index, (x, gradient) in enumerate(zip(inputs, gradients, strict=True)):
+            if gradient is not None:
+                _check_gradient(f"{name}(): the gradient of input {index}", gradient, x, describe)
+        return gradients
+
+
+class _Rule:
+    """`out` or `backward`. It gets the attributes that it has a parameter for."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        try:
+            self._signature = inspect.signature(function)
+        except ValueError:  # some builtins have none
+            self._signature = inspect.signature(lambda *arguments: None)
+
+    def __call__(self, arguments: Sequence[object], attributes: Attributes) -> Any:
+        parameters = list(self._signature.parameters.values())
+        if not any(it.kind is it.VAR_KEYWORD for it in parameters):
+            names = {
+                it.name
+                for index, it in enumerate(parameters)
+                if it.kind is it.KEYWORD_ONLY
+                or (it.kind is it.POSITIONAL_OR_KEYWORD and index >= len(arguments))
+            }
+            attributes = {name: value for name, value in attributes.items() if name in names}
+        return self.function(*arguments, **attributes)
+
+    def takes(self, count: int) -> bool:
+        """Whether `count` positional arguments are not too many."""
+        try:
+            self._signature.bind_partial(*range(count))
+        except TypeError:
+            return False
+        return True
+
+
+def _all_torch(torch: Any, inputs: Inputs) -> bool:
+    return all(isinstance(x, torch.Tensor) for x in inputs)
+
+
+def spec_of(tensor: Any) -> Spec:
+    return Spec(tensor.dtype, tensor.shape)
+
+
+def is_differentiable(spec: Spec) -> bool:
+    return _kind(spec) != "integer"
+
+
+def _kind(spec: Spec) -> str:
+    name = str(spec.dtype)
+    return "complex" if "complex" in name else "real" if "float" in name else "integer"
+
+
+def _check_gradient(subject: str, gradient: Any, x: Any, describe: Callable[[Any], Spec]) -> None:
+    framework = framework_of(type(x))
+    if framework_of(type(gradient)) != framework:
+        raise TypeError(f"{subject} must be a tensor of {framework}, got {type_name(gradient)}")
+    wanted, got = describe(x), describe(gradient)
+    if _kind(got) != _kind(wanted):
+        raise TypeError(f"{subject} must be {wanted.dtype}, as that input is, got {got.dtype}")
+    if wanted.shape is None or got.shape is None:
+        return
+    if len(got.shape) != len(wanted.shape) or any(
+        a is not None and b is not None and a != b
+        for a, b in zip(got.shape, wanted.shape, strict=True)
+    ):
+        raise ValueError(f"{subject} must have that input's shape {wanted.shape}, got {got.shape}")

@@ -1,0 +1,68 @@
+"""Ops on NumPy, CuPy and other DLPack arrays, which are direct calls."""
+
+from __future__ import annotations
+
+import sys
+from importlib import import_module
+from typing import Any
+
+from .. import _native
+from .arguments import Attributes, check_one_device
+from .definition import Inputs, Op, spec_of
+
+
+def call_numpy(op: Op, inputs: Inputs, attributes: Attributes) -> Any:
+    numpy = sys.modules["numpy"]
+    inputs = [numpy.asanyarray(x) for x in inputs]  # arithmetic turns a 0-d array into a scalar
+    plan, single = op.plan(inputs, attributes, _numpy_dtype)
+    outputs = [numpy.empty(shape, dtype) for shape, dtype in plan]
+    op.kernel(*inputs, *outputs, len(inputs), **attributes)
+    return outputs[0] if single else tuple(outputs)
+
+
+def call_cupy(op: Op, inputs: Inputs, attributes: Attributes) -> Any:
+    cupy = sys.modules["cupy"]
+    check_one_device(op.__name__, [x.device for x in inputs])
+    plan, single = op.plan(inputs, attributes, _numpy_dtype)
+    with inputs[0].device:
+        inputs = [x if x.flags.c_contiguous else x.copy("C") for x in inputs]
+        outputs = [cupy.empty(shape, dtype) for shape, dtype in plan]
+        op.kernel(*inputs, *outputs, len(inputs), **attributes)
+    return outputs[0] if single else tuple(outputs)
+
+
+def _numpy_dtype(name: str) -> object:
+    numpy = sys.modules["numpy"]
+    if hasattr(numpy, name) or name == "bool":
+        return numpy.dtype(name)
+    dtype = getattr(import_module("ml_dtypes"), name, None)
+    if dtype is None:
+        raise TypeError(f"`out` asks for {name}, which NumPy lacks")
+    return numpy.dtype(dtype)
+
+
+def call(op: Op, inputs: Inputs, attributes: Attributes) -> Any:
+    tensors = [_native.from_dlpack(x) for x in inputs]
+    check_one_device(op.__name__, [x.device for x in tensors])
+    specs, single = op.output_specs([spec_of(x) for x in tensors], attributes)
+    on_cpu = tensors[0].device.type == "cpu"
+    # Many frameworks cannot be written to, but all take over a tensor that has been filled.
+    outputs = [
+        _native.op_output(spec.dtype, spec.shape) if on_cpu else _on_device(op, inputs[0], spec)
+        for spec in specs
+    ]
+    op.kernel(*inputs, *outputs, len(inputs), **attributes)
+    if on_cpu:
+        outputs = [_native.op_result(output, inputs[0]) for output in outputs]
+    return outputs[0] if single else tuple(outputs)
+
+
+def _on_device(op: Op, first: Any, spec: Any) -> Any:
+    if not hasattr(first, "__array_namespace__"):
+        raise TypeError(
+            f"{op.__name__}() cannot allocate its outputs on {_native.from_dlpack(first).device}, "
+            f"because {type(first).__name__} has no __array_namespace__"
+        )
+    namespace = first.__array_namespace__()
+    dtype = getattr(namespace, str(spec.dtype))
+    return namespace.empty(spec.shape, dtype=dtype, device=first.device)

@@ -1,0 +1,256 @@
+"""Ops in PyTorch: a direct call where nothing watches, and otherwise a `torch.library` operator."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._C import _functorch
+from torch.autograd import forward_ad
+
+from .._py_func import Spec
+from .arguments import Attributes, check_one_device
+from .definition import Inputs, Op, spec_of
+
+Tensors = tuple[torch.Tensor, ...]
+
+
+def call(op: Op, inputs: Inputs, attributes: Attributes) -> Any:
+    is_tracked = torch.is_grad_enabled() and any([x.requires_grad for x in inputs])
+    if is_tracked or _is_transformed():
+        this = _Call(op, inputs, attributes)
+        outputs, single = _Differentiated.apply(this, *inputs), this.single
+    else:
+        outputs, single = _forward(op, inputs, attributes)
+    return outputs[0] if single else outputs
+
+
+def _is_transformed() -> bool:
+    """Whether forward mode is on, or a `torch.func` transform that takes a Function."""
+    innermost = _functorch.peek_interpreter_stack()
+    if innermost is None:
+        return forward_ad._current_level >= 0
+    return bool(innermost.key() != _functorch.TransformType.Functionalize)
+
+
+def _forward(op: Op, inputs: Inputs, attributes: Attributes) -> tuple[Tensors, bool]:
+    if _is_plain(inputs):
+        return _run(op, inputs, attributes)
+    specs, single = op.output_specs([spec_of(x) for x in inputs], attributes)
+    attributes = dict(sorted(attributes.items()))
+    operator = _operator(op, len(inputs), attributes, len(specs))
+    # Inductor's cache knows an operator by its name and arguments, and would outlive a change to
+    # `out` if they did not tell it.
+    layout = ", ".join(f"{spec.dtype}{list(spec.shape or ())}" for spec in specs)
+    return _unpacked(operator(*inputs, *attributes.values(), traced_as=layout)), single
+
+
+def _is_plain(inputs: Inputs) -> bool:
+    """Whether the dispatcher would do nothing but run the kernel."""
+    keys = torch._C._dispatch_tls_local_include_set().raw_repr()
+    for x in inputs:
+        keys |= torch._C._dispatch_keys(x).raw_repr()
+    return not (keys & ~_PLAIN_KEYS or torch.overrides.has_torch_function(inputs))
+
+
+def _plain_keys() -> int:
+    keys = 0
+    for name in ("BackendSelect", "ADInplaceOrView", "CPU", "CUDA"):
+        for prefix in ("", "Autograd", "Autocast") if name in ("CPU", "CUDA") else ("",):
+            keys |= torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, prefix + name)).raw_repr()
+    return keys
+
+
+_PLAIN_KEYS = _plain_keys()
+
+
+def _run(op: Op, inputs: Inputs, attributes: Attributes) -> tuple[Tensors, bool]:
+    """Allocates the outputs and calls the kernel. No gradient may be wanted."""
+    device = inputs[0].device
+    if len(inputs) > 1:
+        check_one_device(op.__name__, [x.device for x in inputs])
+    plan, single = op.plan(inputs, attributes, _dtype)
+    outputs = tuple([torch.empty(shape, dtype=dtype, device=device) for shape, dtype in plan])
+    inputs = [x.contiguous() for x in inputs]
+    if inputs[0].is_cuda:
+        with torch.cuda.device(device):
+            op.kernel(*inputs, *outputs, len(inputs), **attributes)
+    else:
+        op.kernel(*inputs, *outputs, len(inputs), **attributes)
+    return outputs, single
+
+
+def _dtype(name: str) -> torch.dtype:
+    dtype = getattr(torch, name.replace("fnx2", "fn_x2"), None)
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"`out` asks for {name}, which torch lacks")
+    return dtype
+
+
+def _mapped(
+    op: Op,
+    each: Callable[..., Any],
+    size: int,
+    axes: Inputs,
+    inputs: Inputs,
+    attributes: Attributes,
+) -> Tensors:
+    """The outputs for a batch, stacked. Only `fn` knows which axes it could take as a batch."""
+    batches = [
+        x.expand(size, *x.shape) if axis is None else x.movedim(axis, 0)
+        for x, axis in zip(inputs, axes, strict=False)
+    ]
+    if size == 0:
+        specs, _ = op.output_specs([Spec(x.dtype, x.shape[1:]) for x in batches], attributes)
+        return tuple(_empty(inputs[0], spec, 0) for spec in specs)
+    examples = zip(*(x.unbind() for x in batches), strict=True)
+    results = [_unpacked(each(*example)) for example in examples]
+    return tuple(torch.stack(column) for column in zip(*results, strict=True))
+
+
+class _Call:
+    """What `backward` needs besides tensors. As no tuple, it is not searched for any."""
+
+    def __init__(self, op: Op, inputs: Inputs, attributes: Attributes) -> None:
+        self.op, self.attributes = op, attributes
+        self.single = op.output_specs([spec_of(x) for x in inputs], attributes)[1]
+
+    def remember(self, context: Any, inputs: Inputs, outputs: Inputs) -> None:
+        context.call = self
+        context.save_for_backward(*inputs, *outputs)
+
+    def gradients(self, context: Any, grads: Inputs) -> list[Any]:
+        saved = context.saved_tensors
+        inputs, outputs = saved[: -len(grads)], saved[-len(grads) :]
+        return self.op.gradients(inputs, outputs, grads, self.single, self.attributes)
+
+
+class _Differentiated(torch.autograd.Function):
+    """An operator's own autograd fails under `torch.func`, and drops tangents silently."""
+
+    @staticmethod
+    def forward(this: _Call, *inputs: torch.Tensor) -> Tensors:
+        return _forward(this.op, inputs, this.attributes)[0]
+
+    @staticmethod
+    def setup_context(context: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
+        inputs[0].remember(context, inputs[1:], output)
+
+    @staticmethod
+    def backward(context: Any, *grads: torch.Tensor) -> tuple[Any, ...]:
+        return None, *context.call.gradients(context, grads)
+
+    @staticmethod
+    def vmap(info: Any, axes: Inputs, this: _Call, *inputs: torch.Tensor) -> tuple[Tensors, int]:
+        def each(*example: torch.Tensor) -> Any:
+            return call(this.op, example, this.attributes)
+
+        return _mapped(this.op, each, info.batch_size, axes[1:], inputs, this.attributes), 0
+
+    @staticmethod
+    def jvp(context: Any, *tangents: torch.Tensor) -> Tensors:
+        raise NotImplementedError(
+            f"{context.call.op.__name__}() has no forward-mode derivative, since a dlbridge.op "
+            "has only a `backward`"
+        )
+
+
+class _Operator:
+    """An op with one list of arguments, registered for good: a graph may outlive the op."""
+
+    def __init__(self, op: Op, input_count: int, names: tuple[str, ...], schema: str) -> None:
+        self.op, self.input_count, self.names = op, input_count, names
+        name = _free_name(op, repr((names, schema)))
+        _library.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
+        _library.impl(name, self.run, "CompositeExplicitAutograd")
+        self.overload = overload = getattr(torch.ops.dlbridge, name).default
+        torch.library.register_fake(overload, self.fake, lib=_library)
+        torch.library.register_vmap(overload, self.vmap, lib=_library)
+        torch.library.register_autograd(
+            overload, self.backward, setup_context=self.remember, lib=_library
+        )
+
+    def split(self, arguments: Inputs) -> tuple[Inputs, Attributes]:
+        values = arguments[self.input_count :]
+        return arguments[: self.input_count], dict(zip(self.names, values, strict=True))
+
+    def run(self, *arguments: Any, traced_as: str = "") -> Any:
+        with torch.no_grad():
+            return _packed(_run(self.op, *self.split(arguments))[0])
+
+    def fake(self, *arguments: Any, traced_as: str = "") -> Any:
+        inputs, attributes = self.split(arguments)
+        check_one_device(self.op.__name__, [x.device for x in inputs])
+        specs, _ = self.op.output_specs([spec_of(x) for x in inputs], attributes)
+        return _packed([_empty(inputs[0], spec) for spec in specs])
+
+    def vmap(self, info: Any, axes: Inputs, *arguments: Any, traced_as: str = "") -> Any:
+        inputs, attributes = self.split(arguments)
+
+        def each(*example: torch.Tensor) -> Any:
+            return self.overload(*example, *attributes.values())
+
+        return _packed(_mapped(self.op, each, info.batch_size, axes, inputs, attributes)), 0
+
+    def remember(self, ctx: Any, inputs: Inputs, keyword_only_inputs: object, output: Any) -> None:
+        inputs, attributes = self.split(inputs)
+        _Call(self.op, inputs, attributes).remember(ctx, inputs, _unpacked(output))
+
+    def backward(self, context: Any, *grads: torch.Tensor) -> tuple[Any, ...]:
+        return *context.call.gradients(context, grads), *[None] * len(self.names)
+
+
+_SCHEMA_TYPES = {
+    bool: "bool",
+    float: "float",
+    int: "SymInt",
+    str: "str",
+    type(None): "int?",
+    torch.SymBool: "bool",
+    torch.SymFloat: "float",
+    torch.SymInt: "SymInt",
+}
+_library = torch.library.Library("dlbridge", "FRAGMENT")  # type: ignore[no-untyped-call]
+_operators: dict[tuple[Op, tuple[str, ...], str], Any] = {}
+_lock = threading.Lock()
+
+
+def _operator(op: Op, input_count: int, attributes: Attributes, output_count: int) -> Any:
+    types = ["Tensor"] * input_count + [_SCHEMA_TYPES[type(it)] for it in attributes.values()]
+    parameters = "".join(f"{kind} arg{index}, " for index, kind in enumerate(types))
+    results = ", ".join(["Tensor"] * output_count)
+    schema = f'({parameters}*, str traced_as="") -> ({results})'
+    key = op, tuple(attributes), schema
+    with _lock:
+        if key not in _operators:
+            _operators[key] = _Operator(op, input_count, key[1], schema).overload
+        return _operators[key]
+
+
+def _free_name(op: Op, signature: str) -> str:
+    """A name that is the same in every process, so that saved programs and caches find it."""
+    rules = [rule.function for rule in (op.out, op.backward) if rule]
+    code = b"".join(it.__code__.co_code for it in rules if hasattr(it, "__code__"))
+    stem = re.sub(r"^(?![A-Za-z_])|\W", "_", op.__name__, flags=re.ASCII)
+    names = (
+        f"{stem}_{hashlib.sha256(identity + signature.encode()).hexdigest()[:12]}"
+        for identity in (op.identity() + code, op.token.encode())
+    )
+    return next(name for name in names if not hasattr(torch.ops.dlbridge, name))
+
+
+def _empty(like: torch.Tensor, spec: Spec, *batch: int) -> torch.Tensor:
+    return like.new_empty((*batch, *(spec.shape or ())), dtype=_dtype(str(spec.dtype)))
+
+
+def _packed(outputs: Inputs) -> Any:
+    """A schema returns one tensor as itself."""
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def _unpacked(outputs: Any) -> Tensors:
+    return (outputs,) if isinstance(outputs, torch.Tensor) else tuple(outputs)

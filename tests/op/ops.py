@@ -1,0 +1,39 @@
+"""The ops of these tests. Each is defined once, for every framework."""
+
+import dlbridge
+import dlbridge_probe as probe
+from dlbridge import Spec
+
+
+def same(x):
+    return x
+
+
+double = dlbridge.op(
+    probe.double_into, out=lambda x: x, backward=lambda inputs, output, grad: (2 * grad,)
+)
+scale = dlbridge.op(probe.scale_into, same, lambda inputs, y, grad, by=2.0: (scale(grad, by=by),))
+square = dlbridge.op(probe.square_into, same, lambda inputs, y, grad: (2 * inputs[0] * grad,))
+square_by_output = dlbridge.op(
+    probe.square_into, same, lambda inputs, y, grad: (2 * y / inputs[0] * grad,)
+)
+rotate = dlbridge.op(probe.rotate_into, same, lambda inputs, y, grad: (grad * -1j,))
+no_backward = dlbridge.op(probe.scale_into, same)
+product_and_sum = dlbridge.op(
+    probe.product_and_sum_into,
+    out=lambda x, y: (x, x),
+    backward=lambda inputs, outputs, grads: tuple(grads[0] * x + grads[1] for x in inputs[::-1]),
+)
+row_sums = dlbridge.op(
+    probe.row_sums_into,
+    out=lambda x: Spec(x.dtype, x.shape[:-1]),
+    backward=lambda inputs, y, grad: (grad[:, None] + 0 * inputs[0],),
+)
+argmax = dlbridge.op(probe.argmax_into, out=lambda x: Spec("int32", ()))
+copy = dlbridge.op(probe.copy_owned_into, same)
+describe = dlbridge.op(probe.describe_into, out=lambda x: Spec("uint8", [80]))
+fail = dlbridge.op(probe.fail_into, same)
+
+
+def text_of(described):
+    return bytes(described.tolist()).decode().strip()

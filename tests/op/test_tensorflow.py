@@ -1,0 +1,102 @@
+"""Ops in TensorFlow's graphs and tapes."""
+
+import dlbridge
+import dlbridge_probe as probe
+import numpy as np
+import pytest
+import tensorflow as tf
+from dlbridge import Spec
+from op import ops
+
+
+@pytest.fixture(params=["eager", "graph"])
+def staged(request):
+    return tf.function if request.param == "graph" else lambda f: f
+
+
+def listed(*tensors):
+    return [tensor.numpy().tolist() for tensor in tensors]
+
+
+def test_a_persistent_tape_gives_many_gradients(staged):
+    x = tf.Variable([1.0, 2.0])
+
+    def gradients(op):
+        with tf.GradientTape(persistent=True) as tape:
+            y = op(x)
+            z = op(y)
+        return tape.gradient(y, x), tape.gradient(z, x), tape.gradient(z, x)
+
+    expected = [[2, 4], [4, 32], [4, 32]]
+    assert listed(*staged(gradients)(ops.square)) == expected
+    assert listed(*gradients(staged(lambda x: ops.square_by_output(x)))) == expected
+
+
+def test_a_gradient_through_a_loop(staged):
+    @staged
+    def gradient(x, count):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = x
+            for _ in tf.range(count):
+                y = ops.square_by_output(y)
+        return y, tape.gradient(y, x)
+
+    assert listed(*gradient(tf.constant([1.0, 2.0]), tf.constant(3))) == [[1, 256], [8, 1024]]
+
+
+def test_second_order_in_a_graph():
+    @tf.function
+    def second(x):
+        [first] = tf.gradients(ops.square_by_output(x), x)
+        return tf.gradients(first, x)[0]
+
+    assert listed(second(tf.constant([1.0, 2.0]))) == [[2, 2]]
+
+
+def test_a_sparse_gradient_arrives_dense(staged):
+    @staged
+    def gradient(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = tf.gather(ops.scale(x, by=3), [1, 1])
+        return tape.gradient(y, x)
+
+    assert listed(gradient(tf.ones(3))) == [[0, 6, 0]]
+
+
+def test_sizes_that_are_unknown_until_the_graph_runs():
+    flatten = dlbridge.op(probe.scale_into, lambda x: Spec(x.dtype, [x.shape[0] * x.shape[1]]))
+    for op, shape, static, expected in [
+        (ops.row_sums, [None, 2], [None], [2, 2, 2]),
+        (ops.row_sums, [3, None], [3], [2, 2, 2]),
+        (flatten, [None, 2], [None], [2] * 6),
+        (ops.double, None, None, [[2, 2]] * 3),
+    ]:
+        f = tf.function(lambda x, op=op: op(x)).get_concrete_function(tf.TensorSpec(shape))
+        assert (f.output_shapes, listed(f(tf.ones([3, 2])))) == (static, [expected])
+
+
+def test_a_gradients_unknown_shape_is_checked_when_the_graph_runs():
+    op = dlbridge.op(probe.scale_into, ops.same, lambda inputs, y, grad: (2 * grad[:2],))
+    f = tf.function(lambda x: tf.gradients(op(x), x)[0], input_signature=[tf.TensorSpec([None])])
+    assert listed(f(tf.ones(2))) == [[2, 2]]
+    with pytest.raises(tf.errors.InvalidArgumentError, match="must have the shape of its input"):
+        f(tf.ones(3))
+
+
+def test_a_dataset_maps_an_op():
+    rows = tf.data.Dataset.from_tensor_slices(np.float32([1, 2, 3])).batch(2)
+    assert listed(*rows.map(ops.double, num_parallel_calls=2)) == [[2, 4], [6]]
+
+
+def test_bfloat16_and_text(staged):
+    copied = staged(lambda x: ops.copy(x))(tf.constant([1.5], tf.bfloat16))
+    assert (copied.dtype, float(copied[0])) == (tf.bfloat16, 1.5)
+    with pytest.raises(TypeError, match="input 0 must be a tensor of numbers"):
+        staged(lambda x: ops.copy(x))(tf.constant("text"))
+
+
+def test_xla_cannot_compile_an_op():
+    with pytest.raises(tf.errors.InvalidArgumentError, match="PyFuncStateless"):
+        tf.function(lambda x: ops.double(x), jit_compile=True)(tf.ones(2))
