@@ -1,0 +1,39 @@
+"""The fused RMSNorm example."""
+
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+
+SOURCE = Path(__file__).parents[2] / "examples/op/train.py"
+example = SimpleNamespace(**runpy.run_path(str(SOURCE)))
+
+
+def test_the_loss_curves_match_the_frameworks_own():
+    curves = example.curves()
+    for framework in "torch", "JAX":
+        ours = curves[f"{framework}, Rust"]
+        assert_allclose(ours, curves[f"{framework}, own"], rtol=1e-4)
+        assert ours[-1] < ours[0] / 4
+    assert_allclose(curves["torch, Rust"], curves["JAX, Rust"], rtol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(5,), (2, 3, 70), (0, 4)])
+def test_values_and_gradients_match_torchs(shape):
+    torch.manual_seed(0)
+    inputs = torch.randn(shape).requires_grad_(), torch.randn(shape[-1]).requires_grad_()
+    dy = torch.randn(shape)
+    # An eps this large shows whether it reaches both kernels.
+    results = [norm(*inputs, eps=0.5) for norm in (example.rms_norm, example.torch_rms_norm)]
+    torch.testing.assert_close(*[(y, *torch.autograd.grad(y, inputs, dy)) for y in results])
+
+
+def test_wrong_shapes_are_errors():
+    with pytest.raises(ValueError, match=r"weight must have the shape \[3\], got \[2\]"):
+        example.rms_norm(np.ones((2, 3), "f"), np.ones(2, "f"))
+    with pytest.raises(ValueError, match="last axis that is not empty"):
+        example.rms_norm(np.ones((2, 0), "f"), np.ones(0, "f"))
