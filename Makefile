@@ -15,7 +15,7 @@ BUILD := $(INSTALL) --no-build-isolation --no-deps --reinstall
 CARGO_CHECKS = CARGO_TARGET_DIR=$(TARGET)/checks \
 	LD_LIBRARY_PATH=$$($(BIN)/python -c "import sysconfig; print(sysconfig.get_config_var('LIBDIR'))"):$$LD_LIBRARY_PATH
 
-.PHONY: demo dev pipeline embed kernel test lint test-rust test-python bench format clean
+.PHONY: demo dev pipeline op embed kernel test lint test-rust test-python bench format clean
 .NOTPARALLEL:
 
 demo: $(VENV)/demo.installed
@@ -27,11 +27,15 @@ dev: $(VENV)/dev.installed
 	rm -f tests/probe/dlbridge_probe/plugin.so
 	cp $(firstword $(wildcard $(TARGET)/release/libdlbridge_probe.dylib) $(TARGET)/release/libdlbridge_probe.so) \
 		tests/probe/dlbridge_probe/plugin.so
-	$(BUILD) . ./tests/probe ./tests/twin ./examples/ode ./examples/pipeline
+	$(BUILD) . ./tests/probe ./tests/twin ./examples/ode ./examples/pipeline ./examples/op
 
 pipeline: $(VENV)/dev.installed
 	$(BUILD) . ./examples/pipeline
 	$(BIN)/python examples/pipeline/train.py
+
+op: $(VENV)/dev.installed
+	$(BUILD) . ./examples/op
+	$(BIN)/python examples/op/train.py
 
 embed: $(VENV)/dev.installed
 	$(CARGO_CHECKS) cargo run --quiet -p dlbridge-embed
@@ -61,12 +65,12 @@ test-python: dev
 	$(BIN)/pytest --quiet
 	DLBRIDGE_PORTABLE=1 $(BIN)/pytest --quiet tests/tensors
 
-bench: $(VENV)/bench.installed
-	$(BUILD) .
+bench: $(VENV)/bench.installed dev
 	PYTHON=$(BIN)/python benches/build.sh
 	$(BIN)/python benches/run.py
 	-$(BIN)/python benches/loaded.py
 	-$(BIN)/python benches/py_func.py
+	-$(BIN)/python benches/op.py
 	$(BIN)/python benches/targets.py --minimum
 
 format: $(VENV)/dev.installed
