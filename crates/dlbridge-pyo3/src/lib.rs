@@ -20,6 +20,7 @@ mod host;
 mod loader;
 mod op;
 mod package;
+mod pickle;
 mod py_func;
 mod runtime;
 mod tensor;
@@ -34,6 +35,7 @@ pub use exception::Exception;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::builtin::Builtin;
+    pub use crate::classes::direct::direct_entry;
     pub use crate::classes::instance::ModuleClass;
     pub use crate::package::fill_package;
 }
