@@ -15,8 +15,7 @@ BUILD := $(INSTALL) --no-build-isolation --no-deps --reinstall
 CARGO_CHECKS = CARGO_TARGET_DIR=$(TARGET)/checks \
 	LD_LIBRARY_PATH=$$($(BIN)/python -c "import sysconfig; print(sysconfig.get_config_var('LIBDIR'))"):$$LD_LIBRARY_PATH
 
-.PHONY: demo dev pipeline embed kernel test lint test-rust test-python bench format clean
-.PHONY: sanitize soak test-matrix test-oldest
+.PHONY: demo dev pipeline op embed kernel test lint test-rust test-python bench format clean
 .NOTPARALLEL:
 
 demo: $(VENV)/demo.installed
@@ -28,11 +27,15 @@ dev: $(VENV)/dev.installed
 	rm -f tests/probe/dlbridge_probe/plugin.so
 	cp $(firstword $(wildcard $(TARGET)/release/libdlbridge_probe.dylib) $(TARGET)/release/libdlbridge_probe.so) \
 		tests/probe/dlbridge_probe/plugin.so
-	$(BUILD) . ./tests/probe ./tests/twin ./examples/ode ./examples/pipeline
+	$(BUILD) . ./tests/probe ./tests/twin ./examples/ode ./examples/pipeline ./examples/op
 
 pipeline: $(VENV)/dev.installed
 	$(BUILD) . ./examples/pipeline
 	$(BIN)/python examples/pipeline/train.py
+
+op: $(VENV)/dev.installed
+	$(BUILD) . ./examples/op
+	$(BIN)/python examples/op/train.py
 
 embed: $(VENV)/dev.installed
 	$(CARGO_CHECKS) cargo run --quiet -p dlbridge-embed
@@ -41,7 +44,7 @@ kernel: $(VENV)/tools.installed
 	$(BUILD) .
 	PYTHON=$(BIN)/python examples/kernel/run.sh
 
-test: lint test-rust test-python sanitize
+test: lint test-rust test-python test-install sanitize
 
 lint: $(VENV)/dev.installed
 	cargo fmt --all --check
@@ -50,9 +53,12 @@ lint: $(VENV)/dev.installed
 	$(CARGO_CHECKS) cargo clippy --quiet -p dlbridge-probe --no-default-features --features library -- -D warnings
 	$(CARGO_CHECKS) cargo clippy --quiet --manifest-path benches/ext/pyo3/Cargo.toml -- \
 		-D warnings -D clippy::undocumented_unsafe_blocks
+	$(CARGO_CHECKS) RUSTDOCFLAGS="-D warnings" cargo doc --quiet --no-deps --all-features
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BUILD) .
+	$(BIN)/stubtest --mypy-config-file pyproject.toml dlbridge
 
 test-rust: $(VENV)/dev.installed
 	$(CARGO_CHECKS) cargo test --quiet --features dlbridge/ndarray
@@ -62,6 +68,7 @@ test-python: dev
 	$(BIN)/pytest --quiet
 	DLBRIDGE_PORTABLE=1 $(BIN)/pytest --quiet tests/tensors
 
+.PHONY: sanitize soak test-oldest test-matrix
 sanitize: $(VENV)/dev.installed
 	scripts/sanitize
 
@@ -75,12 +82,16 @@ test-matrix: $(VENV)/tools.installed
 	$(BIN)/python scripts/matrix.py
 	scripts/check-targets
 
-bench: $(VENV)/bench.installed
-	$(BUILD) .
+.PHONY: test-install
+test-install: $(VENV)/dev.installed
+	$(BIN)/pytest --quiet tests/install/test_install.py
+
+bench: $(VENV)/bench.installed dev
 	PYTHON=$(BIN)/python benches/build.sh
 	$(BIN)/python benches/run.py
 	-$(BIN)/python benches/loaded.py
 	-$(BIN)/python benches/py_func.py
+	-$(BIN)/python benches/op.py
 	$(BIN)/python benches/targets.py --minimum
 
 format: $(VENV)/dev.installed
@@ -88,6 +99,12 @@ format: $(VENV)/dev.installed
 	cargo fmt --manifest-path benches/ext/pyo3/Cargo.toml
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
+
+.PHONY: snapshots
+snapshots: $(VENV)/dev.installed
+	$(BUILD) .
+	RENEW_SNAPSHOTS=1 $(BIN)/pytest --quiet tests/api
+	$(CARGO_CHECKS) TRYBUILD=overwrite cargo test --quiet --features dlbridge/ndarray --test macros
 
 clean:
 	rm -rf $(VENV) $(TARGET)

@@ -8,10 +8,12 @@ compile_error!("dlbridge shares DLPack's 64-bit sizes as `usize`, so it needs a 
 mod class;
 mod container;
 mod convert;
+mod defaulted;
 mod error;
 mod executor;
 mod fork;
 mod function;
+mod hint;
 mod host;
 mod library;
 mod loaded;
@@ -19,8 +21,11 @@ mod loaded;
 mod loader;
 mod lock;
 mod object;
+mod op;
 mod registry;
 mod scratch;
+#[doc(hidden)]
+pub mod sealed;
 mod shared;
 mod tensor;
 mod tvm;
@@ -58,12 +63,17 @@ pub mod internal {
     pub use crate::convert::{
         Ignored, Read, Reader, Record, Segment, plain_int, read_tuple, read_variant,
     };
+    pub use crate::defaulted::Defaulted;
     pub use crate::error::{barrier, set_error_adopter};
     pub use crate::fork::at_fork;
     pub use crate::function::{
         Args, Call, Callee, Export, MoveSlot, NamedClass, Param, RawArgs, Reply, Signature,
         Summary, call_symbol,
     };
+    /// The types of an exported function.
+    pub mod hint {
+        pub use crate::hint::*;
+    }
     pub use crate::host::Host;
     pub use crate::library::{ABI_VERSION, Offer, join_loader, raise, reply_with_text, take_error};
     pub use crate::loaded::Loaded;
@@ -71,6 +81,7 @@ pub mod internal {
     pub use crate::loader::{Entry, Search};
     pub use crate::lock::SpinLock;
     pub use crate::object::{Object, Role};
+    pub use crate::op::{Kernel, xla};
     pub use crate::scratch::Scratch;
     pub use crate::shared::{Shared, Work, join, set_detach, shared};
     pub use crate::tensor::{Exported, Hooks, MAX_RANK, Managed, Number, Spec};

@@ -34,10 +34,12 @@ pub fn fill_package(module: &Bound<'_, PyModule>) -> PyResult<()> {
         module.add(name, runtime().get(py, name).map_err(Exception::from)?)?;
     }
     module.add("get_class", runtime().get(py, "get_class").map_err(Exception::from)?)?;
+    crate::op::add_to(module)?;
     module.add_class::<executor::Executor>()?;
     module.add_class::<executor::Future>()?;
     #[cfg(feature = "loader")]
     module.add_class::<crate::loader::Library>()?;
+    crate::pickle::add_to(module)?;
     module.add_function(wrap_pyfunction!(executor::submit, module)?)?;
     module.add_function(wrap_pyfunction!(register_error, module)?)?;
     module.add_function(wrap_pyfunction!(status_of, module)?)?;
@@ -45,6 +47,7 @@ pub fn fill_package(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(from_dlpack, module)?)?;
     module.add_function(wrap_pyfunction!(convert_func, module)?)?;
     module.add_function(wrap_pyfunction!(move_value, module)?)?;
+    module.add_function(wrap_pyfunction!(hints_of, module)?)?;
     module.add_function(wrap_pyfunction!(set_global, module)?)?;
     module.add_function(wrap_pyfunction!(get_global, module)?)?;
     module.add_function(wrap_pyfunction!(remove_global, module)?)?;
@@ -83,6 +86,13 @@ fn convert_func<'py>(f: &Obj<'py>, tensor_cls: Option<&Obj<'py>>) -> Result<Obj<
 #[pyo3(name = "move")]
 fn move_value<'py>(value: &Obj<'py>) -> Result<Obj<'py>, Exception> {
     Ok(runtime().get(value.py(), "Moved")?.call1((value,))?)
+}
+
+/// The types of an exported function's result and parameters, or None for any other callable.
+#[pyfunction]
+fn hints_of<'py>(f: &Obj<'py>) -> Result<Obj<'py>, Exception> {
+    let summary = take::<Function>(f, "the function")?.summary();
+    Ok(to_python(f.py(), summary.and_then(|summary| summary.hints).map(|hints| hints()))?)
 }
 
 #[pyfunction]

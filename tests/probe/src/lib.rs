@@ -9,6 +9,7 @@ mod caster;
 mod engine;
 mod interop;
 mod misuse;
+mod ops;
 mod tensors;
 mod threads;
 mod values;
@@ -21,6 +22,7 @@ fn _probe(module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()>
     engine::add_to(module)?;
     interop::add_to(module)?;
     misuse::add_to(module)?;
+    ops::add_to(module)?;
     tensors::add_to(module)?;
     threads::add_to(module)?;
     values::add_to(module)
