@@ -127,8 +127,10 @@ def check(name: str, row: Row) -> None:
     without = [name for name in OPTIONAL if not succeeds(python, "-c", has, name)]
     suites = [suite for suite in row.suites if suite != "interop" or "tvm_ffi" not in without]
     pytest = python, "-m", "pytest", "-qrfE", f"--without={','.join(without)}", "-k", LEFT_OUT
-    run(*pytest, *(f"tests/{suite}" for suite in suites), PYTHONPATH=site)
-    run(*pytest, "tests/tensors", PYTHONPATH=site, DLBRIDGE_PORTABLE=1)
+    # torch imports modules that would turn the GIL on.
+    env = {"PYTHONPATH": site, "PYTHON_GIL": "0" if name.endswith("t") else ""}
+    run(*pytest, *(f"tests/{suite}" for suite in suites), **env)
+    run(*pytest, "tests/tensors", DLBRIDGE_PORTABLE=1, **env)
 
 
 def main(names: list[str]) -> None:

@@ -37,11 +37,11 @@ class Absent:
         return (type("Base", (), {"absent": self, "__new__": self.use}),)
 
 
-def absent_in(value):
+def absent_in(value, depth=4):
     if isinstance(value, dict):
         value = list(value.values())
     if isinstance(value, list | tuple):
-        return [absent for part in value for absent in absent_in(part)]
+        return [absent for part in value if depth for absent in absent_in(part, depth - 1)]
     if isinstance(value, type):
         value = getattr(value, "absent", None)
     return [value] if issubclass(type(value), Absent) else []

@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import threading
 import time
 from pathlib import Path
@@ -94,6 +95,7 @@ def test_classes(library):
     assert str(inspect.signature(counter.add)) == "(amount=1)"
 
 
+@pytest.mark.skipif(bool(sysconfig.get_config_var("Py_GIL_DISABLED")), reason="there is no GIL")
 @pytest.mark.parametrize(("name", "others_run"), [("sleep", True), ("sleep_held", False)])
 def test_hold_gil(library, name, others_run):
     ticks, stop = [], threading.Event()

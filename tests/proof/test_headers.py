@@ -21,8 +21,9 @@ AFTER_HEAD = "offsetof({}, {}) == sizeof(PyObject) + {}"
 def complaints(headers, facts, *folders):
     """What the compiler says against `facts`."""
     lines = [f"#include <{header}>" for header in ["Python.h", "stddef.h", *headers]]
-    lines += [f'_Static_assert({fact}, "{fact}");' for fact in facts]
-    command = ["cc", "-fsyntax-only", "-xc", "-", *(f"-I{path}" for path in (PYTHON, *folders))]
+    lines += [f'static_assert({fact}, "{fact}");' for fact in facts]
+    command = ["c++", "-std=c++20", "-fsyntax-only", "-xc++", "-"]
+    command += [f"-I{path}" for path in (PYTHON, *folders)]
     done = subprocess.run(command, input="\n".join(lines), capture_output=True, text=True)
     return done.stderr if done.returncode else ""
 
@@ -79,8 +80,8 @@ def test_torch():
     types = {"aoti_torch_grad_mode_is_enabled": "bool()", "aoti_torch_dtype_bool": "int32_t()"}
     for answer, names in getters.items():
         types |= dict.fromkeys(names.split(), f"int32_t(AtenTensorHandle, {answer} *)")
-    facts = [f"__builtin_types_compatible_p(typeof({it}), {types[it]})" for it in types]
-    assert not complaints(["stdbool.h", stable], facts, include)
+    facts = [f"std::is_same_v<decltype({it}), {types[it]}>" for it in types]
+    assert not complaints(["type_traits", stable], facts, include)
 
     variable = (include / "torch/csrc/autograd/python_variable.h").read_text()
     assert re.search(

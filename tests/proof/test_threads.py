@@ -37,10 +37,11 @@ def hammer(step, rounds=ROUNDS):
 
 @pytest.mark.skipif(not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="it has a GIL")
 def test_importing_leaves_the_gil_off():
-    run_python("""
+    code = """
         import sys, dlbridge, dlbridge_probe as probe, dlbridge_twin
         assert dlbridge.load_module(probe.PLUGIN_PATH).apply_on_thread(sys._is_gil_enabled) is False
-    """)
+    """
+    run_python(code, env={"PYTHON_GIL": ""})
 
 
 def test_every_first_use_can_race():

@@ -1,4 +1,4 @@
-"""The real frameworks, behind one interface. A missing one is an import error, never a skip."""
+"""The real frameworks, behind one interface. A missing one is an import error; see `absent`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,11 +10,13 @@ import jax.numpy as jnp
 import mlx.core as mx
 import numpy as np
 import pyarrow as pa
+import pytest
 import tensorflow as tf
 import torch
 
-NUMPY_HAS_FLAGS = np.lib.NumpyVersion(np.__version__) >= "2.1.0"
-"""Whether NumPy knows versioned capsules."""
+# Versioned capsules came with NumPy 2.1, and the exchange table with torch 2.10.
+OLD_NUMPY = np.lib.NumpyVersion(np.__version__) < "2.1.0"
+OLD_TORCH = not hasattr(torch.Tensor, "__dlpack_c_exchange_api__")
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,11 @@ def floats(*shape, offset=0):
     return array
 
 
+def skip_if(is_old):
+    if is_old:
+        pytest.skip("this release of the framework cannot do that")
+
+
 def frozen(array):
     array.flags.writeable = False
     return array
@@ -60,6 +67,6 @@ def frozen(array):
 
 def native(array):
     """A `dlbridge.Tensor` on the array's memory that does not know of the array."""
-    if not NUMPY_HAS_FLAGS:
+    if OLD_NUMPY:
         array = dlbridge.from_dlpack(array)
     return dlbridge.from_dlpack(array.__dlpack__(max_version=(1, 0)))

@@ -9,7 +9,7 @@ import pytest
 import torch
 from tensors import handmade
 from tensors.handmade import IS_COPIED, READ_ONLY, ROUTES, VERSIONED_ROUTES, Source
-from tensors.kinds import floats, frozen, native
+from tensors.kinds import OLD_NUMPY, floats, frozen, native, skip_if
 
 READ_ONLY_ARRAYS = {
     "flag": lambda: frozen(floats(4)),
@@ -37,7 +37,8 @@ def test_a_write_that_is_forbidden_or_would_be_lost_is_refused(route, flag):
 def test_read_only_is_not_invented(route):
     source = Source()
     probe.plain_as(ROUTES[route](source), np.ndarray)[0] = 5
-    probe.fill_f32(np.from_dlpack(dlbridge.from_dlpack(ROUTES[route](source)))[1:2], 7)
+    convert = np.asarray if OLD_NUMPY else np.from_dlpack
+    probe.fill_f32(convert(dlbridge.from_dlpack(ROUTES[route](source)))[1:2], 7)
     assert source.memory[:3] == [5, 7, 2]
 
 
@@ -45,6 +46,7 @@ def test_read_only_is_not_invented(route):
     "convert", [np.asarray, np.from_dlpack, lambda x: probe.plain_as(x, np.ndarray)]
 )
 def test_read_only_is_not_lost(convert):
+    skip_if(OLD_NUMPY and convert is np.from_dlpack)
     result = convert(native(frozen(floats(4))))
     assert not result.flags.writeable
     with pytest.raises(ValueError, match="WRITEABLE"):

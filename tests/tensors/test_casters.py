@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from tensors.handmade import LEGACY, VERSIONED, name_of
-from tensors.kinds import KINDS, floats, frozen
+from tensors.kinds import KINDS, OLD_TORCH, floats, frozen, skip_if
 
 
 @pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
@@ -45,6 +45,7 @@ def test_without_a_kind_a_tensor_is_native():
 
 @pytest.mark.parametrize(("versioned", "name"), [(False, LEGACY), (True, VERSIONED)])
 def test_a_capsule_reaches_a_real_consumer(versioned, name):
+    skip_if(OLD_TORCH and versioned)
     x = floats(3)
     capsule = probe.plain_capsule(x, versioned)
     assert name_of(capsule) == name

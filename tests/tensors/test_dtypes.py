@@ -13,7 +13,7 @@ import torch
 from support import run_python
 from tensors import handmade
 from tensors.handmade import PADDED, Source
-from tensors.kinds import KINDS, floats, native
+from tensors.kinds import KINDS, OLD_TORCH, floats, native, skip_if
 
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 REALS = [*INTEGERS, "float16", "bfloat16", "float32", "float64"]
@@ -113,6 +113,7 @@ def test_fp8_is_raw_bytes():
 
 
 def test_fp4_in_its_three_forms():
+    skip_if(OLD_TORCH)
     pairs = torch.tensor([0x21, 0x43], dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
     assert probe.raw_fp4(pairs) == [0x21, 0x43]
     assert probe.copy_of(pairs).dtype == pairs.dtype

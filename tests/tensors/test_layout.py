@@ -9,7 +9,7 @@ import pytest
 import torch
 from tensors import handmade
 from tensors.handmade import ROUTES, UINT8, Source
-from tensors.kinds import floats, frozen
+from tensors.kinds import OLD_NUMPY, floats, frozen, skip_if
 
 every_route = pytest.mark.parametrize("route", ROUTES)
 
@@ -38,6 +38,7 @@ def test_a_description_is_followed(route, case):
 @pytest.mark.parametrize("case", DESCRIBED)
 @pytest.mark.parametrize("convert", [np.asarray, np.from_dlpack, probe.copy_of])
 def test_it_leaves_as_it_came(case, convert):
+    skip_if(OLD_NUMPY and case == "rank 64")
     description, elements = DESCRIBED[case]
     tensor = dlbridge.from_dlpack(Source(**description).capsule())
     assert np.asarray(convert(tensor)).ravel().tolist() == elements

@@ -17,7 +17,7 @@ import tensorflow as tf
 import torch
 from tensors import handmade
 from tensors.handmade import CUDA, IS_COPIED, LEGACY, READ_ONLY, VERSIONED, Source, name_of, peek
-from tensors.kinds import floats, frozen, native
+from tensors.kinds import OLD_TORCH, floats, frozen, native, skip_if
 
 
 def on_gpu():
@@ -62,6 +62,7 @@ def test_it_cannot_be_made_empty_or_changed():
     ],
 )
 def test_a_framework_takes_it_by_itself_without_a_copy(consume):
+    skip_if(OLD_TORCH and consume is torch.as_tensor)
     x = native(floats(4))
     result = consume(x)
     assert (probe.address_of(result), probe.elements_f32(result)) == (x.data_ptr(), [0, 1, 2, 3])

@@ -7,11 +7,10 @@ import sysconfig
 import warnings
 import weakref
 
+import dlbridge
 import dlbridge_probe as probe
 import numpy as np
 import pytest
-
-import dlbridge
 
 REUSES = os.environ.get("DLBRIDGE_PORTABLE", "") in ("", "0") and not sysconfig.get_config_var(
     "Py_GIL_DISABLED"

@@ -6,6 +6,7 @@ import sys
 import dlbridge_probe as probe
 import numpy as np
 import torch
+from tensors.kinds import OLD_TORCH
 
 PORTABLE = os.environ.get("DLBRIDGE_PORTABLE", "") not in ("", "0")
 
@@ -14,7 +15,7 @@ def test_only_the_portable_route_calls_torchs_methods(monkeypatch):
     asked = []
     monkeypatch.setattr(torch.Tensor, "is_neg", lambda t: asked.append(t))
     assert probe.sum_f32(torch.ones(2)) == 2
-    assert bool(asked) == PORTABLE
+    assert bool(asked) == (PORTABLE or OLD_TORCH)
 
 
 def test_only_the_portable_route_exports_a_numpy_array():
