@@ -5,6 +5,8 @@ use std::cell::{Cell, UnsafeCell};
 use std::mem::{self, MaybeUninit};
 use std::ptr;
 
+use crate::tensor::loans::KnownShelf;
+
 type Word = MaybeUninit<u64>;
 
 /// Enough for eight borrowed tensors of rank 4.
@@ -14,6 +16,7 @@ const INLINE_WORDS: usize = 200;
 pub struct Scratch {
     used: Cell<usize>,
     cleanups: Cell<*mut Cleanup>,
+    pub(crate) shelf: KnownShelf,
     inline: UnsafeCell<MaybeUninit<[Word; INLINE_WORDS]>>,
 }
 
@@ -39,6 +42,7 @@ impl Scratch {
         let scratch = unsafe {
             (&raw mut (*this).used).write(Cell::new(0));
             (&raw mut (*this).cleanups).write(Cell::new(ptr::null_mut()));
+            (&raw mut (*this).shelf).write(KnownShelf::default());
             &*this
         };
         let _unwind = Unwind(scratch);

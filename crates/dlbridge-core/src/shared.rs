@@ -93,11 +93,14 @@ pub fn join(table: &'static Shared) -> Result<()> {
             table.version
         ));
     }
+    let cure = "call dlbridge::python::initialize first";
     if !ptr::eq(shared(), &LOCAL) {
-        return refuse("this copy of dlbridge already shares another state table".into());
+        return refuse(format!("this copy of dlbridge already shares another state table; {cure}"));
     }
     if !loans::table::retire() {
-        return refuse("dlbridge must be initialised before the first tensor view is made".into());
+        return refuse(format!(
+            "dlbridge must be initialised before the first tensor view is made; {cure}"
+        ));
     }
     let this = (&raw const THIS_COPY).cast_mut();
     let _ = table.copies.fetch_update(Ordering::AcqRel, Ordering::Acquire, |first| {

@@ -113,7 +113,7 @@ impl Erased {
     }
 }
 
-unsafe extern "C" fn trampoline<E: Export>(
+pub(crate) unsafe extern "C" fn trampoline<E: Export>(
     _module: *mut ffi::PyObject,
     args: *const *mut ffi::PyObject,
     positional: ffi::Py_ssize_t,

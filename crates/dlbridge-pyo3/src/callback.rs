@@ -12,13 +12,15 @@ use pyo3::{Borrowed, ffi};
 
 use crate::Obj;
 use crate::classes::lent::{Loans, is_lent};
-use crate::convert::{Frame, TensorClass, number_to_object, take, to_object};
+use crate::convert::{Frame, TensorClass, is_number, number_to_object, take, to_object};
 use crate::cpython::CallArgs;
 use crate::exception::{Exception, Lift};
 use crate::frameworks::common;
 use crate::runtime::{init, runtime};
 use crate::tensor::check_producible;
 use crate::thread::{Held, check_stack, with_python};
+
+const FEW: usize = 8;
 
 /// Every copy of dlbridge reads this layout.
 #[repr(C)]
@@ -89,24 +91,54 @@ impl Callback {
         [self.callable.as_ptr(), origin, self.tensor_class.load(Ordering::Acquire)]
     }
 
+    /// Handles a call with a few numbers, which needs next to none of what others do.
     #[inline(always)]
-    fn call_attached(&self, py: Python<'_>, args: Args<'_>, reply: Reply<'_>) -> Result<()> {
-        let (callable, class) = (self.callable(py), self.tensor_class(py));
-        if callable.get_type_ptr() == runtime().py_func_class.load(Ordering::Relaxed) {
+    fn call_with_numbers(
+        &self,
+        py: Python<'_>,
+        values: &[ValueRef],
+        reply: Reply<'_>,
+    ) -> Result<()> {
+        let result = CallArgs::with(
+            FEW,
+            #[inline(always)]
+            |list| {
+                for value in values {
+                    list.push(number_to_object(py, value).expect("it is a number")?);
+                }
+                list.pass_to(self.callable(py), None)
+            },
+        );
+        self.deliver(result?, reply)
+    }
+
+    #[inline(never)]
+    fn call_with_any(
+        &self,
+        py: Python<'_>,
+        values: &[ValueRef],
+        names: &[ValueRef],
+        reply: Reply<'_>,
+    ) -> Result<()> {
+        let (callable, class, args) =
+            (self.callable(py), self.tensor_class(py), Args::new(values, names));
+        if self.is_py_func(py) {
             return reply.send(run_py_func(callable, class, args));
         }
-        invoke(
-            callable,
-            class,
-            args,
-            #[inline(always)]
-            move |result| match result {
-                Ok(result) if reply.is_wanted() && !result.is_none() => {
-                    read_result(&result, class, reply)
-                }
-                other => other.map(drop),
-            },
-        )
+        invoke(callable, class, args, |result| self.deliver(result?, reply))
+    }
+
+    #[inline(always)]
+    fn is_py_func(&self, py: Python<'_>) -> bool {
+        self.callable(py).get_type_ptr() == runtime().py_func_class.load(Ordering::Relaxed)
+    }
+
+    #[inline(always)]
+    fn deliver(&self, result: Obj<'_>, reply: Reply<'_>) -> Result<()> {
+        if reply.is_wanted() && !result.is_none() {
+            return read_result(&result, self.tensor_class(result.py()), reply);
+        }
+        Ok(())
     }
 }
 
@@ -119,39 +151,23 @@ pub(crate) fn invoke<'py, R>(
     finish: impl FnOnce(Result<Obj<'py>>) -> Result<R>,
 ) -> Result<R> {
     let (py, mut loans) = (callable.py(), Loans::new());
-    let outcome = CallArgs::with(
-        args.values().len(),
-        #[inline(always)]
-        |list| {
-            for value in args.values() {
-                list.push(match number_to_object(py, value) {
-                    Some(number) => number?,
-                    // SAFETY: the loans end before this call does.
-                    None => unsafe { convert_or_lend(py, value, class, &mut loans) }?,
-                });
-            }
-            let names = if args.names().is_empty() { None } else { Some(name_tuple(py, args)?) };
-            let outcome = list.pass_to(callable, names.as_ref());
-            class.inspect(|class| common::recycle(list, class));
-            outcome
-        },
-    );
+    let outcome = CallArgs::with(args.values().len(), |list| {
+        for value in args.values() {
+            list.push(if is_lent(value) {
+                // SAFETY: the loans end before this call does.
+                unsafe { loans.lend(py, value) }?
+            } else {
+                to_object(py, value, class)?
+            });
+        }
+        let names = if args.names().is_empty() { None } else { Some(name_tuple(py, args)?) };
+        let outcome = list.pass_to(callable, names.as_ref());
+        class.inspect(|class| common::recycle(list, class));
+        outcome
+    });
     let result = finish(outcome);
     let ended = loans.end();
     result.and_then(|value| ended.map(|()| value))
-}
-
-/// # Safety
-/// `loans` must be dropped while `value` is still valid.
-#[inline(never)]
-unsafe fn convert_or_lend<'py>(
-    py: Python<'py>,
-    value: &ValueRef,
-    class: TensorClass<'_, 'py>,
-    loans: &mut Loans<'py>,
-) -> Result<Obj<'py>> {
-    // SAFETY: the caller's promise.
-    if is_lent(value) { unsafe { loans.lend(py, value) } } else { to_object(py, value, class) }
 }
 
 #[inline(never)]
@@ -223,9 +239,17 @@ impl Callee for Callback {
     #[inline(always)]
     fn call(&self, args: Args<'_>, reply: Reply<'_>) -> Result<()> {
         check_stack()?;
+        let (values, names) = (args.values(), args.names());
+        let is_simple = names.is_empty() && values.len() <= FEW && values.iter().all(is_number);
         with_python(
             #[inline(always)]
-            move |py| self.call_attached(py, args, reply),
+            move |py| {
+                if is_simple && !self.is_py_func(py) {
+                    self.call_with_numbers(py, values, reply)
+                } else {
+                    self.call_with_any(py, values, names, reply)
+                }
+            },
         )
     }
 }

@@ -1,7 +1,9 @@
 //! Exceptions as errors, and errors as exceptions.
 #![allow(unsafe_code)]
 
+use std::borrow::Cow;
 use std::error::Error as StdError;
+use std::ffi::CStr;
 use std::fmt;
 
 use dlbridge_core::internal::{Object, Unpacked};
@@ -12,7 +14,7 @@ use pyo3::types::{PyString, PyType};
 use pyo3::{Borrowed, PyTypeInfo, ffi};
 
 use crate::convert::opaque;
-use crate::cpython::{self, class_of, optional_attribute, restore_exception};
+use crate::cpython::{self, optional_attribute, restore_exception};
 use crate::runtime::{init, runtime};
 use crate::thread::{is_attached, with_python};
 use crate::{Obj, PyClass};
@@ -121,40 +123,62 @@ pub(crate) fn fetch(py: Python<'_>) -> Error {
         return Error::new("SystemError", "Python failed without raising an exception")
             .with_status(Status::Internal);
     };
-    let (class, status) = (exception.get_type(), status_of(&exception));
-    // SAFETY: the class is alive, and no Python runs before the name has been copied.
-    let name = unsafe { std::ffi::CStr::from_ptr((*class.as_type_ptr()).tp_name) }.to_bytes();
-    let kind = name.rsplit(|&byte| byte == b'.').next().unwrap_or_default();
-    // SAFETY: ASCII is UTF-8, and is quicker to check.
-    let ascii = kind.is_ascii().then(|| unsafe { str::from_utf8_unchecked(kind) });
-    let kind = ascii.or_else(|| str::from_utf8(kind).ok()).unwrap_or("Exception");
+    let (kind, status) = match well_known(&exception) {
+        Some((kind, status)) => (Cow::Borrowed(kind), status),
+        None => (Cow::Owned(kind_of(&exception)), status_of(&exception)),
+    };
     let payload = opaque(exception).into_object().expect("an opaque value is an object");
-    Error::lazy(kind, status, payload, render)
+    Error::lazy(&kind, status, payload, render)
+}
+
+/// The builtin classes that have a status, with their names.
+#[inline(always)]
+fn classes_with_status(py: Python<'_>) -> [(*mut ffi::PyTypeObject, &'static str); 6] {
+    [
+        (builtin::PyValueError::type_object_raw(py), "ValueError"),
+        (builtin::PyTypeError::type_object_raw(py), "TypeError"),
+        (builtin::PyStopIteration::type_object_raw(py), "StopIteration"),
+        (builtin::PyMemoryError::type_object_raw(py), "MemoryError"),
+        (builtin::PyNotImplementedError::type_object_raw(py), "NotImplementedError"),
+        (builtin::PyKeyboardInterrupt::type_object_raw(py), "KeyboardInterrupt"),
+    ]
+}
+
+/// The kind and status of a plain instance of one of those classes.
+#[inline(always)]
+fn well_known(exception: &Obj<'_>) -> Option<(&'static str, Status)> {
+    let mut known = classes_with_status(exception.py()).into_iter();
+    let (_, kind) = known.find(|(class, _)| *class == exception.get_type_ptr())?;
+    (!can_have_attribute(exception)).then(|| (kind, Status::of_kind(kind)))
+}
+
+fn kind_of(exception: &Obj<'_>) -> String {
+    // SAFETY: the class is alive, and no Python runs before the name has been copied.
+    let name = unsafe { CStr::from_ptr((*exception.get_type_ptr()).tp_name) }.to_string_lossy();
+    name.rsplit('.').next().unwrap_or_default().to_owned()
+}
+
+#[inline(always)]
+fn can_have_attribute(exception: &Obj<'_>) -> bool {
+    // SAFETY: every exception has these fields. Others cannot be raised, but are checked for.
+    unsafe {
+        ffi::PyExceptionInstance_Check(exception.as_ptr()) != 0
+            && (!(*exception.as_ptr().cast::<ffi::PyBaseExceptionObject>()).dict.is_null()
+                || ffi::PyType_HasFeature(exception.get_type_ptr(), ffi::Py_TPFLAGS_HEAPTYPE) != 0)
+    }
 }
 
 pub(crate) fn status_of(exception: &Obj<'_>) -> Status {
-    let py = exception.py();
-    // SAFETY: every exception has these fields. Others cannot be raised, but are checked for.
-    let can_have_attribute = exception.is_instance_of::<PyBaseException>()
-        && unsafe {
-            !(*exception.as_ptr().cast::<ffi::PyBaseExceptionObject>()).dict.is_null()
-                || ffi::PyType_HasFeature(exception.get_type_ptr(), ffi::Py_TPFLAGS_HEAPTYPE) != 0
-        };
-    if can_have_attribute && let Some(status) = declared_status(exception) {
+    if can_have_attribute(exception)
+        && let Some(status) = declared_status(exception)
+    {
         return status;
     }
-    [
-        (builtin::PyValueError::type_object_raw(py), Status::InvalidArgument),
-        (builtin::PyTypeError::type_object_raw(py), Status::InvalidArgument),
-        (builtin::PyStopIteration::type_object_raw(py), Status::OutOfRange),
-        (builtin::PyMemoryError::type_object_raw(py), Status::ResourceExhausted),
-        (builtin::PyNotImplementedError::type_object_raw(py), Status::Unimplemented),
-        (builtin::PyKeyboardInterrupt::type_object_raw(py), Status::Cancelled),
-    ]
-    .into_iter()
-    // SAFETY: both are live classes.
-    .find(|&(class, _)| unsafe { ffi::PyType_IsSubtype(class_of(exception).as_type_ptr(), class) } != 0)
-    .map_or(Status::Unknown, |(_, status)| status)
+    classes_with_status(exception.py())
+        .into_iter()
+        // SAFETY: both are live classes.
+        .find(|&(class, _)| unsafe { ffi::PyType_IsSubtype(exception.get_type_ptr(), class) } != 0)
+        .map_or(Status::Unknown, |(_, kind)| Status::of_kind(kind))
 }
 
 fn declared_status(exception: &Obj<'_>) -> Option<Status> {

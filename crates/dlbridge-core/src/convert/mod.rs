@@ -24,6 +24,7 @@ pub(crate) use self::packer::Packer;
 pub use self::reader::Reader;
 pub use self::record::{Ignored, Record, read_variant};
 use crate::object::Object;
+use crate::scratch::Scratch;
 use crate::{DataType, Function, Result, Tensor, TensorRef, Value, ValueRef};
 
 /// The result of reading a value.
@@ -135,9 +136,10 @@ pub trait Source<'a>: Sized {
     #[doc(hidden)]
     fn quick_float(&self) -> Option<f64>;
     /// A shortcut to `tensor_ref`, for a tensor that is likely to have this dtype and rank.
+    /// It comes with the call's scratch space.
     #[doc(hidden)]
     #[inline(always)]
-    fn quick_tensor(&self, _: DataType, _: Option<usize>) -> Option<&'a TensorRef> {
+    fn quick_tensor(&self, _: DataType, _: Option<usize>) -> Option<(&'a TensorRef, &'a Scratch)> {
         None
     }
 

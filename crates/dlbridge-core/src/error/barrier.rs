@@ -19,8 +19,10 @@ fn from_panic(payload: Box<dyn Any + Send>) -> Error {
         (_, Some(text)) => text.clone(),
         _ => "a panic without a message".to_owned(),
     };
-    // The payload's own destructor may panic too.
-    if let Err(second) = catch_unwind(AssertUnwindSafe(|| drop(payload))) {
+    // The payload's own destructor may panic too, and only text is known not to do so again.
+    if let Err(second) = catch_unwind(AssertUnwindSafe(|| drop(payload)))
+        && !(second.is::<&str>() || second.is::<String>())
+    {
         std::mem::forget(second);
     }
     Error::new(PANIC, message)

@@ -2,8 +2,8 @@
 #![allow(unsafe_code)]
 
 use std::marker::PhantomData;
-use std::ptr;
 use std::sync::atomic::{AtomicPtr, Ordering};
+use std::{ptr, slice};
 
 use dlbridge_abi::call::{Any, ObjectHeader, Payload, type_index};
 use dlbridge_abi::dlpack::DLTensor;
@@ -26,6 +26,22 @@ impl<'a> Args<'a> {
     pub fn new(values: &'a [ValueRef], names: &'a [ValueRef]) -> Self {
         assert!(names.len() <= values.len(), "more names than arguments");
         Self { values, names }
+    }
+
+    /// # Safety
+    /// The parts must have come from one `Args` that is still borrowed for `'a`.
+    #[inline(always)]
+    pub(super) unsafe fn from_raw_parts(
+        (values, count): (*const ValueRef, usize),
+        (names, named): (*const ValueRef, usize),
+    ) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe {
+            Self {
+                values: slice::from_raw_parts(values, count),
+                names: slice::from_raw_parts(names, named),
+            }
+        }
     }
 
     /// Arguments without names.
@@ -68,11 +84,9 @@ impl<'a> RawArgs<'a> {
 
     /// The same arguments.
     pub fn get(self) -> Args<'a> {
-        // SAFETY: the fields came from two slices that are borrowed for `'a`.
-        let [values, names] = [0, 1].map(|part| unsafe {
-            std::slice::from_raw_parts(self.starts[part], self.counts[part])
-        });
-        Args { values, names }
+        let [values, names] = [0, 1].map(|part| (self.starts[part], self.counts[part]));
+        // SAFETY: the fields came from arguments that are borrowed for `'a`.
+        unsafe { Args::from_raw_parts(values, names) }
     }
 }
 
@@ -227,10 +241,12 @@ macro_rules! tuple_args {
     ($($T:ident $index:tt),*) => {
         impl<$($T: IntoValue),*> IntoArgs for ($($T,)*) {
             #[inline(always)]
+            #[allow(non_snake_case)]
             fn lend<R>(self, call: impl FnOnce(&[ValueRef]) -> Result<R>) -> Result<R> {
-                let _packed = ($(self.$index.write(Packer::new())?,)*);
-                let raw = [$(_packed.$index.as_raw()),*];
-                // SAFETY: `_packed` stays in place until the call is over.
+                // One variable each, so that the compiler sees which have nothing to drop.
+                $(let $T = self.$index.write(Packer::new())?;)*
+                let raw = [$($T.as_raw()),*];
+                // SAFETY: the packed values stay in place until the call is over.
                 call(unsafe { ValueRef::from_raw_slice(&raw) })
             }
         }

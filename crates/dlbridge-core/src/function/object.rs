@@ -181,15 +181,13 @@ unsafe extern "C" fn enter<C: Callee>(
     reply: Reply<'_>,
 ) -> Option<Error> {
     // SAFETY: `from_callee` pairs this entry with this body, and `call_erased` passes slices.
-    let (callee, values, names) = unsafe {
-        let callee = &(*this.add(1).cast::<Body<C>>()).callee;
+    let (callee, args) = unsafe {
         (
-            callee,
-            std::slice::from_raw_parts(values, count),
-            std::slice::from_raw_parts(names, named),
+            &(*this.add(1).cast::<Body<C>>()).callee,
+            Args::from_raw_parts((values, count), (names, named)),
         )
     };
-    barrier(|| callee.call(Args::new(values, names), reply)).err()
+    barrier(|| callee.call(args, reply)).err()
 }
 
 unsafe extern "C" fn enter_foreign(
@@ -201,14 +199,11 @@ unsafe extern "C" fn enter_foreign(
     reply: Reply<'_>,
 ) -> Option<Error> {
     // SAFETY: `call_erased` passes a function that it keeps alive, and slices.
-    let (function, values, names) = unsafe {
-        (
-            ManuallyDrop::new(Function(Object::steal(this).unwrap_unchecked())),
-            std::slice::from_raw_parts(values, count),
-            std::slice::from_raw_parts(names, named),
-        )
+    let (function, args) = unsafe {
+        let function = ManuallyDrop::new(Function(Object::steal(this).unwrap_unchecked()));
+        (function, Args::from_raw_parts((values, count), (names, named)))
     };
-    barrier(|| reply.send(function.call_foreign(Args::new(values, names)))).err()
+    barrier(|| reply.send(function.call_foreign(args))).err()
 }
 
 unsafe extern "C" fn safe_call<C: Callee>(

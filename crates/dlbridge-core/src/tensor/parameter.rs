@@ -144,7 +144,9 @@ macro_rules! view_parameter {
         {
             #[inline(always)]
             fn read_quickly<S: Source<'a>>(source: &S) -> Option<Self> {
-                Self::try_quickly(source.quick_tensor(T::DTYPE, (N != ANY_RANK).then_some(N))?)
+                let rank = (N != ANY_RANK).then_some(N);
+                let (tensor, scratch) = source.quick_tensor(T::DTYPE, rank)?;
+                Self::try_quickly(tensor, &scratch.shelf)
             }
 
             #[inline(never)]

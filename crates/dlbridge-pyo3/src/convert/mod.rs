@@ -16,7 +16,7 @@ pub(crate) use self::lineage::{Lineage, module_of, package_of, type_name};
 pub(crate) use self::route::{Route, Rule};
 pub(crate) use self::sink::PySink;
 pub(crate) use self::source::PySource;
-pub(crate) use self::to_object::{into_object, number_to_object, to_object};
+pub(crate) use self::to_object::{into_object, is_number, number_to_object, to_object};
 use crate::Obj;
 
 /// The class that tensors come out as. With none, they are `dlbridge.Tensor`.

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::path::PathBuf;
 
-use dlbridge_core::internal::{MAX_DEPTH, Read, Reader, Segment, too_deep};
+use dlbridge_core::internal::{MAX_DEPTH, Read, Reader, Scratch, Segment, too_deep};
 use dlbridge_core::{
     DataType, Error, FromValue, Function, Mismatch, Source, Tensor, TensorRef, Value, ValueRef,
 };
@@ -177,11 +177,16 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
     }
 
     #[inline(always)]
-    fn quick_tensor(&self, dtype: DataType, rank: Option<usize>) -> Option<&'a TensorRef> {
+    fn quick_tensor(
+        &self,
+        dtype: DataType,
+        rank: Option<usize>,
+    ) -> Option<(&'a TensorRef, &'a Scratch)> {
         let object = self.anchored.get()?;
-        let tensor = common::borrow_quickly(object, self.frame, dtype, rank)?;
-        self.frame.note_lasting_tensor_class(class_of(object));
-        Some(tensor)
+        let (class, scratch) = (class_of(object), self.frame.scratch());
+        let tensor = common::borrow_quickly(object, scratch, dtype, rank)?;
+        self.frame.note_lasting_tensor_class(class);
+        Some((tensor, scratch))
     }
 
     #[inline(always)]

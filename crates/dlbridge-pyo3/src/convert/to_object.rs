@@ -46,6 +46,11 @@ pub(crate) fn to_object<'py>(
     )
 }
 
+#[inline(always)]
+pub(crate) fn is_number(value: &ValueRef) -> bool {
+    matches!(value.as_raw().type_index, type_index::INT | type_index::FLOAT)
+}
+
 /// [`to_object`] for an int or a float. Two comparisons are quicker than a jump through a table.
 #[inline(always)]
 pub(crate) fn number_to_object<'py>(py: Python<'py>, value: &ValueRef) -> Option<Result<Obj<'py>>> {

@@ -42,8 +42,12 @@ pub unsafe fn borrowed_slice<'a>(
 /// The class of `object`, without touching its count.
 #[inline]
 pub fn class_of<'a, 'py>(object: &'a Obj<'py>) -> Borrowed<'a, 'py, pyo3::types::PyType> {
-    // SAFETY: an object keeps its class alive.
-    unsafe { Borrowed::from_ptr(object.py(), object.get_type_ptr().cast()).cast_unchecked() }
+    // SAFETY: an object has a class, and keeps it alive.
+    unsafe {
+        let class = object.get_type_ptr();
+        std::hint::assert_unchecked(!class.is_null());
+        Borrowed::from_ptr(object.py(), class.cast()).cast_unchecked()
+    }
 }
 
 /// A number that is new whenever the class or a base changes, or 0 if it has none yet.

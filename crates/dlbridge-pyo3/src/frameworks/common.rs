@@ -3,7 +3,7 @@
 //! The table of routes would lead to the same functions, through a chain of loads that costs as
 //! much as reading the array does. Any other class is left to it, and so is a first use.
 
-use dlbridge_core::internal::Read;
+use dlbridge_core::internal::{Read, Scratch};
 use dlbridge_core::{DataType, Result, Tensor, TensorRef, ValueRef};
 
 use super::{jax, numpy, torch};
@@ -15,13 +15,13 @@ use crate::{Obj, PyClass, wrapper};
 #[inline(always)]
 pub(crate) fn borrow_quickly<'a>(
     object: &'a Obj<'a>,
-    frame: &Frame<'a>,
+    scratch: &'a Scratch,
     dtype: DataType,
     rank: Option<usize>,
 ) -> Option<&'a TensorRef> {
     match wrapper::tensor_of(object) {
         Some(tensor) => tensor.is_plain().then_some(tensor),
-        None => numpy::Readable::exact(object)?.borrow_plain(frame, dtype, rank),
+        None => numpy::Readable::exact(object)?.borrow_plain(scratch, dtype, rank),
     }
 }
 

@@ -21,7 +21,7 @@ use std::sync::atomic::{compiler_fence, fence};
 
 pub(crate) use self::slot::Slot;
 pub(crate) use self::table::OwnShelf;
-use self::table::THREADED;
+use self::table::{Shelf, THREADED};
 use super::footprint::Bounds;
 use crate::shared::shared;
 use crate::{Tensor, TensorRef};
@@ -29,6 +29,21 @@ use crate::{Tensor, TensorRef};
 thread_local! {
     /// Where the table keeps this thread's shelf. Null until the thread has asked.
     static OWN_SHELF: Cell<*const OwnShelf> = const { Cell::new(ptr::null()) };
+}
+
+/// This thread's shelf, remembered for the length of one call.
+#[derive(Default)]
+pub(crate) struct KnownShelf(OwnShelf);
+
+impl KnownShelf {
+    #[inline(always)]
+    fn get(&self) -> Option<&'static Shelf> {
+        if self.0.get().is_none() {
+            // SAFETY: the table's cell has no destructor, so it lasts as long as this thread.
+            self.0.set(unsafe { OWN_SHELF.get().as_ref() }?.get());
+        }
+        self.0.get()
+    }
 }
 
 // Flags in the low bits of a slot's address.
@@ -74,10 +89,9 @@ impl<'a> Loan<'a> {
 
     /// A loan for reading a plain tensor, if nobody writes. `None` leaves it to [`Loan::take`].
     #[inline(always)]
-    pub fn read_plain(tensor: &'a TensorRef) -> Option<Self> {
+    pub fn read_plain(tensor: &'a TensorRef, known: &KnownShelf) -> Option<Self> {
         let (bounds, state) = (Bounds::of_plain(tensor)?, slot::state_of(tensor, false));
-        // SAFETY: the table's cell has no destructor, so it lasts as long as this thread.
-        let shelf = unsafe { OWN_SHELF.get().as_ref() }?.get()?;
+        let shelf = known.get()?;
         let (slot, alarms) = (shelf.free_slot()?, shelf.alarms);
         slot.publish(bounds, shelf.number(state));
         // While no other thread has a shelf, the first that comes makes up for the missing fence.

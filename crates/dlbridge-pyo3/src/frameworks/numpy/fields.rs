@@ -6,7 +6,7 @@ use std::ptr;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
 use dlbridge_abi::dlpack::{DLTensor, FLAG_READ_ONLY};
-use dlbridge_core::internal::{Hooks, MAX_RANK, Read, Spec};
+use dlbridge_core::internal::{Hooks, MAX_RANK, Read, Scratch, Spec};
 use dlbridge_core::{DataType, Device, Error, Result, Tensor, TensorRef};
 use pyo3::ffi::PyTypeObject;
 use pyo3::prelude::*;
@@ -94,7 +94,7 @@ impl<'a, 'py> Readable<'a, 'py> {
     #[inline(always)]
     pub fn borrow_plain(
         self,
-        frame: &Frame<'a>,
+        scratch: &'a Scratch,
         dtype: DataType,
         rank: Option<usize>,
     ) -> Option<&'a TensorRef> {
@@ -108,8 +108,8 @@ impl<'a, 'py> Readable<'a, 'py> {
         if !is_expected {
             return None;
         }
-        // SAFETY: the array lives as long as the frame, and keeps its memory in place.
-        unsafe { TensorRef::borrow_plain(&self.spec(dtype, ptr::null_mut()), frame.scratch()) }
+        // SAFETY: the array lives as long as the scratch space, and keeps its memory in place.
+        unsafe { TensorRef::borrow_plain(&self.spec(dtype, ptr::null_mut()), scratch) }
     }
 
     /// Describes the array without allocating. `None` leaves it to the protocols.
