@@ -21,7 +21,7 @@ TVM_FFI = "apache-tvm-ffi==0.1.16"
 OLDEST = "numpy==1.26.4", "torch==2.4.1", "ml-dtypes==0.5.3"
 NEWEST = "numpy==2.5.5", "torch==2.16.0", "ml-dtypes==0.7.0"
 EXTENSIONS = "dlbridge", "dlbridge_probe", "dlbridge_twin"
-OPTIONAL = [
+OPTIONAL = (
     "array_api_strict",
     "jax",
     "ml_dtypes",
@@ -30,16 +30,12 @@ OPTIONAL = [
     "tensorflow",
     "torch",
     "tvm_ffi",
-]
-SUITES = [
-    "calls",
-    "engine",
-    "interop",
-    "libraries/test_our_libraries.py",
-    "proof",
-    "tensors",
-    "values",
-]
+)
+SUITES = (
+    *("calls", "engine", "interop", "proof", "tensors", "values"),
+    *("libraries/test_our_libraries.py", "op/test_arrays.py", "op/test_torch.py"),
+    *("pickling/test_format.py", "pickling/test_tensors.py", "pickling/test_values.py"),
+)
 # They build programs or install packages, which no interpreter changes.
 LEFT_OUT = "not an_older_release and not a_rust_host and not on_another_python"
 
@@ -50,7 +46,7 @@ class Row:
     """`None` is this interpreter, with the extensions that it has installed."""
     packages: tuple[str, ...]
     pyo3: str | None = None
-    suites: tuple[str, ...] = tuple(SUITES)
+    suites: tuple[str, ...] = SUITES
 
 
 ROWS = {

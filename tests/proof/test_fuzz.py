@@ -1,8 +1,10 @@
 """Seeded random input: what a library says of itself, and tensors that go to frameworks."""
 
+import ast
 import contextlib
 import ctypes
 import inspect
+import json
 import os
 import random
 import shutil
@@ -11,6 +13,7 @@ import dlbridge
 import dlbridge_probe as probe
 import numpy as np
 import pytest
+from dlbridge._cli import main
 from libraries.toolchain import c_library
 from tensors.handmade import CPU, FLOAT32, READ_ONLY, Source
 from tensors.kinds import KINDS
@@ -33,17 +36,45 @@ SAYER = """
 """
 C_STRING, BYTES = 8, 9
 PIECES = [
-    *(b"", b"\0", b"\xff", b"\n", b"\n--\n\n", b"f(", b")", b"$self", b"*", b"=", b"'", b"\\"),
+    *(b"\r", b"\0", b"\xff", b"\n", b"\n--\n\n", b"f(", b")", b"$self", b"*", b"=", b"'", b"\\"),
     *("é𝄞".encode(), b"{", b"}", b"[", b"]", b'"', b":", b",", b"null", b"1", b'"""'),
 ]
 
 
-def test_whatever_a_library_says_of_a_function_it_can_be_called(tmp_path):
+TYPES = [
+    "None",
+    "int",
+    "Optional",
+    "Tuple",
+    "ffi.Array",
+    "ffi.Map",
+    "ffi.Tensor",
+    "{}",
+    3,
+    [],
+    None,
+]
+
+
+def random_schema(chance, depth=3):
+    if chance.random() < 0.05:
+        return chance.choice(TYPES)
+    parts = [random_schema(chance, depth - 1) for _ in range(chance.randrange(4) if depth else 0)]
+    return {"type": chance.choice(TYPES), "args": parts if chance.random() < 0.95 else "xy"}
+
+
+def random_text(chance):
+    if chance.random() < 0.5:
+        return json.dumps({"type_schema": json.dumps(random_schema(chance))}).encode()
+    return b"".join(chance.choices(PIECES, k=chance.randrange(9)))
+
+
+def test_whatever_a_library_says_of_a_function_it_is_called_and_described(tmp_path, capsys):
     chance, original = random.Random(SEED), c_library(tmp_path / "sayer.so", SAYER)
     # Libraries are never unloaded, and a process can map only so many.
     for case in range(min(CASES, 3000)):
         path = shutil.copy(original, tmp_path / f"{case}.so")
-        text = b"".join(chance.choices(PIECES, k=chance.randrange(9)))
+        text = random_text(chance)
         kind = chance.choice([C_STRING] * 9 + [BYTES, -1, 0, 1, 3, 7, 11, 63, 65, 68, 9999])
         raw = ctypes.CDLL(str(path))
         ctypes.c_longlong.in_dll(raw, "type").value = kind
@@ -54,6 +85,9 @@ def test_whatever_a_library_says_of_a_function_it_can_be_called(tmp_path):
         assert function() is None and str(inspect.signature(function)) == "(*args)", text
         if kind == C_STRING and b"\xff" not in text:
             assert (function.__doc__ or "") == text.partition(b"\0")[0].decode()
+        assert main(["stubs", str(path), "-o", "-"]) == 0, text
+        assert ast.parse(capsys.readouterr().out).body[-1].name == "f", text
+        assert main(["inspect", str(path)]) == 0 and "f(" in capsys.readouterr().out, text
 
 
 def random_source(chance):

@@ -20,7 +20,8 @@ AFTER_HEAD = "offsetof({}, {}) == sizeof(PyObject) + {}"
 
 def complaints(headers, facts, *folders):
     """What the compiler says against `facts`."""
-    lines = [f"#include <{header}>" for header in ["Python.h", "stddef.h", *headers]]
+    lines = ["#define NPY_TARGET_VERSION NPY_1_22_API_VERSION"]
+    lines += [f"#include <{header}>" for header in ["Python.h", "stddef.h", *headers]]
     lines += [f'static_assert({fact}, "{fact}");' for fact in facts]
     command = ["c++", "-std=c++20", "-fsyntax-only", "-xc++", "-"]
     command += [f"-I{path}" for path in (PYTHON, *folders)]
@@ -47,14 +48,17 @@ def test_cpython():
 
 def test_numpy():
     array = ["data", "nd", "dimensions", "strides", "base", "descr", "flags"]
+    array += ["weakreflist", "_buffer_info", "mem_handler"]
     descriptor = {"typeobj": 0, "kind": 8, "type": 9, "byteorder": 10, "type_num": 12}
     numbered = "BOOL BYTE UBYTE SHORT USHORT INT UINT LONG ULONG LONGLONG ULONGLONG FLOAT DOUBLE"
     numbers = {name: number for number, name in enumerate(numbered.split())}
-    numbers |= {"CFLOAT": 14, "CDOUBLE": 15, "HALF": 23, "ARRAY_WRITEABLE": 0x400}
+    numbers |= {"CFLOAT": 14, "CDOUBLE": 15, "HALF": 23}
+    flags = {"C_CONTIGUOUS": 1, "F_CONTIGUOUS": 2, "ALIGNED": 0x100, "WRITEABLE": 0x400}
     facts = [
         *(AFTER_HEAD.format("PyArrayObject_fields", it, 8 * at) for at, it in enumerate(array)),
         *(AFTER_HEAD.format("PyArray_Descr", it, at) for it, at in descriptor.items()),
         *(f"NPY_{name} == {number}" for name, number in numbers.items()),
+        *(f"NPY_ARRAY_{name} == {bit}" for name, bit in flags.items()),
         "NPY_ABI_VERSION >> 24 <= 2 && NPY_MAXDIMS <= 64 && sizeof(npy_intp) == 8",
     ]
     assert not complaints(["numpy/ndarraytypes.h"], facts, np.get_include())

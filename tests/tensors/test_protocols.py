@@ -59,6 +59,7 @@ class OptedOut:
     __dlpack__ = None
 
 
+OTHER = b"other"  # a capsule only points at its name
 NOT_TENSORS = {
     "None": None,
     "int": 1,
@@ -70,7 +71,7 @@ NOT_TENSORS = {
     "class": np.ndarray,
     "function": print,
     "numpy scalar": np.float32(1),
-    "other capsule": handmade.new_capsule(8, b"other", None),
+    "other capsule": handmade.new_capsule(8, OTHER, None),
     "nameless capsule": handmade.new_capsule(8, None, None),
     "no capsule": NoCapsule(),
     "opted out": OptedOut(),
