@@ -86,13 +86,15 @@ test-matrix: $(VENV)/tools.installed
 test-install: $(VENV)/dev.installed
 	$(BIN)/pytest --quiet tests/install/test_install.py
 
+BENCH_CHECKS := targets loaded py_func op threads footprint
+
 bench: $(VENV)/bench.installed dev
 	PYTHON=$(BIN)/python benches/build.sh
 	$(BIN)/python benches/run.py
-	-$(BIN)/python benches/loaded.py
-	-$(BIN)/python benches/py_func.py
-	-$(BIN)/python benches/op.py
-	$(BIN)/python benches/targets.py --minimum
+	$(BIN)/python benches/report.py
+	@missed=; for check in $(BENCH_CHECKS); do \
+		$(BIN)/python benches/$$check.py || missed="$$missed $$check.py"; \
+	done; test -z "$$missed" || { echo "targets missed in:$$missed"; exit 1; }
 
 format: $(VENV)/dev.installed
 	cargo fmt --all

@@ -48,7 +48,8 @@ def extension(*names: str) -> Column:
 
 def tvm_library_rows(impl: Callable[..., Impl], release_gil: bool) -> Column:
     """The rows of tvm.cc that every host calls in the same way."""
-    same_name = "nop add str_arg int_list error in_own new_own cb_nop cb_ints cb_own cb_raise"
+    same_name = "nop add str_arg int_list error in_own in_dict out_numpy new_own cb_nop cb_ints"
+    same_name += " cb_own cb_raise"
     impls = {name: impl(name) for name in same_name.split()}
     impls |= {f"in_{kind}": impl("in_own") for kind in ("numpy", "torch", "jax")}
     impls |= {
@@ -80,8 +81,12 @@ def tvm(out: Path, release_gil: bool) -> Column:
         # tensor_cls needs the exchange API, which NumPy lacks.
         return tvm_ffi.convert_func(lambda a, b, c: f(convert(a), convert(b), convert(c)))
 
+    def one_as_numpy(f: Function, convert: Function = np.from_dlpack) -> Function:
+        return tvm_ffi.convert_func(lambda a: f(convert(a)))
+
     return tvm_library_rows(impl, release_gil) | {
         "cb_numpy": impl("cb_own", wrap=as_numpy),
+        "cb_fresh": impl("cb_fresh", wrap=one_as_numpy),
         "cb_torch": impl("cb_own", wrap=partial(tvm_ffi.convert_func, tensor_cls=torch.Tensor)),
     }
 
@@ -99,6 +104,7 @@ def loaded(out: Path, hold_gil: bool) -> Column:
     return tvm_library_rows(impl, release_gil=not hold_gil) | {
         "new_numpy__numpy_arg": impl("new_like", args=(np.zeros(4, np.float32),)),
         "cb_numpy": impl("cb_own", np.ndarray),
+        "cb_fresh": impl("cb_fresh", np.ndarray),
         "cb_torch": impl("cb_own", torch.Tensor),
     }
 

@@ -15,6 +15,7 @@ from timing import Case, python_loop
 
 # The values of the three long-lived native tensors. Their reads are 4, 14 and 24.
 HELD = [[first + i for i in range(4)] for first in (0, 10, 20)]
+LARGE = 2**28  # float32 elements in 1 GiB
 TYPES = {"numpy": np.ndarray, "torch": torch.Tensor}
 
 
@@ -59,6 +60,25 @@ def tensors_in(kind: str, impl: Impl) -> Case:
     return sum_of_reads(impl, [tensor(kind, values) for values in HELD], 42)
 
 
+def large_tensors_in(kind: str, impl: Impl) -> Case:
+    """The pages are never touched, but for the first. The sum stays one of Python's small ints."""
+    arrays = [np.zeros(LARGE, np.float32) for _ in range(3)]
+    for array in arrays:
+        array[0] = 32 - LARGE
+    return sum_of_reads(impl, arrays if kind == "numpy" else [*map(torch.from_numpy, arrays)], 96)
+
+
+def dict_in(impl: Impl) -> Case:
+    return sum_of_reads(impl, [{f"layer{n}": tensor("numpy", [n] * 4) for n in range(8)}], 60)
+
+
+def tensor_written(impl: Impl) -> Case:
+    x, out = (tensor("numpy", values) for values in HELD[1:])
+    impl.fn(x, out)
+    assert out.tolist() == [10, 21, 22, 23]
+    return call_case(impl, x, out)
+
+
 def own_tensors_in(impl: Impl, new_own: Impl) -> Case:
     return sum_of_reads(impl, [new_own.fn() for _ in range(3)], 12)
 
@@ -89,6 +109,10 @@ def noop0() -> None:
     pass
 
 
+def noop1(a: object) -> None:
+    pass
+
+
 def noop3(a: object, b: object, c: object) -> None:
     pass
 
@@ -109,6 +133,12 @@ def cb_tensors(kind: str, impl: Impl) -> Case:
     assert [a.tolist() for a in first] == [a.tolist() for a in second] == HELD
     assert kind == "own" or all(map(np.shares_memory, first, second)), "copied"
     return partial(impl.fn, impl.wrap(noop3))
+
+
+def cb_fresh(impl: Impl) -> Case:
+    a, b = (as_array(t, "numpy") for _, (t,) in recorded_callbacks(impl, 2))
+    assert a.tolist() == b.tolist() == HELD[0] and not np.shares_memory(a, b)
+    return partial(impl.fn, impl.wrap(noop1))
 
 
 def cb_returns(kind: str, impl: Impl) -> Case:
@@ -139,10 +169,14 @@ ROWS: dict[str, Callable[..., Case]] = {
     "error": error,
     **{f"in_{kind}": partial(tensors_in, kind) for kind in ("numpy", "torch", "jax")},
     "in_own": own_tensors_in,
+    **{f"in_{kind}_1gib": partial(large_tensors_in, kind) for kind in TYPES},
+    "in_dict": dict_in,
+    "out_numpy": tensor_written,
     **{f"new_{kind}": partial(tensor_out, kind) for kind in ("numpy", "torch", "own")},
     "cb_nop": cb_nop,
     "cb_ints": partial(cb_ints, False),
     **{f"cb_{kind}": partial(cb_tensors, kind) for kind in ("numpy", "torch", "own")},
+    "cb_fresh": cb_fresh,
     **{f"cb_ret_{kind}": partial(cb_returns, kind) for kind in ("numpy", "torch")},
     "cb_raise": cb_raise,
     "cb_thread": partial(cb_ints, True),
@@ -153,7 +187,13 @@ ROWS: dict[str, Callable[..., Case]] = {
 def cases(columns: dict[str, Column]) -> dict[Key, Case]:
     found = {}
     for column_name, column in columns.items():
-        for impl_name, impl in column.items():
+        # The same functions serve the large tensors.
+        large = {
+            name.replace(row, f"{row}_1gib"): impl
+            for name, impl in column.items()
+            if (row := name.partition("__")[0]) in ("in_numpy", "in_torch")
+        }
+        for impl_name, impl in (column | large).items():
             row, separator, variant = impl_name.partition("__")
             if row not in ROWS:
                 continue

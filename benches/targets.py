@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Holds the last run of run.py against dlbridge's speed targets. Exits 1 if one is missed."""
 
-import argparse
+import math
 import sys
 from statistics import geometric_mean
 
@@ -34,16 +34,17 @@ LIMITS = {
 # Both with the GIL released: the least mean speed-up over tvm-ffi, and the least on any row.
 MEAN_OVER_TVM, WORST_OVER_TVM = 4.0, 0.95
 
-# For --minimum: the rows that need not beat tvm-ffi, and cb_thread's least speed-up over any peer.
-REPORTED_ONLY = {"in_jax"}
-THREAD_OVER_PEERS = 30
+# Rows without a limit beside the best peer, which still must not be behind tvm-ffi.
+FURTHER_ROWS = ["in_numpy_1gib", "in_torch_1gib", "in_dict", "out_numpy", "cb_fresh"]
+# The most that 1 GiB may take, as a share of the time for 4 elements.
+LARGE_OVER_SMALL = 1.1
 
 Times = dict[str, dict[str, float]]  # {row: {column: ns}}
 
 
 def meets_targets(times: Times, not_peers: list[str]) -> bool:
     missed, speedups = [], []
-    for row, limit in LIMITS.items():
+    for row, limit in (LIMITS | dict.fromkeys(FURTHER_ROWS, math.inf)).items():
         cells = times.get(row, {})
         # The peers hold the GIL, except on cb_thread, which cannot run that way.
         ours = "dlbridge" if row == "cb_thread" else "dlbridge-hold"
@@ -52,55 +53,23 @@ def meets_targets(times: Times, not_peers: list[str]) -> bool:
             continue
         ratio = cells[ours] / cells[results.best_peer(cells, not_peers)]
         speedup = cells["tvm"] / cells["dlbridge"]
-        speedups.append(speedup)
+        if row in LIMITS:
+            speedups.append(speedup)
         print(f"{row:13} {ratio:5.2f} of the best peer (limit {limit}), {speedup:5.1f}x tvm-ffi")
-        if ratio > limit or speedup < WORST_OVER_TVM:
+        small = times.get(row.removesuffix("_1gib"), cells).get(ours, 0)
+        if ratio > limit or speedup < WORST_OVER_TVM or cells[ours] > LARGE_OVER_SMALL * small:
             missed.append(row)
     mean = geometric_mean(speedups) if speedups else 0
     print(f"{mean:.1f}x tvm-ffi (least {MEAN_OVER_TVM}); missed: {', '.join(missed) or 'none'}")
     return not missed and mean >= MEAN_OVER_TVM
 
 
-def meets_minimum(times: Times, not_peers: list[str]) -> bool:
-    missed = []
-    for row in LIMITS:
-        cells = times.get(row, {})
-        if not cells.keys() >= {"dlbridge", "tvm"}:
-            if row in REPORTED_ONLY:
-                print(f"{row:13} absent (reported only)")
-            else:
-                missed.append(f"{row} (absent)")
-            continue
-        speedup = cells["tvm"] / cells["dlbridge"]
-        met, note = speedup > 1, ""
-        if row in REPORTED_ONLY:
-            met, note = True, " (reported only)"
-        elif row == "cb_thread":
-            over_peers = cells[results.best_peer(cells, not_peers)] / cells["dlbridge"]
-            met = over_peers >= THREAD_OVER_PEERS
-            note = f", {over_peers:.1f}x the best peer (least {THREAD_OVER_PEERS})"
-        print(f"{row:13} {speedup:6.2f}x tvm-ffi{note}")
-        if not met:
-            missed.append(row)
-    print(f"missed: {', '.join(missed) or 'none'}")
-    return not missed
-
-
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--minimum",
-        action="store_true",
-        help="check only that dlbridge, with the GIL released, beats tvm-ffi on every row but "
-        f"in_jax, and every peer {THREAD_OVER_PEERS} times over on cb_thread",
-    )
-    args = parser.parse_args()
     try:
         runs = results.load(results.default_out())
     except FileNotFoundError as error:
         sys.exit(f"{error.filename} is missing; run run.py first, with the same PEERBENCH_OUT")
-    check = meets_minimum if args.minimum else meets_targets
-    return 0 if check(results.best_times(runs), runs[0]["not_peers"]) else 1
+    return 0 if meets_targets(results.best_times(runs), runs[0]["not_peers"]) else 1
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 /// Defines the rows, each exported with the given options.
 macro_rules! rows {
     ($($option:ident)?) => {
+        use std::collections::BTreeMap;
         use std::sync::LazyLock;
 
         use dlbridge::prelude::*;
@@ -51,6 +52,16 @@ macro_rules! rows {
         }
 
         #[dlbridge::export($($option)?)]
+        fn in_dict(tensors: BTreeMap<&str, Floats<'_>>) -> i64 {
+            tensors.values().map(read).sum()
+        }
+
+        #[dlbridge::export($($option)?)]
+        fn out_numpy(x: Floats<'_>, mut out: TensorMut<'_, f32, 1>) {
+            out[0] = x[0];
+        }
+
+        #[dlbridge::export($($option)?)]
         fn new_own() -> Result<Tensor> {
             fresh(0.)
         }
@@ -91,6 +102,11 @@ macro_rules! rows {
             cb_own(f, n)
         }
 
+        #[dlbridge::export(tensor_cls = "numpy.ndarray" $(, $option)?)]
+        fn cb_fresh(f: Function, n: i64) -> Result<()> {
+            (0..n).try_for_each(|_| f.call((fresh(0.)?,)))
+        }
+
         #[dlbridge::export($($option)?)]
         fn cb_ret_numpy(f: Function, n: i64) -> Result<i64> {
             (0..n).map(|_| Ok(read(&f.call::<Tensor>(())?.view()?))).sum()
@@ -104,7 +120,8 @@ macro_rules! rows {
         fn add_rows(module: &Bound<'_, PyModule>) -> PyResult<()> {
             dlbridge::add_to_module!(
                 module, nop, add, str_arg, int_list, error, in_own, new_own, new_numpy, new_torch,
-                cb_nop, cb_ints, cb_own, cb_numpy, cb_torch, cb_ret_numpy, cb_raise,
+                cb_nop, cb_ints, cb_own, cb_numpy, cb_torch, cb_ret_numpy, cb_raise, in_dict,
+                out_numpy, cb_fresh,
             )?;
             // One function takes every framework's tensors.
             for row in ["in_numpy", "in_torch", "in_jax"] {

@@ -9,11 +9,12 @@ mod pb_pyo3 {
     use dlpark::{DlpackElement, TensorRef, versioned::Dlpack};
     use numpy::ndarray::ArrayView1;
     use numpy::prelude::*;
-    use numpy::{PyArray1, PyReadonlyArray1};
+    use numpy::{PyArray1, PyReadonlyArray1, PyReadwriteArray1};
     use pyo3::buffer::PyUntypedBuffer;
     use pyo3::exceptions::{PyTypeError, PyValueError};
     use pyo3::prelude::*;
-    use pyo3::types::PyList;
+    use pyo3::types::{PyDict, PyList};
+    use std::collections::BTreeMap;
     use std::sync::{Arc, LazyLock, OnceLock};
 
     type Obj<'py> = Bound<'py, PyAny>;
@@ -172,6 +173,29 @@ mod pb_pyo3 {
         [a, b, c].iter().map(|t| t.get().0[0] as i64 + t.get().0.len() as i64).sum()
     }
 
+    #[pyfunction(signature = (tensors, /))]
+    fn in_dict(tensors: BTreeMap<String, PyReadonlyArray1<f32>>) -> i64 {
+        tensors.values().map(|a| read_array(a)).sum()
+    }
+
+    /// Skips the borrow tracking, and builds no map.
+    #[pyfunction(signature = (tensors, /))]
+    fn in_dict__untracked(tensors: &Bound<PyDict>) -> PyResult<i64> {
+        tensors.iter().map(|(_, a)| Ok(read_array(a.cast()?))).sum()
+    }
+
+    #[pyfunction(signature = (x, out, /))]
+    fn out_numpy(x: PyReadonlyArray1<f32>, mut out: PyReadwriteArray1<f32>) {
+        out.as_array_mut()[0] = x.as_array()[0];
+    }
+
+    /// Skips the borrow tracking.
+    #[pyfunction(signature = (x, out, /))]
+    fn out_numpy__untracked(x: &Array, out: &Array) {
+        // SAFETY: the harness passes non-empty, writable arrays.
+        unsafe { *out.data() = *x.data() }
+    }
+
     #[pyfunction]
     fn new_numpy(py: Python<'_>) -> Array<'_> {
         PyArray1::from_slice(py, &[0., 1., 2., 3.])
@@ -222,6 +246,11 @@ mod pb_pyo3 {
     fn cb_own__class(f: &Obj, n: i64) -> PyResult<()> {
         let view = |i: usize| Native(HELD[i].clone());
         (0..n).try_for_each(|_| f.call1((view(0), view(1), view(2))).map(drop))
+    }
+
+    #[pyfunction]
+    fn cb_fresh(f: &Obj, n: i64) -> PyResult<()> {
+        (0..n).try_for_each(|_| f.call1((new_numpy(f.py()),)).map(drop))
     }
 
     #[pyfunction]

@@ -8,7 +8,9 @@ use dlbridge_core::{
     DataType, Error, FromValue, Function, Mismatch, Source, Tensor, TensorRef, Value, ValueRef,
 };
 use pyo3::prelude::*;
+use pyo3::sync::critical_section::with_critical_section;
 use pyo3::types::{PyBool, PyByteArray, PyBytes, PyDict, PyFloat, PyList, PyString, PyTuple};
+use smallvec::SmallVec;
 
 use super::{Frame, Route, type_name};
 use crate::cpython::{class_of, exact_int, optional_attribute, utf8};
@@ -310,18 +312,20 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
         self.check_not_within_itself()?;
         // A snapshot, since reading a value can run Python, which can change the dict. A subclass
         // such as `OrderedDict` may keep an order of its own.
-        let items = if dict.is_exact_instance_of::<PyDict>() {
-            dict.items()
+        let mut items = SmallVec::<[(Obj<'a>, Obj<'a>); 16]>::new();
+        if dict.is_exact_instance_of::<PyDict>() {
+            with_critical_section(dict, || dict.iter().for_each(|item| items.push(item)));
         } else {
-            dict.as_mapping().items().lift(py)?
-        };
-        for item in items {
-            let (key, value): (Obj<'a>, Obj<'a>) = item.extract().lift(py)?;
+            for item in dict.as_mapping().items().lift(py)? {
+                items.push(item.extract().lift(py)?);
+            }
+        }
+        for (key, value) in &items {
             let at_key = |mismatch: Mismatch| {
                 let key = key.repr().lift(py).and_then(|text| utf8(&text).map(str::to_owned));
                 mismatch.at(Segment(format!("[{}]", key.unwrap_or_default())))
             };
-            visit(self.child(&key).map_err(Mismatch::in_key)?, self.child(&value).map_err(at_key)?);
+            visit(self.child(key).map_err(Mismatch::in_key)?, self.child(value).map_err(at_key)?);
         }
         Ok(true)
     }
