@@ -14,7 +14,7 @@ use pyo3::{Borrowed, ffi};
 
 use crate::arguments::Arguments;
 use crate::convert::{Frame, PySink, PySource, opaque};
-use crate::cpython::owned;
+use crate::cpython::{borrowed_slice, owned};
 use crate::exception::{Exception, Lift, entry};
 use crate::runtime::{init, runtime};
 use crate::tensor::check_producible;
@@ -119,30 +119,27 @@ pub(crate) unsafe extern "C" fn trampoline<E: Export>(
     positional: ffi::Py_ssize_t,
     names: *mut ffi::PyObject,
 ) -> *mut ffi::PyObject {
-    // SAFETY: Python calls a builtin with the GIL and with the arguments of a vectorcall.
-    let (py, arguments) = unsafe {
-        let py = Python::assume_attached();
-        (py, Arguments::new(py, args, positional as usize, names))
-    };
+    // SAFETY: Python calls a builtin with the GIL.
+    let (py, given) = (unsafe { Python::assume_attached() }, positional as usize);
     entry(py, || {
         Frame::with(py, |frame| {
             if let Some(named) = E::tensor_class() {
                 frame.note_lasting_tensor_class(resolve(py, named)?);
             }
             let count = E::SIGNATURE.params.len();
-            let direct = names.is_null() && E::SIGNATURE.binds_directly(positional as usize);
-            let bound = if direct {
-                // SAFETY: an object is laid out as its `Option` is, and there are enough of them.
-                unsafe { slice::from_raw_parts(arguments.values.as_ptr().cast(), count) }
-            } else {
-                &bind(E::SIGNATURE, arguments, frame)?[..count]
+            // SAFETY: these are the arguments of a vectorcall. An object is laid out as its
+            // `Option` is, and those that bind directly are enough for all parameters.
+            let (positional, bound) = unsafe {
+                let bound = if names.is_null() && E::SIGNATURE.binds_directly(given) {
+                    if count == 0 { &[] } else { slice::from_raw_parts(args.cast(), count) }
+                } else {
+                    &bind(E::SIGNATURE, Arguments::new(frame.py(), args, given, names), frame)?
+                        [..count]
+                };
+                (borrowed_slice(frame.py(), args, given), bound)
             };
-            let result = E::invoke(PyCall::<E> {
-                frame,
-                arguments,
-                bound,
-                export: std::marker::PhantomData,
-            })?;
+            let export = std::marker::PhantomData;
+            let result = E::invoke(PyCall::<E> { frame, positional, bound, export })?;
             Ok(result.unbind().into_bound(py))
         })
     })
@@ -194,7 +191,7 @@ fn bind<'a>(
 
 struct PyCall<'a, E> {
     frame: &'a Frame<'a>,
-    arguments: Arguments<'a>,
+    positional: &'a [Obj<'a>],
     bound: &'a [Option<Obj<'a>>],
     export: std::marker::PhantomData<E>,
 }
@@ -214,7 +211,7 @@ impl<'a, E: Export> Call<'a> for PyCall<'a, E> {
     }
 
     fn surplus(&self) -> impl Iterator<Item = Self::Source> {
-        let surplus = &self.arguments.values[E::SIGNATURE.surplus(self.arguments.positional())];
+        let surplus = &self.positional[E::SIGNATURE.surplus(self.positional.len())];
         surplus.iter().map(|object| PySource::argument(object, self.frame))
     }
 

@@ -95,11 +95,19 @@ static LOCAL: Runtime = Runtime {
 
 static CURRENT: AtomicPtr<Runtime> = AtomicPtr::new((&raw const LOCAL).cast_mut());
 
+static TENSOR_CLASS: AtomicPtr<ffi::PyTypeObject> = AtomicPtr::new(ptr::null_mut());
+
 /// The table in use. Every way into this crate calls [`init`] first.
 #[inline]
 pub(crate) fn runtime() -> &'static Runtime {
     // SAFETY: `CURRENT` only ever holds `&'static Runtime`s.
     unsafe { &*CURRENT.load(Ordering::Acquire) }
+}
+
+/// The table's `tensor_class`, one load closer.
+#[inline(always)]
+pub(crate) fn tensor_class() -> *mut ffi::PyTypeObject {
+    TENSOR_CLASS.load(Ordering::Relaxed)
 }
 
 /// A number that no other live thread has, and that is not 0.
@@ -180,6 +188,7 @@ fn start(py: Python<'_>) -> Result<()> {
     // SAFETY: the version says that the table has at least our fields.
     join((unsafe { table.as_ref() }.core)())?;
     CURRENT.store(table.as_ptr(), Ordering::Release);
+    TENSOR_CLASS.store(runtime().tensor_class.load(Ordering::Acquire), Ordering::Relaxed);
     set_error_adopter(exception::adopt);
     thread::lend_detach();
     Ok(())

@@ -39,10 +39,10 @@ impl Function {
     /// The result is checked against `R`. With `R = ()` it is ignored, whatever it is.
     #[inline]
     pub fn call<R: for<'a> FromValue<'a>>(&self, args: impl IntoArgs) -> Result<R> {
-        args.lend(
+        typed_result(args.lend(
             #[inline(always)]
-            |values| self.call_typed(Args::positional(values)),
-        )
+            |values| self.call_erased(Args::positional(values), !R::IGNORES_VALUE),
+        ))
     }
 
     /// Like [`Function::call`], with keyword arguments after the positional ones.
@@ -56,15 +56,11 @@ impl Function {
             names.push(Value::from(name));
             named.push(Value::new(value)?);
         }
-        args.lend(|positional| {
+        typed_result(args.lend(|positional| {
             let all: Vec<_> = positional.iter().chain(Value::as_refs(&named)).collect();
-            all.as_slice().lend(|values| self.call_typed(Args::new(values, Value::as_refs(&names))))
-        })
-    }
-
-    #[inline(always)]
-    fn call_typed<R: for<'a> FromValue<'a>>(&self, args: Args<'_>) -> Result<R> {
-        typed_result(self.call_erased(args, !R::IGNORES_VALUE))
+            let names = Value::as_refs(&names);
+            all.as_slice().lend(|all| self.call_erased(Args::new(all, names), !R::IGNORES_VALUE))
+        }))
     }
 
     /// The function as an object of the call ABI.

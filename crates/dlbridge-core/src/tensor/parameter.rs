@@ -146,7 +146,7 @@ macro_rules! view_parameter {
             fn read_quickly<S: Source<'a>>(source: &S) -> Option<Self> {
                 let rank = (N != ANY_RANK).then_some(N);
                 let (tensor, scratch) = source.quick_tensor(T::DTYPE, rank)?;
-                Self::try_quickly(tensor, &scratch.shelf)
+                Self::try_quickly(tensor, Some(&scratch.shelf))
             }
 
             #[inline(never)]

@@ -75,7 +75,7 @@ impl<'a, T: Element, const N: usize, L: Layout, P: Place> TensorView<'a, T, N, L
 
     #[inline(always)]
     pub(super) fn try_new(tensor: &'a TensorRef) -> Result<Self, Refusal> {
-        match Self::try_quickly(tensor, &KnownShelf::default()) {
+        match Self::try_quickly(tensor, None) {
             Some(view) => Ok(view),
             None => const { &Demand::of::<T, N, L, P>(false) }.grant(tensor).map(Self::on),
         }
@@ -83,8 +83,8 @@ impl<'a, T: Element, const N: usize, L: Layout, P: Place> TensorView<'a, T, N, L
 
     /// A view of a plain tensor. `None` leaves the answer to `try_new`.
     #[inline(always)]
-    pub(super) fn try_quickly(tensor: &'a TensorRef, shelf: &KnownShelf) -> Option<Self> {
-        if Self::has_type(tensor) { Loan::read_plain(tensor, shelf).map(Self::on) } else { None }
+    pub(super) fn try_quickly(tensor: &'a TensorRef, call: Option<&KnownShelf>) -> Option<Self> {
+        if Self::has_type(tensor) { Loan::read_plain(tensor, call).map(Self::on) } else { None }
     }
 
     #[inline(always)]
@@ -246,7 +246,7 @@ impl<'a, T: Element, const N: usize, L: Layout, P: Place> TensorMut<'a, T, N, L,
 
     /// A view of a plain tensor. `None` leaves the answer to `try_new`.
     #[inline(always)]
-    pub(super) fn try_quickly(tensor: &'a TensorRef, _: &KnownShelf) -> Option<Self> {
+    pub(super) fn try_quickly(tensor: &'a TensorRef, _: Option<&KnownShelf>) -> Option<Self> {
         let fits = tensor.is_plain() && TensorView::<T, N, L, P>::has_type(tensor);
         let loan = Loan::take(Some(tensor).filter(|_| fits && !tensor.is_read_only())?, true)?;
         tensor.note_write();

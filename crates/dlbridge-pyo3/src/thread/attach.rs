@@ -9,8 +9,8 @@ use std::cell::Cell;
 use dlbridge_core::{Error, Result};
 use pyo3::{Python, ffi};
 
-use super::gate::Epoch;
-use super::{GATE, release};
+use super::gates::{self, Ticket};
+use super::release;
 use crate::runtime::{Runtime, runtime};
 
 #[inline]
@@ -27,7 +27,7 @@ pub(crate) fn is_attached() -> bool {
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Pass {
-    epoch: Epoch,
+    ticket: Ticket,
     granted: bool,
     /// The thread state ends with this pass, because the thread is in its last destructors.
     temporary: bool,
@@ -62,32 +62,32 @@ impl Drop for Keeper {
 /// # Safety
 /// The thread must not be attached, and must pass the result to [`detach`].
 pub(crate) unsafe extern "C" fn attach() -> Pass {
-    let Some(epoch) = GATE.enter() else { return Pass::default() };
+    let Some(ticket) = gates::enter() else { return Pass::default() };
     // SAFETY: inside the gate Python is not finalizing.
     unsafe {
         let state = ffi::PyGILState_GetThisThreadState();
         if state.is_null() {
-            return attach_for_the_first_time(epoch);
+            return attach_for_the_first_time(ticket);
         }
         ffi::PyEval_RestoreThread(state);
     }
-    Pass { epoch, granted: true, temporary: false }
+    Pass { ticket, granted: true, temporary: false }
 }
 
 /// # Safety
 /// The thread must be inside the gate, and have no thread state.
 #[cold]
-unsafe fn attach_for_the_first_time(epoch: Epoch) -> Pass {
+unsafe fn attach_for_the_first_time(ticket: Ticket) -> Pass {
     // SAFETY: the caller's promise. The check covers the exits that skip `atexit`, and with it
     // the closing of the gate.
     unsafe {
         if ffi::Py_IsInitialized() == 0 {
-            GATE.leave(epoch);
+            gates::leave(ticket);
             return Pass::default();
         }
         ffi::PyGILState_Ensure();
     }
-    Pass { epoch, granted: true, temporary: KEEPER.try_with(|keeper| keeper.0.set(true)).is_err() }
+    Pass { ticket, granted: true, temporary: KEEPER.try_with(|keeper| keeper.0.set(true)).is_err() }
 }
 
 /// # Safety
@@ -104,16 +104,20 @@ pub(crate) unsafe extern "C" fn detach(pass: Pass) {
             ffi::PyEval_SaveThread();
         }
     }
-    GATE.leave(pass.epoch);
+    gates::leave(pass.ticket);
 }
 
 pub(crate) extern "C" fn enter_gate() -> Pass {
-    GATE.enter().map_or_else(Pass::default, |epoch| Pass { epoch, granted: true, temporary: false })
+    gates::enter().map_or_else(Pass::default, |ticket| Pass {
+        ticket,
+        granted: true,
+        temporary: false,
+    })
 }
 
 pub(crate) extern "C" fn leave_gate(pass: Pass) {
     if pass.granted {
-        GATE.leave(pass.epoch);
+        gates::leave(pass.ticket);
     }
 }
 
@@ -161,6 +165,6 @@ pub(crate) fn with_python<R>(body: impl for<'py> FnOnce(Python<'py>) -> Result<R
     }
     // SAFETY: the thread is attached until the guard is dropped.
     let py = unsafe { Python::assume_attached() };
-    release::drain_if_pending(py);
+    release::drain_if_pending(py, runtime);
     body(py)
 }

@@ -3,6 +3,7 @@
 mod attach;
 mod detach;
 mod gate;
+mod gates;
 mod held;
 mod queue;
 pub(crate) mod release;
@@ -21,9 +22,6 @@ use std::time::{Duration, Instant};
 
 use pyo3::Python;
 
-/// The process's gate, in the copy of dlbridge whose runtime is in use.
-static GATE: gate::Gate = gate::Gate(atomic::AtomicU64::new(0));
-
 /// Refuses all later callbacks, and lets those in flight finish.
 pub(crate) fn close_gate(py: Python<'_>) {
     /// A callback may be blocked for good, and the exit must not be.
@@ -33,10 +31,10 @@ pub(crate) fn close_gate(py: Python<'_>) {
         std::thread::sleep(Duration::from_micros(200));
         start.elapsed() < PATIENCE
     };
-    without_gil(py, || GATE.close(pause));
+    without_gil(py, || gates::close(pause));
 }
 
 pub(crate) extern "C" fn reset_after_fork() {
-    GATE.reset_after_fork();
+    gates::reset_after_fork();
     release::reset_after_fork();
 }

@@ -13,8 +13,8 @@ use dlbridge_core::internal::Work;
 use pyo3::{Python, ffi};
 
 use super::queue::Queue;
-use super::{GATE, is_attached};
-use crate::runtime::{runtime, this_thread};
+use super::{gates, is_attached};
+use crate::runtime::{Runtime, runtime, this_thread};
 
 /// Work and its argument, then a reference to give up, or null.
 #[repr(C)]
@@ -61,7 +61,7 @@ pub(super) fn draining_after<R>(py: Python<'_>, body: impl FnOnce() -> R) -> R {
         #[inline(always)]
         fn drop(&mut self) {
             self.1.set(self.2);
-            drain_if_pending(self.0);
+            drain_if_pending(self.0, runtime());
         }
     }
     // SAFETY: the cell has no destructor, so it lasts as long as this thread. Keeping the address
@@ -109,14 +109,14 @@ pub(crate) unsafe extern "C" fn defer(deferred: Deferred) {
     if WILL_DRAIN.get() && MAIN_THREAD.load(Ordering::Relaxed) == this_thread() {
         return PENDING.push_unscheduled(deferred);
     }
-    let Some(entered) = GATE.enter() else { return };
+    let Some(entered) = gates::enter() else { return };
     // SAFETY: scheduling needs no GIL, only a Python that is not finalizing, as inside the gate.
     let schedule = || unsafe {
         ffi::Py_IsInitialized() != 0
             && ffi::Py_AddPendingCall(Some(on_main_thread), ptr::null_mut()) == 0
     };
     PENDING.push(deferred, schedule);
-    GATE.leave(entered);
+    gates::leave(entered);
 }
 
 extern "C" fn on_main_thread(_: *mut c_void) -> c_int {
@@ -134,9 +134,9 @@ pub(crate) unsafe extern "C" fn drain() {
 }
 
 #[inline]
-pub(crate) fn drain_if_pending(_: Python<'_>) {
-    if !runtime().pending.load(Ordering::Relaxed).is_null() {
+pub(super) fn drain_if_pending(_: Python<'_>, runtime: &Runtime) {
+    if !runtime.pending.load(Ordering::Relaxed).is_null() {
         // SAFETY: the token says that the thread is attached.
-        unsafe { (runtime().drain)() }
+        unsafe { (runtime.drain)() }
     }
 }

@@ -53,7 +53,7 @@ pub(crate) fn value_of<'a>(object: &'a Obj<'_>) -> Option<&'a Value> {
 
 #[inline(always)]
 pub(crate) fn is_tensor_class(class: &PyClass<'_>) -> bool {
-    class.as_type_ptr() == runtime().tensor_class.load(Ordering::Relaxed)
+    class.as_type_ptr() == crate::runtime::tensor_class()
 }
 
 /// The tensor of `object`, if it is a `dlbridge.Tensor`.

@@ -35,15 +35,10 @@ thread_local! {
 #[derive(Default)]
 pub(crate) struct KnownShelf(OwnShelf);
 
-impl KnownShelf {
-    #[inline(always)]
-    fn get(&self) -> Option<&'static Shelf> {
-        if self.0.get().is_none() {
-            // SAFETY: the table's cell has no destructor, so it lasts as long as this thread.
-            self.0.set(unsafe { OWN_SHELF.get().as_ref() }?.get());
-        }
-        self.0.get()
-    }
+#[inline(always)]
+fn own_shelf() -> Option<&'static Shelf> {
+    // SAFETY: the table's cell has no destructor, so it lasts as long as this thread.
+    unsafe { OWN_SHELF.get().as_ref() }?.get()
 }
 
 // Flags in the low bits of a slot's address.
@@ -88,10 +83,17 @@ impl<'a> Loan<'a> {
     }
 
     /// A loan for reading a plain tensor, if nobody writes. `None` leaves it to [`Loan::take`].
+    ///
+    /// `call` is given for the loan of an argument, which ends with that call.
     #[inline(always)]
-    pub fn read_plain(tensor: &'a TensorRef, known: &KnownShelf) -> Option<Self> {
-        let (bounds, state) = (Bounds::of_plain(tensor)?, slot::state_of(tensor, false));
-        let shelf = known.get()?;
+    pub fn read_plain(tensor: &'a TensorRef, call: Option<&KnownShelf>) -> Option<Self> {
+        let bounds = Bounds::of_plain(tensor)?;
+        let state = slot::state_of(false, call.is_some() || tensor.is_borrowed());
+        let shelf = call.and_then(|call| call.0.get()).or_else(|| {
+            let shelf = own_shelf();
+            call.inspect(|call| call.0.set(shelf));
+            shelf
+        })?;
         let (slot, alarms) = (shelf.free_slot()?, shelf.alarms);
         slot.publish(bounds, shelf.number(state));
         // While no other thread has a shelf, the first that comes makes up for the missing fence.

@@ -3,7 +3,6 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
 
-use crate::TensorRef;
 use crate::tensor::footprint::{Bounds, Footprint, MAX_AXES};
 
 // The parts of a slot's state.
@@ -16,10 +15,10 @@ const ONE_AXIS: u64 = 8;
 /// The rest numbers the loans of a shelf, so that others can tell a torn read.
 pub(super) const ONE_LOAN: u64 = 256;
 
-/// The state of a loan on `tensor`, without its axes and its number.
+/// The state of a loan, without its axes and its number.
 #[inline(always)]
-pub(super) fn state_of(tensor: &TensorRef, write: bool) -> u64 {
-    (if write { WRITE } else { READ }) | if tensor.is_borrowed() { ENDS_WITH_CALL } else { 0 }
+pub(super) fn state_of(write: bool, ends_with_call: bool) -> u64 {
+    (if write { WRITE } else { READ }) | if ends_with_call { ENDS_WITH_CALL } else { 0 }
 }
 
 /// Every copy of dlbridge knows this layout.

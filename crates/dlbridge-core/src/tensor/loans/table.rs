@@ -82,9 +82,12 @@ impl Shelf {
         successors(Some(&FIRST_SHELF), |shelf| shelf.links.next.get().copied())
     }
 
-    fn slots(&'static self) -> impl Iterator<Item = &'static Slot> {
+    fn with_overflow(&'static self) -> impl Iterator<Item = &'static Self> {
         successors(Some(self), |shelf| shelf.links.overflow.get().copied())
-            .flat_map(|shelf| &shelf.slots)
+    }
+
+    fn slots(&'static self) -> impl Iterator<Item = &'static Slot> {
+        self.with_overflow().flat_map(|shelf| &shelf.slots)
     }
 
     #[cold]
@@ -175,7 +178,7 @@ pub(crate) extern "C" fn borrow(tensor: &TensorRef, write: bool) -> Option<&'sta
     if write {
         ALARMS.fetch_add(1, SeqCst);
     }
-    let state = shelf.number(state_of(tensor, write));
+    let state = shelf.number(state_of(write, tensor.is_borrowed()));
     if tensor.is_c_contiguous() {
         own.publish(bounds, state);
     } else {
@@ -188,15 +191,32 @@ pub(crate) extern "C" fn borrow(tensor: &TensorRef, write: bool) -> Option<&'sta
         std::thread::yield_now();
         return (shared().borrow)(tensor, write);
     }
-    let conflicts = |slot: &Slot| {
-        !ptr::eq(slot, own)
-            && slot.rival(&bounds, write).is_some_and(|it| it.may_overlap(&Footprint::of(tensor)))
-    };
-    if alarms & !THREADED != 0 && Shelf::all().flat_map(Shelf::slots).any(conflicts) {
+    if alarms & !THREADED != 0 && has_rival(own, tensor, &bounds, write) {
         end_loan(own);
         return None;
     }
     Some(own)
+}
+
+/// Whether any loan but `own` conflicts with it.
+#[inline]
+fn has_rival(own: &Slot, tensor: &TensorRef, bounds: &Bounds, write: bool) -> bool {
+    #[inline(never)]
+    fn conflicts(slot: &Slot, tensor: &TensorRef, bounds: &Bounds, write: bool) -> bool {
+        slot.rival(bounds, write).is_some_and(|rival| rival.may_overlap(&Footprint::of(tensor)))
+    }
+    // Plain loops, which the compiler unrolls: most slots are free.
+    for first in Shelf::all() {
+        for shelf in first.with_overflow() {
+            for slot in &shelf.slots {
+                if !slot.is_free() && !ptr::eq(slot, own) && conflicts(slot, tensor, bounds, write)
+                {
+                    return true;
+                }
+            }
+        }
+    }
+    false
 }
 
 pub(crate) extern "C" fn end_loan(slot: &Slot) {
