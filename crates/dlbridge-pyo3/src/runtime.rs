@@ -113,8 +113,8 @@ pub(crate) fn tensor_class() -> *mut ffi::PyTypeObject {
 /// A number that no other live thread has, and that is not 0.
 #[inline]
 pub(crate) fn this_thread() -> u64 {
-    // SAFETY: the call works on any thread.
-    unsafe { ffi::PyThread_get_thread_ident() as _ }
+    // The address of a thread-local that all copies share. PyO3 0.29 lacks Python's own number.
+    (runtime().will_drain)().addr() as u64
 }
 
 impl Runtime {
