@@ -6,6 +6,7 @@ import sysconfig
 import threading
 import types
 
+import dlbridge
 import dlbridge_probe as probe
 import dlbridge_twin as twin
 import numpy as np
@@ -127,6 +128,17 @@ def test_scalars_and_views_take_no_heap_allocation(ones):
     x = ones((2, 2, 2, 2, 2), dtype=np.float32 if ones is np.ones else torch.float32)
     assert allocations(lambda: twin.dot(2.0, x, y=x)) == 0
     assert allocations(lambda: twin.ones(1)) > 0
+
+
+def test_views_of_native_and_jax_tensors_take_no_heap_allocation():
+    for x in twin.ones(4), pytest.importorskip("jax.numpy").ones((2, 2)):
+        assert allocations(lambda x=x: twin.dot(2.0, x, x)) == 0
+
+
+def test_a_mutable_view_takes_no_heap_allocation():
+    x = np.ones(4, np.float32)
+    wrapped = dlbridge.convert_func(int, tensor_cls=np.ndarray)
+    assert allocations(lambda: twin.while_writing(x, wrapped)) == 0
 
 
 def test_a_scalar_callback_takes_no_heap_allocation():

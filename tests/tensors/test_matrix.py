@@ -237,6 +237,19 @@ def test_a_tensor_that_is_being_traced_is_a_type_error():
         tf.function(lambda x: probe.sum_f32(x), autograph=False)(tf.ones(2))
 
 
+def test_a_jax_array_in_another_order_is_read_in_that_order():
+    x = jax.dlpack.from_dlpack(torch.arange(6.0).view(2, 3).T)
+    assert probe.layout_of(x)[2] == [1, 3]
+    assert probe.elements_f32(x) == [0, 3, 1, 4, 2, 5]
+
+
+def test_a_view_of_a_jax_array_can_outlive_its_call():
+    x = jnp.arange(4.0)
+    kept = probe.keep_view(x)
+    x.delete()
+    assert kept() == [0, 1, 2, 3]
+
+
 def test_a_deleted_jax_array_is_an_error():
     x = jnp.ones(2)
     x.delete()

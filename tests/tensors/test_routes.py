@@ -1,11 +1,14 @@
-"""The other tests run with and without `DLBRIDGE_PORTABLE`; these show that it takes effect."""
+"""The other tests run with and without `DLBRIDGE_PORTABLE`; these show which route is taken."""
 
 import os
 import sys
 
 import dlbridge_probe as probe
 import numpy as np
+import pytest
 import torch
+from dlbridge._native import _route_of
+from support import run_python
 from tensors.kinds import OLD_TORCH
 
 PORTABLE = os.environ.get("DLBRIDGE_PORTABLE", "") not in ("", "0")
@@ -24,3 +27,33 @@ def test_only_the_portable_route_exports_a_numpy_array():
         probe.stream_around(argument, lambda: counts.append(sys.getrefcount(x)))
     # The loop and the call refer to it anyway. An export adds two references.
     assert (counts[1] - counts[0] > 2) == PORTABLE
+
+
+def test_the_route_is_named():
+    assert (_route_of(np.ones(2)) == "array struct") != PORTABLE
+    assert (_route_of(torch.ones(2)) == "C shim") != (PORTABLE or OLD_TORCH)
+    assert _route_of(b"") == "buffer protocol"
+    with pytest.raises(TypeError, match="int is no tensor"):
+        _route_of(1)
+
+
+@pytest.mark.parametrize(
+    ("package", "tuned", "lie"),
+    [
+        (
+            "numpy",
+            "array struct",
+            "class Odd(numpy.ndarray): dtype = None\n"
+            "numpy.zeros = lambda *args: numpy.ones(*args).view(Odd)",
+        ),
+        ("torch", "C shim", "torch.Tensor._cdata = 0"),
+    ],
+    ids=["numpy", "torch"],
+)
+def test_a_route_that_fails_its_check_is_not_taken(package, tuned, lie):
+    run_python(
+        f"import {package}, dlbridge._native, dlbridge_probe as probe\n{lie}\n"
+        f"x = {package}.ones(3, dtype={package}.float32)\n"
+        f"assert probe.sum_f32(x) == 3 and dlbridge._native._route_of(x) != {tuned!r}\n"
+        "assert probe.apply(lambda _, y: y.sum(), x, probe.copy_of(b'ab')) == 195"
+    )
