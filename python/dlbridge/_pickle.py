@@ -104,6 +104,12 @@ def _py_func(
     return py_func(f, out)
 
 
+def _op(token: str, definition: bytes) -> Callable[..., Any]:
+    from ._op.pickling import restore
+
+    return restore(token, definition)
+
+
 def _reduce_instance(instance: object) -> Reduced:
     cls = type(instance)
     if not hasattr(instance, "__getnewargs__"):
@@ -156,6 +162,7 @@ _READERS: dict[str, Callable[..., Any]] = {
     "module": lambda path, libtvm_ffi, hold_gil: _module.load_module(
         path, libtvm_ffi=libtvm_ffi, hold_gil=hold_gil
     ),
+    "op": _op,
     "py_func": _py_func,
     "spec": Spec,
     "tensor": _tensor,

@@ -46,6 +46,7 @@ CASES = {
     "map": (probe.echo({"a": 1, 2: b"b"}), repr),
     "member": (probe.Tally.parse, id),
     "module": (PLUGIN, id),
+    "op": (dlbridge.op(probe.copy_owned_into, probe.echo), lambda op: op(MATRIX).tolist()),
     "panic_error": (panic_error(), lambda error: (repr(error), vars(error))),
     "py_func": (
         dlbridge.py_func(operator.neg, dlbridge.Spec("int16", (2, None))),

@@ -29,6 +29,19 @@ def expect(error, function, *args):
     raise AssertionError(f"no {error}")
 
 
+def make_ops():
+    """Ops of lambdas and closures, which a worker cannot import."""
+    factor = 2
+    double = dlbridge.op(
+        probe.double_into, out=lambda x: x, backward=lambda inputs, output, grad: (factor * grad,)
+    )
+    row_sums = dlbridge.op(
+        dlbridge.load_module(probe.PLUGIN_PATH).row_sums_into,
+        out=lambda x: dlbridge.Spec(x.dtype, x.shape[:1]),
+    )
+    return double, row_sums
+
+
 def pool(method):
     # The workers start first, so even forked ones have to load the library.
     with multiprocessing.get_context(method).Pool(2) as workers:
@@ -46,6 +59,11 @@ def pool(method):
         nested = {"on": dlbridge.Device("cuda:1"), "sizes": [1, dlbridge.List([2])]}
         assert workers.apply(probe.echo, (nested,)) == nested
 
+        (double, row_sums), rows = make_ops(), np.arange(6, dtype=np.float32).reshape(2, 3)
+        np.testing.assert_array_equal(workers.map(double, rows), 2 * rows)
+        assert workers.apply(row_sums, (rows,)).tolist() == [3, 12]
+        assert workers.apply(probe.echo, (double,))(rows[1]).tolist() == [6, 8, 10]
+
         expect(dlbridge.PanicError, workers.apply, plugin.panic)
         error = expect(RuntimeError, workers.apply, probe.fail_with_status, (14,))
         assert dlbridge.status_of(error) == "UNAVAILABLE"
@@ -53,7 +71,7 @@ def pool(method):
 
 class Doubles:
     def __init__(self, kernel, rows):
-        self.kernel, self.rows = kernel, rows
+        self.kernel, self.rows, self.op = kernel, rows, make_ops()[0]
 
     def __len__(self):
         return self.rows.shape[0]
@@ -61,7 +79,14 @@ class Doubles:
     def __getitem__(self, index):
         out = probe.zeros_of("float32", self.rows.shape[1:])
         self.kernel(np.asarray(self.rows)[index], out)
-        return os.getpid(), out
+        return os.getpid(), out, self.gradient(index)
+
+    def gradient(self, index):
+        import torch
+
+        x = torch.tensor(np.asarray(self.rows)[index], requires_grad=True)
+        self.op(x).square().sum().backward()
+        return x.grad.numpy()
 
 
 def data_loader(method):
@@ -72,10 +97,11 @@ def data_loader(method):
     options = {"num_workers": 2, "multiprocessing_context": method, "timeout": 200}
     data = Doubles(kernel, dlbridge.from_dlpack(rows))
     batches = DataLoader(data, batch_size=2, collate_fn=list, **options)
-    pids, doubled = zip(*(item for batch in batches for item in batch), strict=True)
+    pids, doubled, gradients = zip(*(item for batch in batches for item in batch), strict=True)
     assert len(set(pids) - {os.getpid()}) == 2
     assert {type(row) for row in doubled} == {dlbridge.Tensor}
     np.testing.assert_array_equal(doubled, 2 * rows)
+    np.testing.assert_array_equal(gradients, 8 * rows)
 
 
 def cluster():
@@ -99,6 +125,12 @@ def cluster():
             mapped = chunked.map_blocks(doubled, kernel, dtype=np.float32)
             np.testing.assert_array_equal(mapped.compute(), 2 * whole)
         np.testing.assert_array_equal(chunked.map_blocks(plugin.copy_of).compute(), whole)
+
+        (double, row_sums), scale = make_ops(), dlbridge.op(probe.scale_into, lambda x: x)
+        mapped = chunked.map_blocks(double).T.map_blocks(scale, by=3)
+        np.testing.assert_array_equal(mapped.compute(), 6 * whole.T)
+        sums = chunked.rechunk((64, 96)).map_blocks(row_sums, drop_axis=1, dtype=np.float32)
+        np.testing.assert_array_equal(sums.compute(), whole.sum(1))
 
         # A native tensor goes from here to one worker, on to the other, and back.
         first, second = client.nthreads()

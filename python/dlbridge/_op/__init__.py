@@ -27,3 +27,6 @@ def op(
     from .definition import Op  # slow to import
 
     return Op(fn, out, backward)
+
+
+op.__module__ = "dlbridge"  # as pickles name it

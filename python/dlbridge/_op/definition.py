@@ -8,6 +8,7 @@ import pickle
 import sys
 import weakref
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from types import BuiltinFunctionType
 from typing import Any
 
@@ -70,9 +71,6 @@ class Op:
         from .pickling import reduce
 
         return reduce(self)
-
-    def __setstate__(self, parts: tuple[Any, Any, Any]) -> None:
-        Op.__init__(self, *parts)
 
     def identity(self) -> bytes:
         """What tells `fn` from other functions. For an exported one, it does in every process."""
@@ -181,12 +179,17 @@ class _Rule:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
+
+    @cached_property
+    def _signature(self) -> inspect.Signature:
         try:
-            self._signature = inspect.signature(function)
+            return inspect.signature(self.function)
         except ValueError:  # some builtins have none
-            self._signature = inspect.signature(lambda *arguments: None)
+            return inspect.signature(lambda *arguments: None)
 
     def __call__(self, arguments: Sequence[object], attributes: Attributes) -> Any:
+        if not attributes:
+            return self.function(*arguments)
         parameters = list(self._signature.parameters.values())
         if not any(it.kind is it.VAR_KEYWORD for it in parameters):
             names = {

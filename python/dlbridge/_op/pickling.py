@@ -7,29 +7,25 @@ import pickle
 from typing import Any
 
 from .. import _pickle
+from . import op
 from .definition import Op, alive
 
 
-def reduce(op: Op) -> _pickle.Reduced:
+def reduce(value: Op) -> _pickle.Reduced:
     import cloudpickle
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-        def reducer_override(self, value: object) -> Any:
-            if not isinstance(value, Op):
-                return super().reducer_override(value)
-            # The parts follow the op, since its `backward` may refer to it.
-            backward = value.backward and value.backward.function
-            return *_pickle.record("blank op"), (value.fn, value.out.function, backward)
+        # One pickler sees all the ops that this one uses, since a `backward` may use its own.
+        def reducer_override(self, part: object) -> Any:
+            if not isinstance(part, Op):
+                return super().reducer_override(part)
+            return op, (part.fn, part.out.function, part.backward and part.backward.function)
 
-    parts = io.BytesIO()
-    Pickler(parts, protocol=4).dump(op)
-    return _pickle.record("op", op.token, parts.getvalue())
-
-
-def restore(token: str, parts: bytes) -> Op:
-    """A worker gets one op with every task. It makes and registers it once."""
-    return alive.get(token) or alive.setdefault(token, pickle.loads(parts))
+    definition = io.BytesIO()
+    Pickler(definition, protocol=4).dump(value)
+    return _pickle.record("op", value.token, definition.getvalue())
 
 
-def blank() -> Op:
-    return Op.__new__(Op)
+def restore(token: str, definition: bytes) -> Op:
+    """A worker gets an op with every task. While it has one, it does not register another."""
+    return alive.get(token) or alive.setdefault(token, pickle.loads(definition))
