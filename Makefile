@@ -44,7 +44,7 @@ kernel: $(VENV)/tools.installed
 	$(BUILD) .
 	PYTHON=$(BIN)/python examples/kernel/run.sh
 
-test: lint test-rust test-python
+test: lint test-rust test-python test-install sanitize
 
 lint: $(VENV)/dev.installed
 	cargo fmt --all --check
@@ -53,9 +53,12 @@ lint: $(VENV)/dev.installed
 	$(CARGO_CHECKS) cargo clippy --quiet -p dlbridge-probe --no-default-features --features library -- -D warnings
 	$(CARGO_CHECKS) cargo clippy --quiet --manifest-path benches/ext/pyo3/Cargo.toml -- \
 		-D warnings -D clippy::undocumented_unsafe_blocks
+	$(CARGO_CHECKS) RUSTDOCFLAGS="-D warnings" cargo doc --quiet --no-deps --all-features
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BUILD) .
+	$(BIN)/stubtest --mypy-config-file pyproject.toml dlbridge
 
 test-rust: $(VENV)/dev.installed
 	$(CARGO_CHECKS) cargo test --quiet --features dlbridge/ndarray
@@ -64,6 +67,24 @@ test-rust: $(VENV)/dev.installed
 test-python: dev
 	$(BIN)/pytest --quiet
 	DLBRIDGE_PORTABLE=1 $(BIN)/pytest --quiet tests/tensors
+
+.PHONY: sanitize soak test-oldest test-matrix
+sanitize: $(VENV)/dev.installed
+	scripts/sanitize
+
+soak: dev
+	$(BIN)/python tests/proof/soak.py
+
+test-oldest: dev
+	$(BIN)/python scripts/matrix.py oldest
+
+test-matrix: $(VENV)/tools.installed
+	$(BIN)/python scripts/matrix.py
+	scripts/check-targets
+
+.PHONY: test-install
+test-install: $(VENV)/dev.installed
+	$(BIN)/pytest --quiet tests/install/test_install.py
 
 bench: $(VENV)/bench.installed dev
 	PYTHON=$(BIN)/python benches/build.sh
@@ -78,6 +99,12 @@ format: $(VENV)/dev.installed
 	cargo fmt --manifest-path benches/ext/pyo3/Cargo.toml
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
+
+.PHONY: snapshots
+snapshots: $(VENV)/dev.installed
+	$(BUILD) .
+	RENEW_SNAPSHOTS=1 $(BIN)/pytest --quiet tests/api
+	$(CARGO_CHECKS) TRYBUILD=overwrite cargo test --quiet --features dlbridge/ndarray --test macros
 
 clean:
 	rm -rf $(VENV) $(TARGET)

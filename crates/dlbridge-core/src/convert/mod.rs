@@ -19,10 +19,13 @@ pub use self::collection::read_tuple;
 pub(crate) use self::handle::object_into_value;
 pub use self::mismatch::{Mismatch, Segment};
 pub(crate) use self::number::big_to_float;
+pub use self::number::plain_int;
 pub(crate) use self::packer::Packer;
 pub use self::reader::Reader;
 pub use self::record::{Ignored, Record, read_variant};
 use crate::object::Object;
+use crate::scratch::Scratch;
+use crate::sealed::Converter;
 use crate::{DataType, Function, Result, Tensor, TensorRef, Value, ValueRef};
 
 /// The result of reading a value.
@@ -33,7 +36,8 @@ pub type Read<T> = Result<T, Mismatch>;
 /// `'a` is how long the argument lives. Derive this, or implement it on top of another type:
 ///
 /// ```
-/// # use dlbridge_core::{FromValue, Mismatch, Source};
+/// use dlbridge::{FromValue, Mismatch, Source};
+///
 /// struct Probability(f64);
 ///
 /// impl<'a> FromValue<'a> for Probability {
@@ -44,6 +48,9 @@ pub type Read<T> = Result<T, Mismatch>;
 ///         }
 ///     }
 /// }
+///
+/// let error = dlbridge::Value::from(1.5).get::<Probability>().err().unwrap();
+/// assert_eq!(error.message(), "the value must be between 0 and 1, got 1.5");
 /// ```
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be read from a Python or native value",
@@ -52,6 +59,13 @@ pub type Read<T> = Result<T, Mismatch>;
 pub trait FromValue<'a>: Sized {
     /// Converts the value that `source` holds.
     fn read<S: Source<'a>>(source: &S) -> Result<Self, Mismatch>;
+
+    /// A shortcut for the commonest arguments, which runs no Python. `None` leaves it to `read`.
+    #[doc(hidden)]
+    #[inline(always)]
+    fn read_quickly<S: Source<'a>>(_: &S) -> Option<Self> {
+        None
+    }
 
     /// Whether `read` never looks, so that a callee need not convert its result.
     #[doc(hidden)]
@@ -67,7 +81,7 @@ pub trait FromValue<'a>: Sized {
     /// Converts a plain int, if that needs no further look at it.
     #[doc(hidden)]
     #[inline]
-    fn from_plain_int(_: i64) -> Option<Self> {
+    fn from_plain_int(_: i64, _: number::Unnameable) -> Option<Self> {
         None
     }
 
@@ -83,7 +97,8 @@ pub trait FromValue<'a>: Sized {
 /// Derive this, or implement it on top of another type:
 ///
 /// ```
-/// # use dlbridge_core::{IntoValue, Result, Sink};
+/// use dlbridge::{IntoValue, Result, Sink};
+///
 /// struct Probability(f64);
 ///
 /// impl IntoValue for Probability {
@@ -91,6 +106,9 @@ pub trait FromValue<'a>: Sized {
 ///         self.0.write(sink)
 ///     }
 /// }
+///
+/// assert_eq!(dlbridge::Value::new(Probability(0.5))?.get::<f64>()?, 0.5);
+/// # Result::<()>::Ok(())
 /// ```
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot become a Python or native value",
@@ -107,7 +125,7 @@ pub trait IntoValue {
 ///
 /// Pass it on to another type's [`FromValue::read`].
 // A method that returns `None` or `false` means "not of that type".
-pub trait Source<'a>: Sized {
+pub trait Source<'a>: Converter + Sized {
     /// The error for a value of the wrong type: "must be `expected`, got …".
     #[cold]
     fn mismatch(&self, expected: impl Display) -> Mismatch {
@@ -126,6 +144,13 @@ pub trait Source<'a>: Sized {
     fn quick_int(&self) -> Option<i64>;
     #[doc(hidden)]
     fn quick_float(&self) -> Option<f64>;
+    /// A shortcut to `tensor_ref`, for a tensor that is likely to have this dtype and rank.
+    /// It comes with the call's scratch space.
+    #[doc(hidden)]
+    #[inline(always)]
+    fn quick_tensor(&self, _: DataType, _: Option<usize>) -> Option<(&'a TensorRef, &'a Scratch)> {
+        None
+    }
 
     #[doc(hidden)]
     fn str(&self) -> Read<Option<&'a str>>;
@@ -169,7 +194,7 @@ pub trait Source<'a>: Sized {
 /// Makes a Python or native value. Only dlbridge implements this.
 ///
 /// Pass it on to another type's [`IntoValue::write`].
-pub trait Sink<'a>: Copy {
+pub trait Sink<'a>: Converter + Copy {
     /// What it makes.
     type Output;
 
