@@ -59,7 +59,8 @@ def torch_cases() -> dict[str, timing.Case]:
         return out
 
     def case(f: Callable[..., Any]) -> timing.Case:
-        assert f(x := torch.ones(4)).tolist() == [2] * 4
+        x = torch.ones(4)
+        assert f(x).tolist() == [2] * 4
         return timing.python_loop("f(x)", f=f, x=x)
 
     ours = dlbridge.op(kernel, out=lambda x: x, backward=lambda inputs, output, grad: (2 * grad,))

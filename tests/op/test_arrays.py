@@ -1,6 +1,8 @@
 """Ops on NumPy and other DLPack arrays, and what no framework has a say in."""
 
 import enum
+import gc
+import weakref
 
 import array_api_strict
 import dlbridge
@@ -12,7 +14,9 @@ from dlbridge import Spec
 from op import ops
 from op.hosts import floats
 from support import run_python
+from tensors.handmade import CUDA, StreamProducer
 
+SIDE = 0x5000
 X = floats([1, 2, 3])
 
 
@@ -137,6 +141,45 @@ def test_a_wrong_call_is_explained(call, error, message):
 def test_a_wrong_out_is_explained(out, error, message):
     with pytest.raises(error, match=message):
         dlbridge.op(probe.scale_into, out)(X)
+
+
+def test_a_cycle_through_the_function_is_collected():
+    class Layer:
+        def __init__(self):
+            self.op = dlbridge.op(self.fill, ops.same)
+
+        def fill(self, x, out):
+            np.from_dlpack(out).fill(7)
+
+    reference = weakref.ref(layer := Layer())
+    assert layer.op(X).tolist() == [7, 7, 7]
+    del layer
+    gc.collect()
+    assert reference() is None
+
+
+def test_outputs_on_a_device_come_from_its_namespace_and_share_its_stream():
+    class OnDevice(StreamProducer):
+        device, float32 = "its device", "its float32"
+
+        def __array_namespace__(self):
+            return self
+
+        def empty(self, shape, dtype, device):
+            assert (shape, dtype, device) == ((4,), self.float32, self.device)
+            made = OnDevice(SIDE)
+            made.source.dl.data = 0x8000_0000
+            return made
+
+    launches = []
+    dlbridge.register_global_func("op.launch", lambda *it: launches.append(it), override=True)
+    op = dlbridge.op(probe.launch_into, ops.same)
+    assert type(op(OnDevice(SIDE), launcher="op.launch")) is OnDevice
+    assert launches == [(0x7000_0000, 0x8000_0000, 4, 0, SIDE)]
+    with pytest.raises(TypeError, match=r"cannot allocate its outputs on cuda:0"):
+        op(StreamProducer(SIDE))
+    with pytest.raises(ValueError, match="input 0 is on cuda:0, and input 1 on cuda:1"):
+        ops.product_and_sum(OnDevice(SIDE), OnDevice(SIDE, (CUDA, 1)))
 
 
 def test_an_exception_of_a_python_function_comes_back_as_itself():

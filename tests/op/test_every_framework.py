@@ -8,6 +8,7 @@ import dlbridge_probe as probe
 import numpy as np
 import pytest
 from dlbridge import Spec
+from libraries.toolchain import c_library, package
 from op import ops
 from op.hosts import HOSTS, floats
 
@@ -55,6 +56,33 @@ def test_no_axes_or_no_elements(host, staged, shape):
 def test_a_library_serves_as_an_extension_does(host, staged, x):
     op = dlbridge.op(dlbridge.load_module(probe.PLUGIN_PATH).scale_into, ops.same)
     assert listed(host, staged(lambda x: op(x, by=3))(x)) == [3, 6, 9]
+
+
+@pytest.fixture(scope="module")
+def c_op(tmp_path_factory):
+    source = """
+        #include <tvm/ffi/c_api.h>
+
+        static DLTensor *tensor(TVMFFIAny value) {
+          return value.type_index == kTVMFFITensor ? (void *)(value.v_obj + 1) : value.v_ptr;
+        }
+
+        int __tvm_ffi_negate(void *handle, const TVMFFIAny *args, int count, TVMFFIAny *result) {
+          DLTensor *x = tensor(args[0]), *out = tensor(args[1]);
+          for (int i = 0; i < x->shape[0]; i++)
+            ((float *)out->data)[i * out->strides[0]] = -((float *)x->data)[i];
+          return 0;
+        }
+    """
+    path = tmp_path_factory.mktemp("op") / "negate.so"
+    library = c_library(path, source, f"-I{package('tvm_ffi')}/include")
+    return dlbridge.op(dlbridge.load_module(library).negate, ops.same)
+
+
+def test_a_c_function_that_ignores_its_inputs_strides(host, staged, x, c_op):
+    assert listed(host, staged(lambda x: c_op(x[::2]))(x)) == [-1, -3]
+    with pytest.raises(Exception, match="takes no keywords"):
+        host.array(staged(lambda x: c_op(x, by=2))(x))
 
 
 def test_a_function_of_owned_tensors(host, staged, x):

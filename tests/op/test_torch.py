@@ -9,6 +9,7 @@ import pytest
 import torch
 from dlbridge import Spec
 from op import ops
+from op.hosts import floats
 from support import run_python
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -236,7 +237,7 @@ def test_functional_transforms():
 
 def test_forward_mode_is_refused_rather_than_dropped():
     x = torch.ones(2, 2)
-    for f in ops.double, torch.vmap(ops.double):
+    for f in ops.double, torch.vmap(ops.double), make_fx(lambda x: ops.double(x))(x):
         with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
             torch.func.jvp(f, (x,), (x,))
     with forward_ad.dual_level():
@@ -248,4 +249,19 @@ def test_forward_mode_is_refused_rather_than_dropped():
 def test_checkpointing():
     from torch.utils.checkpoint import checkpoint
 
-    assert_matches_reference(lambda x: checkpoint(Model(), x, use_reentrant=False), leaf(3, 4))
+    def f(x, model=Model()):  # noqa: B008
+        return checkpoint(model, x, use_reentrant=False)
+
+    assert_matches_reference(f, leaf(3, 4))
+    assert_matches_reference(torch.compile(f, fullgraph=True, backend="aot_eager"), leaf(3, 4))
+
+
+def test_inductor_writes_any_attribute_into_its_code():
+    values = [float("nan"), -float("inf"), "'\"\\\n", None, True, 2**62]
+    f = torch.compile(lambda x: [ops.describe(x, value=it) for it in values], fullgraph=True)
+    assert_close(f(x := torch.ones(1)), [ops.describe(x, value=it) for it in values])
+
+
+def test_compiled_code_may_call_an_op_on_numpy_arrays():
+    doubled = torch.compile(lambda x: ops.double(x + 1) + 1, backend="eager")(floats([1, 2]))
+    assert (type(doubled), doubled.tolist()) == (type(floats([])), [5, 7])

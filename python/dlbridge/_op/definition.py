@@ -44,7 +44,10 @@ class Op:
             raise TypeError(
                 f"op(): argument 'backward' must be callable or None, got {type_name(backward)}"
             )
-        self.kernel = _native.op_kernel(fn)
+        self.kernel: Callable[..., None] = _native.op_kernel(fn)
+        if not isinstance(fn, BuiltinFunctionType):
+            # A kernel would hide `fn` from the collector, and `fn` may lead back to the op.
+            self.kernel = lambda *args, **named: _native.op_kernel(fn)(*args, **named)
         self.fn = fn
         self.out = _Rule(out)
         self.backward = None if backward is None else _Rule(backward)
@@ -72,6 +75,7 @@ class Op:
 
         return reduce(self)
 
+    @cached_property
     def identity(self) -> bytes:
         """What tells `fn` from other functions. For an exported one, it does in every process."""
         if isinstance(self.fn, BuiltinFunctionType):

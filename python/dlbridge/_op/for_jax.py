@@ -51,7 +51,7 @@ def _key(op: Op, attributes: Attributes) -> np.int64:
     It comes from what they are, not from the order of their first use. So a program from a cache
     or a file finds the same function in another process, or else none.
     """
-    identity = op.identity()
+    identity = op.identity
     if _functions.setdefault(identity, op.fn) is not op.fn:  # a namesake, as after a reload
         identity = op.token.encode()
     digest = hashlib.sha256(identity + repr(sorted(attributes.items())).encode()).digest()

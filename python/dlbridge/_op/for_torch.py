@@ -153,10 +153,13 @@ class _Differentiated(torch.autograd.Function):
 
     @staticmethod
     def jvp(context: Any, *tangents: torch.Tensor) -> Tensors:
-        raise NotImplementedError(
-            f"{context.call.op.__name__}() has no forward-mode derivative, since a dlbridge.op "
-            "has only a `backward`"
-        )
+        raise _no_forward_mode(context.call.op)
+
+
+def _no_forward_mode(op: Op) -> Exception:
+    return NotImplementedError(
+        f"{op.__name__}() has no forward-mode derivative, since a dlbridge.op has only a `backward`"
+    )
 
 
 class _Operator:
@@ -179,6 +182,9 @@ class _Operator:
         return arguments[: self.input_count], dict(zip(self.names, values, strict=True))
 
     def run(self, *arguments: Any, traced_as: str = "") -> Any:
+        # A recorded graph comes here without the Function, and would lose its tangents.
+        if forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled():
+            raise _no_forward_mode(self.op)
         with torch.no_grad():
             return _packed(_run(self.op, *self.split(arguments))[0])
 
@@ -238,7 +244,7 @@ def _free_name(op: Op, signature: str) -> str:
     stem = re.sub(r"^(?![A-Za-z_])|\W", "_", op.__name__, flags=re.ASCII)
     names = (
         f"{stem}_{hashlib.sha256(identity + signature.encode()).hexdigest()[:12]}"
-        for identity in (op.identity() + code, op.token.encode())
+        for identity in (op.identity + code, op.token.encode())
     )
     return next(name for name in names if not hasattr(torch.ops.dlbridge, name))
 

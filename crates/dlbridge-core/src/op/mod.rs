@@ -4,7 +4,7 @@ pub mod xla;
 
 use smallvec::SmallVec;
 
-use crate::function::{Args, Callee, Reply};
+use crate::function::{Args, Callee, Reply, Summary};
 use crate::object::Role;
 use crate::value::Unpacked;
 use crate::{Error, Function, IntoArgs, Result, Tensor, TensorRef, Value, ValueRef};
@@ -23,8 +23,10 @@ impl Kernel {
 
     /// The kernel as a function, which takes the number of inputs after the last output.
     pub fn into_function(self) -> Function {
-        let summary = self.0.summary();
-        Function::from_callee(self, summary)
+        // Not the function's own summary, whose direct entry would lead past the kernel.
+        static HOLDS_GIL: Summary = Summary::new(c"kernel", c"", true);
+        let holds_gil = self.is_callback() || self.0.summary().is_some_and(Summary::hold_gil);
+        Function::from_callee(self, holds_gil.then_some(&HOLDS_GIL))
     }
 
     fn is_callback(&self) -> bool {

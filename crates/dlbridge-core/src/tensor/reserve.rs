@@ -7,7 +7,7 @@ use crate::{Result, TensorRef};
 impl TensorRef {
     /// Refuses mutable views of this tensor's memory for as long as the result lives.
     #[inline]
-    pub(crate) fn reserve(&self) -> Result<impl Sized + use<>> {
-        Loan::<false>::take(self).ok_or_else(|| Refusal::BeingWritten.into_error(self))
+    pub(crate) fn reserve(&self) -> Result<impl Sized> {
+        Loan::take(self, false).ok_or_else(|| Refusal::BeingWritten.into_error(self))
     }
 }
