@@ -262,6 +262,7 @@ def test_inductor_writes_any_attribute_into_its_code():
     assert_close(f(x := torch.ones(1)), [ops.describe(x, value=it) for it in values])
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_compiled_code_may_call_an_op_on_numpy_arrays():
     doubled = torch.compile(lambda x: ops.double(x + 1) + 1, backend="eager")(floats([1, 2]))
     assert (type(doubled), doubled.tolist()) == (type(floats([])), [5, 7])

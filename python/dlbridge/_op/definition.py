@@ -59,10 +59,10 @@ class Op:
 
     def __call__(self, /, *inputs: Any, **attributes: Any) -> Any:
         torch = sys.modules.get("torch")
-        if torch is not None and torch.compiler.is_dynamo_compiling() and _all_torch(torch, inputs):
-            from .dynamo import call_in_graph
+        if torch is not None and torch.compiler.is_dynamo_compiling():
+            from .dynamo import call
 
-            return call_in_graph(self.token, *inputs, **attributes)
+            return call(self.token, inputs, attributes)
         if attributes:
             attributes = checked_attributes(self.__name__, attributes)
         return adapter_for(self.__name__, inputs)(self, inputs, attributes)
@@ -212,10 +212,6 @@ class _Rule:
         except TypeError:
             return False
         return True
-
-
-def _all_torch(torch: Any, inputs: Inputs) -> bool:
-    return all(isinstance(x, torch.Tensor) for x in inputs)
 
 
 def spec_of(tensor: Any) -> Spec:
