@@ -8,6 +8,7 @@ import pickle
 import sys
 import weakref
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from types import BuiltinFunctionType
 from typing import Any
 
@@ -43,7 +44,10 @@ class Op:
             raise TypeError(
                 f"op(): argument 'backward' must be callable or None, got {type_name(backward)}"
             )
-        self.kernel = _native.op_kernel(fn)
+        self.kernel: Callable[..., None] = _native.op_kernel(fn)
+        if not isinstance(fn, BuiltinFunctionType):
+            # A kernel would hide `fn` from the collector, and `fn` may lead back to the op.
+            self.kernel = lambda *args, **named: _native.op_kernel(fn)(*args, **named)
         self.fn = fn
         self.out = _Rule(out)
         self.backward = None if backward is None else _Rule(backward)
@@ -55,10 +59,10 @@ class Op:
 
     def __call__(self, /, *inputs: Any, **attributes: Any) -> Any:
         torch = sys.modules.get("torch")
-        if torch is not None and torch.compiler.is_dynamo_compiling() and _all_torch(torch, inputs):
-            from .dynamo import call_in_graph
+        if torch is not None and torch.compiler.is_dynamo_compiling():
+            from .dynamo import call
 
-            return call_in_graph(self.token, *inputs, **attributes)
+            return call(self.token, inputs, attributes)
         if attributes:
             attributes = checked_attributes(self.__name__, attributes)
         return adapter_for(self.__name__, inputs)(self, inputs, attributes)
@@ -71,9 +75,7 @@ class Op:
 
         return reduce(self)
 
-    def __setstate__(self, parts: tuple[Any, Any, Any]) -> None:
-        Op.__init__(self, *parts)
-
+    @cached_property
     def identity(self) -> bytes:
         """What tells `fn` from other functions. For an exported one, it does in every process."""
         if isinstance(self.fn, BuiltinFunctionType):
@@ -181,12 +183,17 @@ class _Rule:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
+
+    @cached_property
+    def _signature(self) -> inspect.Signature:
         try:
-            self._signature = inspect.signature(function)
+            return inspect.signature(self.function)
         except ValueError:  # some builtins have none
-            self._signature = inspect.signature(lambda *arguments: None)
+            return inspect.signature(lambda *arguments: None)
 
     def __call__(self, arguments: Sequence[object], attributes: Attributes) -> Any:
+        if not attributes:
+            return self.function(*arguments)
         parameters = list(self._signature.parameters.values())
         if not any(it.kind is it.VAR_KEYWORD for it in parameters):
             names = {
@@ -205,10 +212,6 @@ class _Rule:
         except TypeError:
             return False
         return True
-
-
-def _all_torch(torch: Any, inputs: Inputs) -> bool:
-    return all(isinstance(x, torch.Tensor) for x in inputs)
 
 
 def spec_of(tensor: Any) -> Spec:
