@@ -57,3 +57,20 @@ def test_a_route_that_fails_its_check_is_not_taken(package, tuned, lie):
         f"assert probe.sum_f32(x) == 3 and dlbridge._native._route_of(x) != {tuned!r}\n"
         "assert probe.apply(lambda _, y: y.sum(), x, probe.copy_of(b'ab')) == 195"
     )
+
+
+def test_a_mode_can_call_rust_while_the_first_tensor_comes_in():
+    run_python("""
+        import dlbridge_probe as probe, torch
+
+        class Check(torch.overrides.TorchFunctionMode):
+            def __torch_function__(self, f, types, args=(), kwargs=None):
+                result = f(*args, **(kwargs or {}))
+                if type(result) is torch.Tensor and result.dtype == torch.float32:
+                    probe.sum_f32(result.detach())
+                return result
+
+        x = torch.ones(3)
+        with Check():
+            assert probe.sum_f32(x) == 3
+    """)

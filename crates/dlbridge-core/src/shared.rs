@@ -48,6 +48,8 @@ pub(crate) struct LinkedCopy {
     /// A [`Detach`], or null in a copy without Python.
     detach: AtomicPtr<()>,
     next: AtomicPtr<LinkedCopy>,
+    /// The table that the copy uses, which changes when that table's owner joins another.
+    current: &'static AtomicPtr<Shared>,
 }
 
 pub(crate) static THIS_COPY: LinkedCopy = LinkedCopy {
@@ -55,6 +57,7 @@ pub(crate) static THIS_COPY: LinkedCopy = LinkedCopy {
     deleter: object::delete,
     detach: AtomicPtr::new(ptr::null_mut()),
     next: AtomicPtr::new(ptr::null_mut()),
+    current: &CURRENT,
 };
 
 static LOCAL: Shared = Shared {
@@ -81,7 +84,12 @@ pub fn shared() -> &'static Shared {
     unsafe { &*CURRENT.load(Ordering::Acquire) }
 }
 
-/// Switches this copy to another copy's table, for good. Calls must not overlap.
+/// Whether this copy still uses its own table.
+pub(crate) fn is_local() -> bool {
+    ptr::eq(shared(), &LOCAL)
+}
+
+/// Switches this copy, and those that have joined it, to another's table. Calls must not overlap.
 pub fn join(table: &'static Shared) -> Result<()> {
     if ptr::eq(table, shared()) {
         return Ok(());
@@ -94,7 +102,7 @@ pub fn join(table: &'static Shared) -> Result<()> {
         ));
     }
     let cure = "call dlbridge::python::initialize first";
-    if !ptr::eq(shared(), &LOCAL) {
+    if !is_local() {
         return refuse(format!("this copy of dlbridge already shares another state table; {cure}"));
     }
     if !loans::table::retire() {
@@ -102,12 +110,15 @@ pub fn join(table: &'static Shared) -> Result<()> {
             "dlbridge must be initialised before the first tensor view is made; {cure}"
         ));
     }
-    let this = (&raw const THIS_COPY).cast_mut();
+    // This copy is the last of them, so a loan that it passes on also ends in the new table.
+    let moving: Vec<_> = copies().collect();
     let _ = table.copies.fetch_update(Ordering::AcqRel, Ordering::Acquire, |first| {
         THIS_COPY.next.store(first, Ordering::Release);
-        Some(this)
+        Some(ptr::from_ref(moving[0]).cast_mut())
     });
-    CURRENT.store(ptr::from_ref(table).cast_mut(), Ordering::Release);
+    for copy in moving {
+        copy.current.store(ptr::from_ref(table).cast_mut(), Ordering::Release);
+    }
     registry::hand_over()
 }
 
@@ -125,15 +136,14 @@ impl LinkedCopy {
     }
 }
 
+/// The copies that use this copy's table, newest first.
+fn copies() -> impl Iterator<Item = &'static LinkedCopy> {
+    // SAFETY: the list holds statics of libraries that are never unloaded.
+    let follow = |link: &AtomicPtr<LinkedCopy>| unsafe { link.load(Ordering::Acquire).as_ref() };
+    std::iter::successors(follow(&shared().copies), move |copy| follow(&copy.next))
+}
+
 /// The copy whose objects have this deleter.
 pub(crate) fn copy_with(deleter: Deleter) -> Option<&'static LinkedCopy> {
-    let mut link = &shared().copies;
-    // SAFETY: the list holds statics of libraries that are never unloaded.
-    while let Some(copy) = unsafe { link.load(Ordering::Acquire).as_ref() } {
-        if ptr::fn_addr_eq(copy.deleter, deleter) {
-            return Some(copy);
-        }
-        link = &copy.next;
-    }
-    None
+    copies().find(|copy| ptr::fn_addr_eq(copy.deleter, deleter))
 }

@@ -13,6 +13,7 @@ use dlbridge_abi::dlpack::FLAG_READ_ONLY;
 use dlbridge_core::Result;
 use dlbridge_core::internal::Spec;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 
 use crate::Obj;
 use crate::exception::Lift;
@@ -26,4 +27,14 @@ fn lookup<'py>(py: Python<'py>, module: &str, path: &str) -> Result<Obj<'py>> {
 /// For frameworks whose tensors are immutable, whatever their capsules say.
 fn force_read_only(spec: &mut Spec) {
     spec.flags |= FLAG_READ_ONLY;
+}
+
+/// The contents of `cell`. `load` runs outside its lock, since the Python in it may call us again.
+#[inline]
+fn get_or_load<T>(
+    py: Python<'_>,
+    cell: &'static PyOnceLock<T>,
+    load: fn(Python<'_>) -> Result<T>,
+) -> Result<&'static T> {
+    cell.get(py).map_or_else(|| load(py).map(|loaded| cell.get_or_init(py, || loaded)), Ok)
 }

@@ -3,15 +3,16 @@
 use std::cell::Cell;
 use std::iter::successors;
 use std::ptr;
-use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, fence};
+
+use once_cell::race::OnceRef;
 
 use super::barrier;
 use super::slot::{ONE_LOAN, Slot, state_of};
 use crate::TensorRef;
 use crate::fork::at_fork;
-use crate::shared::shared;
+use crate::shared::{is_local, shared};
 use crate::tensor::footprint::{Bounds, Footprint};
 
 /// In [`ALARMS`]: this copy has moved to another copy's table.
@@ -45,9 +46,9 @@ pub(crate) struct Shelf {
 #[repr(align(64))]
 struct Links {
     /// More slots of the same thread.
-    overflow: OnceLock<&'static Shelf>,
+    overflow: OnceRef<'static, Shelf>,
     /// Another thread's shelf.
-    next: OnceLock<&'static Shelf>,
+    next: OnceRef<'static, Shelf>,
     taken: AtomicBool,
 }
 
@@ -58,8 +59,8 @@ impl Shelf {
             alarms: &ALARMS,
             last_loan: AtomicU64::new(0),
             links: Links {
-                overflow: OnceLock::new(),
-                next: OnceLock::new(),
+                overflow: OnceRef::new(),
+                next: OnceRef::new(),
                 taken: AtomicBool::new(false),
             },
         }
@@ -79,11 +80,11 @@ impl Shelf {
     }
 
     fn all() -> impl Iterator<Item = &'static Self> {
-        successors(Some(&FIRST_SHELF), |shelf| shelf.links.next.get().copied())
+        successors(Some(&FIRST_SHELF), |shelf| shelf.links.next.get())
     }
 
     fn with_overflow(&'static self) -> impl Iterator<Item = &'static Self> {
-        successors(Some(self), |shelf| shelf.links.overflow.get().copied())
+        successors(Some(self), |shelf| shelf.links.overflow.get())
     }
 
     fn slots(&'static self) -> impl Iterator<Item = &'static Slot> {
@@ -91,7 +92,8 @@ impl Shelf {
     }
 
     #[cold]
-    fn follow(link: &OnceLock<&'static Self>) -> &'static Self {
+    fn follow(link: &OnceRef<'static, Self>) -> &'static Self {
+        // No lock, which a fork could leave taken. The loser of a race wastes a shelf.
         link.get_or_init(|| Box::leak(Box::new(Self::new())))
     }
 
@@ -188,7 +190,10 @@ pub(crate) extern "C" fn borrow(tensor: &TensorRef, write: bool) -> Option<&'sta
     let alarms = ALARMS.load(Acquire);
     if alarms & RETIRED != 0 {
         end_loan(own);
-        std::thread::yield_now();
+        // The move takes milliseconds, and may yet be called off.
+        while is_local() && ALARMS.load(Acquire) & RETIRED != 0 {
+            std::thread::yield_now();
+        }
         return (shared().borrow)(tensor, write);
     }
     if alarms & !THREADED != 0 && has_rival(own, tensor, &bounds, write) {

@@ -16,7 +16,7 @@ use super::layout::{Array, DTYPES, TYPE_COUNT, WRITEABLE, type_number};
 use super::{fields, spares};
 use crate::cpython::{capsule_pointer, loaded_module, owned};
 use crate::exception::{Lift, fetch};
-use crate::frameworks::lookup;
+use crate::frameworks::{get_or_load, lookup};
 use crate::tensor::buffer::byte_strides;
 use crate::tensor::tuned_routes_allowed;
 use crate::thread::Held;
@@ -50,7 +50,7 @@ static API: PyOnceLock<Api> = PyOnceLock::new();
 impl Api {
     #[inline]
     pub fn get(py: Python<'_>) -> Result<&'static Self> {
-        API.get_or_try_init(py, || Self::load(py))
+        get_or_load(py, &API, Self::load)
     }
 
     /// The API, if it has been loaded and `class` is `numpy.ndarray` itself.

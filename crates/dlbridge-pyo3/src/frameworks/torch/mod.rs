@@ -10,7 +10,7 @@ use pyo3::sync::PyOnceLock;
 
 use self::shim::Shim;
 pub(super) use self::shim::{borrow, import as import_directly};
-use super::lookup;
+use super::{get_or_load, lookup};
 use crate::convert::{Frame, Lineage, Route, Rule, opaque};
 use crate::cpython::{call, call_method, class_of};
 use crate::exception::Lift;
@@ -85,7 +85,7 @@ pub(super) fn is_tensor_class(class: &PyClass<'_>) -> bool {
 impl Torch {
     #[inline]
     fn get(py: Python<'_>) -> Result<&'static Self> {
-        TORCH.get_or_try_init(py, || Self::load(py))
+        get_or_load(py, &TORCH, Self::load)
     }
 
     #[cold]
