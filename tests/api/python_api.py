@@ -35,21 +35,21 @@ def describe(node, owner):
             yield from describe(member, name)
 
 
+def find(name, module):
+    """The definitions of `name`, which `module` holds or imports from a neighbour."""
+    choices = module / "__init__.py", module.with_suffix(".pyi"), module.with_suffix(".py")
+    file = next(file for file in choices if file.exists())
+    tree = ast.parse(file.read_text())
+    for node in ast.walk(tree):
+        is_relative = isinstance(node, ast.ImportFrom) and node.level
+        if is_relative and name in (alias.name for alias in node.names):
+            return find(name, file.parents[node.level - 1].joinpath(*node.module.split(".")))
+    nodes = [node for node in definitions(tree.body) if name_of(node) == name]
+    assert nodes, f"{file} has no annotated definition of {name}"
+    return nodes
+
+
 def listing():
-    modules = {
-        path.stem: ast.parse(path.read_text()).body
-        for path in PACKAGE.glob("*.py*")
-        if path.is_file()
-    }
-    homes = {
-        alias.name: node.module
-        for node in ast.walk(ast.Module(modules["__init__"], []))
-        if isinstance(node, ast.ImportFrom)
-        for alias in node.names
-    }
     for name in sorted(dlbridge.__all__):
-        module = modules[homes.get(name, "__init__")]
-        nodes = [node for node in definitions(module) if name_of(node) == name]
-        assert nodes, f"dlbridge.{name} has no annotated definition"
-        for node in nodes:
+        for node in find(name, PACKAGE):
             yield from (line.replace("_native.", "") for line in describe(node, "dlbridge"))
