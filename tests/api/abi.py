@@ -14,6 +14,8 @@ BUILD = TARGET.with_name("manual")
 CRATES = "dlbridge_core", "dlbridge_pyo3"
 # Other projects' layouts, and bodies of which only the head is shared.
 NOT_SHARED = re.compile(r"^(tvm|frameworks|loader|fork)::|::Body$")
+# Modules whose numbers all pass between copies.
+PROTOCOLS = "error::logging", "executor::server", "tensor::loans"
 
 STRUCT = re.compile(
     r"#\[repr\((?:C|transparent)\b.*?\bstruct (\w+)(<.*?>)? ?[{(](.*?)(?:\}|\);)", re.S
@@ -22,7 +24,7 @@ NUMBER = re.compile(
     r"^\s*(?:pub\S* )?const (\w*VERSION|KEY|\w+(?=: Self = Self\(\d+\))):.* = (.*);", re.M
 )
 ALIAS = re.compile(r"\btype (\w+) =\s*([^;]*extern \"C\"[^;]*);")
-REQUEST = re.compile(r"^\s*(\w+) = (\d+),", re.M)
+ANY_NUMBER = re.compile(r"^(?:(?:pub\S* )?const | +)([A-Z]\w*)(?:: \w+)? = (\d.*)[;,]", re.M)
 
 
 def code_of(path):
@@ -80,8 +82,8 @@ def rust_side(crate):
         if NOT_SHARED.search(f"{module}::"):
             continue
         numbers = NUMBER.findall(code) + ALIAS.findall(code)
-        if module == "executor::server":
-            numbers += REQUEST.findall(code)
+        if module.startswith(PROTOCOLS):
+            numbers += ANY_NUMBER.findall(code)
         yield from (f"{module}::{name} = {one_line(value)}" for name, value in numbers)
         for name, generics, body in STRUCT.findall(code):
             name = f"{module}::{name}"

@@ -12,8 +12,8 @@ CRATES = "dlbridge", "dlbridge-core", "dlbridge-pyo3", "dlbridge-macros", "dlbri
 CHECKS = TARGET.with_name("checks")
 # The formats of rustdoc's JSON that the locked `public-api` is known to read.
 FORMATS = range(57, 60)
-# Traits that come and go with toolchains, and the call ABI, which `dlbridge` does not re-export.
-UNSTABLE = re.compile(r"(Freeze|Unpin|UnwindSafe|Structural\w+|TrivialClone) for |_abi::call")
+# Traits that come and go with toolchains, and the C types that `dlbridge` does not re-export.
+UNSTABLE = re.compile(r"(Freeze|Unpin|UnwindSafe|Structural\w+|TrivialClone) for |_abi::(?!dlpack)")
 PATH = re.compile(r"\b(?:[a-z_0-9]+::)+")
 PUBLIC_MODULES = {
     "io",

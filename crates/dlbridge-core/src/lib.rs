@@ -8,11 +8,13 @@ compile_error!("dlbridge shares DLPack's 64-bit sizes as `usize`, so it needs a 
 mod class;
 mod container;
 mod convert;
+#[doc(hidden)]
 mod defaulted;
 mod error;
 mod executor;
 mod fork;
 mod function;
+#[doc(hidden)]
 mod hint;
 mod host;
 mod library;
