@@ -95,7 +95,7 @@ def test_the_tvm_extra(shell, wheel):
     c_library(shell.home / "libraises.so", RAISES, *linking)
     call = """python -c 'import dlbridge; dlbridge.load_module("libraises.so").fail()'"""
     shell.install(wheel)
-    assert "dlbridge[tvm]" in shell(call, fails=True)
+    assert "it needs libtvm_ffi" in shell(call, fails=True)
     shell.install(f"{wheel}[tvm]")
     assert "KeyError: 'through libtvm_ffi'" in shell(call, fails=True)
 

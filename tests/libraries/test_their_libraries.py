@@ -20,6 +20,15 @@ def theirs(theirs_path):
     return dlbridge.load_module(theirs_path)
 
 
+def test_inspect_and_stubs_read_their_metadata(theirs_path):
+    command = sys.executable, "-m", "dlbridge"
+    listing = run(*command, "inspect", theirs_path)
+    assert listing.startswith("add(arg0: int, arg1: int, /) -> int\n    Adds two ints.\n")
+    assert "increment(arg0: tensor, /) -> None" in listing
+    stub = run(*command, "stubs", theirs_path, "--output", "-")
+    assert "def describe(arg0: Callable[..., Any], /) -> str: ..." in stub
+
+
 def test_listing_docs_and_calls(theirs):
     assert dir(theirs) == [
         "add",

@@ -1,4 +1,4 @@
-"""Defaults of derived fields, and the results of methods."""
+"""Defaults of derived fields, and how methods convert."""
 
 import dlbridge
 import dlbridge_probe as probe
@@ -30,3 +30,28 @@ def test_a_default_excuses_nothing_else(owner):
 def test_a_method_converts_as_a_function_does():
     for result in probe.Tally(42).list(), probe.Tally.list(probe.Tally(22), base=5):
         assert repr(result) == "[(4, {'rest': 2})]"
+
+
+class Reflecting:
+    def __rfloordiv__(self, other):
+        return "reflected"
+
+
+@both
+def test_an_operator_leaves_a_strange_operand_its_turn(owner):
+    tally = owner.Tally(6)
+    assert tally == owner.Tally(6) != 6 and tally not in [None]
+    assert (tally // 2, tally // Reflecting()) == (3, "reflected")
+    with pytest.raises(TypeError, match="unsupported operand"):
+        tally // "two"
+    with pytest.raises(TypeError, match="no parts"):
+        tally // 0
+    with pytest.raises(TypeError, match="argument 'amount'"):
+        tally.add("two")
+
+
+@both
+def test_a_class_with_its_own_equality_loses_the_identity_hash(owner):
+    with pytest.raises(TypeError, match="unhashable"):
+        hash(owner.Tally())
+    assert len({owner.Counter(), owner.Counter()}) == 2

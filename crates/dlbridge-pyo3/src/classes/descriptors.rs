@@ -30,7 +30,8 @@ where
 {
     class.constructor(|class, arguments| {
         let [value] = arguments.without_first().exactly()?;
-        give(class.py(), take::<T>(value, "the argument")?)
+        let name = class.getattr("__name__").lift(class.py())?;
+        give(class.py(), take::<T>(value, &format!("{name}(): the argument"))?)
     })?;
     define_no_copies(class)?;
     class.method(c"__str__", c"", |this, _| give(this.py(), held::<T>(this)?.to_string()))?;

@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use pyo3::{Borrowed, ffi};
 use smallvec::SmallVec;
 
-use super::{Definition, ask_package, define_no_copies, direct, give, held};
+use super::{Definition, ask_package, define_no_copies, direct, give, held, operators};
 use crate::arguments::Arguments;
 use crate::callback::Callback;
 use crate::convert::{Frame, Route, to_object};
@@ -112,19 +112,28 @@ impl IntoValue for Argument {
 /// Calls the function that `this` wraps.
 pub(super) fn call<'py>(this: &Obj<'py>, arguments: Arguments<'_>) -> Result<Obj<'py>> {
     let py = this.py();
-    if let Some(Unpacked::Function(member)) = wrapper::value_of(this).map(|value| value.unpack())
-        && let Some(result) = direct::call(py, member, arguments)
-    {
-        return result;
-    }
+    let Some(Unpacked::Function(function)) = wrapper::value_of(this).map(|value| value.unpack())
+    else {
+        return Err(Error::type_error("expected a dlbridge.Function"));
+    };
+    direct::call(py, function, arguments)
+        .unwrap_or_else(|| call_erased(this, function, arguments))
+        .or_else(|error| operators::decline(py, function, error))
+}
+
+#[inline(always)]
+fn call_erased<'py>(
+    this: &Obj<'py>,
+    function: &Function,
+    arguments: Arguments<'_>,
+) -> Result<Obj<'py>> {
+    let py = this.py();
     Frame::with(py, |frame| {
         let read;
-        let (function, hold_gil) = match wrapper::value_of(this).map(|value| value.unpack()) {
-            Some(Unpacked::Function(native)) if Callback::of(native).is_none() => {
-                (native, native.summary().is_some_and(Summary::hold_gil))
-            }
+        let (function, hold_gil) = match Callback::of(function) {
+            None => (function, function.summary().is_some_and(Summary::hold_gil)),
             // Reading a callback gives it this call's tensor class. It would only take the GIL back.
-            _ => {
+            Some(_) => {
                 read = frame.read(this).map_err(|mismatch| mismatch.about("the callee"))?;
                 (&read, Callback::of(&read).is_some())
             }

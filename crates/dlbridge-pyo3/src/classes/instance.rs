@@ -95,6 +95,10 @@ fn define<'py>(py: Python<'py>, info: &ClassInfo, module: &str) -> Result<PyClas
             })
             .lift(py)
     };
+    // Equal instances must hash alike, so a class with its own `__eq__` needs its own `__hash__`.
+    if functions(MemberKind::METHOD).any(|function| short_name(&function) == "__eq__") {
+        class.set("__hash__", py.None())?;
+    }
     for function in functions(MemberKind::METHOD) {
         class.set(short_name(&function), method(function)?)?;
     }

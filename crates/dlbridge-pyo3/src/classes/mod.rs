@@ -8,6 +8,7 @@ pub(crate) mod instance;
 pub(crate) mod lent;
 mod mapping;
 pub(crate) mod moved;
+mod operators;
 mod panic;
 mod reflected;
 mod sequence;
@@ -66,6 +67,7 @@ pub(crate) fn define_all(namespace: &Bound<'_, PyDict>) -> Result<()> {
     publish(panic::define(py)?)?;
     namespace.set_item(builtin::REGISTRY, PyDict::new(py)).lift(py)?;
     let get_class = wrap_pyfunction!(reflected::get_class, py).lift(py)?;
+    get_class.setattr("__module__", "dlbridge").lift(py)?;
     namespace.set_item("get_class", get_class).lift(py)?;
     tvm_ffi::watch(py)?;
     let classes = Classes {

@@ -38,6 +38,14 @@ impl Tally {
         vec![(self.total() / base, [("rest", self.total() % base)].into())]
     }
 
+    pub fn __eq__(&self, other: &Self) -> bool {
+        self.total() == other.total()
+    }
+
+    pub fn __floordiv__(&self, parts: i64) -> Result<i64> {
+        self.total().checked_div(parts).ok_or_else(|| Error::type_error("no parts"))
+    }
+
     pub fn __getnewargs__(&self) -> (i64,) {
         (self.total(),)
     }
