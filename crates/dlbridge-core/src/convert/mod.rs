@@ -25,6 +25,7 @@ pub use self::reader::Reader;
 pub use self::record::{Ignored, Record, read_variant};
 use crate::object::Object;
 use crate::scratch::Scratch;
+use crate::sealed::Converter;
 use crate::{DataType, Function, Result, Tensor, TensorRef, Value, ValueRef};
 
 /// The result of reading a value.
@@ -35,7 +36,8 @@ pub type Read<T> = Result<T, Mismatch>;
 /// `'a` is how long the argument lives. Derive this, or implement it on top of another type:
 ///
 /// ```
-/// # use dlbridge_core::{FromValue, Mismatch, Source};
+/// use dlbridge::{FromValue, Mismatch, Source};
+///
 /// struct Probability(f64);
 ///
 /// impl<'a> FromValue<'a> for Probability {
@@ -46,6 +48,9 @@ pub type Read<T> = Result<T, Mismatch>;
 ///         }
 ///     }
 /// }
+///
+/// let error = dlbridge::Value::from(1.5).get::<Probability>().err().unwrap();
+/// assert_eq!(error.message(), "the value must be between 0 and 1, got 1.5");
 /// ```
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be read from a Python or native value",
@@ -92,7 +97,8 @@ pub trait FromValue<'a>: Sized {
 /// Derive this, or implement it on top of another type:
 ///
 /// ```
-/// # use dlbridge_core::{IntoValue, Result, Sink};
+/// use dlbridge::{IntoValue, Result, Sink};
+///
 /// struct Probability(f64);
 ///
 /// impl IntoValue for Probability {
@@ -100,6 +106,9 @@ pub trait FromValue<'a>: Sized {
 ///         self.0.write(sink)
 ///     }
 /// }
+///
+/// assert_eq!(dlbridge::Value::new(Probability(0.5))?.get::<f64>()?, 0.5);
+/// # Result::<()>::Ok(())
 /// ```
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot become a Python or native value",
@@ -116,7 +125,7 @@ pub trait IntoValue {
 ///
 /// Pass it on to another type's [`FromValue::read`].
 // A method that returns `None` or `false` means "not of that type".
-pub trait Source<'a>: Sized {
+pub trait Source<'a>: Converter + Sized {
     /// The error for a value of the wrong type: "must be `expected`, got …".
     #[cold]
     fn mismatch(&self, expected: impl Display) -> Mismatch {
@@ -185,7 +194,7 @@ pub trait Source<'a>: Sized {
 /// Makes a Python or native value. Only dlbridge implements this.
 ///
 /// Pass it on to another type's [`IntoValue::write`].
-pub trait Sink<'a>: Copy {
+pub trait Sink<'a>: Converter + Copy {
     /// What it makes.
     type Output;
 
