@@ -2,7 +2,7 @@
 
 use super::{FromValue, Read, Source, into_value};
 use crate::value::Unpacked;
-use crate::{Array, Dict, Function, List, Map, Result, Value, ValueRef};
+use crate::{Array, Dict, Function, List, Map, Result, Tensor, Value, ValueRef};
 
 /// Implements `IntoValue` for a handle and for a reference to it, given the place of its object.
 macro_rules! object_into_value {
@@ -40,6 +40,22 @@ impl<'a> FromValue<'a> for Function {
         source.function()?.ok_or_else(|| source.mismatch("callable"))
     }
 }
+
+/// Reads a reference to a handle, which the source keeps.
+macro_rules! by_reference {
+    ($($Handle:ident),*) => {$(
+        impl<'a: 'b, 'b> FromValue<'a> for &'b $Handle {
+            fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+                match source.keep($Handle::read(source)?.into()).unpack() {
+                    Unpacked::$Handle(handle) => Ok(handle),
+                    _ => unreachable!("a handle unpacks as itself"),
+                }
+            }
+        }
+    )*};
+}
+
+by_reference!(Function, Tensor);
 
 impl<'a> FromValue<'a> for Array {
     fn read<S: Source<'a>>(source: &S) -> Read<Self> {

@@ -171,6 +171,9 @@ pub trait Source<'a>: Converter + Sized {
     fn value(&self) -> Read<Value>;
     #[doc(hidden)]
     fn value_ref(&self) -> Read<&'a ValueRef>;
+    /// Keeps `value` for as long as the argument lives.
+    #[doc(hidden)]
+    fn keep(&self, value: Value) -> &'a ValueRef;
 
     /// The length of a sequence.
     #[doc(hidden)]

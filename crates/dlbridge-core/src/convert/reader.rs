@@ -150,6 +150,10 @@ impl<'a> Source<'a> for Reader<'a> {
         Ok(self.value.get())
     }
 
+    fn keep(&self, value: Value) -> &'a ValueRef {
+        self.scratch.keep::<Value>(value)
+    }
+
     fn length(&self) -> Read<Option<usize>> {
         Ok(match self.unpack()? {
             Unpacked::Array(array) => Some(array.len()),

@@ -275,6 +275,10 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
         Ok(value)
     }
 
+    fn keep(&self, value: Value) -> &'a ValueRef {
+        self.frame.keep_value(value)
+    }
+
     #[inline]
     fn length(&self) -> Read<Option<usize>> {
         if let Ok(list) = self.object.cast::<PyList>() {

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicI64, Ordering};
 use dlbridge::prelude::*;
 use dlbridge::{FromValue, IntoValue, Mismatch, Source};
 
-crate::members! { Tally, total_of, plan_of, tagged, chance_of }
+crate::members! { Tally, total_of, plan_of, tagged, chance_of, through_references }
 
 struct Tally(AtomicI64);
 
@@ -101,4 +101,9 @@ impl<'a> FromValue<'a> for Chance {
 #[dlbridge::export]
 fn chance_of(chance: Chance, #[rest] _others: Vec<Chance>) -> impl IntoValue {
     chance.0
+}
+
+#[dlbridge::export]
+fn through_references(f: &Function, x: &Tensor, other: Option<&Tensor>) -> Result<Value> {
+    f.call((x, other))
 }

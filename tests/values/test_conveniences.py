@@ -1,7 +1,8 @@
-"""Defaults of derived fields, and how methods convert."""
+"""Defaults of derived fields, parameters by reference, and how methods convert."""
 
 import dlbridge
 import dlbridge_probe as probe
+import numpy as np
 import pytest
 
 both = pytest.mark.parametrize(
@@ -25,6 +26,14 @@ def test_a_default_excuses_nothing_else(owner):
         owner.plan_of([{"rate": 1}])
     with pytest.raises(TypeError, match=r"\[0\]\['rate'\] must be a float, got None"):
         owner.plan_of([{"steps": 1, "rate": None}])
+
+
+@both
+def test_a_tensor_and_a_function_can_be_taken_by_reference(owner):
+    x = np.ones(2)
+    assert owner.through_references(lambda a, b: a is x and b is x, x, x)
+    with pytest.raises(TypeError, match="argument 'x' must be a tensor, got str"):
+        owner.through_references(print, "text", None)
 
 
 def test_a_method_converts_as_a_function_does():
