@@ -61,7 +61,7 @@ lint: $(VENV)/dev.installed
 	$(BIN)/stubtest --mypy-config-file pyproject.toml dlbridge
 
 test-rust: $(VENV)/dev.installed
-	$(CARGO_CHECKS) cargo test --quiet --features dlbridge/ndarray
+	$(CARGO_CHECKS) cargo test --quiet --features dlbridge/loader,dlbridge/ndarray
 	$(CARGO_CHECKS) cargo test --quiet -p dlbridge-embed
 
 test-python: dev
@@ -104,7 +104,7 @@ format: $(VENV)/dev.installed
 snapshots: $(VENV)/dev.installed
 	$(BUILD) .
 	RENEW_SNAPSHOTS=1 $(BIN)/pytest --quiet tests/api
-	$(CARGO_CHECKS) TRYBUILD=overwrite cargo test --quiet --features dlbridge/ndarray --test macros
+	$(CARGO_CHECKS) TRYBUILD=overwrite cargo test --quiet --features dlbridge/loader,dlbridge/ndarray --test macros
 
 clean:
 	rm -rf $(VENV) $(TARGET)
