@@ -23,7 +23,8 @@ def require(condition, block, problem):
 
 
 def require_output(block, shown, printed):
-    matches = doctest.OutputChecker().check_output(shown, printed, LOOSELY)
+    pattern = re.sub(r"\.\.\.(\s+\.\.\.)+", "...", shown)  # doctest wants a space between two
+    matches = doctest.OutputChecker().check_output(pattern, printed, LOOSELY)
     require(matches, block, f"the page shows\n{shown}\nbut the output is\n{printed}")
 
 

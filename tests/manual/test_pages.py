@@ -79,6 +79,11 @@ def test_a_wrong_block_fails(language, code, complaint, tmp_path):
     assert done.returncode != 0 and complaint in done.stderr
 
 
+def test_an_omitted_line_may_be_empty(tmp_path):
+    (tmp_path / "page.md").write_text("```console\n$ printf 'a 1\\n\\nb'\na ...\n...\nb\n```\n")
+    assert follow(tmp_path / "page.md", tmp_path).returncode == 0
+
+
 def anchors(page):
     """The anchors that GitHub gives the page's headings."""
     found = tokens(page)
