@@ -296,7 +296,7 @@ pub(crate) fn to_exception<'py>(
             fitting.map_or_else(fallback, Ok)?.cast_into().lift(py)?
         }
     };
-    if let Some(cause) = error.caused_by() {
+    if let Some(cause) = error.cause() {
         exception.setattr("__cause__", to_exception(py, cause)?).lift(py)?;
     }
     if error.has_been_logged() {
@@ -314,7 +314,7 @@ pub(crate) fn to_exception<'py>(
 #[inline]
 fn plain_class(py: Python<'_>, error: &Error) -> Option<*mut ffi::PyTypeObject> {
     let is_plain = error.payload().is_none()
-        && error.caused_by().is_none()
+        && error.cause().is_none()
         && error.status() == Status::InvalidArgument
         && !error.has_been_logged();
     match error.kind() {

@@ -91,7 +91,7 @@ impl Error {
     #[must_use]
     pub fn with_status(self, status: Status) -> Self {
         let status = if status == Status::Ok { Status::Unknown } else { status };
-        self.rebuilt(status, self.caused_by().cloned())
+        self.rebuilt(status, self.cause().cloned())
     }
 
     /// The same error with `cause` as its source, which Python sees as `__cause__`.
@@ -126,12 +126,12 @@ impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{self}")?;
         self.traceback().lines().try_for_each(|frame| write!(f, "\n{frame}"))?;
-        self.caused_by().map_or(Ok(()), |cause| write!(f, "\nCaused by {cause:?}"))
+        self.cause().map_or(Ok(()), |cause| write!(f, "\nCaused by {cause:?}"))
     }
 }
 
 impl std::error::Error for Error {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        self.caused_by().map(|cause| cause as _)
+        self.cause().map(|cause| cause as _)
     }
 }

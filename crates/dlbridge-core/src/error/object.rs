@@ -161,9 +161,8 @@ impl Error {
         unsafe { str::from_utf8_unchecked(slice_or_empty(text.data, text.size)) }
     }
 
-    /// The error that led to this one.
-    #[doc(hidden)]
-    pub fn caused_by(&self) -> Option<&Self> {
+    /// The error that led to this one. A Python exception keeps its own `__cause__` to itself.
+    pub fn cause(&self) -> Option<&Self> {
         // SAFETY: the field never changes, and is null or an `Error`.
         unsafe {
             (*(&raw const (*self.head().cell.get()).cause_chain).cast::<Option<Self>>()).as_ref()

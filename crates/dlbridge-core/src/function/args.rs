@@ -93,6 +93,16 @@ impl<'a> RawArgs<'a> {
 /// Passes a value so that the callee takes over this reference instead of adding its own.
 ///
 /// If it was the only reference, the callee is the sole owner and may reuse the value in place.
+///
+/// ```
+/// use dlbridge::{Function, Move, Tensor};
+///
+/// let is_unique = Function::new(|x: Tensor| x.is_unique());
+/// let x = Tensor::zeros::<f32>([3])?;
+/// assert!(!is_unique.call::<bool>((&x,))?);
+/// assert!(is_unique.call::<bool>((Move(x),))?);
+/// # dlbridge::Result::<()>::Ok(())
+/// ```
 #[derive(Debug)]
 pub struct Move<T>(pub T);
 
@@ -194,12 +204,12 @@ impl<'a> Packed<'a> {
 }
 
 /// The arguments of [`Function::call`](crate::Function::call): a tuple of up to 12
-/// [`IntoValue`]s, or a slice or `Vec` of values.
+/// [`IntoValue`]s, a `Vec` of one such type, or a slice of values. Only dlbridge implements this.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a list of arguments",
     note = "pass a tuple; one argument is written `(x,)`"
 )]
-pub trait IntoArgs {
+pub trait IntoArgs: crate::sealed::Arguments {
     /// Packs the arguments and lends them to `call`.
     #[doc(hidden)]
     fn lend<R>(self, call: impl FnOnce(&[ValueRef]) -> Result<R>) -> Result<R>;

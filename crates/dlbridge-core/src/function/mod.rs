@@ -24,7 +24,8 @@ use crate::{Error, FromValue, IntoValue, Result, Value};
 /// It can be stored, cloned, called and dropped on any thread.
 ///
 /// ```
-/// # use dlbridge_core::{Function, Result};
+/// use dlbridge::{Function, Result};
+///
 /// let add = Function::new(|a: i64, b: i64| a + b);
 /// assert_eq!(add.call::<i64>((1, 2))?, 3);
 /// # Result::<()>::Ok(())

@@ -161,7 +161,11 @@ impl Number {
 ///
 /// #[dlbridge::export]
 /// fn mean(x: Converted<'_, f64, 1>) -> f64 {
-///     x.as_slice().iter().sum::<f64>() / x.len() as f64
+///     let mut sum = 0.0;
+///     for value in &x {
+///         sum += value;
+///     }
+///     sum / x.len() as f64
 /// }
 ///
 /// let bytes = Tensor::from_slice(&[1u8, 2], [2])?;

@@ -24,6 +24,18 @@ use crate::{DataType, Device, Error, Mismatch, Result, Stream, ValueRef};
 /// It is to [`Tensor`] what `str` is to `String`. As a parameter it costs no allocation. It gives
 /// the tensor's metadata; the elements are reached through [`view`](Self::view) and
 /// [`view_mut`](Self::view_mut).
+///
+/// ```
+/// use dlbridge::prelude::*;
+///
+/// #[dlbridge::export]
+/// fn describe(x: &TensorRef) -> String {
+///     format!("{} of {} on {}", x.len(), x.dtype(), x.device())
+/// }
+///
+/// assert_eq!(describe(&*Tensor::zeros::<u8>([2, 3])?), "6 of uint8 on cpu");
+/// # dlbridge::Result::<()>::Ok(())
+/// ```
 // Every copy of dlbridge reads this layout, which starts with the ABI's cell.
 #[repr(C)]
 pub struct TensorRef {

@@ -26,7 +26,8 @@ const ALIGN: usize = 64;
 /// Cloning shares the memory. It dereferences to [`TensorRef`], which has the metadata and views.
 ///
 /// ```
-/// # use dlbridge_core::{Result, Tensor};
+/// use dlbridge::{Result, Tensor};
+///
 /// let tensor = Tensor::zeros::<f32>([2, 3])?;
 /// tensor.view_mut::<f32, 2>()?[[1, 2]] = 5.0;
 /// assert_eq!(tensor.view::<f32, 2>()?.iter().sum::<f32>(), 5.0);

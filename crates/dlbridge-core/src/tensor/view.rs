@@ -21,7 +21,8 @@ pub const ANY_RANK: usize = usize::MAX;
 /// While it lives, no Rust code anywhere in the process can write to the same bytes.
 ///
 /// ```
-/// # use dlbridge_core::{layout::COrder, Result, Tensor, TensorView};
+/// use dlbridge::prelude::*;
+///
 /// let tensor = Tensor::from_vec(vec![1.0f32, 2.0, 3.0, 4.0], [2, 2])?;
 /// let matrix = TensorView::<f32, 2, COrder>::new(&tensor)?;
 /// assert_eq!((matrix[[1, 0]], matrix.as_slice().len()), (3.0, 4));
@@ -38,6 +39,18 @@ type Marker<T> = PhantomData<fn() -> T>;
 /// A mutable view of a tensor. It dereferences to a [`TensorView`], whose parameters it shares.
 ///
 /// While it lives, no other Rust code anywhere in the process can read or write the same bytes.
+///
+/// ```
+/// use dlbridge::prelude::*;
+///
+/// let tensor = Tensor::zeros::<i32>([2, 2])?;
+/// let mut matrix = tensor.view_mut::<i32, 2>()?;
+/// matrix.fill(1);
+/// matrix[[0, 1]] = 5;
+/// assert!([1, 5, 1, 1].iter().eq(&matrix));
+/// assert!(tensor.view::<i32, 2>().is_err());
+/// # dlbridge::Result::<()>::Ok(())
+/// ```
 pub struct TensorMut<'a, T, const N: usize = ANY_RANK, L = Strided, P = Host> {
     /// Its loan is a writer's.
     view: TensorView<'a, T, N, L, P>,
@@ -354,6 +367,15 @@ indexing!([] usize, 1, |index| [index]);
 indexing!([] & [usize], ANY_RANK, |index| index);
 
 impl<'v, T: Element, const N: usize, L: Layout> IntoIterator for &'v TensorView<'_, T, N, L> {
+    type Item = &'v T;
+    type IntoIter = Iter<'v, T>;
+
+    fn into_iter(self) -> Iter<'v, T> {
+        self.iter()
+    }
+}
+
+impl<'v, T: Element, const N: usize, L: Layout> IntoIterator for &'v TensorMut<'_, T, N, L> {
     type Item = &'v T;
     type IntoIter = Iter<'v, T>;
 

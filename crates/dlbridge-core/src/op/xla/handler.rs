@@ -150,7 +150,7 @@ impl Call<'_> {
 
     #[cold]
     fn fail(self, error: &Error) -> Failure {
-        let chain = successors(Some(error), |error| error.caused_by()).map(Error::to_string);
+        let chain = successors(Some(error), |error| error.cause()).map(Error::to_string);
         let message = chain.collect::<Vec<_>>().join("\nCaused by ").replace('\0', "\\0");
         let message = CString::new(message).unwrap_or_default();
         let mut args = xla::ErrorCreateArgs {
