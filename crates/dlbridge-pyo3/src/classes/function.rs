@@ -9,11 +9,11 @@ use pyo3::prelude::*;
 use pyo3::{Borrowed, ffi};
 use smallvec::SmallVec;
 
-use super::{Definition, ask_package, define_no_copies, direct, give, held, operators};
+use super::{Definition, ask_package, classes, define_no_copies, direct, give, held, operators};
 use crate::arguments::Arguments;
 use crate::callback::Callback;
 use crate::convert::{Frame, Route, to_object};
-use crate::cpython::exact_int;
+use crate::cpython::{class_of, exact_int};
 use crate::exception::{Lift, entry};
 use crate::py_func::PyFunc;
 use crate::thread::{check_stack, without_gil, without_gil_for};
@@ -116,12 +116,15 @@ pub(super) fn call<'py>(this: &Obj<'py>, arguments: Arguments<'_>) -> Result<Obj
     else {
         return Err(Error::type_error("expected a dlbridge.Function"));
     };
+    // A function that wraps a method may share its summary, and must not be skipped.
+    if !class_of(this).is(classes(py)?.method.bind(py)) {
+        return call_erased(this, function, arguments);
+    }
     direct::call(py, function, arguments)
         .unwrap_or_else(|| call_erased(this, function, arguments))
         .or_else(|error| operators::decline(py, function, error))
 }
 
-#[inline(always)]
 fn call_erased<'py>(
     this: &Obj<'py>,
     function: &Function,
