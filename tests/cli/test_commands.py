@@ -90,9 +90,10 @@ def test_doctor_tells_the_route_in_use_and_survives_broken_frameworks(
 ):
     (tmp_path / "raises.py").write_text("raise ImportError('libcudart is missing')")
     (tmp_path / "crashes.py").write_text("import os; os.kill(os.getpid(), 9)")
+    (tmp_path / "leftover").mkdir()
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(
-        doctor, "_FRAMEWORKS", dict.fromkeys(["raises", "crashes", "absent", "numpy"])
+        doctor, "_FRAMEWORKS", dict.fromkeys(["raises", "crashes", "leftover", "numpy"])
     )
     routes = []
     for portable in "0", "1":
@@ -101,6 +102,6 @@ def test_doctor_tells_the_route_in_use_and_survives_broken_frameworks(
         found = rows(capsys.readouterr().out)
         assert found["raises"] == ["?", "FAILED: ImportError: libcudart is missing"]
         assert found["crashes"] == ["?", "FAILED: exit status -9"]
-        assert found["absent"] == ["-", "not installed"]
+        assert found["leftover"] == ["-", "not installed"]
         routes.append(found["numpy"][1])
     assert routes[0] != routes[1] and "FAILED" not in str(routes)

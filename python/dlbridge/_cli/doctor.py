@@ -61,9 +61,18 @@ def _rustc() -> tuple[str, str]:
         return "-", "not found; only building needs it"
 
 
+def _is_installed(name: str) -> bool:
+    try:
+        spec = find_spec(name)
+    except ModuleNotFoundError:
+        return False
+    # Without an origin it is only a folder of that name, such as an uninstall leaves behind.
+    return spec is not None and spec.origin is not None
+
+
 def _examine(name: str) -> tuple[str, str, bool]:
     """Tries a framework in a process of its own, which a broken one may well bring down."""
-    if find_spec(name.partition(".")[0]) is None:
+    if not _is_installed(name):
         return "-", "not installed", True
     command = [sys.executable, "-c", f"import {__name__} as doctor; doctor.try_out({name!r})"]
     # The child finds what this process would, and keeps off the GPUs, whose memory JAX would take.

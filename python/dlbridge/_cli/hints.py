@@ -209,8 +209,8 @@ def docstring(doc: str | None) -> list[str]:
     """`doc` as the one string literal of a list, or else no literal."""
     if not doc or not doc.strip():
         return []
-    text = doc.strip().replace("\\", "\\\\").replace('"""', '\\"\\"\\"')
-    return [f'"""{text}\n"""' if "\n" in text or text.endswith('"') else f'"""{text}"""']
+    text = re.sub(r'\\|"(?="|\Z)', r"\\\g<0>", doc.strip())
+    return [f'"""{text}\n"""' if "\n" in text else f'"""{text}"""']
 
 
 def plainly(hint: Hint) -> str:
