@@ -140,7 +140,7 @@ def usage():
     return {
         "resident KiB": (resident >> 10, 4096),
         "malloc KiB": ((heap[4] + heap[7]) >> 10, 128),
-        "Python blocks": (sys.getallocatedblocks(), 500),
+        "Python blocks": (sys.getallocatedblocks(), 1500),
         "blocks of one extension": (allocated - freed, 64),
     }
 

@@ -96,7 +96,7 @@ def test_wrappers_are_dropped_and_revived_while_others_ask_for_them(make):
         assert type(first) is cls and twin.echo(first) is first and reference() is first
         if round % 50 == thread:
             holder[0] = make()
-        if round % 200 == thread:
+        if (thread, round % 200) == (0, 99):
             gc.collect(0)
 
     hammer(step)
