@@ -8,6 +8,8 @@ BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 export PYO3_PYTHON := $(BIN)/python
 export PEERBENCH_OUT
+# uv compiles no bytecode, so each process of the tests would compile the frameworks anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 BUILD := $(INSTALL) --no-build-isolation --no-deps --reinstall

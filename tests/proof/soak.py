@@ -161,6 +161,7 @@ def only_panics_on_stderr():
 
 
 def soak(calls, steps=STEPS):
+    gc.freeze()  # so that a collection need not visit all of torch
     history, share = [], calls / ROUNDS / THREADS
     for round in range(ROUNDS):
         with only_panics_on_stderr(), ThreadPoolExecutor(THREADS) as pool:
