@@ -7,10 +7,11 @@ use dlbridge::prelude::*;
 crate::members!(read_after, store_with_the_thread, panic_with_a_bomb);
 
 type Borrowed<'a> = (&'a str, &'a [u8], TensorView<'a, u8>);
+type Copied = (String, Vec<u8>, Vec<u8>);
 
 /// Calls `f()`, and only then reads what the items borrow.
 #[dlbridge::export]
-fn read_after(items: Vec<Borrowed<'_>>, f: Function) -> Result<Vec<(String, Vec<u8>, Vec<u8>)>> {
+fn read_after(items: Vec<Borrowed<'_>>, f: Function) -> Result<Vec<Copied>> {
     f.call::<()>(())?;
     items
         .iter()
