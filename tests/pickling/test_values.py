@@ -183,6 +183,11 @@ def test_what_belongs_to_one_process_says_so(trip, make, reason):
         trip(make())
 
 
+def test_a_loaded_class_cannot_go_by_name(trip):
+    with pytest.raises(pickle.PicklingError, match=r"plugin\.Tally"):
+        trip(plugin.Tally)
+
+
 def test_a_pointer_in_a_container_is_refused(trip):
     with pytest.raises(ValueError, match="pointers cannot be pickled"):
         trip(probe.echo([ctypes.c_void_p(8)]))

@@ -1,5 +1,6 @@
 """Hand-built tensors, owned and lent."""
 
+import pickle
 import threading
 
 import dlbridge
@@ -110,6 +111,8 @@ def test_a_lent_tensor_describes_itself_and_expires():
     for use in np.from_dlpack, np.asarray, torch.from_dlpack, probe.sum_f32:
         with pytest.raises(BufferError, match="call that has ended"):
             use(lent)
+    with pytest.raises(TypeError, match="is lent for one call"):
+        pickle.dumps(lent)
 
 
 @pytest.mark.parametrize("take", [np.from_dlpack, np.asarray, torch.from_dlpack])
