@@ -26,9 +26,14 @@ _PLAIN = {bool, float, str, type(None)}
 _SYMBOLIC = {"SymBool", "SymFloat", "SymInt"}  # what torch's compilers make of scalars
 
 
+def framework_of(value: object) -> str | None:
+    """The package that `value` is a tensor of, if it is a tensor."""
+    cls: type = type(value)
+    return _framework_of_class(cls)
+
+
 @lru_cache(maxsize=256)
-def framework_of(cls: type) -> str | None:
-    """The package whose tensors are of this class, if they are tensors."""
+def _framework_of_class(cls: type) -> str | None:
     for base in cls.__mro__:
         if framework := _FRAMEWORKS.get((_package(base), base.__name__)):
             return framework
@@ -40,14 +45,15 @@ def adapter_for(name: str, inputs: Sequence[object]) -> Callable[..., Any]:
     """The function that calls an op on `inputs`."""
     if not inputs:
         raise TypeError(f"{name}() needs a tensor, which tells the op its framework")
-    first = framework_of(inputs[0].__class__)
+    first = None
     for index, x in enumerate(inputs):
-        framework = framework_of(x.__class__)
+        framework = framework_of(x)
         if framework is None:
             raise TypeError(
                 f"{name}(): input {index} must be a tensor, got {type_name(x)}; pass scalars and "
                 "strings by keyword"
             )
+        first = first or framework
         if framework != first:
             raise TypeError(
                 f"{name}() cannot mix frameworks: input 0 is a tensor of {first}, and input "
@@ -93,7 +99,7 @@ def _scalar(subject: str, value: Any) -> object:
     hint = "; inputs go by position, and the op allocates its outputs, which cannot alias them"
     raise TypeError(
         f"{subject} must be a bool, int, float, str or None, got {type_name(value)}"
-        + (hint if framework_of(type(value)) else "")
+        + (hint if framework_of(value) else "")
     )
 
 

@@ -111,7 +111,7 @@ class Op:
             alias = "; the op allocates its outputs, so none can alias another tensor"
             raise TypeError(
                 f"{self.__name__}(): `out` must return a dlbridge.Spec or a tuple of them, "
-                f"got {type_name(spec)}{alias if framework_of(type(spec)) else ''}"
+                f"got {type_name(spec)}{alias if framework_of(spec) else ''}"
             )
         if isinstance(spec.dtype, type):
             raise TypeError(f"{self.__name__}(): `out` must describe tensors, got {spec}")
@@ -156,7 +156,7 @@ class Op:
         ]
         output, grad = (outputs[0], grads[0]) if single else (tuple(outputs), tuple(grads))
         result = self.backward((tuple(inputs), output, grad), attributes)
-        if len(inputs) == 1 and framework_of(type(result)):
+        if len(inputs) == 1 and framework_of(result):
             result = (result,)
         if not isinstance(result, tuple | list):
             raise TypeError(
@@ -228,8 +228,8 @@ def _kind(spec: Spec) -> str:
 
 
 def _check_gradient(subject: str, gradient: Any, x: Any, describe: Callable[[Any], Spec]) -> None:
-    framework = framework_of(type(x))
-    if framework_of(type(gradient)) != framework:
+    framework = framework_of(x)
+    if framework_of(gradient) != framework:
         raise TypeError(f"{subject} must be a tensor of {framework}, got {type_name(gradient)}")
     wanted, got = describe(x), describe(gradient)
     if _kind(got) != _kind(wanted):

@@ -129,7 +129,7 @@ class _Call:
         return self.op.gradients(inputs, outputs, grads, self.single, self.attributes)
 
 
-class _Differentiated(torch.autograd.Function):
+class _Differentiated(torch.autograd.Function):  # type: ignore[misc]
     """An operator's own autograd fails under `torch.func`, and drops tangents silently."""
 
     @staticmethod
@@ -220,7 +220,7 @@ _SCHEMA_TYPES = {
     torch.SymFloat: "float",
     torch.SymInt: "SymInt",
 }
-_library = torch.library.Library("dlbridge", "FRAGMENT")  # type: ignore[no-untyped-call]
+_library = torch.library.Library("dlbridge", "FRAGMENT")
 _operators: dict[tuple[Op, tuple[str, ...], str], Any] = {}
 _lock = threading.Lock()
 
