@@ -16,6 +16,7 @@ BUILD := $(INSTALL) --no-build-isolation --no-deps --reinstall
 # Rust's tests embed Python. They build apart from the extensions, which must not link it.
 CARGO_CHECKS = CARGO_TARGET_DIR=$(TARGET)/checks \
 	LD_LIBRARY_PATH=$$($(BIN)/python -c "import sysconfig; print(sysconfig.get_config_var('LIBDIR'))"):$$LD_LIBRARY_PATH
+TEST_FEATURES := --features dlbridge/loader,dlbridge/ndarray
 
 .PHONY: demo dev pipeline op embed kernel test lint test-rust test-python bench format clean
 .NOTPARALLEL:
@@ -63,12 +64,14 @@ lint: $(VENV)/dev.installed
 	$(BIN)/stubtest --mypy-config-file pyproject.toml dlbridge
 
 test-rust: $(VENV)/dev.installed
-	$(CARGO_CHECKS) cargo test --quiet --features dlbridge/loader,dlbridge/ndarray
+	$(CARGO_CHECKS) cargo test --quiet $(TEST_FEATURES)
 	$(CARGO_CHECKS) cargo test --quiet -p dlbridge-embed
 
 test-python: dev
 	$(BIN)/pytest --quiet
 	DLBRIDGE_PORTABLE=1 $(BIN)/pytest --quiet tests/tensors
+	DLBRIDGE_PLUGIN=$(CURDIR)/tests/probe/dlbridge_probe/plugin.so $(CARGO_CHECKS) \
+		cargo test --quiet $(TEST_FEATURES) --test late_join -- --ignored
 
 .PHONY: sanitize soak test-oldest test-matrix
 sanitize: $(VENV)/dev.installed
@@ -108,7 +111,7 @@ format: $(VENV)/dev.installed
 snapshots: $(VENV)/dev.installed
 	$(BUILD) .
 	RENEW_SNAPSHOTS=1 $(BIN)/pytest --quiet tests/api
-	$(CARGO_CHECKS) TRYBUILD=overwrite cargo test --quiet --features dlbridge/loader,dlbridge/ndarray --test macros
+	$(CARGO_CHECKS) TRYBUILD=overwrite cargo test --quiet $(TEST_FEATURES) --test macros
 
 clean:
 	rm -rf $(VENV) $(TARGET)

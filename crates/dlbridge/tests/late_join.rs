@@ -5,6 +5,7 @@ use dlbridge::{Module, Tensor};
 use pyo3::prelude::*;
 
 #[test]
+#[ignore = "`make test-python` runs it, once the package and the plugin are built"]
 fn a_loaded_library_follows_its_loader_to_another_table() {
     let plugin = Module::load(std::env::var("DLBRIDGE_PLUGIN").unwrap()).unwrap();
     let function = |name| plugin.function(name).unwrap();
