@@ -16,7 +16,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::PyDict;
 use pyo3::{Borrowed, ffi};
 
-use crate::cpython::{capsule_pointer, static_capsule};
+use crate::cpython::{capsule_pointer, check_digits, static_capsule};
 use crate::exception::{self, Lift};
 use crate::thread::{self, Pass, release};
 use crate::{Obj, classes, host, py_func, wrapper};
@@ -163,6 +163,7 @@ fn start(py: Python<'_>) -> Result<()> {
     let state = state.ok_or_else(|| Error::new("MemoryError", ""))?;
     let key = KEY.to_str()?;
     if !state.contains(key).lift(py)? {
+        check_digits(py)?;
         let namespace = PyDict::new(py);
         classes::define_all(&namespace)?;
         let tensor_class = namespace.as_any().get_item("Tensor").lift(py)?;

@@ -291,7 +291,7 @@ impl TensorRef {
     /// Like [`TensorRef::borrow`], in few instructions, for a plain tensor. `None` leaves it to that.
     ///
     /// # Safety
-    /// As for [`TensorRef::borrow`], and `spec` must have a shape.
+    /// As for [`TensorRef::borrow`], and `spec` must have a shape unless its rank is 0.
     #[doc(hidden)]
     #[inline(always)]
     pub unsafe fn borrow_plain<'a>(spec: &Spec, scratch: &'a Scratch) -> Option<&'a Self> {

@@ -7,7 +7,7 @@ mod free_list;
 use std::ffi::{CStr, c_void};
 use std::ptr::{self, NonNull};
 
-use dlbridge_core::Result;
+use dlbridge_core::{Error, Result};
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyString, PyTuple};
 use pyo3::{Borrowed, ffi};
@@ -76,6 +76,15 @@ pub fn instances_are_buffers(class: &PyClass<'_>) -> bool {
     // SAFETY: the class is alive, and so are its slot tables.
     unsafe { (*class.as_type_ptr()).tp_as_buffer.as_ref() }
         .is_some_and(|slots| slots.bf_getbuffer.is_some())
+}
+
+/// Refuses a Python whose ints [`exact_int`] would misread.
+pub fn check_digits(py: Python<'_>) -> Result<()> {
+    let info = py.import("sys").and_then(|sys| sys.getattr("int_info"));
+    match info.and_then(|info| info.getattr("sizeof_digit")?.extract()).lift(py)? {
+        4usize => Ok(()),
+        _ => Err(Error::new("ImportError", "dlbridge needs a Python with 30-bit digits")),
+    }
 }
 
 /// The value of an exact `int` that fits 64 bits.

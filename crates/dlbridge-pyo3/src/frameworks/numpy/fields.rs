@@ -49,7 +49,8 @@ impl<'a, 'py> Readable<'a, 'py> {
 
     #[inline(always)]
     fn fields(&self) -> &Array {
-        // SAFETY: the object is an array, and no Python runs while its fields are in use.
+        // SAFETY: the object is an array, and this thread runs no Python while its fields are in
+        // use. Without a GIL, reshaping an array that another thread reads is a race in NumPy too.
         unsafe { &*self.0.as_ptr().cast() }
     }
 
