@@ -162,10 +162,10 @@ def test_a_buffer_is_writable_only_if_the_tensor_is():
 
 
 def test_a_plain_buffer_needs_c_order():
-    array = floats(2, 3)
+    array = np.arange(6, dtype="u1")
     assert zlib.crc32(native(array)) == zlib.crc32(array)
     with pytest.raises(BufferError, match="not contiguous"):
-        zlib.crc32(native(array.T))
+        zlib.crc32(native(array[::2]))
 
 
 def test_what_has_no_buffer():
@@ -239,3 +239,19 @@ def test_its_table_tells_the_calls_stream(table):
     assert out.value == 0x50
     ask()
     assert out.value is None
+
+
+@pytest.mark.parametrize("array", [np.ones(4), np.ones((2, 2), "f"), np.ones((4, 4), "u1")])
+def test_bare_bytes_are_given_only_through_a_memoryview(array):
+    with pytest.raises(RuntimeError, match="buffer"):
+        torch.asarray(native(array))
+    with pytest.raises(BufferError, match="pass a memoryview"):
+        io.BytesIO().write(native(array))
+    assert io.BytesIO().write(memoryview(native(array))) == array.nbytes
+
+
+def test_an_array_of_a_writable_tensor_can_be_made_writable_again():
+    array = probe.lend_as_numpy(id)[1]
+    array.setflags(write=False)
+    array.setflags(write=True)
+    assert array.flags.writeable

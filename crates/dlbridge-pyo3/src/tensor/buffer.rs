@@ -20,6 +20,7 @@ use crate::classes::tensor::tensor_of;
 use crate::convert::Frame;
 use crate::exception::{fetch, raise};
 use crate::thread::{DropAttached, Held};
+use crate::wrapper::is_remembered;
 
 pub(crate) const ROUTE: &str = "buffer protocol";
 
@@ -212,10 +213,14 @@ pub(crate) fn borrow_contiguous<'a>(object: &'a Obj<'a>, frame: &Frame<'a>) -> R
 }
 
 /// The format of `tensor`, if it can be exported as `flags` ask.
-fn check_export(tensor: &Tensor, flags: c_int) -> Result<&'static CStr> {
+///
+/// `torch.asarray` asks for bare bytes and takes them for `float32`, so only bytes are given that
+/// way. NumPy asks the same of an array's base, to learn whether it is writable.
+fn check_export(tensor: &Tensor, flags: c_int, is_base: bool) -> Result<&'static CStr> {
     let asks = |flag| flags & flag == flag;
     let (c_order, f_order) = (tensor.is_c_contiguous(), tensor.is_f_contiguous());
     let format = FORMATS.iter().find(|known| DataType::new(known.1, known.2, 1) == tensor.dtype());
+    let is_bytes = tensor.rank() == 1 && tensor.dtype() == DataType::of::<u8>();
     let refusal = if !tensor.device().is_host() {
         "it is not on the host"
     } else if asks(ffi::PyBUF_WRITABLE) && tensor.is_read_only() {
@@ -225,6 +230,8 @@ fn check_export(tensor: &Tensor, flags: c_int) -> Result<&'static CStr> {
         || (!c_order && !f_order && asks(ffi::PyBUF_ANY_CONTIGUOUS))
     {
         "it is not contiguous in the order asked for"
+    } else if !(asks(ffi::PyBUF_FORMAT) || is_bytes || is_base) {
+        "its dtype would be lost; pass a memoryview of it for its bytes"
     } else if let Some((format, ..)) = format {
         return Ok(format);
     } else {
@@ -244,7 +251,7 @@ pub(crate) unsafe extern "C" fn get_buffer(
     };
     let describe = || -> Result<_, Error> {
         let tensor = tensor_of(&object)?;
-        let format = check_export(tensor, flags)?;
+        let format = check_export(tensor, flags, !is_remembered(&object, tensor))?;
         let if_asked = |flag, pointer: *const isize| {
             if flags & flag == flag && tensor.rank() > 0 {
                 pointer.cast_mut()

@@ -64,6 +64,14 @@ pub(crate) fn tensor_of<'a>(object: &'a Obj<'_>) -> Option<&'a Tensor> {
         .then(|| unsafe { Tensor::in_value(&(*object.as_ptr().cast::<Wrapper>()).value) })
 }
 
+/// Whether `object` is the wrapper of `tensor`, and not one from [`wrap_tensor_anew`].
+#[inline(always)]
+pub(crate) fn is_remembered(object: &Obj<'_>, tensor: &Tensor) -> bool {
+    // SAFETY: the slot is only read, and every `Tensor` is ours.
+    let slot = unsafe { tensor.as_object().own_wrapper_slot() };
+    slot.load(Ordering::Relaxed) == object.as_ptr().cast()
+}
+
 /// The class for the tensors in `object`, if it is a container that has one.
 #[inline]
 pub(crate) fn tensor_class_of<'a, 'py>(object: &'a Obj<'py>) -> TensorClass<'a, 'py> {
@@ -179,7 +187,7 @@ impl TensorHolder {
             let tensor = tensor_of(&object)?;
             let is_known = !is_sole_reference(&object)
                 || !(*wrapper).weak_references.is_null()
-                || tensor.as_object().own_wrapper_slot().load(Ordering::Relaxed) == wrapper.cast();
+                || is_remembered(&object, tensor);
             if is_known {
                 return None;
             }
