@@ -20,7 +20,7 @@ import timing
 import torch
 import tvm_ffi
 
-ROUNDS, SAMPLE_MS = 200, 2
+ROUNDS, SAMPLE_MS = 400, 1
 OURS = "dlbridge.op"
 TARGETS = {"jax.pure_callback": 50, "jax-tvm-ffi": 1, "torch.library.custom_op": 1}
 
@@ -68,7 +68,10 @@ def torch_cases() -> dict[str, timing.Case]:
 
 
 def main() -> int:
-    rows = {"step of a jitted JAX loop": jax_cases(), "eager torch, no gradient": torch_cases()}
+    jax.config.update(
+        "jax_cpu_enable_async_dispatch", False
+    )  # waking a thread is no part of a step
+    rows = {"step of a compiled JAX loop": jax_cases(), "eager torch, no gradient": torch_cases()}
     cases = {(row, name, ""): case for row in rows for name, case in rows[row].items()}
     samples = timing.measure(cases, ROUNDS, SAMPLE_MS)
     times = {key[:2]: min(time for time, _ in pairs) for key, pairs in samples.items()}

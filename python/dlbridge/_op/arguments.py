@@ -28,11 +28,9 @@ _SYMBOLIC = {"SymBool", "SymFloat", "SymInt"}  # what torch's compilers make of 
 
 def framework_of(value: object) -> str | None:
     """The package that `value` is a tensor of, if it is a tensor."""
-    cls: type = type(value)
-    return _framework_of_class(cls)
+    return _framework_of_class(type(value))
 
 
-@lru_cache(maxsize=256)
 def _framework_of_class(cls: type) -> str | None:
     for base in cls.__mro__:
         if framework := _FRAMEWORKS.get((_package(base), base.__name__)):
@@ -43,27 +41,30 @@ def _framework_of_class(cls: type) -> str | None:
 
 def adapter_for(name: str, inputs: Sequence[object]) -> Callable[..., Any]:
     """The function that calls an op on `inputs`."""
-    if not inputs:
-        raise TypeError(f"{name}() needs a tensor, which tells the op its framework")
-    first = None
-    for index, x in enumerate(inputs):
-        framework = framework_of(x)
+    adapter = _adapter(*map(type, inputs))
+    if adapter is not None:
+        return adapter
+    frameworks = [framework_of(x) for x in inputs]
+    for index, (x, framework) in enumerate(zip(inputs, frameworks, strict=True)):
         if framework is None:
             raise TypeError(
                 f"{name}(): input {index} must be a tensor, got {type_name(x)}; pass scalars and "
                 "strings by keyword"
             )
-        first = first or framework
-        if framework != first:
+        if framework != frameworks[0]:
             raise TypeError(
-                f"{name}() cannot mix frameworks: input 0 is a tensor of {first}, and input "
-                f"{index} of {framework}; convert one of them"
+                f"{name}() cannot mix frameworks: input 0 is a tensor of {frameworks[0]}, and "
+                f"input {index} of {framework}; convert one of them"
             )
-    return _adapter(first)
+    raise TypeError(f"{name}() needs a tensor, which tells the op its framework")
 
 
 @lru_cache(maxsize=256)
-def _adapter(framework: str) -> Callable[..., Any]:
+def _adapter(*classes: type) -> Callable[..., Any] | None:
+    frameworks = set(map(_framework_of_class, classes))
+    framework = frameworks.pop() if len(frameworks) == 1 else None
+    if framework is None:
+        return None
     if framework in ("torch", "jax", "tensorflow"):
         module, function = f"for_{framework}", "call"
     else:

@@ -17,6 +17,8 @@ from .._py_func import Spec
 from .arguments import Attributes, adapter_for, checked_attributes, framework_of, type_name
 
 Inputs = Sequence[Any]
+Plan = list[tuple[Any, Any, int | None]]
+"""Each output's shape and dtype, and the index of an input that has both."""
 
 alive: weakref.WeakValueDictionary[str, Op] = weakref.WeakValueDictionary()
 """Ops by token, for graphs and pickles to refer to."""
@@ -54,7 +56,7 @@ class Op:
         self.__name__: str = getattr(fn, "__name__", "op")
         self.__doc__ = fn.__doc__
         self.token = os.urandom(16).hex()
-        self._plans: dict[object, tuple[list[tuple[Any, Any]], bool]] = {}
+        self._plans: dict[object, tuple[Plan, bool]] = {}
         alive[self.token] = self
 
     def __call__(self, /, *inputs: Any, **attributes: Any) -> Any:
@@ -120,20 +122,27 @@ class Op:
 
     def plan(
         self, inputs: Inputs, attributes: Attributes, own_dtype: Callable[[str], object]
-    ) -> tuple[list[tuple[Any, Any]], bool]:
-        """Like `output_specs` for concrete tensors, as remembered pairs of shape and dtype."""
-        key = (
-            own_dtype,
-            repr(attributes) if attributes else "",
-            *[(x.dtype, x.shape) for x in inputs],
-        )
-        plan = self._plans.get(key)
-        if plan is None:
-            specs, single = self.output_specs([spec_of(x) for x in inputs], attributes)
+    ) -> tuple[Plan, bool]:
+        """Like `output_specs` for concrete tensors, in the framework's terms, and remembered."""
+        key: tuple[object, ...] = own_dtype, repr(attributes) if attributes else ""
+        for x in inputs:
+            key += x.dtype, x.shape
+        known = self._plans.get(key)
+        if known is None:
+            given = [spec_of(x) for x in inputs]
+            specs, single = self.output_specs(given, attributes)
+            plan = [
+                (
+                    spec.shape,
+                    own_dtype(str(spec.dtype)),
+                    given.index(spec) if spec in given else None,
+                )
+                for spec in specs
+            ]
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
-            plan = self._plans[key] = [(s.shape, own_dtype(str(s.dtype))) for s in specs], single
-        return plan
+            known = self._plans[key] = plan, single
+        return known
 
     def gradients(
         self,

@@ -15,7 +15,7 @@ def call_numpy(op: Op, inputs: Inputs, attributes: Attributes) -> Any:
     numpy = sys.modules["numpy"]
     inputs = [numpy.asanyarray(x) for x in inputs]  # arithmetic turns a 0-d array into a scalar
     plan, single = op.plan(inputs, attributes, _numpy_dtype)
-    outputs = [numpy.empty(shape, dtype) for shape, dtype in plan]
+    outputs = [numpy.empty(shape, dtype) for shape, dtype, _ in plan]
     op.kernel(*inputs, *outputs, len(inputs), **attributes)
     return outputs[0] if single else tuple(outputs)
 
@@ -26,7 +26,7 @@ def call_cupy(op: Op, inputs: Inputs, attributes: Attributes) -> Any:
     plan, single = op.plan(inputs, attributes, _numpy_dtype)
     with inputs[0].device:
         inputs = [x if x.flags.c_contiguous else x.copy("C") for x in inputs]
-        outputs = [cupy.empty(shape, dtype) for shape, dtype in plan]
+        outputs = [cupy.empty(shape, dtype) for shape, dtype, _ in plan]
         op.kernel(*inputs, *outputs, len(inputs), **attributes)
     return outputs[0] if single else tuple(outputs)
 

@@ -6,11 +6,13 @@ import hashlib
 import re
 import threading
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
-from torch._C import _functorch
+from torch import _C
 from torch.autograd import forward_ad
+from torch.overrides import has_torch_function
 
 from .._py_func import Spec
 from .arguments import Attributes, check_one_device
@@ -18,10 +20,16 @@ from .definition import Inputs, Op, spec_of
 
 Tensors = tuple[torch.Tensor, ...]
 
+_requires_grad = attrgetter("requires_grad")
+
+# The dispatch keys that an ordinary dense tensor does not have, as bits.
+_OTHER_KEYS = -1
+for _key in "CPU AutogradCPU AutocastCPU CUDA AutogradCUDA AutocastCUDA ADInplaceOrView".split():  # noqa: SIM905
+    _OTHER_KEYS &= ~_C.DispatchKeySet(getattr(_C.DispatchKey, _key)).raw_repr()
+
 
 def call(op: Op, inputs: Inputs, attributes: Attributes) -> Any:
-    is_tracked = torch.is_grad_enabled() and any([x.requires_grad for x in inputs])
-    if is_tracked or _is_transformed():
+    if (torch.is_grad_enabled() and any(map(_requires_grad, inputs))) or _is_transformed():
         this = _Call(op, inputs, attributes)
         outputs, single = _Differentiated.apply(this, *inputs), this.single
     else:
@@ -31,10 +39,10 @@ def call(op: Op, inputs: Inputs, attributes: Attributes) -> Any:
 
 def _is_transformed() -> bool:
     """Whether forward mode is on, or a `torch.func` transform that takes a Function."""
-    innermost = _functorch.peek_interpreter_stack()
+    innermost = _C._functorch.peek_interpreter_stack()
     if innermost is None:
         return forward_ad._current_level >= 0
-    return bool(innermost.key() != _functorch.TransformType.Functionalize)
+    return bool(innermost.key() != _C._functorch.TransformType.Functionalize)
 
 
 def _forward(op: Op, inputs: Inputs, attributes: Attributes) -> tuple[Tensors, bool]:
@@ -51,37 +59,31 @@ def _forward(op: Op, inputs: Inputs, attributes: Attributes) -> tuple[Tensors, b
 
 def _is_plain(inputs: Inputs) -> bool:
     """Whether the dispatcher would do nothing but run the kernel."""
-    keys = torch._C._dispatch_tls_local_include_set().raw_repr()
     for x in inputs:
-        keys |= torch._C._dispatch_keys(x).raw_repr()
-    return not (keys & ~_PLAIN_KEYS or torch.overrides.has_torch_function(inputs))
-
-
-def _plain_keys() -> int:
-    keys = 0
-    for name in ("BackendSelect", "ADInplaceOrView", "CPU", "CUDA"):
-        for prefix in ("", "Autograd", "Autocast") if name in ("CPU", "CUDA") else ("",):
-            keys |= torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, prefix + name)).raw_repr()
-    return keys
-
-
-_PLAIN_KEYS = _plain_keys()
+        if _C._dispatch_keys(x).raw_repr() & _OTHER_KEYS:
+            return False
+    return not (_C._len_torch_dispatch_stack() or _C._is_tracing() or has_torch_function(inputs))
 
 
 def _run(op: Op, inputs: Inputs, attributes: Attributes) -> tuple[Tensors, bool]:
     """Allocates the outputs and calls the kernel. No gradient may be wanted."""
-    device = inputs[0].device
-    if len(inputs) > 1:
+    count = len(inputs)
+    if count > 1:
         check_one_device(op.__name__, [x.device for x in inputs])
     plan, single = op.plan(inputs, attributes, _dtype)
-    outputs = tuple([torch.empty(shape, dtype=dtype, device=device) for shape, dtype in plan])
-    inputs = [x.contiguous() for x in inputs]
-    if inputs[0].is_cuda:
-        with torch.cuda.device(device):
-            op.kernel(*inputs, *outputs, len(inputs), **attributes)
+    tensors = [x.contiguous() for x in inputs]
+    first = tensors[0]
+    for shape, dtype, twin in plan:
+        # `empty_like` takes half the time.
+        tensors.append(
+            first.new_empty(shape, dtype=dtype) if twin is None else torch.empty_like(tensors[twin])
+        )
+    if first.is_cuda:
+        with torch.cuda.device(first.device):
+            op.kernel(*tensors, count, **attributes)
     else:
-        op.kernel(*inputs, *outputs, len(inputs), **attributes)
-    return outputs, single
+        op.kernel(*tensors, count, **attributes)
+    return tuple(tensors[count:]), single
 
 
 def _dtype(name: str) -> torch.dtype:
@@ -183,7 +185,7 @@ class _Operator:
 
     def run(self, *arguments: Any, traced_as: str = "") -> Any:
         # A recorded graph comes here without the Function, and would lose its tangents.
-        if forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled():
+        if forward_ad._current_level >= 0 and _C._is_fwd_grad_enabled():
             raise _no_forward_mode(self.op)
         with torch.no_grad():
             return _packed(_run(self.op, *self.split(arguments))[0])

@@ -8,6 +8,7 @@ impl TensorRef {
     /// Refuses mutable views of this tensor's memory for as long as the result lives.
     #[inline]
     pub(crate) fn reserve(&self) -> Result<impl Sized> {
-        Loan::take(self, false).ok_or_else(|| Refusal::BeingWritten.into_error(self))
+        let loan = Loan::read_plain(self, None).or_else(|| Loan::take(self, false));
+        loan.ok_or_else(|| Refusal::BeingWritten.into_error(self))
     }
 }

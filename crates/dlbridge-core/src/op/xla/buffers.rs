@@ -49,8 +49,12 @@ pub(super) unsafe fn describe<'a>(
             strides: ptr::null_mut(),
             byte_offset: 0,
         };
-        // SAFETY: the caller's promise.
-        let tensor = unsafe { TensorRef::borrow(&Spec::new(dl, 0), scratch) };
+        let spec = Spec::new(dl, 0);
+        // SAFETY: the caller's promise, and XLA gives a size for each axis.
+        let tensor = unsafe {
+            TensorRef::borrow_plain(&spec, scratch)
+                .map_or_else(|| TensorRef::borrow(&spec, scratch), Ok)
+        };
         tensors.push(tensor.map_err(|mismatch| mismatch.about("a buffer of XLA's"))?);
     }
     Ok(())

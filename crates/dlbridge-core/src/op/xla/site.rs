@@ -1,19 +1,24 @@
 //! What the keys in XLA's programs stand for.
 
 use std::collections::BTreeMap;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{PoisonError, RwLock};
 
 use super::buffers::{fill, lend};
 use crate::function::Args;
 use crate::op::Kernel;
 use crate::{Error, Result, Status, Tensor, TensorRef, Value, ValueRef};
 
-/// Nothing is ever removed: an executable may run on any thread, until the process ends.
-static SITES: RwLock<BTreeMap<i64, &'static Site>> = RwLock::new(BTreeMap::new());
+/// A hash table that only grows, since an executable may run until the process ends. So a call
+/// finds its site without a lock.
+static SITES: [Link; 1024] = [const { Link::new() }; 1024];
+
+type Link = OnceLock<Box<Site>>;
 
 /// A kernel with its attributes.
 pub(super) struct Site {
+    key: i64,
+    next: Link,
     kernel: Kernel,
     names: Vec<Value>,
     attributes: Vec<Value>,
@@ -21,24 +26,39 @@ pub(super) struct Site {
     needs_copies: AtomicBool,
 }
 
+/// The link to the site of `key`, or else the empty one at the end of its chain.
+#[inline]
+fn link_of(key: i64) -> &'static Link {
+    let mut link = &SITES[key as usize % SITES.len()];
+    while let Some(other) = link.get().filter(|site| site.key != key) {
+        link = &other.next;
+    }
+    link
+}
+
 /// Makes `key` stand for `kernel` with `attributes`, unless it already stands for something.
 pub fn bind(key: i64, kernel: Kernel, attributes: BTreeMap<String, Value>) {
     let named = attributes.into_iter().map(|(name, value)| (Value::from(name.as_str()), value));
     let (names, attributes) = named.unzip();
     let needs_copies = AtomicBool::new(kernel.is_callback());
-    // One that is not needed is dropped after the lock is released.
-    let mut site = Some(Box::new(Site { kernel, names, attributes, needs_copies }));
-    let mut sites = SITES.write().unwrap_or_else(PoisonError::into_inner);
-    if let Some(site) = site.take_if(|_| !sites.contains_key(&key)) {
-        sites.insert(key, Box::leak(site));
+    let mut site =
+        Box::new(Site { key, next: Link::new(), kernel, names, attributes, needs_copies });
+    // Another thread may fill the link first, with any key.
+    while Site::of(key).is_none() {
+        let Err(refused) = link_of(key).set(site) else { return };
+        site = refused;
     }
 }
 
 impl Site {
     #[inline]
+    fn of(key: i64) -> Option<&'static Self> {
+        link_of(key).get().map(Box::as_ref).filter(|site| site.key == key)
+    }
+
+    #[inline]
     pub fn find(key: i64) -> Result<&'static Self> {
-        let site = SITES.read().unwrap_or_else(PoisonError::into_inner).get(&key).copied();
-        site.ok_or_else(|| {
+        Self::of(key).ok_or_else(|| {
             let message = "the program calls a dlbridge op that this process has not traced; \
                 call that op once, with the same attributes, before running the program";
             Error::new("LookupError", message).with_status(Status::NotFound)
