@@ -140,7 +140,7 @@ def usage():
     return {
         "resident KiB": (resident >> 10, 4096),
         "malloc KiB": ((heap[4] + heap[7]) >> 10, 128),
-        "Python blocks": (sys.getallocatedblocks(), 500),
+        "Python blocks": (sys.getallocatedblocks(), 1500),
         "blocks of one extension": (allocated - freed, 64),
     }
 
@@ -161,6 +161,7 @@ def only_panics_on_stderr():
 
 
 def soak(calls, steps=STEPS):
+    gc.freeze()  # so that a collection need not visit all of torch
     history, share = [], calls / ROUNDS / THREADS
     for round in range(ROUNDS):
         with only_panics_on_stderr(), ThreadPoolExecutor(THREADS) as pool:

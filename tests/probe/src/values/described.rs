@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicI64, Ordering};
 use dlbridge::prelude::*;
 use dlbridge::{FromValue, IntoValue, Mismatch, Source};
 
-crate::members! { Tally, total_of, plan_of, tagged, chance_of }
+crate::members! { Tally, total_of, plan_of, tagged, chance_of, through_references }
 
 struct Tally(AtomicI64);
 
@@ -36,6 +36,14 @@ impl Tally {
     /// Its name is also that of its result's type.
     pub fn list(&self, #[default(10)] base: i64) -> Vec<(i64, BTreeMap<&'static str, i64>)> {
         vec![(self.total() / base, [("rest", self.total() % base)].into())]
+    }
+
+    pub fn __eq__(&self, other: &Self) -> bool {
+        self.total() == other.total()
+    }
+
+    pub fn __floordiv__(&self, parts: i64) -> Result<i64> {
+        self.total().checked_div(parts).ok_or_else(|| Error::type_error("no parts"))
     }
 
     pub fn __getnewargs__(&self) -> (i64,) {
@@ -93,4 +101,9 @@ impl<'a> FromValue<'a> for Chance {
 #[dlbridge::export]
 fn chance_of(chance: Chance, #[rest] _others: Vec<Chance>) -> impl IntoValue {
     chance.0
+}
+
+#[dlbridge::export]
+fn through_references(f: &Function, x: &Tensor, other: Option<&Tensor>) -> Result<Value> {
+    f.call((x, other))
 }
