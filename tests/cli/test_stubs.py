@@ -1,6 +1,7 @@
 """The stubs of real extensions and libraries satisfy mypy and stubtest, and catch mistakes."""
 
 import ast
+import json
 import os
 import subprocess
 import sys
@@ -134,6 +135,13 @@ def test_a_bad_target_is_one_line(target, fault, capsys):
     assert main(["inspect", target]) == 1
     [line] = capsys.readouterr().err.splitlines()
     assert fault in line
+
+
+def test_the_metadata_of_older_releases_is_read():
+    sizes = {"type": "ffi.Array", "args": [{"type": "int"}]}
+    schema = {"type": "ffi.Function", "args": [{"type": "None"}, sizes, {"type": "their.Class"}]}
+    hint = hints.of_metadata(json.dumps({"type_schema": json.dumps(schema)}))
+    assert list(map(hints.plainly, hint[1:])) == ["None", "list[int]", "Any"]
 
 
 @pytest.mark.parametrize(

@@ -104,12 +104,12 @@ def test_every_published_crate_packages_and_builds(shell, source):
     listing = shell(f"cd '{source}'; cargo metadata --quiet --no-deps --format-version 1")
     crates = [crate for crate in json.loads(listing)["packages"] if crate["publish"] != []]
     assert len(crates) == 5
-    shell(f"cd '{source}'; cargo package --locked " + " ".join(f"-p {it['name']}" for it in crates))
+    # A target folder of its own, since Cargo takes a packaged version for one that never changes.
+    selection = " ".join(f"-p {crate['name']}" for crate in crates)
+    shell(f"cd '{source}'; cargo package --locked --target-dir target {selection}")
     for crate in crates:
         name = f"{crate['name']}-{crate['version']}"
         assert crate["description"]
-        with tarfile.open(
-            Path(shell.env["CARGO_TARGET_DIR"], "package", f"{name}.crate")
-        ) as archive:
+        with tarfile.open(source / f"target/package/{name}.crate") as archive:
             for file in "README.md", *LICENCES:
                 assert archive.extractfile(f"{name}/{file}").read() == (source / file).read_bytes()

@@ -254,7 +254,10 @@ def of_metadata(metadata: str) -> Hint | None:
         return (kind, *map(convert, parts)) if kind else ANY
 
     try:
-        parts = json.loads(json.loads(metadata)["type_schema"])["args"]
+        schema = json.loads(json.loads(metadata)["type_schema"])
+        # Older releases list the result and then the parameters; newer ones name the two.
+        named = schema.get("named_args")
+        parts = [named["return"][0], *named["params"]] if named else schema["args"]
         return ("function", *map(convert, parts)) if parts else None
     except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
         return None
