@@ -26,9 +26,12 @@ _PLAIN = {bool, float, str, type(None)}
 _SYMBOLIC = {"SymBool", "SymFloat", "SymInt"}  # what torch's compilers make of scalars
 
 
-@lru_cache(maxsize=256)
-def framework_of(cls: type) -> str | None:
-    """The package whose tensors are of this class, if they are tensors."""
+def framework_of(value: object) -> str | None:
+    """The package that `value` is a tensor of, if it is a tensor."""
+    return _framework_of_class(type(value))
+
+
+def _framework_of_class(cls: type) -> str | None:
     for base in cls.__mro__:
         if framework := _FRAMEWORKS.get((_package(base), base.__name__)):
             return framework
@@ -38,26 +41,30 @@ def framework_of(cls: type) -> str | None:
 
 def adapter_for(name: str, inputs: Sequence[object]) -> Callable[..., Any]:
     """The function that calls an op on `inputs`."""
-    if not inputs:
-        raise TypeError(f"{name}() needs a tensor, which tells the op its framework")
-    first = framework_of(inputs[0].__class__)
-    for index, x in enumerate(inputs):
-        framework = framework_of(x.__class__)
+    adapter = _adapter(*map(type, inputs))
+    if adapter is not None:
+        return adapter
+    frameworks = [framework_of(x) for x in inputs]
+    for index, (x, framework) in enumerate(zip(inputs, frameworks, strict=True)):
         if framework is None:
             raise TypeError(
                 f"{name}(): input {index} must be a tensor, got {type_name(x)}; pass scalars and "
                 "strings by keyword"
             )
-        if framework != first:
+        if framework != frameworks[0]:
             raise TypeError(
-                f"{name}() cannot mix frameworks: input 0 is a tensor of {first}, and input "
-                f"{index} of {framework}; convert one of them"
+                f"{name}() cannot mix frameworks: input 0 is a tensor of {frameworks[0]}, and "
+                f"input {index} of {framework}; convert one of them"
             )
-    return _adapter(first)
+    raise TypeError(f"{name}() needs a tensor, which tells the op its framework")
 
 
 @lru_cache(maxsize=256)
-def _adapter(framework: str) -> Callable[..., Any]:
+def _adapter(*classes: type) -> Callable[..., Any] | None:
+    frameworks = set(map(_framework_of_class, classes))
+    framework = frameworks.pop() if len(frameworks) == 1 else None
+    if framework is None:
+        return None
     if framework in ("torch", "jax", "tensorflow"):
         module, function = f"for_{framework}", "call"
     else:
@@ -93,7 +100,7 @@ def _scalar(subject: str, value: Any) -> object:
     hint = "; inputs go by position, and the op allocates its outputs, which cannot alias them"
     raise TypeError(
         f"{subject} must be a bool, int, float, str or None, got {type_name(value)}"
-        + (hint if framework_of(type(value)) else "")
+        + (hint if framework_of(value) else "")
     )
 
 
