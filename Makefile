@@ -61,7 +61,7 @@ lint: $(VENV)/dev.installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BUILD) .
-	$(BIN)/stubtest --mypy-config-file pyproject.toml dlbridge
+	$(BIN)/stubtest --mypy-config-file pyproject.toml --allowlist python/stubtest-allowlist.txt dlbridge
 
 test-rust: $(VENV)/dev.installed
 	$(CARGO_CHECKS) cargo test --quiet $(TEST_FEATURES)
