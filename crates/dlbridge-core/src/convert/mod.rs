@@ -144,6 +144,11 @@ pub trait Source<'a>: Converter + Sized {
     fn quick_int(&self) -> Option<i64>;
     #[doc(hidden)]
     fn quick_float(&self) -> Option<f64>;
+    #[doc(hidden)]
+    #[inline(always)]
+    fn quick_str(&self) -> Option<&'a str> {
+        None
+    }
     /// A shortcut to `tensor_ref`, for a tensor that is likely to have this dtype and rank.
     /// It comes with the call's scratch space.
     #[doc(hidden)]

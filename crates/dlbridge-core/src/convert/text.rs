@@ -9,6 +9,11 @@ use crate::value::Unpacked;
 use crate::{Bytes, DataType, Device, Pointer};
 
 impl<'a: 'b, 'b> FromValue<'a> for &'b str {
+    #[inline(always)]
+    fn read_quickly<S: Source<'a>>(source: &S) -> Option<Self> {
+        source.quick_str()
+    }
+
     #[inline]
     fn read<S: Source<'a>>(source: &S) -> Read<Self> {
         source.str()?.ok_or_else(|| source.mismatch("a str"))

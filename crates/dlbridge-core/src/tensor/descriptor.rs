@@ -93,6 +93,14 @@ impl Spec {
         Self { dl, flags, stream: Stream::DEFAULT, origin: ptr::null_mut(), hooks: None }
     }
 
+    /// A tensor of another library, which has no flags and is ready on the thread's stream.
+    #[inline]
+    pub(super) fn on_current_stream(dl: DLTensor) -> Self {
+        let device = Device::from(dl.device);
+        let stream = if device == Device::CPU { Stream::DEFAULT } else { Stream::current(device) };
+        Self { stream, ..Self::new(dl, 0) }
+    }
+
     /// The rank, if it is acceptable.
     #[inline(always)]
     pub(super) fn rank(&self) -> Read<usize> {
@@ -315,7 +323,7 @@ impl TensorRef {
         let Unpacked::LentTensor(&dl) = value.unpack() else {
             return Err(Mismatch::wrong_type("a tensor", value.type_name()));
         };
-        let spec = Spec { stream: Stream::current(dl.device.into()), ..Spec::new(dl, 0) };
+        let spec = Spec::on_current_stream(dl);
         // SAFETY: a value is valid for as long as it is borrowed.
         unsafe { Self::borrow(&spec, scratch) }
     }

@@ -15,7 +15,7 @@ use crate::convert::Read;
 use crate::object::{Kind, Object};
 use crate::value::Unpacked;
 use crate::{
-    DataType, Device, Element, Error, Mismatch, Result, Stream, TensorRef, Value, ValueRef,
+    DataType, Device, Element, Error, Mismatch, Result, TensorRef, Value, ValueRef,
 };
 
 /// What JAX and TensorFlow need in order to share memory.
@@ -73,10 +73,7 @@ pub(super) fn host_spec(dtype: DataType, shape: &[usize], data: *mut u8) -> Spec
 #[inline]
 pub(super) unsafe fn foreign_spec(object: &Object) -> Spec {
     // SAFETY: every tensor object has this cell.
-    let dl = *unsafe { object.body::<DLTensor>() };
-    let device = Device::from(dl.device);
-    let stream = if device == Device::CPU { Stream::DEFAULT } else { Stream::current(device) };
-    Spec { stream, ..Spec::new(dl, 0) }
+    Spec::on_current_stream(*unsafe { object.body::<DLTensor>() })
 }
 
 #[inline]

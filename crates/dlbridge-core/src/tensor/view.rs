@@ -18,7 +18,7 @@ pub const ANY_RANK: usize = usize::MAX;
 
 /// A read-only view of a tensor whose elements are `T`, of rank `N`, layout `L` and place `P`.
 ///
-/// While it lives, no Rust code anywhere in the process can write to the same bytes.
+/// While it lives, no other view can write to the same bytes, on any thread or in any extension.
 ///
 /// ```
 /// use dlbridge::prelude::*;
@@ -38,7 +38,7 @@ type Marker<T> = PhantomData<fn() -> T>;
 
 /// A mutable view of a tensor. It dereferences to a [`TensorView`], whose parameters it shares.
 ///
-/// While it lives, no other Rust code anywhere in the process can read or write the same bytes.
+/// While it lives, no other view can reach the same bytes, on any thread or in any extension.
 ///
 /// ```
 /// use dlbridge::prelude::*;

@@ -179,6 +179,11 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
     }
 
     #[inline(always)]
+    fn quick_str(&self) -> Option<&'a str> {
+        utf8(self.anchored.get()?.cast_exact().ok()?).ok()
+    }
+
+    #[inline(always)]
     fn quick_tensor(
         &self,
         dtype: DataType,
