@@ -141,7 +141,7 @@ def exercise(path, libtvm_ffi, options=""):
             else:
                 raise AssertionError
         assert not {{"tvm_ffi", "torch"}} & set(sys.modules)
-        mapped = {{line.split()[-1] for line in open("/proc/self/maps") if "libtvm_ffi" in line}}
+        mapped = {{line.split()[-1] for line in open("/proc/self/maps") if "_ffi.so" in line}}
         assert mapped == {{{str(libtvm_ffi.resolve())!r}}}, mapped
     """
 
@@ -301,7 +301,9 @@ def test_a_parallel_kernel_runs_on_tvms_threads(kernels):
         assert (out == x * x).all() and len(os.listdir("/proc/self/task")) > before
         assert not {{"tvm", "tvm_ffi"}} & set(sys.modules)
     """
-    run_python(code, env={"TVM_NUM_THREADS": "2", "TVM_BIND_THREADS": "0"})
+    # On a busy machine, an idle worker's spinning holds the exit up for minutes.
+    pool = {"TVM_NUM_THREADS": "2", "TVM_BIND_THREADS": "0", "TVM_THREAD_POOL_SPIN_COUNT": "0"}
+    run_python(code, env=pool)
 
 
 def test_a_kernel_in_a_rust_host(kernels, rust_host):

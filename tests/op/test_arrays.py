@@ -2,6 +2,7 @@
 
 import enum
 import gc
+import sys
 import weakref
 
 import array_api_strict
@@ -80,7 +81,7 @@ def test_a_mask_is_not_dropped():
 
 def test_out_can_depend_on_attributes():
     def repeat(x, out, times, label=""):
-        np.from_dlpack(out)[:] = np.tile(np.from_dlpack(x), times)
+        np.asarray(out)[:] = np.tile(x, times)
 
     op = dlbridge.op(repeat, lambda label, times: Spec(label.dtype, [label.shape[0] * times]))
     assert [op(X, times=n, label="not for out").size for n in (1, 2, 1)] == [3, 6, 3]
@@ -198,6 +199,10 @@ def test_an_exception_of_a_python_function_comes_back_as_itself():
     [("numpy", "numpy.ones(2, 'f')"), ("torch", "torch.ones(2)"), ("jax", "jax.numpy.ones(2)")],
 )
 def test_an_op_imports_no_other_framework(framework, tensor):
+    if framework == "torch" and pytest.importorskip("torch").__version__ < "2.9":
+        with pytest.raises(ImportError, match=r"needs torch 2\.9"):
+            ops.double(sys.modules["torch"].ones(2))
+        return
     run_python(
         f"""
         import sys, dlbridge, dlbridge_probe as probe

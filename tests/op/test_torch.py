@@ -15,6 +15,10 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
+pytestmark = pytest.mark.skipif(
+    str(torch.__version__).startswith("2.4."), reason="ops refuse this torch"
+)
+
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():

@@ -117,6 +117,8 @@ def test_a_lent_tensor_describes_itself_and_expires():
 
 @pytest.mark.parametrize("take", [np.from_dlpack, np.asarray, torch.from_dlpack])
 def test_what_leaves_a_lent_tensor_is_a_copy_that_is_written_back(take):
+    if take is np.from_dlpack and np.lib.NumpyVersion(np.__version__) < "2.2.5":
+        pytest.skip("this NumPy makes what it takes read-only")
     memory, kept = Memory((2,), (2,)), []
 
     def write(x):

@@ -16,6 +16,9 @@ from .._py_func import Spec
 from .arguments import Attributes, check_one_device
 from .definition import Inputs, Op, spec_of
 
+if not hasattr(torch._C.DispatchKeySet, "raw_repr"):
+    raise ImportError(f"dlbridge.op needs torch 2.9 or later, and this is {torch.__version__}")
+
 Tensors = tuple[torch.Tensor, ...]
 
 
