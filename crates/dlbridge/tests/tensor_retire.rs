@@ -1,12 +1,13 @@
 //! A thread makes views while its copy of dlbridge tries to move to another table.
 #![allow(unsafe_code)]
 
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 
 use dlbridge::Tensor;
-use dlbridge_core::internal::{join, shared};
+use dlbridge_core::internal::{Shared, join, shared};
 
 #[test]
 fn views_wait_for_a_join_without_using_up_the_stack() {
@@ -22,8 +23,9 @@ fn views_wait_for_a_join_without_using_up_the_stack() {
     thread::scope(|scope| {
         thread::Builder::new().stack_size(64 << 10).spawn_scoped(scope, work).unwrap();
         while !started.load(SeqCst) {}
+        static OTHER: OnceLock<Shared> = OnceLock::new();
         // SAFETY: the table has no destructor, and no other thread writes to it.
-        let other = Box::leak(Box::new(unsafe { std::ptr::read(shared()) }));
+        let other = OTHER.get_or_init(|| unsafe { std::ptr::read(shared()) });
         let refusal = join(other);
         done.store(true, SeqCst);
         assert_eq!(refusal.unwrap_err().kind(), "ImportError");
