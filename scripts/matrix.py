@@ -18,7 +18,8 @@ UV = Path(sys.executable).with_name("uv")
 
 PYTEST = "pytest==9.2.0"
 TVM_FFI = "apache-tvm-ffi==0.1.16"
-OLDEST = "numpy==1.26.4", "torch==2.4.1", "ml-dtypes==0.5.3"
+OLD_DTYPES = "ml-dtypes==0.5.3"
+OLDEST = "numpy==1.26.4", "torch==2.4.1", OLD_DTYPES
 NEWEST = "numpy==2.5.5", "torch==2.16.0", "ml-dtypes==0.7.0"
 EXTENSIONS = "dlbridge", "dlbridge_probe", "dlbridge_twin"
 OPTIONAL = (
@@ -53,9 +54,9 @@ ROWS = {
     "oldest": Row(None, OLDEST, suites=("tensors",)),
     "3.10": Row("3.10", OLDEST),
     # The last torch without the exchange table, and the last NumPy without versioned capsules.
-    "3.11": Row("3.11", ("numpy==2.0.2", "torch==2.9.1")),
+    "3.11": Row("3.11", ("numpy==2.0.2", "torch==2.9.1", OLD_DTYPES)),
     "3.12": Row("3.12", NEWEST, pyo3="0.29.3"),
-    "3.13": Row("3.13", ("numpy==2.2.6",)),
+    "3.13": Row("3.13", ("numpy==2.2.6", OLD_DTYPES)),
     "3.14": Row("3.14", (*NEWEST, TVM_FFI)),
     "3.14t": Row("3.14t", (*NEWEST, TVM_FFI)),
 }
