@@ -16,7 +16,7 @@ ROOT = Path(__file__).resolve().parents[1]
 WORK = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "matrix"
 UV = Path(sys.executable).with_name("uv")
 
-PYTEST = "pytest==9.2.0"
+ALWAYS = "pytest==9.2.0", "cloudpickle==3.1.3", "setuptools==84.2.1"
 TVM_FFI = "apache-tvm-ffi==0.1.16"
 OLD_DTYPES = "ml-dtypes==0.5.3"
 OLDEST = "numpy==1.26.4", "torch==2.4.1", OLD_DTYPES
@@ -111,7 +111,7 @@ def check(name: str, row: Row) -> None:
     if not python.exists():
         base = interpreter(row.python) if row.python else sys.executable
         run(UV, "venv", "--quiet", "--python", base, folder / "venv")
-    run(UV, "pip", "install", "--quiet", "--python", python, PYTEST, *row.packages)
+    run(UV, "pip", "install", "--quiet", "--python", python, *ALWAYS, *row.packages)
 
     if row.python is None:
         link_extensions(site)

@@ -25,11 +25,11 @@ class Absent:
             pytest.skip(f"needs {self.__package}")
         return self
 
-    __call__ = __getitem__ = __add__ = __mul__ = __truediv__ = __neg__ = use
+    __call__ = __getitem__ = __add__ = __mul__ = __truediv__ = __neg__ = __lt__ = __ge__ = use
 
     def __getattr__(self, name):
         # pytest asks everything in a module for its marks.
-        if name.startswith(("_pytest", "pytest", "__")):
+        if name.startswith(("_pytest", "pytest", "__")) and name != "__version__":
             raise AttributeError(name)
         return self.use()
 

@@ -150,7 +150,7 @@ def test_a_cycle_through_the_function_is_collected():
             self.op = dlbridge.op(self.fill, ops.same)
 
         def fill(self, x, out):
-            np.from_dlpack(out).fill(7)
+            np.asarray(out).fill(7)
 
     reference = weakref.ref(layer := Layer())
     assert layer.op(X).tolist() == [7, 7, 7]
