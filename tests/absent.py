@@ -28,8 +28,9 @@ class Absent:
     __call__ = __getitem__ = __add__ = __mul__ = __truediv__ = __neg__ = __lt__ = __ge__ = use
 
     def __getattr__(self, name):
+        is_asked_by_tests = name == "__version__" or (name == "__file__" and not self.is_collecting)
         # pytest asks everything in a module for its marks.
-        if name.startswith(("_pytest", "pytest", "__")) and name != "__version__":
+        if name.startswith(("_pytest", "pytest", "__")) and not is_asked_by_tests:
             raise AttributeError(name)
         return self.use()
 

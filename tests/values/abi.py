@@ -22,6 +22,7 @@ Deleter = c.CFUNCTYPE(None, c.c_void_p, c.c_int)
 
 # Hand-built memory is never freed, so a wrong count fails an assertion instead of crashing.
 _kept = []
+c.pythonapi.Py_IncRef(c.py_object(_kept))  # wrappers may outlive this module at exit
 
 
 def place(data):
