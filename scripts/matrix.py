@@ -16,9 +16,10 @@ ROOT = Path(__file__).resolve().parents[1]
 WORK = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "matrix"
 UV = Path(sys.executable).with_name("uv")
 
-PYTEST = "pytest==9.2.0"
+ALWAYS = "pytest==9.2.0", "cloudpickle==3.1.3", "setuptools==84.2.1"
 TVM_FFI = "apache-tvm-ffi==0.1.16"
-OLDEST = "numpy==1.26.4", "torch==2.4.1", "ml-dtypes==0.5.3"
+OLD_DTYPES = "ml-dtypes==0.5.3"
+OLDEST = "numpy==1.26.4", "torch==2.4.1", OLD_DTYPES
 NEWEST = "numpy==2.5.5", "torch==2.16.0", "ml-dtypes==0.7.0"
 EXTENSIONS = "dlbridge", "dlbridge_probe", "dlbridge_twin"
 OPTIONAL = (
@@ -53,9 +54,9 @@ ROWS = {
     "oldest": Row(None, OLDEST, suites=("tensors",)),
     "3.10": Row("3.10", OLDEST),
     # The last torch without the exchange table, and the last NumPy without versioned capsules.
-    "3.11": Row("3.11", ("numpy==2.0.2", "torch==2.9.1")),
+    "3.11": Row("3.11", ("numpy==2.0.2", "torch==2.9.1", OLD_DTYPES)),
     "3.12": Row("3.12", NEWEST, pyo3="0.29.3"),
-    "3.13": Row("3.13", ("numpy==2.2.6",)),
+    "3.13": Row("3.13", ("numpy==2.2.6", OLD_DTYPES)),
     "3.14": Row("3.14", (*NEWEST, TVM_FFI)),
     "3.14t": Row("3.14t", (*NEWEST, TVM_FFI)),
 }
@@ -110,7 +111,7 @@ def check(name: str, row: Row) -> None:
     if not python.exists():
         base = interpreter(row.python) if row.python else sys.executable
         run(UV, "venv", "--quiet", "--python", base, folder / "venv")
-    run(UV, "pip", "install", "--quiet", "--python", python, PYTEST, *row.packages)
+    run(UV, "pip", "install", "--quiet", "--python", python, *ALWAYS, *row.packages)
 
     if row.python is None:
         link_extensions(site)
