@@ -167,14 +167,14 @@ fn not_an_instance<'a, T: Class>(source: &impl Source<'a>) -> Mismatch {
 }
 
 impl<'a, T: Class> FromValue<'a> for &'a T {
-    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         let instance = source.value_ref()?.as_object().and_then(downcast);
         instance.ok_or_else(|| not_an_instance::<T>(source))
     }
 }
 
 impl<'a, T: Class> FromValue<'a> for Handle<T> {
-    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         match source.value()?.into_object() {
             Ok(object) if downcast::<T>(&object).is_some() => Ok(Self(object, PhantomData)),
             _ => Err(not_an_instance::<T>(source)),

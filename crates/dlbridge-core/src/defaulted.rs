@@ -7,8 +7,8 @@ use crate::{FromValue, Source};
 pub struct Defaulted<T>(pub Option<T>);
 
 impl<'a, T: FromValue<'a>> FromValue<'a> for Defaulted<T> {
-    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
-        T::read(source).map(|value| Self(Some(value)))
+    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
+        T::from_value(source).map(|value| Self(Some(value)))
     }
 
     fn absent() -> Option<Self> {

@@ -122,12 +122,12 @@ pub fn from_value(item: TokenStream) -> Result<TokenStream> {
             let members: Vec<_> = fields.iter().map(|field| &field.member).collect();
             let blanks = members.iter().map(|_| quote!(_));
             quote! {
-                let #record: (#(#blanks),*) = ::dlbridge::FromValue::read(#source)?;
+                let #record: (#(#blanks),*) = ::dlbridge::FromValue::from_value(#source)?;
                 ::core::result::Result::Ok(Self(#(#record.#members),*))
             }
         }
         Shape::Newtype(field) => {
-            quote_spanned!(field.written.span()=> ::dlbridge::FromValue::read(#source).map(Self))
+            quote_spanned!(field.written.span()=> ::dlbridge::FromValue::from_value(#source).map(Self))
         }
         Shape::Choice(variants) => {
             let (names, indices) = (names(&variants), 0..variants.len());
@@ -149,7 +149,7 @@ pub fn from_value(item: TokenStream) -> Result<TokenStream> {
 
         #[automatically_derived]
         impl #impl_generics ::dlbridge::FromValue<'argument> for #name #type_generics #bounds {
-            fn read<DlbridgeSource: ::dlbridge::Source<'argument>>(
+            fn from_value<DlbridgeSource: ::dlbridge::Source<'argument>>(
                 #source: &DlbridgeSource,
             ) -> ::core::result::Result<Self, ::dlbridge::Mismatch> {
                 #body
@@ -161,7 +161,7 @@ pub fn from_value(item: TokenStream) -> Result<TokenStream> {
 pub fn into_value(item: TokenStream) -> Result<TokenStream> {
     let input: DeriveInput = syn::parse2(item)?;
     let (this, sink) = (quote!(self), Ident::new("sink", Span::mixed_site()));
-    let write = |Field { member, written, .. }: &Field| quote_spanned!(written.span()=> ::dlbridge::IntoValue::write(#this.#member, #sink)?);
+    let write = |Field { member, written, .. }: &Field| quote_spanned!(written.span()=> ::dlbridge::IntoValue::into_value(#this.#member, #sink)?);
     let shape = shape(&input)?;
     let hints = hint::of_derived(&input, &shape, "Given");
     let body = match shape {
@@ -177,7 +177,7 @@ pub fn into_value(item: TokenStream) -> Result<TokenStream> {
             quote!(#sink.tuple([#(#values),*]))
         }
         Shape::Newtype(field) => {
-            quote_spanned!(field.written.span()=> ::dlbridge::IntoValue::write(#this.0, #sink))
+            quote_spanned!(field.written.span()=> ::dlbridge::IntoValue::into_value(#this.0, #sink))
         }
         Shape::Choice(variants) => {
             let names = names(&variants);
@@ -191,7 +191,7 @@ pub fn into_value(item: TokenStream) -> Result<TokenStream> {
 
         #[automatically_derived]
         impl #impl_generics ::dlbridge::IntoValue for #name #type_generics #bounds {
-            fn write<'call, DlbridgeSink: ::dlbridge::Sink<'call>>(
+            fn into_value<'call, DlbridgeSink: ::dlbridge::Sink<'call>>(
                 self,
                 #sink: DlbridgeSink,
             ) -> ::dlbridge::Result<DlbridgeSink::Output>

@@ -223,6 +223,6 @@ impl<'a, E: Export> Call<'a> for PyCall<'a, E> {
 
     #[inline(always)]
     fn finish<R: IntoValue>(self, result: R) -> Result<Obj<'a>> {
-        result.write(PySink::new(self.frame.py(), self.frame.tensor_class()))
+        result.into_value(PySink::new(self.frame.py(), self.frame.tensor_class()))
     }
 }

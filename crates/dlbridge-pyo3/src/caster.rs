@@ -50,12 +50,12 @@ pub fn initialize(py: Python<'_>) -> PyResult<()> {
 
 /// Converts a Python object to any owned type that an exported function could take.
 pub fn extract<T: for<'a> FromValue<'a>>(object: &Bound<'_, PyAny>) -> PyResult<T> {
-    Ok(read(object, |source| T::read(source))?.0)
+    Ok(read(object, |source| T::from_value(source))?.0)
 }
 
 /// Converts anything that an exported function could return. Tensors become `dlbridge.Tensor`.
 pub fn to_python(py: Python<'_>, value: impl IntoValue) -> PyResult<Bound<'_, PyAny>> {
-    Ok(init(py).and_then(|()| value.write(PySink::new(py, None))).map_err(Exception::from)?)
+    Ok(init(py).and_then(|()| value.into_value(PySink::new(py, None))).map_err(Exception::from)?)
 }
 
 /// A [`Tensor`] as a parameter or result of a plain `#[pyfunction]`.
@@ -137,7 +137,8 @@ impl FromPyObject<'_, '_> for PyTensor {
     type Error = PyErr;
 
     fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        read(&object, |source| Tensor::read(source)).map(|(tensor, kind)| Self { tensor, kind })
+        read(&object, |source| Tensor::from_value(source))
+            .map(|(tensor, kind)| Self { tensor, kind })
     }
 }
 

@@ -49,8 +49,8 @@ macro_rules! add_to_module {
 macro_rules! __class_into_value {
     ($class:ty) => {
         impl $crate::IntoValue for $class {
-            fn write<'a, S: $crate::Sink<'a>>(self, sink: S) -> $crate::Result<S::Output> {
-                $crate::IntoValue::write($crate::Handle::new(self), sink)
+            fn into_value<'a, S: $crate::Sink<'a>>(self, sink: S) -> $crate::Result<S::Output> {
+                $crate::IntoValue::into_value($crate::Handle::new(self), sink)
             }
         }
     };

@@ -96,12 +96,12 @@ fn an_iterator_may_lie_about_its_length() -> Result<()> {
 struct Meddler<F>(F);
 
 impl<F: FnOnce()> IntoValue for Meddler<F> {
-    fn write<'a, S: Sink<'a>>(self, sink: S) -> Result<S::Output>
+    fn into_value<'a, S: Sink<'a>>(self, sink: S) -> Result<S::Output>
     where
         Self: 'a,
     {
         self.0();
-        TEXT.write(sink)
+        TEXT.into_value(sink)
     }
 }
 
@@ -124,7 +124,7 @@ fn a_conversion_may_empty_the_container_that_it_borrows_from() -> Result<()> {
     thread_local!(static LIST: List = List::new());
     struct Emptier;
     impl<'a> FromValue<'a> for Emptier {
-        fn read<S: Source<'a>>(_: &S) -> Result<Self, Mismatch> {
+        fn from_value<S: Source<'a>>(_: &S) -> Result<Self, Mismatch> {
             LIST.with(|list| list.assign([(); 0])).unwrap();
             Ok(Self)
         }

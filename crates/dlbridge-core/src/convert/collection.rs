@@ -9,8 +9,8 @@ use crate::{Error, Result, Shape, Value};
 
 impl<'a, T: FromValue<'a>> FromValue<'a> for Option<T> {
     #[inline]
-    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
-        if source.is_none() { Ok(None) } else { T::read(source).map(Some) }
+    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
+        if source.is_none() { Ok(None) } else { T::from_value(source).map(Some) }
     }
 
     fn absent() -> Option<Self> {
@@ -19,8 +19,8 @@ impl<'a, T: FromValue<'a>> FromValue<'a> for Option<T> {
 }
 
 impl<'a, T: FromValue<'a>> FromValue<'a> for Box<T> {
-    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
-        T::read(source).map(Self::new)
+    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
+        T::from_value(source).map(Self::new)
     }
 }
 
@@ -31,7 +31,7 @@ fn element<'a, T: FromValue<'a>>(source: &impl Source<'a>, index: usize) -> Read
 
 impl<'a, T: FromValue<'a>> FromValue<'a> for Vec<T> {
     #[inline]
-    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         let length = source.length()?.ok_or_else(|| source.mismatch("a list or tuple"))?;
         let mut items = Self::with_capacity(length);
         source.leading_ints(&mut items);
@@ -53,7 +53,7 @@ pub fn read_tuple<'a>(source: &impl Source<'a>, length: usize) -> Read<()> {
 }
 
 impl<'a, T: FromValue<'a>, const N: usize> FromValue<'a> for [T; N] {
-    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         read_tuple(source, N)?;
         let items = (0..N).map(|index| element(source, index)).collect::<Read<Vec<T>>>()?;
         Ok(items.try_into().unwrap_or_else(|_| unreachable!("N elements were read")))
@@ -61,22 +61,22 @@ impl<'a, T: FromValue<'a>, const N: usize> FromValue<'a> for [T; N] {
 }
 
 impl<'a> FromValue<'a> for Shape {
-    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
-        Vec::read(source).map(Self)
+    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
+        Vec::from_value(source).map(Self)
     }
 }
 
 macro_rules! tuple {
     ($($T:ident $index:tt),*) => {
         impl<'a, $($T: FromValue<'a>),*> FromValue<'a> for ($($T,)*) {
-            fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+            fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
                 read_tuple(source, [$($index),*].len())?;
                 Ok(($(element::<$T>(source, $index)?,)*))
             }
         }
 
         into_value! {
-            [$($T: IntoValue),*] ($($T,)*), |tuple, sink| sink.tuple([$(tuple.$index.write(sink)?),*]);
+            [$($T: IntoValue),*] ($($T,)*), |tuple, sink| sink.tuple([$(tuple.$index.into_value(sink)?),*]);
         }
     };
 }
@@ -100,13 +100,13 @@ where
     V: FromValue<'a>,
     H: BuildHasher + Default,
 {
-    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         read_map::<_, K, V>(source)
     }
 }
 
 impl<'a, K: FromValue<'a> + Ord, V: FromValue<'a>> FromValue<'a> for BTreeMap<K, V> {
-    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         read_map::<_, K, V>(source)
     }
 }
@@ -122,7 +122,7 @@ fn write_list<'a, S: Sink<'a>, T: IntoValue + 'a>(
     sink: S,
 ) -> Result<S::Output> {
     check_stack::<T>()?;
-    sink.list(items.into_iter().map(|item| item.write(sink)))
+    sink.list(items.into_iter().map(|item| item.into_value(sink)))
 }
 
 fn write_map<'a, S: Sink<'a>, V: IntoValue + 'a>(
@@ -130,18 +130,22 @@ fn write_map<'a, S: Sink<'a>, V: IntoValue + 'a>(
     sink: S,
 ) -> Result<S::Output> {
     check_stack::<V>()?;
-    sink.map(entries.into_iter().map(|(key, value)| Ok([key.write(sink)?, value.write(sink)?])))
+    sink.map(
+        entries
+            .into_iter()
+            .map(|(key, value)| Ok([key.into_value(sink)?, value.into_value(sink)?])),
+    )
 }
 
 into_value! {
     [T: IntoValue] Option<T>, |option, sink| match option {
-        Some(value) => value.write(sink),
+        Some(value) => value.into_value(sink),
         None => sink.owned(Value::NONE),
     };
     [T: IntoValue, E: Into<Box<dyn StdError + Send + Sync>> + 'static] Result<T, E>, |result, sink| {
-        result.map_err(Error::from_std)?.write(sink)
+        result.map_err(Error::from_std)?.into_value(sink)
     };
-    [T: IntoValue] Box<T>, |boxed, sink| check_stack::<T>().and_then(|()| (*boxed).write(sink));
+    [T: IntoValue] Box<T>, |boxed, sink| check_stack::<T>().and_then(|()| (*boxed).into_value(sink));
     [T: IntoValue] Vec<T>, |items, sink| write_list(items, sink);
     [T: IntoValue, const N: usize] [T; N], |items, sink| write_list(items, sink);
     [K: IntoValue, V: IntoValue, H] HashMap<K, V, H>, |map, sink| write_map(map, sink);

@@ -17,7 +17,7 @@ pub(crate) use object_into_value;
 
 impl<'a> FromValue<'a> for Value {
     #[inline]
-    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         source.value()
     }
 
@@ -29,14 +29,14 @@ impl<'a> FromValue<'a> for Value {
 
 impl<'a: 'b, 'b> FromValue<'a> for &'b ValueRef {
     #[inline]
-    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         source.value_ref()
     }
 }
 
 impl<'a> FromValue<'a> for Function {
     #[inline]
-    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         source.function()?.ok_or_else(|| source.mismatch("callable"))
     }
 }
@@ -45,8 +45,8 @@ impl<'a> FromValue<'a> for Function {
 macro_rules! by_reference {
     ($($Handle:ident),*) => {$(
         impl<'a: 'b, 'b> FromValue<'a> for &'b $Handle {
-            fn read<S: Source<'a>>(source: &S) -> Read<Self> {
-                match source.keep($Handle::read(source)?.into()).unpack() {
+            fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
+                match source.keep($Handle::from_value(source)?.into()).unpack() {
                     Unpacked::$Handle(handle) => Ok(handle),
                     _ => unreachable!("a handle unpacks as itself"),
                 }
@@ -58,17 +58,17 @@ macro_rules! by_reference {
 by_reference!(Function, Tensor);
 
 impl<'a> FromValue<'a> for Array {
-    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         match source.value_ref()?.unpack() {
             Unpacked::Array(array) => Ok(array.clone()),
             Unpacked::List(list) => Ok(list.to_array()?),
-            _ => Ok(Self::new(Vec::<Value>::read(source)?)?),
+            _ => Ok(Self::new(Vec::<Value>::from_value(source)?)?),
         }
     }
 }
 
 impl<'a> FromValue<'a> for Map {
-    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         match source.value_ref()?.unpack() {
             Unpacked::Map(map) if map.as_dict().is_none() => Ok(map.clone()),
             Unpacked::Map(dict) => Ok(Self::new(dict.entries())?),
@@ -80,7 +80,7 @@ impl<'a> FromValue<'a> for Map {
 // A builtin list or dict is refused for these two: it would be copied, and writes would be lost.
 
 impl<'a> FromValue<'a> for List {
-    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         match source.value_ref()?.unpack() {
             Unpacked::List(list) => Ok(list.clone()),
             _ => Err(source.mismatch("a dlbridge.List")),
@@ -89,7 +89,7 @@ impl<'a> FromValue<'a> for List {
 }
 
 impl<'a> FromValue<'a> for Dict {
-    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         let dict = match source.value_ref()?.unpack() {
             Unpacked::Map(map) => map.as_dict(),
             _ => None,

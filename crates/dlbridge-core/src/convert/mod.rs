@@ -41,8 +41,8 @@ pub type Read<T> = Result<T, Mismatch>;
 /// struct Probability(f64);
 ///
 /// impl<'a> FromValue<'a> for Probability {
-///     fn read<S: Source<'a>>(source: &S) -> Result<Self, Mismatch> {
-///         match f64::read(source)? {
+///     fn from_value<S: Source<'a>>(source: &S) -> Result<Self, Mismatch> {
+///         match f64::from_value(source)? {
 ///             p @ 0.0..=1.0 => Ok(Self(p)),
 ///             p => Err(Mismatch::wrong_value("between 0 and 1", p)),
 ///         }
@@ -58,16 +58,16 @@ pub type Read<T> = Result<T, Mismatch>;
 )]
 pub trait FromValue<'a>: Sized {
     /// Converts the value that `source` holds.
-    fn read<S: Source<'a>>(source: &S) -> Result<Self, Mismatch>;
+    fn from_value<S: Source<'a>>(source: &S) -> Result<Self, Mismatch>;
 
-    /// A shortcut for the commonest arguments, which runs no Python. `None` leaves it to `read`.
+    /// A shortcut for the commonest arguments, which runs no Python. `None` leaves it to `from_value`.
     #[doc(hidden)]
     #[inline(always)]
     fn read_quickly<S: Source<'a>>(_: &S) -> Option<Self> {
         None
     }
 
-    /// Whether `read` never looks, so that a callee need not convert its result.
+    /// Whether `from_value` never looks, so that a callee need not convert its result.
     #[doc(hidden)]
     const IGNORES_VALUE: bool = false;
 
@@ -102,8 +102,8 @@ pub trait FromValue<'a>: Sized {
 /// struct Probability(f64);
 ///
 /// impl IntoValue for Probability {
-///     fn write<'a, S: Sink<'a>>(self, sink: S) -> Result<S::Output> {
-///         self.0.write(sink)
+///     fn into_value<'a, S: Sink<'a>>(self, sink: S) -> Result<S::Output> {
+///         self.0.into_value(sink)
 ///     }
 /// }
 ///
@@ -116,14 +116,14 @@ pub trait FromValue<'a>: Sized {
 )]
 pub trait IntoValue {
     /// Converts `self` to the form that `sink` makes.
-    fn write<'a, S: Sink<'a>>(self, sink: S) -> Result<S::Output>
+    fn into_value<'a, S: Sink<'a>>(self, sink: S) -> Result<S::Output>
     where
         Self: 'a;
 }
 
 /// A Python or native value that is being read. Only dlbridge implements this.
 ///
-/// Pass it on to another type's [`FromValue::read`].
+/// Pass it on to another type's [`FromValue::from_value`].
 // A method that returns `None` or `false` means "not of that type".
 pub trait Source<'a>: Converter + Sized {
     /// The error for a value of the wrong type: "must be `expected`, got …".
@@ -201,7 +201,7 @@ pub trait Source<'a>: Converter + Sized {
 
 /// Makes a Python or native value. Only dlbridge implements this.
 ///
-/// Pass it on to another type's [`IntoValue::write`].
+/// Pass it on to another type's [`IntoValue::into_value`].
 pub trait Sink<'a>: Converter + Copy {
     /// What it makes.
     type Output;
@@ -253,7 +253,7 @@ macro_rules! into_value {
     ($([$($generics:tt)*] $type:ty, |$this:tt, $sink:ident| $body:expr;)*) => {$(
         impl<$($generics)*> $crate::IntoValue for $type {
             #[inline]
-            fn write<'a, S: $crate::Sink<'a>>(self, $sink: S) -> $crate::Result<S::Output>
+            fn into_value<'a, S: $crate::Sink<'a>>(self, $sink: S) -> $crate::Result<S::Output>
             where
                 Self: 'a,
             {

@@ -67,7 +67,7 @@ macro_rules! integers {
     ($($type:ident)*) => {$(
         impl<'a> FromValue<'a> for $type {
             #[inline]
-            fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+            fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
                 if let Some(Ok(value)) = source.quick_int().map(Self::try_from) {
                     return Ok(value);
                 }
@@ -89,7 +89,7 @@ macro_rules! integers {
                     Value::integer(&[wide as i64, (wide >> 64) as i64, sign])
                 }
             });
-            [] &$type, |value, sink| (*value).write(sink);
+            [] &$type, |value, sink| (*value).into_value(sink);
         }
     )*};
 }
@@ -107,7 +107,7 @@ pub(crate) fn big_to_float(words: &[i64]) -> f64 {
 
 impl<'a> FromValue<'a> for f64 {
     #[inline]
-    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         if let Some(value) = source.quick_float().or_else(|| Some(source.quick_int()? as f64)) {
             return Ok(value);
         }
@@ -124,8 +124,8 @@ impl<'a> FromValue<'a> for f64 {
 
 impl<'a> FromValue<'a> for f32 {
     #[inline]
-    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
-        let wide = f64::read(source)?;
+    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
+        let wide = f64::from_value(source)?;
         let narrow = wide as f32;
         if narrow.is_infinite() && wide.is_finite() { Err(overflow("f32")) } else { Ok(narrow) }
     }
@@ -133,7 +133,7 @@ impl<'a> FromValue<'a> for f32 {
 
 impl<'a> FromValue<'a> for bool {
     #[inline]
-    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         if let Some(value) = source.quick_bool() {
             return Ok(value);
         }
@@ -148,7 +148,7 @@ impl<'a> FromValue<'a> for () {
     const IGNORES_VALUE: bool = true;
 
     #[inline]
-    fn read<S: Source<'a>>(_: &S) -> Read<Self> {
+    fn from_value<S: Source<'a>>(_: &S) -> Read<Self> {
         Ok(())
     }
 
@@ -162,8 +162,8 @@ into_value! {
     [] (), |(), sink| sink.owned(Value::NONE);
     [] bool, |value, sink| sink.owned(value.into());
     [] f64, |value, sink| sink.owned(value.into());
-    [] f32, |value, sink| f64::from(value).write(sink);
-    [] &bool, |value, sink| (*value).write(sink);
-    [] &f64, |value, sink| (*value).write(sink);
-    [] &f32, |value, sink| (*value).write(sink);
+    [] f32, |value, sink| f64::from(value).into_value(sink);
+    [] &bool, |value, sink| (*value).into_value(sink);
+    [] &f64, |value, sink| (*value).into_value(sink);
+    [] &f32, |value, sink| (*value).into_value(sink);
 }

@@ -43,7 +43,7 @@ impl<'a> Reader<'a> {
             MAX_DEPTH.. => return Err(too_deep()),
             _ => crate::host::check_stack()?,
         }
-        T::read(&Self { depth: self.depth + 1, ..Self::new(value, self.scratch) })
+        T::from_value(&Self { depth: self.depth + 1, ..Self::new(value, self.scratch) })
     }
 
     fn read_owned_child<T: FromValue<'a>>(&self, value: Value) -> Read<T> {

@@ -6,7 +6,7 @@ use super::{FromValue, Mismatch, Read, Segment, Source};
 pub struct Ignored;
 
 impl<'a> FromValue<'a> for Ignored {
-    fn read<S: Source<'a>>(_: &S) -> Read<Self> {
+    fn from_value<S: Source<'a>>(_: &S) -> Read<Self> {
         Ok(Self)
     }
 }

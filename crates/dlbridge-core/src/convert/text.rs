@@ -15,32 +15,32 @@ impl<'a: 'b, 'b> FromValue<'a> for &'b str {
     }
 
     #[inline]
-    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         source.str()?.ok_or_else(|| source.mismatch("a str"))
     }
 }
 
 impl<'a> FromValue<'a> for String {
-    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
-        <&str>::read(source).map(Self::from)
+    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
+        <&str>::from_value(source).map(Self::from)
     }
 }
 
 impl<'a: 'b, 'b> FromValue<'a> for &'b [u8] {
     #[inline]
-    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         source.bytes()?.ok_or_else(|| source.mismatch("bytes"))
     }
 }
 
 impl<'a> FromValue<'a> for Bytes {
-    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
-        <&[u8]>::read(source).map(|bytes| Self(bytes.into()))
+    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
+        <&[u8]>::from_value(source).map(|bytes| Self(bytes.into()))
     }
 }
 
 impl<'a> FromValue<'a> for PathBuf {
-    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         source.path()?.ok_or_else(|| source.mismatch("a path"))
     }
 }
@@ -51,7 +51,7 @@ fn parse<'a, T: FromStr>(source: &impl Source<'a>, expected: &str) -> Read<T> {
 }
 
 impl<'a> FromValue<'a> for DataType {
-    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         match source.value_ref()?.unpack() {
             Unpacked::DataType(dtype) => Ok(dtype),
             _ => source.scalar_type()?.map_or_else(|| parse(source, "a dtype"), Ok),
@@ -60,7 +60,7 @@ impl<'a> FromValue<'a> for DataType {
 }
 
 impl<'a> FromValue<'a> for Device {
-    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         match source.value_ref()?.unpack() {
             Unpacked::Device(device) => Ok(device),
             _ => parse(source, "a device"),
@@ -69,7 +69,7 @@ impl<'a> FromValue<'a> for Device {
 }
 
 impl<'a> FromValue<'a> for Pointer {
-    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         match source.value_ref()?.unpack() {
             Unpacked::Pointer(pointer) => Ok(pointer),
             _ => Err(source.mismatch("a ctypes.c_void_p")),

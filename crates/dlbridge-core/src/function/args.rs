@@ -107,7 +107,7 @@ impl<'a> RawArgs<'a> {
 pub struct Move<T>(pub T);
 
 impl<T: IntoValue> IntoValue for Move<T> {
-    fn write<'a, S: Sink<'a>>(self, sink: S) -> Result<S::Output>
+    fn into_value<'a, S: Sink<'a>>(self, sink: S) -> Result<S::Output>
     where
         Self: 'a,
     {
@@ -239,7 +239,7 @@ impl IntoArgs for &[&ValueRef] {
 
 impl<T: IntoValue> IntoArgs for Vec<T> {
     fn lend<R>(self, call: impl FnOnce(&[ValueRef]) -> Result<R>) -> Result<R> {
-        let pack = |argument: T| argument.write(Packer::new());
+        let pack = |argument: T| argument.into_value(Packer::new());
         let packed = self.into_iter().map(pack).collect::<Result<SmallVec<[_; 8]>>>()?;
         let raw: SmallVec<[Any; 8]> = packed.iter().map(Packed::as_raw).collect();
         // SAFETY: `packed` stays in place until the call is over.
@@ -254,7 +254,7 @@ macro_rules! tuple_args {
             #[allow(non_snake_case)]
             fn lend<R>(self, call: impl FnOnce(&[ValueRef]) -> Result<R>) -> Result<R> {
                 // One variable each, so that the compiler sees which have nothing to drop.
-                $(let $T = self.$index.write(Packer::new())?;)*
+                $(let $T = self.$index.into_value(Packer::new())?;)*
                 let raw = [$($T.as_raw()),*];
                 // SAFETY: the packed values stay in place until the call is over.
                 call(unsafe { ValueRef::from_raw_slice(&raw) })

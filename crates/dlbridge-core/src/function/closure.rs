@@ -55,7 +55,7 @@ pub trait TypedClosure<Params>: crate::sealed::Closure<Params> + Send + Sync + '
 }
 
 fn argument<T: for<'a> FromValue<'a>>(args: &[ValueRef], index: usize) -> Result<T> {
-    Scratch::with(|scratch| T::read(&Reader::new(&args[index], scratch)))
+    Scratch::with(|scratch| T::from_value(&Reader::new(&args[index], scratch)))
         .map_err(|mismatch| mismatch.about(format_args!("argument {}", index + 1)))
 }
 

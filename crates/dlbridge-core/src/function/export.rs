@@ -64,13 +64,13 @@ pub trait Call<'a>: Sized {
             return Ok(value);
         }
         let source = self.source(index).expect("binding found every required argument");
-        T::read(&source).map_err(|mismatch| self.signature().blame(index, mismatch))
+        T::from_value(&source).map_err(|mismatch| self.signature().blame(index, mismatch))
     }
 
     /// Converts the surplus positional arguments.
     fn rest<T: FromValue<'a>>(&self) -> Result<Vec<T>> {
         let read = |(index, source)| {
-            T::read(&source).map_err(|mismatch| self.signature().blame_rest(index, mismatch))
+            T::from_value(&source).map_err(|mismatch| self.signature().blame_rest(index, mismatch))
         };
         self.surplus().enumerate().map(read).collect()
     }
@@ -123,7 +123,7 @@ pub(super) fn call_erased<E: Export>(args: Args<'_>) -> Result<Value> {
             None
         } else {
             let names = args.names().iter().map(|name| {
-                <&str>::read(&Reader::new(name, scratch)).map_err(|m| m.about("a keyword"))
+                <&str>::from_value(&Reader::new(name, scratch)).map_err(|m| m.about("a keyword"))
             });
             Some(signature.bind(given, names)?)
         };

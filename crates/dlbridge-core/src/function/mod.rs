@@ -77,7 +77,7 @@ impl Function {
 pub(crate) fn typed_result<R: for<'a> FromValue<'a>>(outcome: Result<Value>) -> Result<R> {
     #[inline(never)]
     fn read<R: for<'a> FromValue<'a>>(result: Value) -> Result<R> {
-        Scratch::with(|scratch| R::read(&Reader::new(&result, scratch)))
+        Scratch::with(|scratch| R::from_value(&Reader::new(&result, scratch)))
             .map_err(|mismatch| mismatch.about("the function's result"))
     }
     R::take(outcome.inspect_err(Error::log_if_requested)?).or_else(read)

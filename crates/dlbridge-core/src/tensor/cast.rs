@@ -193,7 +193,7 @@ impl<'v, T: Element, const N: usize> IntoIterator for &'v Converted<'_, T, N> {
 }
 
 impl<'a: 'b, 'b, T: Numeric, const N: usize> FromValue<'a> for Converted<'b, T, N> {
-    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         let demand = &const { Demand::of::<T, N, Strided, Host>(false) };
         let tensor = source.tensor_ref()?.ok_or_else(|| source.mismatch(demand))?;
         let refuse = |refusal: Refusal| refusal.into_mismatch(tensor, &source.type_name());

@@ -101,5 +101,5 @@ impl<T: Element, D: Dimension> TryFrom<Array<T, D>> for Tensor {
 }
 
 crate::convert::into_value! {
-    [T: Element, D: Dimension] Array<T, D>, |array, sink| Tensor::try_from(array)?.write(sink);
+    [T: Element, D: Dimension] Array<T, D>, |array, sink| Tensor::try_from(array)?.into_value(sink);
 }

@@ -14,9 +14,7 @@ use super::{Hooks, Spec};
 use crate::convert::Read;
 use crate::object::{Kind, Object};
 use crate::value::Unpacked;
-use crate::{
-    DataType, Device, Element, Error, Mismatch, Result, TensorRef, Value, ValueRef,
-};
+use crate::{DataType, Device, Element, Error, Mismatch, Result, TensorRef, Value, ValueRef};
 
 /// What JAX and TensorFlow need in order to share memory.
 const ALIGN: usize = 64;
@@ -310,7 +308,7 @@ impl Tensor {
 
     /// Takes `value` over if it holds one of our tensors.
     #[inline]
-    pub(super) fn from_value(value: Value) -> Result<Self, Value> {
+    pub(super) fn take_over(value: Value) -> Result<Self, Value> {
         let Unpacked::Tensor(tensor) = value.unpack() else { return Err(value) };
         // SAFETY: the value is forgotten, so its reference moves to the result.
         let tensor = unsafe { ptr::read(tensor) };

@@ -150,7 +150,7 @@ macro_rules! view_parameter {
             }
 
             #[inline(never)]
-            fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+            fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
                 let Some(tensor) = source.tensor_ref()? else {
                     return Err(source.mismatch(&const { Demand::of::<T, N, L, P>($writable) }));
                 };
@@ -186,20 +186,20 @@ view_parameter!(TensorMut, true);
 
 impl<'a: 'b, 'b> FromValue<'a> for &'b TensorRef {
     #[inline]
-    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         source.tensor_ref()?.ok_or_else(|| source.mismatch("a tensor"))
     }
 }
 
 impl<'a> FromValue<'a> for Tensor {
     #[inline]
-    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         source.tensor()?.ok_or_else(|| source.mismatch("a tensor"))
     }
 
     #[inline]
     fn take(value: Value) -> Result<Self, Value> {
-        Self::from_value(value)
+        Self::take_over(value)
     }
 }
 

@@ -147,7 +147,7 @@ impl ForeignObject {
 }
 
 impl<'a> FromValue<'a> for ForeignObject {
-    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
+    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         Self::of(source.value_ref()?)
             .ok_or_else(|| source.mismatch("an object of a reflected class"))
     }

@@ -117,7 +117,7 @@ impl ValueRef {
 
     /// Converts to a Rust type.
     pub fn get<T: for<'a> FromValue<'a>>(&self) -> Result<T> {
-        Scratch::with(|scratch| T::read(&Reader::new(self, scratch)))
+        Scratch::with(|scratch| T::from_value(&Reader::new(self, scratch)))
             .map_err(|mismatch| mismatch.about("the value"))
     }
 
@@ -148,7 +148,7 @@ impl Value {
 
     /// Converts from a Rust type.
     pub fn new(value: impl IntoValue) -> Result<Self> {
-        value.write(Packer::new())?.into_value()
+        value.into_value(Packer::new())?.into_value()
     }
 
     /// A value that owns nothing.

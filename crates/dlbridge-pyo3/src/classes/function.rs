@@ -101,7 +101,7 @@ enum Argument {
 }
 
 impl IntoValue for Argument {
-    fn write<'a, S: Sink<'a>>(self, sink: S) -> Result<S::Output> {
+    fn into_value<'a, S: Sink<'a>>(self, sink: S) -> Result<S::Output> {
         match self {
             Self::Shared(value) => sink.owned(value),
             Self::Moved(value) => sink.moved(value),

@@ -155,7 +155,7 @@ fn held<T: for<'a> FromValue<'a>>(this: &Obj<'_>) -> Result<T> {
 
 /// Converts a method's result.
 fn give<'py>(py: Python<'py>, value: impl IntoValue) -> Result<Obj<'py>> {
-    value.write(PySink::new(py, None))
+    value.into_value(PySink::new(py, None))
 }
 
 /// Converts an element of the container `this`.
@@ -169,7 +169,7 @@ fn give_element<'py>(this: &Obj<'py>, value: impl IntoValue) -> Result<Obj<'py>>
     // As `object`, a tensor that Python has put in comes out as itself.
     let fallback = is_mutable.then(|| this.py().get_type::<PyAny>());
     let class = wrapper::tensor_class_of(this).or(fallback.as_ref().map(Bound::as_borrowed));
-    value.write(PySink::new(this.py(), class))
+    value.into_value(PySink::new(this.py(), class))
 }
 
 /// Drops what a method has taken out of a container, and returns `None`.

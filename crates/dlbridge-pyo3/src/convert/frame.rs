@@ -66,7 +66,7 @@ impl<'a> Frame<'a> {
     /// Converts `object` to an owned Rust type.
     #[inline]
     pub fn read<T: FromValue<'a>>(&'a self, object: &Obj<'_>) -> Read<T> {
-        T::read(&PySource::temporary(object.as_unbound().bind(self.py), self, 0))
+        T::from_value(&PySource::temporary(object.as_unbound().bind(self.py), self, 0))
     }
 
     /// Keeps `object` alive until the frame ends.

@@ -87,7 +87,10 @@ impl<'o, 'a> PySource<'o, 'a> {
             self.check_depth()?;
         }
         let outer = Some(&Outer { address: self.object.as_ptr().addr(), next: self.outer });
-        T::read(&PySource { outer, ..PySource::temporary(object, self.frame, self.depth + 1) })
+        T::from_value(&PySource {
+            outer,
+            ..PySource::temporary(object, self.frame, self.depth + 1)
+        })
     }
 
     /// The limit on depth would end a cycle too, but only after converting it 256 times over.

@@ -24,23 +24,23 @@ pub(super) enum Output {
 }
 
 impl<'a> FromValue<'a> for Output {
-    fn read<S: Source<'a>>(source: &S) -> Read<Self> {
-        Ok(match <&str>::read(source) {
+    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
+        Ok(match <&str>::from_value(source) {
             Ok("str") => Self::Str,
             Ok(_) => Self::Bytes,
             Err(_) => {
-                FromValue::read(source).map(|(dtype, shape)| Self::Tensor { dtype, shape })?
+                FromValue::from_value(source).map(|(dtype, shape)| Self::Tensor { dtype, shape })?
             }
         })
     }
 }
 
 impl IntoValue for &Output {
-    fn write<'a, S: Sink<'a>>(self, sink: S) -> Result<S::Output> {
+    fn into_value<'a, S: Sink<'a>>(self, sink: S) -> Result<S::Output> {
         match self {
             Output::Str => sink.str("str"),
             Output::Bytes => sink.str("bytes"),
-            Output::Tensor { dtype, shape } => (*dtype, shape.clone()).write(sink),
+            Output::Tensor { dtype, shape } => (*dtype, shape.clone()).into_value(sink),
         }
     }
 }

@@ -92,8 +92,8 @@ fn tagged(x: Tagged<f64>) -> (Tagged<f64>, Tagged<String>) {
 struct Chance(f64);
 
 impl<'a> FromValue<'a> for Chance {
-    fn read<S: Source<'a>>(source: &S) -> Result<Self, Mismatch> {
-        f64::read(source).map(Self)
+    fn from_value<S: Source<'a>>(source: &S) -> Result<Self, Mismatch> {
+        f64::from_value(source).map(Self)
     }
 }
 
