@@ -53,7 +53,9 @@ fn a_thread_of_the_child_gets_a_shelf() {
     let mut status = 0;
     thread::scope(|scope| {
         scope.spawn(view);
-        while STAGE.load(SeqCst) != PAUSED {}
+        while STAGE.load(SeqCst) != PAUSED {
+            std::hint::spin_loop();
+        }
         let child = fork();
         if child == 0 {
             alarm(10);

@@ -22,7 +22,9 @@ fn views_wait_for_a_join_without_using_up_the_stack() {
     };
     thread::scope(|scope| {
         thread::Builder::new().stack_size(64 << 10).spawn_scoped(scope, work).unwrap();
-        while !started.load(SeqCst) {}
+        while !started.load(SeqCst) {
+            std::hint::spin_loop();
+        }
         static OTHER: OnceLock<Shared> = OnceLock::new();
         // SAFETY: the table has no destructor, and no other thread writes to it.
         let other = OTHER.get_or_init(|| unsafe { std::ptr::read(shared()) });
