@@ -2,7 +2,7 @@
 VENV ?= .venv
 PYTHON ?= $(shell scripts/find-python)
 PEERBENCH_OUT ?= $(CURDIR)/target/peerbench
-TARGET := $(or $(CARGO_TARGET_DIR),target)
+TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
