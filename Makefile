@@ -10,6 +10,8 @@ export PYO3_PYTHON := $(BIN)/python
 export PEERBENCH_OUT
 # uv compiles no bytecode, so each process of the tests would compile the frameworks anew.
 unexport PYTHONDONTWRITEBYTECODE
+# Cargo would take make's jobs for its own.
+unexport MAKEFLAGS MFLAGS
 
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 BUILD := $(INSTALL) --no-build-isolation --no-deps --reinstall
@@ -19,7 +21,6 @@ CARGO_CHECKS = CARGO_TARGET_DIR=$(TARGET)/checks \
 TEST_FEATURES := --features dlbridge/loader,dlbridge/ndarray
 
 .PHONY: demo dev pipeline op embed kernel test lint test-rust test-python bench format clean
-.NOTPARALLEL:
 
 demo: $(VENV)/demo.installed
 	$(BUILD) ./examples/ode
@@ -47,7 +48,8 @@ kernel: $(VENV)/tools.installed
 	$(BUILD) .
 	PYTHON=$(BIN)/python examples/kernel/run.sh
 
-test: lint test-rust test-python test-install sanitize
+# With --jobs=2, the first runs beside all the others.
+test: test-python lint test-rust test-surface sanitize test-install
 
 lint: $(VENV)/dev.installed
 	cargo fmt --all --check
@@ -60,18 +62,21 @@ lint: $(VENV)/dev.installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BUILD) .
-	$(BIN)/stubtest --mypy-config-file pyproject.toml --allowlist python/stubtest-allowlist.txt dlbridge
 
 test-rust: $(VENV)/dev.installed
 	$(CARGO_CHECKS) cargo test --quiet $(TEST_FEATURES)
 	$(CARGO_CHECKS) cargo test --quiet -p dlbridge-embed
 
 test-python: dev
-	$(BIN)/pytest --quiet
+	$(BIN)/pytest --quiet --ignore tests/api --ignore tests/manual
 	DLBRIDGE_PORTABLE=1 $(BIN)/pytest --quiet tests/tensors
 	DLBRIDGE_PLUGIN=$(CURDIR)/tests/probe/dlbridge_probe/plugin.so $(CARGO_CHECKS) \
 		cargo test --quiet $(TEST_FEATURES) --test late_join -- --ignored
+
+.PHONY: test-surface
+test-surface: dev
+	$(BIN)/stubtest --mypy-config-file pyproject.toml --allowlist python/stubtest-allowlist.txt dlbridge
+	$(BIN)/pytest --quiet tests/api tests/manual
 
 .PHONY: sanitize soak test-oldest test-matrix
 sanitize: $(VENV)/dev.installed
