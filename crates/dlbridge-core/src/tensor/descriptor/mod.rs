@@ -1,0 +1,286 @@
+//! The validated description of a tensor.
+#![allow(unsafe_code)]
+
+mod validate;
+
+use std::ffi::c_void;
+use std::fmt;
+use std::mem::ManuallyDrop;
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use dlbridge_abi::call::ObjectHeader;
+use dlbridge_abi::dlpack::{DLTensor, FLAG_IS_SUBBYTE_TYPE_PADDED, FLAG_READ_ONLY};
+
+pub use self::validate::Spec;
+use super::owned::Tensor;
+use crate::object::Object;
+use crate::value::slice_or_empty;
+use crate::{DataType, Device, Error, Result, Stream};
+
+/// A borrowed tensor of any dtype, rank and device, always seen as `&TensorRef`.
+///
+/// It is to [`Tensor`] what `str` is to `String`. As a parameter it costs no allocation. It gives
+/// the tensor's metadata; the elements are reached through [`view`](Self::view) and
+/// [`view_mut`](Self::view_mut).
+///
+/// ```
+/// use dlbridge::prelude::*;
+///
+/// #[dlbridge::export]
+/// fn describe(x: &TensorRef) -> String {
+///     format!("{} of {} on {}", x.len(), x.dtype(), x.device())
+/// }
+///
+/// assert_eq!(describe(&*Tensor::zeros::<u8>([2, 3])?), "6 of uint8 on cpu");
+/// # dlbridge::Result::<()>::Ok(())
+/// ```
+// Every copy of dlbridge reads this layout, which starts with the ABI's cell.
+#[repr(C)]
+pub struct TensorRef {
+    dl: DLTensor,
+    flags: u64,
+    len: usize,
+    /// The bytes that are touched, relative to the first element.
+    low: i64,
+    high: i64,
+    stream: Stream,
+    origin: *mut c_void,
+    hooks: Option<&'static Hooks>,
+    /// The object that this is part of, or null in a borrowed description.
+    object: *mut ObjectHeader,
+    c_contiguous: bool,
+    is_plain: bool,
+    pub(super) owns_memory: bool,
+    written: AtomicBool,
+}
+
+// SAFETY: the description is immutable but for an atomic, and elements are only reached through
+// views, which the borrow table keeps apart.
+unsafe impl Send for TensorRef {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for TensorRef {}
+
+/// What the producer of a tensor does for it. Any thread may call these.
+#[repr(C)]
+pub struct Hooks {
+    /// Makes an owned tensor of a borrowed description.
+    pub share: unsafe extern "C" fn(&TensorRef, &mut Option<Tensor>) -> Option<Error>,
+    /// Hears that a mutable view of an owned tensor was made.
+    pub on_write: Option<unsafe extern "C" fn(&Tensor)>,
+}
+
+/// The bits from one element to the next.
+#[inline]
+fn pitch(dtype: DataType, flags: u64) -> u32 {
+    let padded = flags & FLAG_IS_SUBBYTE_TYPE_PADDED != 0;
+    if padded { dtype.width().next_multiple_of(8) } else { dtype.width() }
+}
+
+impl TensorRef {
+    /// This description, for another tensor on the same memory.
+    #[doc(hidden)]
+    #[inline]
+    pub fn spec(&self) -> Spec {
+        Spec {
+            dl: self.dl,
+            flags: self.flags,
+            stream: self.stream,
+            origin: self.origin,
+            // An owned tensor's hooks may rely on its owner.
+            hooks: self.hooks.filter(|_| self.object.is_null()),
+        }
+    }
+
+    /// The element type.
+    #[inline]
+    pub fn dtype(&self) -> DataType {
+        self.dl.dtype.into()
+    }
+
+    /// Where the elements are.
+    #[inline]
+    pub fn device(&self) -> Device {
+        self.dl.device.into()
+    }
+
+    /// The number of axes.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.dl.ndim as usize
+    }
+
+    /// The size of each axis.
+    #[inline]
+    pub fn shape(&self) -> &[usize] {
+        // SAFETY: this is our own copy, which has no negative size.
+        unsafe { slice_or_empty(self.dl.shape.cast(), self.rank()) }
+    }
+
+    /// The step of each axis, in elements. That of an axis of size 1 or 0 is arbitrary.
+    #[inline]
+    pub fn strides(&self) -> &[isize] {
+        // SAFETY: this is our own copy.
+        unsafe { slice_or_empty(self.dl.strides.cast(), self.rank()) }
+    }
+
+    /// The number of elements.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no elements.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The size of the elements in bytes, as if they were contiguous.
+    pub fn nbytes(&self) -> usize {
+        (self.len * self.pitch() as usize).div_ceil(8)
+    }
+
+    /// The bits from one element to the next.
+    #[doc(hidden)]
+    #[inline]
+    pub fn pitch(&self) -> u32 {
+        pitch(self.dtype(), self.flags)
+    }
+
+    /// Whether the elements must not be written.
+    #[inline]
+    pub fn is_read_only(&self) -> bool {
+        self.flags & FLAG_READ_ONLY != 0
+    }
+
+    /// Whether there are no gaps and the last index changes fastest.
+    #[inline]
+    pub fn is_c_contiguous(&self) -> bool {
+        self.c_contiguous
+    }
+
+    /// Whether the tensor is C-contiguous, on the CPU and not empty, as most are.
+    #[doc(hidden)]
+    #[inline]
+    pub fn is_plain(&self) -> bool {
+        self.is_plain
+    }
+
+    /// Whether there are no gaps and the first index changes fastest.
+    pub fn is_f_contiguous(&self) -> bool {
+        let mut expected = 1;
+        let mut axes = self.shape().iter().zip(self.strides()).filter(|(size, _)| **size > 1);
+        self.is_empty()
+            || axes.all(|(&size, &stride)| {
+                let fits = stride == expected;
+                expected *= size as isize;
+                fits
+            })
+    }
+
+    /// The address of the first element, or on some devices an opaque handle.
+    #[inline]
+    pub fn data_ptr(&self) -> *mut c_void {
+        self.dl.data
+    }
+
+    /// The first element's distance from [`data_ptr`](Self::data_ptr); 0 unless that is a handle.
+    #[inline]
+    pub fn byte_offset(&self) -> u64 {
+        self.dl.byte_offset
+    }
+
+    /// The stream on which the contents are ready.
+    #[inline]
+    pub fn stream(&self) -> Stream {
+        self.stream
+    }
+
+    /// The tensor as DLPack describes it, for C interfaces.
+    #[inline]
+    pub fn as_dlpack(&self) -> &DLTensor {
+        &self.dl
+    }
+
+    /// The bytes that are touched, relative to the first element.
+    #[doc(hidden)]
+    #[inline]
+    pub fn byte_span(&self) -> Range<i64> {
+        self.low..self.high
+    }
+
+    /// The Python object that the tensor came from, or null.
+    #[doc(hidden)]
+    #[inline]
+    pub fn origin(&self) -> *mut c_void {
+        self.origin
+    }
+
+    /// Whether a mutable view has been made of this borrowed description.
+    #[doc(hidden)]
+    #[inline]
+    pub fn was_written(&self) -> bool {
+        self.written.load(Ordering::Relaxed)
+    }
+
+    #[inline]
+    pub(super) fn note_write(&self) {
+        let Some(on_write) = self.hooks.and_then(|hooks| hooks.on_write) else { return };
+        match self.owner() {
+            // SAFETY: the hooks came with this tensor.
+            Some(tensor) => unsafe { on_write(&tensor) },
+            None => self.written.store(true, Ordering::Relaxed),
+        }
+    }
+
+    /// The tensor that this is part of, without a count of its own.
+    #[inline]
+    pub(super) fn owner(&self) -> Option<ManuallyDrop<Tensor>> {
+        // SAFETY: the object lives while `self` is borrowed, and the handle is never dropped.
+        unsafe { Object::steal(self.object) }.map(|object| ManuallyDrop::new(Tensor(object)))
+    }
+
+    #[inline]
+    pub(super) fn is_borrowed(&self) -> bool {
+        self.object.is_null()
+    }
+
+    pub(crate) fn is_lent(&self) -> bool {
+        self.is_borrowed() && self.hooks.is_none()
+    }
+
+    /// An owned tensor on the same memory.
+    ///
+    /// This fails for a bare `DLTensor*` that a C caller lends; [`copy`](Self::copy) that.
+    pub fn share(&self) -> Result<Tensor> {
+        if let Some(owner) = self.owner() {
+            return Ok(Tensor::clone(&owner));
+        }
+        let mut shared = None;
+        // SAFETY: the hooks came with this description.
+        match self.hooks.and_then(|hooks| unsafe { (hooks.share)(self, &mut shared) }) {
+            Some(error) => Err(error),
+            None => shared.ok_or_else(|| {
+                Error::type_error(
+                    "a tensor that is only lent for this call cannot be kept; copy it",
+                )
+            }),
+        }
+    }
+}
+
+/// Reads like `float32[2, 3]` or `read-only int8[4] on cuda:0`.
+impl fmt::Display for TensorRef {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let access = if self.is_read_only() { "read-only " } else { "" };
+        write!(f, "{access}{}{:?}", self.dtype(), self.shape())?;
+        if self.device() == Device::CPU { Ok(()) } else { write!(f, " on {}", self.device()) }
+    }
+}
+
+impl fmt::Debug for TensorRef {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Tensor({self})")
+    }
+}
