@@ -48,8 +48,12 @@ kernel: $(VENV)/tools.installed
 	$(BUILD) .
 	PYTHON=$(BIN)/python examples/kernel/run.sh
 
-# With --jobs=2, the first runs beside all the others.
 test: test-python lint test-rust test-surface sanitize test-install
+
+# With --jobs=2, this lets the longest part, test-python, start before these.
+ifneq ($(filter test,$(MAKECMDGOALS)),)
+sanitize test-install: | dev
+endif
 
 lint: $(VENV)/dev.installed
 	cargo fmt --all --check
