@@ -23,7 +23,7 @@ class Spec:
 
     def __init__(self, dtype: object, shape: Iterable[SupportsIndex | None] | None = None) -> None:
         self._dtype = _as_dtype(dtype)
-        self._shape = None if shape is None else tuple(map(_as_size, shape))
+        self._shape = None if shape is None else _as_shape(shape)
         if self._shape and isinstance(self._dtype, type):
             raise ValueError(f"{self._dtype.__name__} is a single value, so it has no shape")
 
@@ -64,6 +64,15 @@ def _as_dtype(dtype: object) -> _native.DataType | type:
     return _native.DataType(dtype)
 
 
+def _as_shape(shape: Iterable[SupportsIndex | None]) -> tuple[int | None, ...]:
+    try:
+        sizes = iter(shape)
+    except TypeError:
+        got = type(shape).__name__
+        raise TypeError(f"a shape must be a sequence of sizes, such as (3,), got {got}") from None
+    return tuple(map(_as_size, sizes))
+
+
 def _as_size(size: SupportsIndex | None) -> int | None:
     if size is None:
         return None
@@ -102,12 +111,14 @@ def py_func(
         if tensor_cls is not None:
             raise ValueError("py_func(): tensor_cls is for eager mode")
         tensor_cls = __import__("numpy").ndarray
-    outputs = [_declare(spec) for spec in ([out] if isinstance(out, Spec) else out)]
+    is_several = hasattr(type(out), "__iter__") and not isinstance(out, str)
+    specs: Any = out if is_several else [out]
+    outputs = [_declare(spec) for spec in specs]
     operation = _native.PyFunc(f, outputs, tensor_cls, mode == "eager", asynchronous)
     return _native.convert_func(operation)
 
 
 def _declare(spec: object) -> object:
     if not isinstance(spec, Spec):
-        raise TypeError(f"py_func(): argument 'out' must hold Specs, got {type(spec).__name__}")
+        raise TypeError(f"py_func(): argument 'out' must be a Spec or several, got {spec!r}")
     return spec.dtype.__name__ if isinstance(spec.dtype, type) else (spec.dtype, spec.shape)

@@ -151,7 +151,7 @@ def holds_itself():
         (None, [F32], "declared 1 output but got 0; output 0 is missing"),
         ([1.0, 2.0], [F32], "declared 1 output but got 2; output 1 is not declared"),
         (1.0, [], "declared 0 outputs but got 1"),
-        ((1, np.ones(2)), [F32, F32], r"output 1 must be a float32 tensor, got .* float64\[2\]"),
+        ((1, np.ones(2)), [F32, F32], r"output 1 must be a tensor of float32, got .* float64\[2\]"),
         (np.ones(2, np.int8), [F32], "output 0 .* never cast"),
         (np.ones(2, ">f4"), [F32], "output 0 .* byte order"),
         (
@@ -170,9 +170,9 @@ def holds_itself():
         ([[[1], [2, 3]]], [F32], "output 0 .* uneven"),
         ([[1, [2]]], [F32], "output 0 .* uneven"),
         (holds_itself(), [F32], "output 0 .* deeper"),
-        ([None], [F32], "output 0 must be a float32 tensor, got None"),
-        ({"a": 1}, [F32], "output 0 must be a float32 tensor, got dict"),
-        ("1", [F32], "output 0 must be a float32 tensor, got str"),
+        ([None], [F32], "output 0 must be a tensor of float32, got None"),
+        ({"a": 1}, [F32], "output 0 must be a tensor of float32, got dict"),
+        ("1", [F32], "output 0 must be a tensor of float32, got str"),
         (b"a", [Spec(str)], "output 0 must be a str, got bytes"),
         ("\ud800", [Spec(str)], "output 0 "),
         (torch.ones(1, requires_grad=True), [F32], "output 0 requires grad"),
@@ -232,6 +232,14 @@ def test_a_failure_without_an_exception_is_internal_and_names_the_token():
 def test_a_bad_declaration_is_refused_at_once(make, error):
     with pytest.raises(error):
         make()
+
+
+def test_a_near_miss_is_told_what_to_write():
+    with pytest.raises(TypeError, match=r"such as \(3,\), got int"):
+        Spec("float32", 3)
+    for dtype in np.float32, "float32":
+        with pytest.raises(TypeError, match=r"must be a Spec or several, got .*float32"):
+            py_func(print, dtype)
 
 
 def test_specs_are_values():

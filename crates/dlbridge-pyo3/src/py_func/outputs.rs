@@ -50,7 +50,7 @@ impl Display for Output {
         match self {
             Self::Str => f.write_str("a str"),
             Self::Bytes => f.write_str("bytes"),
-            Self::Tensor { dtype, shape: None } => write!(f, "a {dtype} tensor"),
+            Self::Tensor { dtype, shape: None } => write!(f, "a tensor of {dtype}"),
             Self::Tensor { dtype, shape: Some(shape) } => {
                 let size =
                     |size: &Option<usize>| size.map_or("None".into(), |size| size.to_string());
