@@ -220,7 +220,7 @@ def test_converted_copies_what_does_not(x):
     + [(probe.converted_f32, 1e300), (probe.converted_f32, 1 + 2j)],
 )
 def test_converted_loses_no_more_than_rounding(convert, value):
-    with pytest.raises(ValueError, match=r"'x' holds a \w+ value that does not fit"):
+    with pytest.raises(ValueError, match=r"'x' is \w+, with a value that does not fit"):
         convert(np.array([value]))
 
 

@@ -217,7 +217,8 @@ fn convert<T: Numeric>(tensor: &TensorRef) -> Result<Option<Tensor>, Mismatch> {
     let mut view = copy.view_mut::<T, ANY_RANK>()?;
     let mut targets = view.iter_mut();
     let is_numeric = for_each_number(tensor, &mut |number| {
-        let lossy = || format!("holds a {} value that does not fit {}", tensor.dtype(), T::DTYPE);
+        let lossy =
+            || format!("is {}, with a value that does not fit {}", tensor.dtype(), T::DTYPE);
         let narrowed = T::narrow(number).ok_or_else(|| Mismatch::new("ValueError", lossy()))?;
         *targets.next().expect("the copy has the same shape") = narrowed;
         Ok(())
