@@ -5,6 +5,7 @@
 
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use dlbridge_core::internal::{Object, attach_tvm_ffi};
 use dlbridge_core::{
@@ -15,7 +16,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyTuple, PyType};
 
-use super::lookup;
+use super::{get_or_load, lookup};
 use crate::convert::{Route, Rule};
 use crate::exception::{Exception, Lift};
 use crate::runtime::runtime;
@@ -65,12 +66,14 @@ fn object(object: &Obj<'_>) -> Result<Value> {
 fn export<'py>(py: Python<'py>, value: Value) -> Result<Obj<'py>> {
     thread_local!(static PENDING: Cell<Value> = const { Cell::new(Value::NONE) });
     static FETCH: PyOnceLock<Held> = PyOnceLock::new();
-    let fetch = FETCH.get_or_try_init(py, || {
-        const NAME: &str = "dlbridge.fetch_pending";
+    let fetch = get_or_load(py, &FETCH, |py| {
+        // Threads may race to get here.
+        static ATTEMPTS: AtomicUsize = AtomicUsize::new(0);
+        let name = format!("dlbridge.fetch_pending.{}", ATTEMPTS.fetch_add(1, Ordering::Relaxed));
         let get = lookup(py, PACKAGE, "get_global_func")?;
-        register_global_func(NAME, Function::new(|| PENDING.take()))?;
-        let fetch = get.call1((NAME,)).lift(py);
-        remove_global_func(NAME);
+        register_global_func(&name, Function::new(|| PENDING.take()))?;
+        let fetch = get.call1((&name,)).lift(py);
+        remove_global_func(&name);
         fetch.map(Held::new)
     })?;
     let outer = PENDING.replace(value);
