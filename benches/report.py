@@ -38,8 +38,9 @@ def draw_panel(axes: Axes, title: str, speedups: dict[str, float]) -> None:
             axes.text(max(speedup, 1), place, label, va="center", fontsize=8)
     axes.set_yticks(range(len(speedups)), list(speedups))
     axes.set(xscale="log", title=title, ylim=(len(speedups) - 0.4, -0.6))
-    axes.set_xlim(0.45, 1.8 * max(speedups.values()))
-    ticks = [tick for tick in (0.5, 1, 2, 5, 10, 20, 50, 100) if tick < axes.get_xlim()[1]]
+    low, high = 0.9 * min(1, *filter(None, speedups.values())), 1.8 * max(speedups.values())
+    axes.set_xlim(low, high)
+    ticks = [tick for tick in (0.25, 0.5, 1, 2, 5, 10, 20, 50, 100) if low < tick < high]
     axes.set_xticks(ticks, [f"{tick:g}x" for tick in ticks])
     axes.minorticks_off()
     axes.axvline(1, color="black", linewidth=0.8)
