@@ -9,7 +9,9 @@ use std::ffi::{CStr, c_char};
 use std::ptr;
 use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
 
-use dlbridge_core::internal::{ClassInfo, RawArgs, Shared, join, set_error_adopter, shared};
+use dlbridge_core::internal::{
+    ClassInfo, RawArgs, Shared, barrier, join, set_error_adopter, shared,
+};
 use dlbridge_core::{Error, Result, Tensor, Value, ValueRef};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -95,6 +97,8 @@ static LOCAL: Runtime = Runtime {
 
 static CURRENT: AtomicPtr<Runtime> = AtomicPtr::new((&raw const LOCAL).cast_mut());
 
+static STARTED: PyOnceLock<()> = PyOnceLock::new();
+
 static TENSOR_CLASS: AtomicPtr<ffi::PyTypeObject> = AtomicPtr::new(ptr::null_mut());
 
 /// The table in use. Every way into this crate calls [`init`] first.
@@ -147,11 +151,21 @@ impl Runtime {
 /// Starts this copy of dlbridge, if it has not started.
 #[inline]
 pub(crate) fn init(py: Python<'_>) -> Result<()> {
-    static STARTED: PyOnceLock<()> = PyOnceLock::new();
-    STARTED.get_or_try_init(py, || start(py)).copied()
+    if STARTED.get(py).is_some() { Ok(()) } else { start_once(py) }
 }
 
 #[cold]
+fn start_once(py: Python<'_>) -> Result<()> {
+    thread_local!(static IS_STARTING: Cell<bool> = const { Cell::new(false) });
+    // Python may run a destructor or a signal handler meanwhile, which would wait for itself.
+    if IS_STARTING.replace(true) {
+        return Err(Error::runtime_error("dlbridge was called while it was starting"));
+    }
+    let started = barrier(|| STARTED.get_or_try_init(py, || start(py)).copied());
+    IS_STARTING.set(false);
+    started
+}
+
 fn start(py: Python<'_>) -> Result<()> {
     // SAFETY: the thread is attached, and the interpreter keeps its dictionary.
     let state = unsafe {
