@@ -4,6 +4,7 @@
 Exits 1 unless two threads give 1.7 times the throughput of one on every row that has a target.
 """
 
+import math
 import os
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import threading
 from collections.abc import Callable
 from functools import partial
 from importlib.metadata import version
+from itertools import product
 from pathlib import Path
 from time import perf_counter_ns
 
@@ -20,7 +22,8 @@ from timing import Case, python_loop
 LEAST_SPEEDUP = 1.7
 # A writer must see the views of all threads, so its row shows the cost of that and has no target.
 REPORTED_ONLY = {"out_numpy", "Python alone"}
-ROUNDS, SAMPLE_NS = 30, 20e6
+# Shared cores are seldom both undisturbed, so each figure is the least of many short samples.
+ROUNDS, SAMPLE_NS = 400, 5e6
 
 
 def rows() -> dict[str, Callable[[], Case]]:
@@ -64,12 +67,19 @@ def elapsed(make: Callable[[], Case], threads: int, count: int) -> int:
 def measure() -> int:
     makers = rows()
     assert not sys._is_gil_enabled()
+    counts = {
+        name: 10 * round(SAMPLE_NS * 1000 / elapsed(make, 1, 10_000))
+        for name, make in makers.items()
+    }
+    least = dict.fromkeys(product(makers, (1, 2)), math.inf)
+    for _, (name, threads) in product(range(ROUNDS), least):
+        sample = elapsed(makers[name], threads, counts[name]) / counts[name]
+        least[name, threads] = min(least[name, threads], sample)
+
     print("| row | 1 thread, ns | 2 threads, ns | throughput |\n| --- | ---: | ---: | ---: |")
     missed = False
-    for name, make in makers.items():
-        count = 10 * round(SAMPLE_NS * 1000 / elapsed(make, 1, 10_000))
-        samples = [[elapsed(make, threads, count) for threads in (1, 2)] for _ in range(ROUNDS)]
-        one, two = (min(times) / count for times in zip(*samples, strict=True))
+    for name in makers:
+        one, two = least[name, 1], least[name, 2]
         print(f"| {name} | {one:.0f} | {two:.0f} | {2 * one / two:.2f}x |")
         missed |= name not in REPORTED_ONLY and 2 * one / two < LEAST_SPEEDUP
     return missed
