@@ -91,7 +91,7 @@ impl Callee for Erased {
     const DROP_MAY_BLOCK: bool = false;
 
     fn call(&self, args: Args<'_>, reply: Reply<'_>) -> Result<()> {
-        reply.send(self.erased.call_erased(args, true))
+        self.erased.forward(args, reply)
     }
 }
 

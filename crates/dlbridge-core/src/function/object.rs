@@ -115,20 +115,7 @@ impl Function {
     #[inline(always)]
     pub fn call_erased(&self, args: Args<'_>, wants_result: bool) -> Result<Value> {
         let mut result = Value::NONE;
-        let reply = Reply(wants_result.then_some(&mut result));
-        let entry = self.head().map_or(enter_foreign as Entry, |head| head.entry);
-        let (values, names) = (args.values(), args.names());
-        // SAFETY: the entry fits this object, and both slices outlive the call.
-        let error = unsafe {
-            entry(
-                self.0.as_raw(),
-                values.as_ptr(),
-                values.len(),
-                names.as_ptr(),
-                names.len(),
-                reply,
-            )
-        };
+        let outcome = self.forward(args, Reply(wants_result.then_some(&mut result)));
         // Field by field, as the callee wrote them: a wider load would stall.
         // SAFETY: it is the same value. The ABI zeroes the bytes that a type does not use.
         let result = unsafe {
@@ -136,7 +123,18 @@ impl Function {
             std::mem::forget(result);
             Value::steal(Any { type_index, small_len, payload: Payload { pointer } })
         };
-        error.map_or(Ok(result), Err)
+        outcome.map(|()| result)
+    }
+
+    /// Has the function answer a call in place of another callee.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn forward(&self, args: Args<'_>, reply: Reply<'_>) -> Result<()> {
+        let entry = self.head().map_or(enter_foreign as Entry, |head| head.entry);
+        let (this, values, names) = (self.0.as_raw(), args.values(), args.names());
+        // SAFETY: the entry fits this object, and both slices outlive the call.
+        unsafe { entry(this, values.as_ptr(), values.len(), names.as_ptr(), names.len(), reply) }
+            .map_or(Ok(()), Err)
     }
 
     fn call_foreign(&self, args: Args<'_>) -> Result<Value> {

@@ -34,8 +34,8 @@ impl Kernel {
     }
 
     /// Calls the function with `args`, which begin with `inputs`.
-    #[inline]
-    fn run<'a>(&self, inputs: impl Iterator<Item = &'a TensorRef>, args: Args<'_>) -> Result<()> {
+    #[inline(always)]
+    fn run(&self, inputs: &[&TensorRef], args: Args<'_>) -> Result<()> {
         // A lent tensor has no read-only flag, and C++ gets a copy of one that has. A loan keeps
         // Rust's mutable views away without either.
         let mut loans = SmallVec::<[_; 8]>::new();
@@ -43,10 +43,7 @@ impl Kernel {
             loans.push(input.reserve()?);
         }
         let result = self.0.call_erased(args, true).map_err(explain_overlap)?;
-        match result.unpack() {
-            Unpacked::None | Unpacked::Bool(_) | Unpacked::Int(_) | Unpacked::Float(_) => Ok(()),
-            _ => Err(returned(&result)),
-        }
+        if result.is_none() { Ok(()) } else { refuse_unless_scalar(&result) }
     }
 
     /// Calls the function with tensors that it may keep. `rest` holds outputs and attributes.
@@ -56,7 +53,8 @@ impl Kernel {
         let values: SmallVec<[_; 8]> = inputs.iter().cloned().map(Value::from).collect();
         let all: SmallVec<[_; 8]> =
             Value::as_refs(&values).iter().chain(rest.iter().copied()).collect();
-        all.as_slice().lend(|all| self.run(inputs.iter().map(|x| &**x), Args::new(all, names)))
+        let inputs: SmallVec<[_; 8]> = inputs.iter().map(|input| &**input).collect();
+        all.as_slice().lend(|all| self.run(&inputs, Args::new(all, names)))
     }
 
     /// `input` as XLA would pass it, so that one function serves every framework.
@@ -85,12 +83,15 @@ impl Callee for Kernel {
 }
 
 #[cold]
-fn returned(result: &ValueRef) -> Error {
-    Error::type_error(format!(
-        "the function of an op must write into its outputs, but it returned a {}; a result of its \
-         own could alias an input",
-        result.type_name()
-    ))
+fn refuse_unless_scalar(result: &ValueRef) -> Result<()> {
+    match result.unpack() {
+        Unpacked::None | Unpacked::Bool(_) | Unpacked::Int(_) | Unpacked::Float(_) => Ok(()),
+        _ => Err(Error::type_error(format!(
+            "the function of an op must write into its outputs, but it returned a {}; a result of \
+             its own could alias an input",
+            result.type_name()
+        ))),
+    }
 }
 
 /// The usual cure, to pass separate memory, is no help when the op passes the memory.

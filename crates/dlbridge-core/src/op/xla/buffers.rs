@@ -2,62 +2,78 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
-use std::ptr;
+use std::{ptr, slice};
 
 use dlbridge_abi::call::{Any, Payload, type_index};
 use dlbridge_abi::dlpack::{DLTensor, type_code as code};
 use dlbridge_abi::xla::{Buffer, KIND_BUFFER, Operands, data_type as xla};
-use smallvec::SmallVec;
 
 use crate::layout::COrder;
 use crate::scratch::Scratch;
 use crate::tensor::Spec;
-use crate::value::slice_or_empty;
 use crate::{DataType, Device, Error, Result, Tensor, TensorRef, TensorView, Value, ValueRef};
 
-pub(super) type Tensors<'a> = SmallVec<[&'a TensorRef; 8]>;
-
-/// Appends a description of each of `operands` to `tensors`.
+/// A description of each of a call's arguments, and then of each of its results.
 ///
 /// # Safety
 /// `operands` must be those of a call on `device` that outlasts the borrow of `scratch`, and
 /// whose layouts are C order.
-#[inline]
+#[inline(always)]
 pub(super) unsafe fn describe<'a>(
-    operands: &Operands,
+    operands: [&Operands; 2],
     device: Device,
     scratch: &'a Scratch,
-    tensors: &mut Tensors<'a>,
-) -> Result<()> {
-    let count = operands.count as usize;
-    // SAFETY: XLA fills both arrays.
-    let (kinds, items) =
-        unsafe { (slice_or_empty(operands.kinds, count), slice_or_empty(operands.items, count)) };
-    for (&kind, &item) in kinds.iter().zip(items) {
-        // SAFETY: the kind says what the item points at.
-        let buffer = (kind == KIND_BUFFER).then(|| unsafe { &*item.cast::<Buffer>() });
-        let Some((buffer, dtype)) = buffer.and_then(|it| Some((it, data_type(it.dtype)?))) else {
-            let message = "under JAX, an op takes and gives only numbers of whole bytes";
-            return Err(Error::new("NotImplementedError", message));
-        };
-        let dl = DLTensor {
-            data: buffer.data,
-            device: device.into(),
-            ndim: buffer.rank.try_into()?,
-            dtype: dtype.into(),
-            shape: buffer.dims,
-            strides: ptr::null_mut(),
-            byte_offset: 0,
-        };
-        let spec = Spec::new(dl, 0);
-        // SAFETY: the caller's promise, and XLA gives a size for each axis.
-        let tensor = unsafe {
-            TensorRef::borrow_plain(&spec, scratch)
-                .map_or_else(|| TensorRef::borrow(&spec, scratch), Ok)
-        };
-        tensors.push(tensor.map_err(|mismatch| mismatch.about("a buffer of XLA's"))?);
+) -> Result<&'a [&'a TensorRef]> {
+    let [arguments, results] = operands.map(|operands| operands.count as usize);
+    let tensors = scratch.room::<&TensorRef>(arguments + results);
+    // SAFETY: XLA fills both arrays of each, and every place in the room is written in turn.
+    unsafe {
+        for (&Operands { count, kinds, items, .. }, first) in
+            operands.into_iter().zip([0, arguments])
+        {
+            for index in 0..count as usize {
+                let is_buffer = *kinds.add(index) == KIND_BUFFER;
+                let buffer = is_buffer.then(|| &*(*items.add(index)).cast::<Buffer>());
+                tensors.add(first + index).write(describe_one(buffer, device, scratch)?);
+            }
+        }
+        Ok(slice::from_raw_parts(tensors, arguments + results))
     }
-    Ok(())
+}
+
+/// # Safety
+/// `buffer` must be among operands that [`describe`] would accept.
+#[inline(always)]
+unsafe fn describe_one<'a>(
+    buffer: Option<&Buffer>,
+    device: Device,
+    scratch: &'a Scratch,
+) -> Result<&'a TensorRef> {
+    /// # Safety
+    /// As for [`TensorRef::borrow`].
+    #[cold]
+    unsafe fn unusual<'a>(dl: DLTensor, scratch: &'a Scratch) -> Result<&'a TensorRef> {
+        // SAFETY: the caller's promise.
+        unsafe { TensorRef::borrow(&Spec::new(dl, 0), scratch) }
+            .map_err(|mismatch| mismatch.about("a buffer of XLA's"))
+    }
+    let Some((buffer, dtype)) = buffer.and_then(|it| Some((it, data_type(it.dtype)?))) else {
+        let message = "under JAX, an op takes and gives only numbers of whole bytes";
+        return Err(Error::new("NotImplementedError", message));
+    };
+    let dl = DLTensor {
+        data: buffer.data,
+        device: device.into(),
+        ndim: buffer.rank.try_into()?,
+        dtype: dtype.into(),
+        shape: buffer.dims,
+        strides: ptr::null_mut(),
+        byte_offset: 0,
+    };
+    // SAFETY: the caller's promise, and XLA gives a size for each axis.
+    unsafe {
+        TensorRef::borrow_plain(&Spec::new(dl, 0), scratch).map_or_else(|| unusual(dl, scratch), Ok)
+    }
 }
 
 #[inline]
@@ -91,23 +107,30 @@ fn data_type(dtype: c_int) -> Option<DataType> {
     Some(DataType::new(code, bits, 1))
 }
 
-/// Lends `tensors` and then `values` to `call`, as arguments. It allocates only past eight.
-#[inline]
-pub(super) fn lend<R>(
-    tensors: &[&TensorRef],
-    values: &[Value],
-    call: impl FnOnce(&[ValueRef]) -> R,
-) -> R {
-    let mut raw = SmallVec::<[Any; 8]>::new();
-    for tensor in tensors {
-        let payload = Payload { pointer: ptr::from_ref(tensor.as_dlpack()).cast_mut().cast() };
-        raw.push(Any { type_index: type_index::DL_TENSOR_PTR, small_len: 0, payload });
+/// `tensors` and then `values`, as the arguments of a call.
+#[inline(always)]
+pub(super) fn lend<'a>(
+    tensors: &[&'a TensorRef],
+    values: &'a [Value],
+    scratch: &'a Scratch,
+) -> &'a [ValueRef] {
+    let count = tensors.len() + values.len();
+    let raw = scratch.room::<Any>(count);
+    // SAFETY: the room fits all of them, and they stay borrowed for as long as it does.
+    unsafe {
+        for (index, tensor) in tensors.iter().enumerate() {
+            let payload = Payload { pointer: ptr::from_ref(tensor.as_dlpack()).cast_mut().cast() };
+            raw.add(index).write(Any {
+                type_index: type_index::DL_TENSOR_PTR,
+                small_len: 0,
+                payload,
+            });
+        }
+        for (index, value) in values.iter().enumerate() {
+            raw.add(tensors.len() + index).write(*value.as_raw());
+        }
+        ValueRef::from_raw_slice(slice::from_raw_parts(raw, count))
     }
-    for value in values {
-        raw.push(*value.as_raw());
-    }
-    // SAFETY: all of them stay borrowed until the call is over.
-    call(unsafe { ValueRef::from_raw_slice(&raw) })
 }
 
 /// Copies `source` into `output`, a result from [`describe`] on the host.

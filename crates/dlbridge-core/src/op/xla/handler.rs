@@ -8,7 +8,7 @@ use std::ptr;
 
 use dlbridge_abi::xla::{self, Api, ApiVersion, CallFrame, GetArgs, Getter, Handler};
 
-use super::buffers::{self, Tensors};
+use super::buffers;
 use super::site::Site;
 use crate::error::barrier;
 use crate::scratch::Scratch;
@@ -89,14 +89,15 @@ impl Call<'_> {
     #[inline(always)]
     fn run(self, device: Device) -> Result<()> {
         let site = Site::find(self.key()?)?;
-        Scratch::with(|scratch| {
-            let mut tensors = Tensors::new();
-            for operands in [&self.0.arguments, &self.0.results] {
+        Scratch::with(
+            #[inline(always)]
+            |scratch| {
+                let operands = [&self.0.arguments, &self.0.results];
                 // SAFETY: the frame outlasts this function, and an op asks for the default layout.
-                unsafe { buffers::describe(operands, device, scratch, &mut tensors) }?;
-            }
-            site.run(&tensors, self.0.arguments.count as usize)
-        })
+                let tensors = unsafe { buffers::describe(operands, device, scratch) }?;
+                site.run(tensors, self.0.arguments.count as usize, scratch)
+            },
+        )
     }
 
     #[inline]

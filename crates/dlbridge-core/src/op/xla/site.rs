@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use super::buffers::{fill, lend};
 use crate::function::Args;
 use crate::op::Kernel;
+use crate::scratch::Scratch;
 use crate::{Error, Result, Status, Tensor, TensorRef, Value, ValueRef};
 
 /// A hash table that only grows, since an executable may run until the process ends. So a call
@@ -66,15 +67,13 @@ impl Site {
     }
 
     /// Runs the kernel on XLA's buffers, of which the first `input_count` are the inputs.
-    #[inline]
-    pub fn run(&self, buffers: &[&TensorRef], input_count: usize) -> Result<()> {
+    #[inline(always)]
+    pub fn run(&self, buffers: &[&TensorRef], input_count: usize, scratch: &Scratch) -> Result<()> {
         let (inputs, outputs) = buffers.split_at(input_count);
         let on_host = || buffers.iter().all(|buffer| buffer.device().is_host());
         if !(self.needs_copies.load(Ordering::Relaxed) && on_host()) {
-            let outcome = lend(buffers, &self.attributes, |values| {
-                let args = Args::new(values, Value::as_refs(&self.names));
-                self.kernel.run(inputs.iter().copied(), args)
-            });
+            let values = lend(buffers, &self.attributes, scratch);
+            let outcome = self.kernel.run(inputs, Args::new(values, Value::as_refs(&self.names)));
             // No signature says whether a function takes owned tensors. An op has no side effects,
             // so it can be tried again, and a real `TypeError` comes a second time.
             if !matches!(&outcome, Err(error) if error.kind() == "TypeError" && on_host()) {
