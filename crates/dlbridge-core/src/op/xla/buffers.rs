@@ -52,7 +52,7 @@ unsafe fn describe_one<'a>(
     /// # Safety
     /// As for [`TensorRef::borrow`].
     #[cold]
-    unsafe fn unusual<'a>(dl: DLTensor, scratch: &'a Scratch) -> Result<&'a TensorRef> {
+    unsafe fn unusual(dl: DLTensor, scratch: &Scratch) -> Result<&TensorRef> {
         // SAFETY: the caller's promise.
         unsafe { TensorRef::borrow(&Spec::new(dl, 0), scratch) }
             .map_err(|mismatch| mismatch.about("a buffer of XLA's"))
