@@ -2,18 +2,16 @@
 #![allow(unsafe_code)]
 
 use std::cell::UnsafeCell;
-use std::slice;
+use std::{ptr, slice};
 
-use dlbridge_core::internal::{
-    Args, Call, Callee, Export, NamedClass, Reply, Role, Signature, Unpacked,
-};
+use dlbridge_core::internal::{Args, Call, Callee, Export, NamedClass, Reply, Role, Signature};
 use dlbridge_core::{Function, IntoValue, Result, Value};
 use pyo3::prelude::*;
 use pyo3::types::{PyCFunction, PyDict, PyModule, PyType};
 use pyo3::{Borrowed, ffi};
 
 use crate::arguments::Arguments;
-use crate::convert::{Frame, PySink, PySource, opaque};
+use crate::convert::{Frame, PySink, PySource};
 use crate::cpython::{borrowed_slice, owned};
 use crate::exception::{Exception, Lift, entry};
 use crate::runtime::{init, runtime};
@@ -152,21 +150,18 @@ pub(crate) fn resolve<'py>(
     named: &'static NamedClass,
 ) -> Result<Borrowed<'static, 'py, PyType>> {
     #[cold]
-    fn find(py: Python<'_>, path: &str) -> Result<Value> {
+    fn find(py: Python<'_>, path: &str) -> Result<usize> {
         let (module, name) = path.rsplit_once('.').unwrap_or_default();
         let class = py.import(module).and_then(|module| module.getattr(name)).lift(py)?;
-        Ok(opaque(check_producible(&class)?.into_any()))
+        Ok(check_producible(&class)?.into_ptr().expose_provenance())
     }
     let class = match named.1.get() {
         Some(class) => class,
         // Found outside the cell's lock, since an import runs Python.
         None => find(py, named.0).map(|found| named.1.get_or_init(|| found))?,
     };
-    let Unpacked::Opaque(class) = class.unpack() else {
-        unreachable!("only `find` fills the cell")
-    };
-    // SAFETY: `find` made sure of a class, which the static keeps alive.
-    Ok(unsafe { Borrowed::from_ptr(py, class.cast()).cast_unchecked() })
+    // SAFETY: only `find` fills the cell, with a class whose reference is never given up.
+    Ok(unsafe { Borrowed::from_ptr(py, ptr::with_exposed_provenance_mut(*class)).cast_unchecked() })
 }
 
 /// The argument for each parameter, unless it was left out.

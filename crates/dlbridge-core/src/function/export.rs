@@ -23,8 +23,8 @@ pub trait Export: 'static {
     fn invoke<'a, C: Call<'a>>(call: C) -> Result<C::Output>;
 }
 
-/// A class of the host by its dotted path, and the class itself once the host has found it.
-pub struct NamedClass(pub &'static str, pub OnceLock<Value>);
+/// A class of the host by its dotted path, and its address once the host has found it for good.
+pub struct NamedClass(pub &'static str, pub OnceLock<usize>);
 
 /// One call to an exported function, whose arguments have been matched to its parameters.
 pub trait Call<'a>: Sized {
