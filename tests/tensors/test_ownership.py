@@ -197,10 +197,25 @@ class HeapUse(ctypes.Structure):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="asks glibc about its heap")
 @both_forms
-def test_a_consumer_that_clears_the_destructor_leaks_nothing(versioned):
+def test_a_consumer_that_runs_the_deleter_and_leaves_the_name_frees_once(versioned):
+    # TensorFlow and torch 2.9 do, when they lack the device.
+    source = Source()
+    held = dlbridge.from_dlpack(source.capsule())
+    capsule = probe.plain_capsule(held, versioned)
+    handmade.peek(capsule).delete()
+    in_its_memory = probe.plain_capsule(held, versioned)
+    del capsule, held
+    assert source.counts == (1, 0)
+    del in_its_memory
+    assert source.counts == (1, 1)
+
+
+@both_forms
+@pytest.mark.parametrize("device", [handmade.CPU, handmade.OPENCL])
+def test_a_consumer_that_clears_the_destructor_leaks_nothing(versioned, device):
     # JAX, TensorFlow and MLX all do.
     heap = ctypes.CFUNCTYPE(HeapUse)(("mallinfo2", ctypes.CDLL(None)))
-    tensor, rounds = probe.zeros_of("float32", [4]), 3000
+    tensor, rounds = dlbridge.from_dlpack(Source(device=(device, 0)).capsule()), 3000
     before = heap().used[0]
     for _ in range(rounds):
         capsule = probe.plain_capsule(tensor, versioned)

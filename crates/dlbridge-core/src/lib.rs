@@ -86,7 +86,7 @@ pub mod internal {
     pub use crate::op::{Kernel, xla};
     pub use crate::scratch::Scratch;
     pub use crate::shared::{Shared, Work, join, set_detach, shared};
-    pub use crate::tensor::{Exported, Hooks, MAX_RANK, Managed, Number, Spec};
+    pub use crate::tensor::{Exported, Hooks, MAX_RANK, Managed, Number, Receipt, Spec};
     pub use crate::tvm::attach_tvm_ffi;
     pub use crate::tvm::reflection::{Method as ForeignMethod, Type as ForeignType};
     pub use crate::value::Unpacked;

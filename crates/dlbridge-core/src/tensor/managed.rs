@@ -10,8 +10,8 @@ use dlbridge_abi::dlpack::{
     DLManagedTensor, DLManagedTensorVersioned, DLPackVersion, DLTensor, FLAG_IS_COPIED, VERSION,
 };
 
-use super::Spec;
 use super::owned::foreign_spec;
+use super::{Receipt, Spec};
 use crate::convert::Read;
 use crate::object::Object;
 use crate::scratch::Scratch;
@@ -92,6 +92,7 @@ struct Claim {
     tensor: *mut ObjectHeader,
     /// Who has yet to let go. The last one frees this.
     holders: AtomicU8,
+    receipt: Option<Receipt>,
 }
 
 const PRODUCER: u8 = 1;
@@ -99,8 +100,8 @@ const CONSUMER: u8 = 2;
 
 /// The producer's hold on a managed tensor that it offers to a consumer.
 ///
-/// Consumers disagree on whether they run the deleter when they fail, and TensorFlow runs it
-/// without saying so. With this hold the producer can [`reclaim`](Self::reclaim) either way.
+/// Consumers disagree on whether they run the deleter when they fail. With this hold the
+/// producer can [`reclaim`](Self::reclaim) either way.
 pub struct Exported(NonNull<Claim>);
 
 impl Exported {
@@ -159,10 +160,22 @@ impl Exported {
             free: |claim| drop(unsafe { Box::from_raw(claim.cast::<Export<M>>()) }),
             tensor: tensor.into_raw(),
             holders: AtomicU8::new(PRODUCER | CONSUMER),
+            receipt: None,
         };
         let export = NonNull::from(Box::leak(Box::new(Export { claim, managed })));
         // SAFETY: the field lies within the export.
         (Self(export.cast()), unsafe { export.byte_add(offset_of!(Export<M>, managed)).cast() })
+    }
+
+    /// Trades the hold for a receipt.
+    ///
+    /// # Safety
+    /// No consumer may have seen the managed tensor yet.
+    pub unsafe fn into_receipt(self) -> Receipt {
+        let receipt = Receipt::open();
+        // SAFETY: our own hold keeps the export alive, and nobody else can reach it.
+        unsafe { (*self.0.as_ptr()).receipt = Some(receipt) };
+        receipt
     }
 
     /// Releases the export, unless the consumer has.
@@ -213,7 +226,10 @@ unsafe extern "C" fn delete<M>(managed: *mut M) {
 unsafe fn release(export: *mut Claim) {
     // SAFETY: each hold ends once, and nothing is read after ours has.
     unsafe {
-        let tensor = (*export).tensor;
+        let (tensor, receipt) = ((*export).tensor, (*export).receipt);
+        if let Some(receipt) = receipt {
+            receipt.close();
+        }
         let holders = match (*export).holders.load(Ordering::Acquire) {
             CONSUMER => CONSUMER, // nobody else is left to tell
             _ => (*export).holders.fetch_and(!CONSUMER, Ordering::AcqRel),

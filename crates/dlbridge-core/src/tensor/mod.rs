@@ -19,6 +19,7 @@ mod ndarray;
 mod owned;
 mod parameter;
 pub mod place;
+mod receipt;
 mod reserve;
 pub(crate) mod stream;
 mod view;
@@ -33,6 +34,7 @@ pub use self::geometry::MAX_RANK;
 pub use self::iter::{Iter, IterMut};
 pub use self::managed::{Exported, Managed};
 pub use self::owned::Tensor;
+pub use self::receipt::Receipt;
 pub use self::stream::{Stream, StreamGuard};
 pub use self::view::{ANY_RANK, TensorMut, TensorView};
 

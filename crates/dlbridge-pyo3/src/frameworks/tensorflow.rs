@@ -1,5 +1,4 @@
 //! TensorFlow.
-#![allow(unsafe_code)]
 
 use dlbridge_core::internal::Read;
 use dlbridge_core::{Mismatch, Result, Stream, Tensor};
@@ -7,7 +6,7 @@ use pyo3::prelude::*;
 
 use super::{force_read_only, lookup};
 use crate::convert::{Frame, Lineage, Route, Rule};
-use crate::cpython::{call_with, optional_attribute};
+use crate::cpython::{call_with, class_of, optional_attribute};
 use crate::exception::Lift;
 use crate::tensor::capsule::{self, Form};
 use crate::tensor::{Adapter, copy_unless, is_aligned, protocol, unfit_for};
@@ -49,11 +48,17 @@ fn import(tensor: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
             format_args!("a TensorFlow tensor of dtype {dtype}"),
         ));
     }
-    if optional_attribute(tensor, "__dlpack__")?.is_none() {
+    let managed = if optional_attribute(tensor, "__dlpack__")?.is_some() {
+        // It refuses the `stream` keyword.
+        protocol::request_on(tensor, None)?
+    } else if Lineage::of(&class_of(tensor)).inherits("tensorflow", "EagerTensor") {
+        // The method came with 2.20.
+        let to_dlpack = lookup(tensor.py(), "tensorflow", "experimental.dlpack.to_dlpack")?;
+        capsule::take(&call_with(&to_dlpack, &[tensor], &[])?)?
+    } else {
         return Err(Mismatch::wrong_type("a tensor with values", "a symbolic TensorFlow tensor"));
-    }
-    // It refuses the `stream` keyword.
-    capsule::adopt(protocol::request_on(tensor, None)?, frame, Some(tensor), force_read_only)
+    };
+    capsule::adopt(managed, frame, Some(tensor), force_read_only)
 }
 
 fn export<'py>(tensor: &Tensor, class: &PyClass<'py>) -> Result<Option<Obj<'py>>> {
@@ -70,8 +75,5 @@ fn export<'py>(tensor: &Tensor, class: &PyClass<'py>) -> Result<Option<Obj<'py>>
     let tensor = copy_unless(fits, tensor.clone(), "TensorFlow", "C order and 64-byte alignment")?;
     let capsule = capsule::export(py, tensor, Form::Legacy)?;
     let from_dlpack = lookup(py, "tensorflow", "experimental.dlpack.from_dlpack")?;
-    let imported = call_with(&from_dlpack, &[&capsule], &[])?;
-    // SAFETY: the capsule is from `export`, and has been consumed.
-    drop(unsafe { capsule::take_guard(&capsule) });
-    Ok(Some(imported))
+    call_with(&from_dlpack, &[&capsule], &[]).map(Some)
 }

@@ -2,9 +2,10 @@
 #![allow(unsafe_code)]
 
 use std::ffi::CStr;
-use std::ptr::NonNull;
+use std::num::NonZero;
+use std::ptr::without_provenance_mut;
 
-use dlbridge_core::internal::{Exported, Managed, Read, Spec};
+use dlbridge_core::internal::{Exported, Managed, Read, Receipt, Spec};
 use dlbridge_core::{Device, Mismatch, Result, Stream, Tensor};
 use pyo3::prelude::*;
 use pyo3::sync::critical_section::with_critical_section;
@@ -132,10 +133,6 @@ pub(crate) fn check_flagless(tensor: &Tensor) -> Result<()> {
 
 /// A capsule of `tensor`, which releases it unless a consumer takes it.
 pub(crate) fn export(py: Python<'_>, tensor: Tensor, form: Form) -> Result<Obj<'_>> {
-    // Given a device that it lacks, TensorFlow runs the deleter and leaves the capsule looking
-    // unused. A guard makes the second release harmless. Other capsules have none, since many
-    // consumers clear the destructor that would free it.
-    let needs_guard = form == Form::Legacy && tensor.device() != Device::CPU;
     let (exported, managed, name) = match form {
         Form::Legacy => {
             let (exported, managed) = Exported::legacy(tensor);
@@ -146,48 +143,35 @@ pub(crate) fn export(py: Python<'_>, tensor: Tensor, form: Form) -> Result<Obj<'
             (exported, managed.cast(), VERSIONED)
         }
     };
-    // SAFETY: the name is static. Nobody sees the capsule before it has its guard, and if there
+    // SAFETY: the name is static. Nobody sees the capsule before it has its receipt, and if there
     // is no capsule, nobody has seen the export.
     unsafe {
         let capsule = owned(py, ffi::PyCapsule_New(managed.as_ptr(), name.as_ptr(), Some(destroy)));
         match &capsule {
-            Ok(capsule) if needs_guard => {
-                let guard = Box::into_raw(Box::new(exported));
-                ffi::PyCapsule_SetContext(capsule.as_ptr(), guard.cast());
+            Ok(capsule) => {
+                let Receipt(number) = exported.into_receipt();
+                ffi::PyCapsule_SetContext(capsule.as_ptr(), without_provenance_mut(number.get()));
             }
-            Ok(_) => {}
             Err(_) => exported.reclaim(),
         }
         capsule
     }
 }
 
-/// Takes the capsule's guard, if it has one.
-///
-/// # Safety
-/// `capsule` must be from [`export`], and either consumed or about to be destroyed.
-pub(crate) unsafe fn take_guard(capsule: &Obj<'_>) -> Option<Box<Exported>> {
-    // SAFETY: the context of such a capsule is its guard or null.
-    unsafe {
-        let guard = NonNull::new(ffi::PyCapsule_GetContext(capsule.as_ptr()))?;
-        ffi::PyCapsule_SetContext(capsule.as_ptr(), std::ptr::null_mut());
-        Some(Box::from_raw(guard.cast().as_ptr()))
-    }
-}
-
 unsafe extern "C" fn destroy(capsule: *mut ffi::PyObject) {
-    // SAFETY: Python destroys the capsule with the GIL, and its name says whether it still owns
-    // its tensor. The borrowed handle leaves the capsule's count, which is 0, alone.
+    // SAFETY: Python destroys the capsule with the GIL, and its name and receipt say whether it
+    // still owns its tensor. The borrowed handle leaves the capsule's count, which is 0, alone.
     unsafe {
         let py = Python::assume_attached();
+        let receipt = NonZero::new(ffi::PyCapsule_GetContext(capsule).addr()).map(Receipt);
         let capsule = Borrowed::from_ptr(py, capsule);
-        let guard = take_guard(&capsule);
-        let unused = |name| capsule_pointer(&capsule, Some(name));
+        let unused = |name| {
+            capsule_pointer(&capsule, Some(name)).filter(|_| receipt.is_some_and(Receipt::is_open))
+        };
         let versioned = unused(VERSIONED).map(|managed| Managed::versioned(managed.cast()));
         let legacy = || unused(LEGACY).map(|managed| Managed::legacy(managed.cast()));
         if let Some(managed) = versioned.or_else(legacy) {
             sparing_exception(py, || drop(managed));
         }
-        drop(guard);
     }
 }
