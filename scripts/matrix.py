@@ -37,6 +37,7 @@ SUITES = (
     *("libraries/test_our_libraries.py", "op/test_arrays.py", "op/test_torch.py"),
     *("pickling/test_format.py", "pickling/test_tensors.py", "pickling/test_values.py"),
 )
+ANY_RELEASE = "tensors/test_any_release.py", "proof/test_fuzz.py"
 # They build programs or install packages, which no interpreter changes.
 LEFT_OUT = "not an_older_release and not a_rust_host and not on_another_python"
 
@@ -53,8 +54,18 @@ class Row:
 ROWS = {
     "oldest": Row(None, OLDEST, suites=("tensors",)),
     "3.10": Row("3.10", OLDEST),
+    "3.10-others": Row(
+        "3.10",
+        (OLDEST[0], OLD_DTYPES, "jax==0.6.2", "tensorflow-cpu==2.19.1", "pyarrow==17.0.0"),
+        suites=ANY_RELEASE,
+    ),
     # The last torch without the exchange table, and the last NumPy without versioned capsules.
     "3.11": Row("3.11", ("numpy==2.0.2", "torch==2.9.1", OLD_DTYPES)),
+    "3.11-others": Row(
+        "3.11",
+        ("numpy==2.0.2", OLD_DTYPES, "jax==0.8.3", "tensorflow-cpu==2.20.0", "pyarrow==21.0.0"),
+        suites=ANY_RELEASE,
+    ),
     "3.12": Row("3.12", NEWEST, pyo3="0.29.3"),
     "3.13": Row("3.13", ("numpy==2.2.6", OLD_DTYPES)),
     "3.14": Row("3.14", (*NEWEST, TVM_FFI)),
@@ -127,7 +138,8 @@ def check(name: str, row: Row) -> None:
     # torch imports modules that would turn the GIL on.
     env = {"PYTHONPATH": site, "PYTHON_GIL": "0" if name.endswith("t") else ""}
     run(*pytest, *(f"tests/{suite}" for suite in suites), **env)
-    run(*pytest, "tests/tensors", DLBRIDGE_PORTABLE=1, **env)
+    tensors = (f"tests/{suite}" for suite in suites if suite.startswith("tensors"))
+    run(*pytest, *tensors, DLBRIDGE_PORTABLE=1, **env)
 
 
 def main(names: list[str]) -> None:

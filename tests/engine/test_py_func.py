@@ -130,7 +130,7 @@ def test_one_operation_can_return_anothers_outputs():
         (2**64 - 1, Spec("uint64"), np.uint64(2**64 - 1)),
         (1 + 2j, Spec("complex64"), np.complex64(1 + 2j)),
         (np.float32(3), Spec(np.float32, ()), np.float32(3)),
-        ([[[1, 2], (3, 4)]], Spec(torch.int16, (None, 2)), np.int16([[1, 2], [3, 4]])),
+        ([[[1, 2], (3, 4)]], Spec(np.int16, (None, 2)), np.int16([[1, 2], [3, 4]])),
         ([[]], Spec("float64", (None,)), np.float64([])),
     ],
 )

@@ -230,9 +230,12 @@ def test_what_a_framework_cannot_export_is_a_silent_type_error(make, capfd):
     assert capfd.readouterr() == ("", "")
 
 
-def test_a_tensor_that_is_being_traced_is_a_type_error():
-    with pytest.raises(TypeError):
+def test_a_jax_tracer_is_sent_to_ops():
+    with pytest.raises(TypeError, match=r"'x' is being traced by JAX.*dlbridge\.op"):
         jax.jit(lambda x: probe.sum_f32(x))(jnp.ones(2))
+
+
+def test_a_symbolic_tensorflow_tensor_is_a_type_error():
     with pytest.raises(TypeError, match="must be"):
         tf.function(lambda x: probe.sum_f32(x), autograph=False)(tf.ones(2))
 

@@ -16,6 +16,7 @@ from .. import _native
 
 _VALUES = [1.0, 2.0, 3.0]
 _TIMEOUT = 300
+_IMMUTABLE = "jax", "tensorflow", "pyarrow"
 
 # Each framework's module, and how it makes a tensor on the CPU.
 _FRAMEWORKS: dict[str, Callable[[Any], object]] = {
@@ -94,10 +95,16 @@ def _examine(name: str) -> tuple[str, str, bool]:
 
 
 def try_out(name: str) -> None:
-    """Prints a framework's version and, once a tensor has crossed intact, its route."""
+    """Prints a framework's version and, once a tensor has crossed both ways, its route."""
     framework = import_module(name)
     print("version", framework.__version__, sep="\t", flush=True)
     tensor = _FRAMEWORKS[name](framework)
-    if (arrived := memoryview(_native.from_dlpack(tensor)).tolist()) != list(_VALUES):
+    ours = _native.from_dlpack(tensor)
+    if (arrived := memoryview(ours).tolist()) != list(_VALUES):
         raise ValueError(f"{_VALUES} arrived as {arrived}")
+    if name in _IMMUTABLE and not ours.read_only:
+        raise TypeError("an immutable tensor arrived as writable")
+    result = _native.op_result(_native.op_output(ours.dtype, ours.shape), tensor)
+    if type(result) is not type(tensor):
+        raise TypeError(f"a result came back as {type(result)}")
     print("route", _native._route_of(tensor), sep="\t")

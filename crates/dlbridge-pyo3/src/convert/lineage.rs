@@ -28,6 +28,11 @@ pub(crate) fn package_of(object: &Obj<'_>) -> String {
     module_of(object).split('.').next().unwrap_or_default().to_owned()
 }
 
+/// A class that is defined in C may have a path for its name, as `jax.Array` has in JAX 0.8 to 0.10.
+fn bare_name(class: &Obj<'_>) -> String {
+    text_attribute(class, "__name__").rsplit('.').next().unwrap_or_default().to_owned()
+}
+
 /// The name of a class in error messages, such as `numpy.ndarray` or `str`.
 pub(crate) fn type_name(class: &PyClass<'_>) -> String {
     let name = text_attribute(class, "__name__");
@@ -40,8 +45,7 @@ pub(crate) fn type_name(class: &PyClass<'_>) -> String {
 
 impl<'py> Lineage<'py> {
     pub fn of(class: &PyClass<'py>) -> Self {
-        let describe =
-            |ancestor: Obj<'_>| (package_of(&ancestor), text_attribute(&ancestor, "__name__"));
+        let describe = |ancestor: Obj<'_>| (package_of(&ancestor), bare_name(&ancestor));
         Self { class: class.clone(), ancestors: class.mro().iter().map(describe).collect() }
     }
 

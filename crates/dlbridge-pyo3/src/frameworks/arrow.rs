@@ -1,36 +1,47 @@
 //! PyArrow.
 
+use dlbridge_core::internal::Read;
 use dlbridge_core::{Result, Tensor};
 
-use super::lookup;
-use crate::convert::{Lineage, Route, Rule};
-use crate::tensor::{Adapter, copy_unless, has_negative_stride, protocol};
+use super::{force_read_only, lookup};
+use crate::convert::{Frame, Lineage, Route, Rule};
+use crate::cpython::optional_attribute;
+use crate::tensor::{Adapter, capsule, copy_unless, has_negative_stride, protocol};
 use crate::{Obj, PyClass};
 
 pub(crate) static ARRAY: Rule = Rule {
-    claims: |class| Ok(class.inherits("pyarrow", "Array") || class.inherits("pyarrow", "Tensor")),
+    claims: |class| Ok(class.inherits("pyarrow", "Array") && class.has("__dlpack__")?),
+    route: Route::Tensor(&Adapter { import: import_array, ..ADAPTER }),
+};
+
+/// One from before DLPack is left to the buffer protocol.
+pub(crate) static TENSOR: Rule = Rule {
+    claims: |class| Ok(class.inherits("pyarrow", "Tensor") && class.has("__dlpack__")?),
     route: Route::Tensor(&ADAPTER),
 };
 
-static ADAPTER: Adapter = Adapter {
+const ADAPTER: Adapter = Adapter {
     export,
     produces: |class| {
         let lineage = Lineage::of(class);
-        Ok(lineage.is("pyarrow", "Array") || lineage.is("pyarrow", "Tensor"))
+        let is_base = lineage.is("pyarrow", "Array") || lineage.is("pyarrow", "Tensor");
+        Ok(is_base && lineage.has("from_dlpack")?)
     },
     ..Adapter::importing(protocol::import)
 };
 
+/// An `Array` is immutable, which the capsules of older releases do not say.
+fn import_array(array: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
+    capsule::adopt(protocol::request(array, frame)?, frame, Some(array), force_read_only)
+}
+
 /// An `Array` is contiguous and has one axis, so any other rank comes out as a `Tensor`.
 fn export<'py>(tensor: &Tensor, class: &PyClass<'py>) -> Result<Option<Obj<'py>>> {
     let as_array = tensor.rank() == 1 && Lineage::of(class).inherits("pyarrow", "Array");
+    let base = lookup(class.py(), "pyarrow", if as_array { "Array" } else { "Tensor" })?;
+    let Some(from_dlpack) = optional_attribute(&base, "from_dlpack")? else { return Ok(None) };
     // It checks the stride even of a single element.
     let fits = if as_array { tensor.strides() == [1] } else { !has_negative_stride(tensor) };
     let tensor = copy_unless(fits, tensor.clone(), "Arrow", "other strides")?;
-    let from_dlpack = lookup(
-        class.py(),
-        "pyarrow",
-        if as_array { "Array.from_dlpack" } else { "Tensor.from_dlpack" },
-    )?;
     protocol::offer(&from_dlpack, &tensor).map(Some)
 }

@@ -16,8 +16,20 @@ use crate::tensor::{Adapter, buffer, capsule, copy_unless, protocol, unfit_for};
 use crate::thread::{Held, before_exit};
 use crate::{Obj, PyClass};
 
-pub(crate) static ARRAY: Rule =
-    Rule { claims: |class| Ok(class.inherits("jax", "Array")), route: Route::Tensor(&ADAPTER) };
+pub(crate) static TRACER: Rule = Rule {
+    claims: |class| Ok(class.inherits("jax", "Tracer")),
+    route: Route::Tensor(&Adapter::importing(|_, _| {
+        Err(Mismatch::new(
+            "TypeError",
+            "is being traced by JAX, so it has no values; make the function an op with dlbridge.op",
+        ))
+    })),
+};
+
+pub(crate) static ARRAY: Rule = Rule {
+    claims: |class| Ok(class.inherits("jax", "Array") || class.inherits("jaxlib", "ArrayImpl")),
+    route: Route::Tensor(&ADAPTER),
+};
 
 static ADAPTER: Adapter = Adapter {
     package: Some("jax"),
@@ -103,6 +115,11 @@ fn is_compact(tensor: &TensorRef) -> bool {
     !crate::tensor::has_negative_stride(tensor) && axes.into_iter().try_fold(1, step).is_some()
 }
 
+/// JAX 0.6 takes any compact tensor for one in C order.
+fn heeds_strides(py: Python<'_>) -> Result<bool> {
+    lookup(py, "jax", "__version_info__")?.ge((0, 8, 3)).lift(py)
+}
+
 fn export<'py>(tensor: &Tensor, class: &PyClass<'py>) -> Result<Option<Obj<'py>>> {
     let (py, dtype) = (class.py(), tensor.dtype());
     let is_wide = dtype.bits() == if dtype.code() == type_code::COMPLEX { 128 } else { 64 };
@@ -117,6 +134,15 @@ fn export<'py>(tensor: &Tensor, class: &PyClass<'py>) -> Result<Option<Obj<'py>>
         return Err(unfit_for("JAX", tensor, "it would read the padded elements as packed"));
     }
     // JAX itself copies what is not aligned to 64 bytes.
-    let tensor = copy_unless(is_compact(tensor), tensor.clone(), "JAX", "a layout without gaps")?;
-    protocol::offer(&lookup(py, "jax.dlpack", "from_dlpack")?, &tensor).map(Some)
+    let fits = is_compact(tensor) && (tensor.is_c_contiguous() || heeds_strides(py)?);
+    let tensor = copy_unless(fits, tensor.clone(), "JAX", "a layout without gaps")?;
+    let from_dlpack = lookup(py, "jax.dlpack", "from_dlpack")?;
+    let array = match protocol::offer(&from_dlpack, &tensor) {
+        // Older releases ask for a legacy capsule, which cannot say that it is read-only.
+        Err(error) if tensor.is_read_only() && error.kind() == "BufferError" => {
+            protocol::offer(&from_dlpack, &copy_unless(false, tensor, "JAX", "writable memory")?)
+        }
+        outcome => outcome,
+    };
+    array.map(Some)
 }
