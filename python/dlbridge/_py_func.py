@@ -61,6 +61,8 @@ def _as_dtype(dtype: object) -> _native.DataType | type:
         return _TEXT_TYPES[dtype]
     if isinstance(dtype, type) and dtype in (str, bytes):
         return dtype
+    if isinstance(dtype, (tuple, list)):
+        raise TypeError(f"Spec(dtype, shape) takes the dtype first, got {dtype!r}")
     return _native.DataType(dtype)
 
 

@@ -27,6 +27,18 @@ def steps(*shape):
     return jnp.arange(1.0, np.prod(shape) + 1).reshape(shape)
 
 
+def test_a_traced_attribute_is_told_to_be_static():
+    with pytest.raises(TypeError, match=r"attribute 'by' .* static_argnames"):
+        jax.jit(ops.scale)(steps(2), by=2.0)
+    assert jax.jit(ops.scale, static_argnames="by")(steps(2), by=2.0).tolist() == [2, 4]
+
+
+def test_a_backward_with_the_wrong_parameters_is_named():
+    op = dlbridge.op(probe.double_into, ops.same, backward=lambda context, grad: grad)
+    with pytest.raises(TypeError, match=r"double_into\(\): `backward` gets .* 3 were given"):
+        jax.grad(lambda x: op(x).sum())(steps(2))
+
+
 def test_no_python_runs_in_a_jitted_call():
     f = jax.jit(lambda x: jax.lax.fori_loop(0, 10, lambda _, x: ops.double(x), x))
     x, frames = steps(2), []

@@ -155,7 +155,7 @@ WANTED = "axpy(): argument 'y' must be a writable 1-d float32 tensor on the CPU,
     ("y", "got"),
     [
         (np.zeros((3, 4)), "numpy.ndarray float64[3, 4]"),
-        (np.zeros(4, "i8"), "numpy.ndarray int64[4]; pass a new tensor"),
+        (np.zeros(4, "i8"), "numpy.ndarray int64[4]; allocate it as float32"),
         (torch.zeros(2, 2), "torch.Tensor float32[2, 2]; reshape it first"),
         (frozen(floats(4)), "numpy.ndarray read-only float32[4]; pass a writable tensor"),
         ([1.0], "list"),

@@ -174,6 +174,11 @@ def test_elements_without_memory_are_refused(take, case):
         take(t)
 
 
+def test_a_tensor_under_vmap_is_sent_to_ops():
+    with pytest.raises(ValueError, match=r"'x' is inside torch\.vmap.*dlbridge\.op"):
+        torch.vmap(lambda x: probe.sum_f32(x))(torch.ones(2, 2))
+
+
 @every_class
 def test_a_freed_subclass_is_refused(wrap):
     t = wrap(torch.ones(4)[2:])

@@ -98,6 +98,8 @@ def _scalar(subject: str, value: Any) -> object:
     if isinstance(value, str):
         return str.__str__(value)
     hint = "; inputs go by position, and the op allocates its outputs, which cannot alias them"
+    if any(base.__name__ == "Tracer" for base in type(value).__mro__):
+        hint = "; an attribute is static, so close over it, or name it in jit's static_argnames"
     raise TypeError(
         f"{subject} must be a bool, int, float, str or None, got {type_name(value)}"
         + (hint if framework_of(value) else "")

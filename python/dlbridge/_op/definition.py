@@ -24,6 +24,8 @@ alive: weakref.WeakValueDictionary[str, Op] = weakref.WeakValueDictionary()
 """Ops by token, for graphs and pickles to refer to."""
 
 _MOST_PLANS = 256
+_OUT_USAGE = "`out` gets one Spec per input, and the op allocates its outputs, so pass only inputs"
+_BACKWARD_USAGE = "`backward` gets (inputs, output, grad), and the attributes that the call gave"
 
 
 class Op:
@@ -51,9 +53,11 @@ class Op:
             # A kernel would hide `fn` from the collector, and `fn` may lead back to the op.
             self.kernel = lambda *args, **named: _native.op_kernel(fn)(*args, **named)
         self.fn = fn
-        self.out = _Rule(out)
-        self.backward = None if backward is None else _Rule(backward)
         self.__name__: str = getattr(fn, "__name__", "op")
+        self.out = _Rule(out, f"{self.__name__}(): {_OUT_USAGE}")
+        self.backward = (
+            None if backward is None else _Rule(backward, f"{self.__name__}(): {_BACKWARD_USAGE}")
+        )
         self.__doc__ = fn.__doc__
         self.token = os.urandom(16).hex()
         self._plans: dict[object, tuple[Plan, bool]] = {}
@@ -91,15 +95,7 @@ class Op:
         self, specs: Sequence[Spec], attributes: Attributes, *, unknown_sizes: bool = False
     ) -> tuple[list[Spec], bool]:
         """What `out` gives, and whether that is one Spec rather than a tuple."""
-        try:
-            result = self.out(specs, attributes)
-        except TypeError as error:
-            if self.out.takes(len(specs)):
-                raise
-            raise TypeError(
-                f"{self.__name__}() got {len(specs)} inputs, but its `out` does not take that many "
-                "Specs; pass only inputs, since the op allocates its outputs"
-            ) from error
+        result = self.out(specs, attributes)
         single = not isinstance(result, tuple | list)
         outputs = [result] if single else list(result)
         if not outputs:
@@ -112,8 +108,8 @@ class Op:
         if not isinstance(spec, Spec):
             alias = "; the op allocates its outputs, so none can alias another tensor"
             raise TypeError(
-                f"{self.__name__}(): `out` must return a dlbridge.Spec or a tuple of them, "
-                f"got {type_name(spec)}{alias if framework_of(spec) else ''}"
+                f"{self.__name__}(): `out` must return a dlbridge.Spec(dtype, shape) or a tuple of "
+                f"them, got {type_name(spec)}{alias if framework_of(spec) else ''}"
             )
         if isinstance(spec.dtype, type):
             raise TypeError(f"{self.__name__}(): `out` must describe tensors, got {spec}")
@@ -190,8 +186,9 @@ class Op:
 class _Rule:
     """`out` or `backward`. It gets the attributes that it has a parameter for."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], usage: str) -> None:
         self.function = function
+        self._usage = usage
 
     @cached_property
     def _signature(self) -> inspect.Signature:
@@ -201,23 +198,29 @@ class _Rule:
             return inspect.signature(lambda *arguments: None)
 
     def __call__(self, arguments: Sequence[object], attributes: Attributes) -> Any:
-        if not attributes:
-            return self.function(*arguments)
-        parameters = list(self._signature.parameters.values())
-        if not any(it.kind is it.VAR_KEYWORD for it in parameters):
-            names = {
-                it.name
-                for index, it in enumerate(parameters)
-                if it.kind is it.KEYWORD_ONLY
-                or (it.kind is it.POSITIONAL_OR_KEYWORD and index >= len(arguments))
-            }
-            attributes = {name: value for name, value in attributes.items() if name in names}
-        return self.function(*arguments, **attributes)
-
-    def takes(self, count: int) -> bool:
-        """Whether `count` positional arguments are not too many."""
+        attributes = attributes and self._wanted(attributes, len(arguments))
         try:
-            self._signature.bind_partial(*range(count))
+            return self.function(*arguments, **attributes)
+        except TypeError as error:
+            if self._takes(arguments, attributes):
+                raise
+            raise TypeError(f"{self._usage}; but {error}") from None
+
+    def _wanted(self, attributes: Attributes, positional: int) -> Attributes:
+        parameters = list(self._signature.parameters.values())
+        if any(it.kind is it.VAR_KEYWORD for it in parameters):
+            return attributes
+        names = {
+            it.name
+            for index, it in enumerate(parameters)
+            if it.kind is it.KEYWORD_ONLY
+            or (it.kind is it.POSITIONAL_OR_KEYWORD and index >= positional)
+        }
+        return {name: value for name, value in attributes.items() if name in names}
+
+    def _takes(self, arguments: Sequence[object], attributes: Attributes) -> bool:
+        try:
+            self._signature.bind(*arguments, **attributes)
         except TypeError:
             return False
         return True

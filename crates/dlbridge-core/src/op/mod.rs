@@ -42,8 +42,31 @@ impl Kernel {
         for input in inputs {
             loans.push(input.reserve()?);
         }
-        let result = self.0.call_erased(args, true).map_err(explain_overlap)?;
+        let result = self.0.call_erased(args, true).map_err(|error| self.explain(error))?;
         if result.is_none() { Ok(()) } else { refuse_unless_scalar(&result) }
+    }
+
+    /// The usual words are no help when it is the op that passes the arguments.
+    #[cold]
+    fn explain(&self, error: Error) -> Error {
+        if error.payload().is_some() {
+            return error;
+        }
+        let message = error.message();
+        if let Some((subject, _)) = message.split_once(" is to be written but overlaps") {
+            return Error::value_error(format!(
+                "{subject} is written, but it is an input of the op; outputs come after the \
+                 inputs, and an output cannot alias an input"
+            ));
+        }
+        let after_name = self.0.summary().and_then(|it| message.strip_prefix(it.name()));
+        if after_name.is_some_and(|rest| rest.starts_with("() takes at most")) {
+            return Error::type_error(format!(
+                "{message}; an op passes its inputs and then its outputs, which the function must \
+                 take as `TensorMut`s and fill"
+            ));
+        }
+        error
     }
 
     /// Calls the function with tensors that it may keep. `rest` holds outputs and attributes.
@@ -91,17 +114,5 @@ fn refuse_unless_scalar(result: &ValueRef) -> Result<()> {
              its own could alias an input",
             result.type_name()
         ))),
-    }
-}
-
-/// The usual cure, to pass separate memory, is no help when the op passes the memory.
-#[cold]
-fn explain_overlap(error: Error) -> Error {
-    let from_rust = error.payload().is_none();
-    match from_rust.then(|| error.message().split_once(" is to be written but overlaps")) {
-        Some(Some((subject, _))) => Error::value_error(format!(
-            "{subject} is written, but it is an input of the op; an output cannot alias an input"
-        )),
-        _ => error,
     }
 }

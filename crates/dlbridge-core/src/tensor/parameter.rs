@@ -68,22 +68,26 @@ impl Demand {
     fn cure(&self, tensor: &TensorRef) -> Option<String> {
         let (dtype, strides) = (self.dtype, tensor.strides());
         // A copy is no cure for an output, whose writes would be lost with it.
-        let or_new =
-            |cure: &str| if self.writable { "pass a new tensor".into() } else { cure.to_owned() };
+        let or_allocate = |cure: &str, how: &str| {
+            if self.writable { format!("allocate it {how}") } else { cure.to_owned() }
+        };
         let faults = [
-            (tensor.dtype() != dtype).then(|| or_new(&format!("convert it to {dtype} first"))),
+            (tensor.dtype() != dtype).then(|| {
+                or_allocate(&format!("convert it to {dtype} first"), &format!("as {dtype}"))
+            }),
             (self.rank != ANY_RANK && tensor.rank() != self.rank)
                 .then(|| "reshape it first".into()),
-            (!self.place.1(tensor.device())).then(|| or_new("move it there first")),
+            (!self.place.1(tensor.device())).then(|| or_allocate("move it there first", "there")),
             (self.writable && tensor.is_read_only()).then(|| "pass a writable tensor".into()),
             (!self.layout.1(tensor)).then(|| {
-                format!("its strides are {strides:?}, so {}", or_new("make it contiguous first"))
+                let cure = or_allocate("make it contiguous first", "in that layout");
+                format!("its strides are {strides:?}, so {cure}")
             }),
             (tensor.dtype() == dtype && self.is_misaligned(tensor)).then(|| {
                 format!(
                     "its data is not aligned to {} bytes, so {}",
                     self.align,
-                    or_new("copy it first")
+                    or_allocate("copy it first", "anew")
                 )
             }),
         ];

@@ -7,6 +7,7 @@ use dlbridge_core::internal::{Exported, Read};
 use dlbridge_core::{Device, Mismatch, Result, Tensor, TensorRef, Value, ValueRef};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
+use pyo3::types::PyBool;
 
 use self::shim::Shim;
 pub(super) use self::shim::{borrow, import as import_directly};
@@ -136,7 +137,7 @@ impl HiddenState {
             "has its negative bit set, which DLPack cannot carry; call resolve_neg() first"
         } else if self.tracked {
             "requires grad, and autograd cannot see into native code; call detach(), use \
-             torch.no_grad(), or give the function a gradient with dlbridge.op"
+             torch.no_grad() on this thread, or give the function a gradient with dlbridge.op"
         } else {
             return Ok(());
         };
@@ -185,10 +186,11 @@ fn import_by_methods(tensor: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
 
     let is_overridden = torch.is_overridden(tensor)?;
     let managed = match torch.table.filter(|_| !is_overridden) {
-        Some(table) => table.request(tensor, frame)?,
-        None if requires_grad => protocol::request(&call_method(tensor, "detach")?, frame)?,
-        None => protocol::request(tensor, frame)?,
+        Some(table) => table.request(tensor, frame),
+        None if requires_grad => protocol::request(&call_method(tensor, "detach")?, frame),
+        None => protocol::request(tensor, frame),
     };
+    let managed = managed.or_else(|refusal| check_not_transformed(tensor).and(Err(refusal)))?;
     // An override may export other memory than the tensor's own.
     let storage = (!is_overridden).then(|| torch.storage(tensor)).transpose()?;
     let imported = capsule::adopt_with(managed, frame, Some(tensor), storage.clone(), |spec| {
@@ -202,6 +204,21 @@ fn import_by_methods(tensor: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
         check_storage(&imported, number(tensor, "storage_offset")?, number(&storage, "nbytes")?)?;
     }
     Ok(imported)
+}
+
+#[cold]
+fn check_not_transformed(tensor: &Obj<'_>) -> Read<()> {
+    let py = tensor.py();
+    let ask =
+        || call(&lookup(py, "torch", "_C._functorch.is_functorch_wrapped_tensor")?, &[tensor]);
+    if ask().is_ok_and(|answer| answer.is(PyBool::new(py, true))) {
+        return Err(Mismatch::new(
+            "ValueError",
+            "is inside torch.vmap or torch.func, so it has elements but no memory; make the \
+             function an op with dlbridge.op",
+        ));
+    }
+    Ok(())
 }
 
 /// torch's own refusal of these is a page of C++.
