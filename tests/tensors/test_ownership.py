@@ -195,21 +195,27 @@ class HeapUse(ctypes.Structure):
     _fields_ = [("before", ctypes.c_size_t * 7), ("used", ctypes.c_size_t * 3)]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="asks glibc about its heap")
 @both_forms
-def test_a_consumer_that_runs_the_deleter_and_leaves_the_name_frees_once(versioned):
+@pytest.mark.parametrize("is_offered_again", [False, True])
+def test_a_consumer_that_runs_the_deleter_and_leaves_the_name_frees_once(
+    versioned, is_offered_again
+):
     # TensorFlow and torch 2.9 do, when they lack the device.
     source = Source()
     held = dlbridge.from_dlpack(source.capsule())
     capsule = probe.plain_capsule(held, versioned)
     handmade.peek(capsule).delete()
     in_its_memory = probe.plain_capsule(held, versioned)
+    if is_offered_again:
+        with pytest.raises(ValueError, match="used already"):
+            dlbridge.from_dlpack(capsule)
     del capsule, held
     assert source.counts == (1, 0)
     del in_its_memory
     assert source.counts == (1, 1)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="asks glibc about its heap")
 @both_forms
 @pytest.mark.parametrize("device", [handmade.CPU, handmade.OPENCL])
 def test_a_consumer_that_clears_the_destructor_leaks_nothing(versioned, device):

@@ -20,6 +20,7 @@ use pyo3::{Borrowed, ffi};
 
 use crate::cpython::{capsule_pointer, check_digits, static_capsule};
 use crate::exception::{self, Lift};
+use crate::tensor::capsule;
 use crate::thread::{self, Pass, release};
 use crate::{Obj, classes, host, py_func, wrapper};
 
@@ -66,6 +67,10 @@ pub(crate) struct Runtime {
     ) -> Option<Error>,
     /// Wrappers are known by their destructor.
     pub wrapper_dealloc: ffi::destructor,
+    /// A capsule of a tensor, given whether it is versioned and whether it is a copy.
+    pub export_capsule: unsafe extern "C" fn(Tensor, bool, bool) -> *mut ffi::PyObject,
+    /// Whether a capsule is such a one, and its deleter has run.
+    pub is_released: unsafe extern "C" fn(*mut ffi::PyObject) -> bool,
 }
 
 extern "C" fn core() -> &'static Shared {
@@ -93,6 +98,8 @@ static LOCAL: Runtime = Runtime {
     py_func_class: AtomicPtr::new(ptr::null_mut()),
     run_py_func: py_func::run_entry,
     wrapper_dealloc: wrapper::dealloc,
+    export_capsule: capsule::export_entry,
+    is_released: capsule::is_released,
 };
 
 static CURRENT: AtomicPtr<Runtime> = AtomicPtr::new((&raw const LOCAL).cast_mut());

@@ -3,7 +3,7 @@
 
 use std::ffi::CStr;
 use std::num::NonZero;
-use std::ptr::without_provenance_mut;
+use std::ptr::{fn_addr_eq, without_provenance_mut};
 
 use dlbridge_core::internal::{Exported, Managed, Read, Receipt, Spec};
 use dlbridge_core::{Device, Mismatch, Result, Stream, Tensor};
@@ -16,6 +16,8 @@ use super::{Adapter, unfit_for};
 use crate::Obj;
 use crate::convert::{Frame, type_name};
 use crate::cpython::{capsule_pointer, class_of, owned, sparing_exception};
+use crate::exception::entry;
+use crate::runtime::runtime;
 use crate::thread::{DropAttached, Held};
 
 const LEGACY: &CStr = c"dltensor";
@@ -43,11 +45,13 @@ pub(crate) fn take(capsule: &Obj<'_>) -> Read<Managed> {
     let claim = |name, used: &'static CStr| {
         let pointer = capsule_pointer(capsule, Some(name))?;
         // SAFETY: it is a valid capsule, and the new name is static.
-        unsafe { ffi::PyCapsule_SetName(capsule.as_ptr(), used.as_ptr()) };
-        Some(pointer)
+        unsafe {
+            ffi::PyCapsule_SetName(capsule.as_ptr(), used.as_ptr());
+            (!(runtime().is_released)(capsule.as_ptr())).then_some(pointer)
+        }
     };
-    // SAFETY: the name says what the capsule holds, and the renaming made it ours. Callers drop
-    // it with the GIL.
+    // SAFETY: the name says what the capsule holds, unless a receipt says that it is gone, and the
+    // renaming made it ours. Callers drop it with the GIL.
     let managed = with_critical_section(capsule, || unsafe {
         let versioned =
             claim(VERSIONED, USED_VERSIONED).map(|managed| Managed::versioned(managed.cast()));
@@ -132,7 +136,28 @@ pub(crate) fn check_flagless(tensor: &Tensor) -> Result<()> {
 }
 
 /// A capsule of `tensor`, which releases it unless a consumer takes it.
+///
+/// One copy of dlbridge makes all of them, so that it has every receipt.
 pub(crate) fn export(py: Python<'_>, tensor: Tensor, form: Form) -> Result<Obj<'_>> {
+    let (is_versioned, is_copy) = (form != Form::Legacy, form == Form::Versioned { is_copy: true });
+    // SAFETY: the thread is attached, and the entry returns a new reference or raises.
+    unsafe { owned(py, (runtime().export_capsule)(tensor, is_versioned, is_copy)) }
+}
+
+/// # Safety
+/// The thread must be attached.
+pub(crate) unsafe extern "C" fn export_entry(
+    tensor: Tensor,
+    is_versioned: bool,
+    is_copy: bool,
+) -> *mut ffi::PyObject {
+    // SAFETY: the caller's promise.
+    let py = unsafe { Python::assume_attached() };
+    let form = if is_versioned { Form::Versioned { is_copy } } else { Form::Legacy };
+    entry(py, || new_capsule(py, tensor, form))
+}
+
+fn new_capsule(py: Python<'_>, tensor: Tensor, form: Form) -> Result<Obj<'_>> {
     let (exported, managed, name) = match form {
         Form::Legacy => {
             let (exported, managed) = Exported::legacy(tensor);
@@ -146,7 +171,8 @@ pub(crate) fn export(py: Python<'_>, tensor: Tensor, form: Form) -> Result<Obj<'
     // SAFETY: the name is static. Nobody sees the capsule before it has its receipt, and if there
     // is no capsule, nobody has seen the export.
     unsafe {
-        let capsule = owned(py, ffi::PyCapsule_New(managed.as_ptr(), name.as_ptr(), Some(destroy)));
+        let capsule =
+            owned(py, ffi::PyCapsule_New(managed.as_ptr(), name.as_ptr(), Some(DESTRUCTOR)));
         match &capsule {
             Ok(capsule) => {
                 let Receipt(number) = exported.into_receipt();
@@ -158,16 +184,29 @@ pub(crate) fn export(py: Python<'_>, tensor: Tensor, form: Form) -> Result<Obj<'
     }
 }
 
+/// Whether `capsule` is from [`export`] and its deleter has run, whatever its name says.
+///
+/// # Safety
+/// It must be a capsule, and the thread attached.
+pub(crate) unsafe extern "C" fn is_released(capsule: *mut ffi::PyObject) -> bool {
+    // SAFETY: the caller's promise.
+    let (destructor, context) =
+        unsafe { (ffi::PyCapsule_GetDestructor(capsule), ffi::PyCapsule_GetContext(capsule)) };
+    destructor.is_some_and(|it| fn_addr_eq(it, DESTRUCTOR))
+        && NonZero::new(context.addr()).is_some_and(|number| !Receipt(number).is_open())
+}
+
+/// A static, since a function may have more than one address.
+static DESTRUCTOR: ffi::PyCapsule_Destructor = destroy;
+
 unsafe extern "C" fn destroy(capsule: *mut ffi::PyObject) {
     // SAFETY: Python destroys the capsule with the GIL, and its name and receipt say whether it
     // still owns its tensor. The borrowed handle leaves the capsule's count, which is 0, alone.
     unsafe {
         let py = Python::assume_attached();
-        let receipt = NonZero::new(ffi::PyCapsule_GetContext(capsule).addr()).map(Receipt);
         let capsule = Borrowed::from_ptr(py, capsule);
-        let unused = |name| {
-            capsule_pointer(&capsule, Some(name)).filter(|_| receipt.is_some_and(Receipt::is_open))
-        };
+        let unused =
+            |name| capsule_pointer(&capsule, Some(name)).filter(|_| !is_released(capsule.as_ptr()));
         let versioned = unused(VERSIONED).map(|managed| Managed::versioned(managed.cast()));
         let legacy = || unused(LEGACY).map(|managed| Managed::legacy(managed.cast()));
         if let Some(managed) = versioned.or_else(legacy) {
