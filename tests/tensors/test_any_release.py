@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pyarrow as pa
 import pytest
+from dlbridge._cli import doctor
 from tensors.kinds import KINDS, floats, frozen, native
 
 IMMUTABLE = "jax", "tensorflow", "arrow array"
@@ -26,6 +27,17 @@ def test_an_immutable_tensor_is_read_and_never_written(name):
         probe.fill_f32(x, 7)
     assert dlbridge.from_dlpack(x).read_only
     assert probe.elements_f32(x) == [0, 1, 2]
+
+
+def test_an_arrow_tensor_is_as_writable_as_it_says():
+    assert dlbridge.from_dlpack(pa.Tensor.from_numpy(frozen(floats(3)))).read_only
+    assert not dlbridge.from_dlpack(pa.Tensor.from_numpy(floats(3))).read_only
+
+
+@pytest.mark.parametrize("name", ["jax", "tensorflow", "pyarrow"])
+def test_doctor_finds_no_fault(name, capsys):
+    doctor.try_out(name)
+    assert "route" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("name", ["jax", "tensorflow"])

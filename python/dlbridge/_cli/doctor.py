@@ -105,6 +105,7 @@ def try_out(name: str) -> None:
     if name in _IMMUTABLE and not ours.read_only:
         raise TypeError("an immutable tensor arrived as writable")
     result = _native.op_result(_native.op_output(ours.dtype, ours.shape), tensor)
-    if type(result) is not type(tensor):
+    can_make = name != "pyarrow" or hasattr(framework.Array, "from_dlpack")
+    if type(result) is not (type(tensor) if can_make else _native.Tensor):
         raise TypeError(f"a result came back as {type(result)}")
     print("route", _native._route_of(tensor), sep="\t")

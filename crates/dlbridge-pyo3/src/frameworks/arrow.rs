@@ -2,16 +2,18 @@
 
 use dlbridge_core::internal::Read;
 use dlbridge_core::{Result, Tensor};
+use pyo3::prelude::*;
 
 use super::{force_read_only, lookup};
 use crate::convert::{Frame, Lineage, Route, Rule};
 use crate::cpython::optional_attribute;
+use crate::exception::Lift;
 use crate::tensor::{Adapter, capsule, copy_unless, has_negative_stride, protocol};
 use crate::{Obj, PyClass};
 
 pub(crate) static ARRAY: Rule = Rule {
     claims: |class| Ok(class.inherits("pyarrow", "Array") && class.has("__dlpack__")?),
-    route: Route::Tensor(&Adapter { import: import_array, ..ADAPTER }),
+    route: Route::Tensor(&ADAPTER),
 };
 
 /// One from before DLPack is left to the buffer protocol.
@@ -20,19 +22,22 @@ pub(crate) static TENSOR: Rule = Rule {
     route: Route::Tensor(&ADAPTER),
 };
 
-const ADAPTER: Adapter = Adapter {
+static ADAPTER: Adapter = Adapter {
     export,
     produces: |class| {
         let lineage = Lineage::of(class);
         let is_base = lineage.is("pyarrow", "Array") || lineage.is("pyarrow", "Tensor");
         Ok(is_base && lineage.has("from_dlpack")?)
     },
-    ..Adapter::importing(protocol::import)
+    ..Adapter::importing(import)
 };
 
-/// An `Array` is immutable, which the capsules of older releases do not say.
-fn import_array(array: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
-    capsule::adopt(protocol::request(array, frame)?, frame, Some(array), force_read_only)
+/// The capsules of older releases do not say what is immutable, as every `Array` is.
+fn import(object: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
+    let flag = optional_attribute(object, "is_mutable")?;
+    let is_mutable = flag.map_or(Ok(false), |flag| flag.is_truthy()).lift(object.py())?;
+    let amend = if is_mutable { |_: &mut _| {} } else { force_read_only };
+    capsule::adopt(protocol::request(object, frame)?, frame, Some(object), amend)
 }
 
 /// An `Array` is contiguous and has one axis, so any other rank comes out as a `Tensor`.

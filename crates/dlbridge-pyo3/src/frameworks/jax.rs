@@ -139,8 +139,12 @@ fn export<'py>(tensor: &Tensor, class: &PyClass<'py>) -> Result<Option<Obj<'py>>
     let from_dlpack = lookup(py, "jax.dlpack", "from_dlpack")?;
     let array = match protocol::offer(&from_dlpack, &tensor) {
         // Older releases ask for a legacy capsule, which cannot say that it is read-only.
-        Err(error) if tensor.is_read_only() && error.kind() == "BufferError" => {
-            protocol::offer(&from_dlpack, &copy_unless(false, tensor, "JAX", "writable memory")?)
+        Err(error)
+            if tensor.is_read_only()
+                && tensor.device().is_host()
+                && error.kind() == "BufferError" =>
+        {
+            protocol::offer(&from_dlpack, &tensor.copy()?)
         }
         outcome => outcome,
     };
