@@ -164,6 +164,7 @@ def test_endless_recursion_is_a_recursion_error_on_any_thread(limit):
 
 def test_a_million_elements_take_one_block_of_16_bytes_each():
     items = list(range(10**6))
+    twin.echo(items[:1])  # the first list has its class examined
     before = twin.allocations()[0]
     array = twin.echo(items)
     assert twin.allocations()[0] - before < 10
