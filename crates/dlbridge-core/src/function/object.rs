@@ -178,7 +178,7 @@ unsafe extern "C" fn enter<C: Callee>(
     named: usize,
     reply: Reply<'_>,
 ) -> Option<Error> {
-    // SAFETY: `from_callee` pairs this entry with this body, and `call_erased` passes slices.
+    // SAFETY: `from_callee` pairs this entry with this body, and `forward` passes slices.
     let (callee, args) = unsafe {
         (
             &(*this.add(1).cast::<Body<C>>()).callee,
@@ -196,7 +196,7 @@ unsafe extern "C" fn enter_foreign(
     named: usize,
     reply: Reply<'_>,
 ) -> Option<Error> {
-    // SAFETY: `call_erased` passes a function that it keeps alive, and slices.
+    // SAFETY: `forward` passes a function that it keeps alive, and slices.
     let (function, args) = unsafe {
         let function = ManuallyDrop::new(Function(Object::steal(this).unwrap_unchecked()));
         (function, Args::from_raw_parts((values, count), (names, named)))
