@@ -30,7 +30,9 @@ def test_an_immutable_tensor_is_read_and_never_written(name):
 
 
 def test_an_arrow_tensor_is_as_writable_as_it_says():
-    assert dlbridge.from_dlpack(pa.Tensor.from_numpy(frozen(floats(3)))).read_only
+    immutable = pa.Tensor.from_numpy(frozen(floats(2, 3).T))
+    assert dlbridge.from_dlpack(immutable).read_only
+    assert probe.elements_f32(immutable) == [0, 3, 1, 4, 2, 5]
     assert not dlbridge.from_dlpack(pa.Tensor.from_numpy(floats(3))).read_only
 
 

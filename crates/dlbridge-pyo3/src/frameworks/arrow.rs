@@ -8,7 +8,7 @@ use super::{force_read_only, lookup};
 use crate::convert::{Frame, Lineage, Route, Rule};
 use crate::cpython::optional_attribute;
 use crate::exception::Lift;
-use crate::tensor::{Adapter, capsule, copy_unless, has_negative_stride, protocol};
+use crate::tensor::{Adapter, buffer, capsule, copy_unless, has_negative_stride, protocol};
 use crate::{Obj, PyClass};
 
 pub(crate) static ARRAY: Rule = Rule {
@@ -32,12 +32,16 @@ static ADAPTER: Adapter = Adapter {
     ..Adapter::importing(import)
 };
 
-/// The capsules of older releases do not say what is immutable, as every `Array` is.
 fn import(object: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
-    let flag = optional_attribute(object, "is_mutable")?;
-    let is_mutable = flag.map_or(Ok(false), |flag| flag.is_truthy()).lift(object.py())?;
-    let amend = if is_mutable { |_: &mut _| {} } else { force_read_only };
-    capsule::adopt(protocol::request(object, frame)?, frame, Some(object), amend)
+    match optional_attribute(object, "is_mutable")? {
+        // An `Array` is immutable, which the capsules of older releases do not say.
+        None => {
+            capsule::adopt(protocol::request(object, frame)?, frame, Some(object), force_read_only)
+        }
+        Some(flag) if flag.is_truthy().lift(object.py())? => protocol::import(object, frame),
+        // Their capsule of an immutable `Tensor` has no address.
+        Some(_) => buffer::import(object),
+    }
 }
 
 /// An `Array` is contiguous and has one axis, so any other rank comes out as a `Tensor`.
