@@ -161,6 +161,12 @@ pub(crate) fn call_function<'py, 'f>(
             values.push(int.into());
             continue;
         }
+        // On the CPU it has no stream to agree on.
+        if let Some(tensor) = wrapper::tensor_of(object).filter(|tensor| tensor.is_plain()) {
+            frame.note_tensor_class(Some(class_of(object)));
+            values.push(tensor.clone().into());
+            continue;
+        }
         let blame = |mismatch: Mismatch| mismatch.about(format_args!("argument {}", index + 1));
         values.push(frame.read(object).map_err(blame)?);
         if matches!(Route::of(object)?, Route::Moved) {
