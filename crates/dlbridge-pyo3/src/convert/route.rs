@@ -88,7 +88,6 @@ static RULES: &[&Rule] = &[
     &jax::ARRAY,
     &tensorflow::TENSOR,
     &arrow::ARRAY,
-    &arrow::TENSOR,
     &mlx::ARRAY,
     &tvm_ffi::OBJECT,
     &tvm_ffi::DEVICE,

@@ -11,14 +11,12 @@ use crate::exception::Lift;
 use crate::tensor::{Adapter, buffer, capsule, copy_unless, has_negative_stride, protocol};
 use crate::{Obj, PyClass};
 
+/// A `Tensor` from before DLPack is left to the buffer protocol.
 pub(crate) static ARRAY: Rule = Rule {
-    claims: |class| Ok(class.inherits("pyarrow", "Array") && class.has("__dlpack__")?),
-    route: Route::Tensor(&ADAPTER),
-};
-
-/// One from before DLPack is left to the buffer protocol.
-pub(crate) static TENSOR: Rule = Rule {
-    claims: |class| Ok(class.inherits("pyarrow", "Tensor") && class.has("__dlpack__")?),
+    claims: |class| {
+        let is_arrow = class.inherits("pyarrow", "Array") || class.inherits("pyarrow", "Tensor");
+        Ok(is_arrow && class.has("__dlpack__")?)
+    },
     route: Route::Tensor(&ADAPTER),
 };
 

@@ -153,20 +153,21 @@ pub(crate) unsafe extern "C" fn export_entry(
 ) -> *mut ffi::PyObject {
     // SAFETY: the caller's promise.
     let py = unsafe { Python::assume_attached() };
-    let form = if is_versioned { Form::Versioned { is_copy } } else { Form::Legacy };
-    entry(py, || new_capsule(py, tensor, form))
+    entry(py, || new_capsule(py, tensor, is_versioned, is_copy))
 }
 
-fn new_capsule(py: Python<'_>, tensor: Tensor, form: Form) -> Result<Obj<'_>> {
-    let (exported, managed, name) = match form {
-        Form::Legacy => {
-            let (exported, managed) = Exported::legacy(tensor);
-            (exported, managed.cast(), LEGACY)
-        }
-        Form::Versioned { is_copy } => {
-            let (exported, managed) = Exported::versioned(tensor, is_copy);
-            (exported, managed.cast(), VERSIONED)
-        }
+fn new_capsule(
+    py: Python<'_>,
+    tensor: Tensor,
+    is_versioned: bool,
+    is_copy: bool,
+) -> Result<Obj<'_>> {
+    let (exported, managed, name) = if is_versioned {
+        let (exported, managed) = Exported::versioned(tensor, is_copy);
+        (exported, managed.cast(), VERSIONED)
+    } else {
+        let (exported, managed) = Exported::legacy(tensor);
+        (exported, managed.cast(), LEGACY)
     };
     // SAFETY: the name is static. Nobody sees the capsule before it has its receipt, and if there
     // is no capsule, nobody has seen the export.
