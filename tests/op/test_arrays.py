@@ -106,7 +106,11 @@ def test_scalars_of_other_classes_become_builtin_ones():
         (lambda: ops.double(), TypeError, r"double_into\(\) needs a tensor"),
         (lambda: ops.scale(X, 2.0), TypeError, "input 1 must be a tensor, got float; pass scalars"),
         (lambda: ops.double([1.0]), TypeError, "input 0 must be a tensor, got list"),
-        (lambda: ops.double(X, X), TypeError, r"double_into\(\): `out` gets .* pass only inputs"),
+        (
+            lambda: ops.double(X, X),
+            TypeError,
+            r"double_into\(\): `out` gets .* the op allocates its outputs.* 2 were given",
+        ),
         (lambda: ops.product_and_sum(X), TypeError, "`out` gets one Spec per input.* missing 1"),
         (lambda: dlbridge.op(probe.sum_f32, ops.same)(X), TypeError, "got 2; an op passes its"),
         (lambda: ops.double(X, out=X), TypeError, "attribute 'out' must be .* cannot alias"),
@@ -133,7 +137,7 @@ def test_a_wrong_call_is_explained(call, error, message):
     ("out", "error", "message"),
     [
         (lambda x: X, TypeError, "got numpy.ndarray; .* none can alias another tensor"),
-        (lambda x: None, TypeError, r"a dlbridge.Spec\(dtype, shape\) .* got NoneType"),
+        (lambda x: None, TypeError, r"must return a dlbridge.Spec\(dtype, shape\) .* got NoneType"),
         (lambda x: Spec(x.shape, x.dtype), TypeError, "takes the dtype first"),
         (lambda x: (), ValueError, "at least one Spec"),
         (lambda x: Spec(str), TypeError, "must describe tensors"),

@@ -211,7 +211,10 @@ def test_wrong_gradients_are_refused(host, x, backward, error, message):
 
 def test_a_wrong_out_is_refused(host, staged, x):
     for out, message in [
-        (lambda x: x.shape, r"must return a dlbridge.Spec\(dtype, shape\) or a tuple .* got int"),
+        (
+            lambda x: x.shape,
+            r"`out` must return a dlbridge.Spec\(dtype, shape\) or a tuple of them, got int",
+        ),
         (lambda x: Spec("float32", [None]), "`out` must give every size"),
         (lambda x: Spec("float6_e2m3fnx3", [3]), "`out` asks for float6_e2m3fnx3, which .* lacks"),
         (lambda x: Spec("float32", [4]), r"the shapes \[3\] and \[4\] differ"),
