@@ -48,7 +48,7 @@ kernel: $(VENV)/tools.installed
 	$(BUILD) .
 	PYTHON=$(BIN)/python examples/kernel/run.sh
 
-test: test-python lint test-rust test-surface sanitize test-install
+test: test-python lint test-rust test-surface test-compat sanitize test-install
 
 # With --jobs=2, this lets the longest part, test-python, start before these.
 ifneq ($(filter test,$(MAKECMDGOALS)),)
@@ -72,7 +72,7 @@ test-rust: $(VENV)/dev.installed
 	$(CARGO_CHECKS) cargo test --quiet -p dlbridge-embed
 
 test-python: dev
-	$(BIN)/pytest --quiet --ignore tests/api --ignore tests/manual
+	$(BIN)/pytest --quiet --ignore tests/api --ignore tests/compat --ignore tests/manual
 	DLBRIDGE_PORTABLE=1 $(BIN)/pytest --quiet tests/tensors
 	DLBRIDGE_PLUGIN=$(CURDIR)/tests/probe/dlbridge_probe/plugin.so $(CARGO_CHECKS) \
 		cargo test --quiet $(TEST_FEATURES) --test late_join -- --ignored
@@ -81,6 +81,10 @@ test-python: dev
 test-surface: dev
 	$(BIN)/stubtest --mypy-config-file pyproject.toml --allowlist python/stubtest-allowlist.txt dlbridge
 	$(BIN)/pytest --quiet tests/api tests/manual
+
+.PHONY: test-compat
+test-compat: dev
+	$(BIN)/pytest --quiet tests/compat
 
 .PHONY: sanitize soak test-oldest test-matrix
 sanitize: $(VENV)/dev.installed

@@ -1,76 +1,30 @@
 """Separately built extensions share one state, whichever is imported first."""
 
 import itertools
+from pathlib import Path
 
 import pytest
 from support import run_python
 
+TESTS = Path(__file__).parents[1]
 ORDERS = [
     *itertools.permutations(["dlbridge_probe", "dlbridge_twin"]),
     ("dlbridge", "dlbridge_twin", "dlbridge_probe"),
 ]
 
-EXCHANGE = """
-import dlbridge_probe as probe, dlbridge_twin as twin, numpy as np
-
-def error_of(call):
-    try:
-        call()
-    except Exception as error:
-        return error
-
-def exchange():
-    # Tensors, with their flags and their identity.
-    ours, theirs = probe.lend(lambda x: x), twin.ones(4)
-    assert type(ours) is type(theirs)
-    assert twin.dot(1, ours, theirs) == 6 and probe.sum_f32(theirs) == 4
-    assert twin.echo(ours) is ours and probe.echo(theirs) is theirs
-    assert "writable" in str(error_of(lambda: probe.double_into(ours, twin.ones(4, True))))
-
-    # One borrow table.
-    x = np.ones(4, np.float32)
-    assert "borrowed" in str(error_of(lambda: twin.while_writing(x, lambda: probe.sum_f32(x))))
-    assert twin.while_writing(x[:2], lambda: probe.sum_f32(x[2:])) == 0
-
-    # Functions, called and dropped on native threads.
-    assert probe.apply_on_thread(twin.make_scaler(3), 2) == 6
-    assert twin.apply(probe.make_adder(1), 2) == 3
-    assert probe.apply_on_thread(twin.dot, 2, theirs, theirs) == 8
-    assert twin.echo(probe.sum_f32) is probe.sum_f32
-    probe.drop_on_thread(lambda: [twin.ones(3), twin.make_scaler(1), twin.Token(1)])
-
-    # Containers and classes.
-    entries, items = twin.make_dict(), twin.make_list()
-    entries.update({i: "a long enough value" for i in range(50)})
-    items.extend(range(50))
-    assert probe.echo(entries) is entries and len(entries) == len(items) == 51
-    assert probe.apply(lambda token: token.number, twin.Token(5)) == 5
-
-    # Errors.
-    original = ValueError("same")
-    def fail():
-        raise original
-    assert error_of(lambda: probe.apply_on_thread(twin.apply, fail)) is original
-    assert probe.status_of(twin.fail) == probe.status_of(lambda: twin.fail()) == "NOT_FOUND"
-    assert probe.describe_error(twin.fail)[:2] == ["KeyError", "from the twin"]
-    assert type(error_of(lambda: twin.apply(probe.make_failing("why")))) is ValueError
-
-def live_blocks():
-    import gc
-    exchange()
-    gc.collect()
-    allocated, freed = twin.allocations()
-    return allocated - freed
-
-counts = [live_blocks() for _ in range(4)]
-assert counts[1] == counts[3], counts
-"""
-
 
 @pytest.mark.parametrize("order", ORDERS, ids="-".join)
 def test_extensions_pass_each_other_tensors_functions_and_errors(order):
-    package = "" if "dlbridge" in order else "import sys; sys.modules['dlbridge'] = None\n"
-    run_python(f"{package}import {', '.join(order)}\n{EXCHANGE}")
+    package = "" if "dlbridge" in order else "import sys; sys.modules['dlbridge'] = None"
+    run_python(
+        f"""
+        {package}
+        import {", ".join(order)}
+        from calls.exchange import exchange_without_leaks
+        exchange_without_leaks(dlbridge_probe, dlbridge_twin)
+        """,
+        env={"PYTHONPATH": str(TESTS)},
+    )
 
 
 @pytest.mark.parametrize("order", ORDERS, ids="-".join)
