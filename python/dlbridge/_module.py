@@ -6,6 +6,7 @@ import os
 from types import ModuleType
 
 from . import _native
+from ._registry import libraries, pickle_readers
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -42,7 +43,6 @@ class Module(ModuleType):
 
 
 Module.__module__ = "dlbridge"
-_modules: dict[tuple[str, bool], Module] = {}
 
 
 def load_module(
@@ -61,25 +61,33 @@ def load_module(
     """
     library = _native.Library(path, libtvm_ffi, _sites())
     key = library.path, hold_gil
-    if key in _modules:
-        return _modules[key]
+    module = libraries.get(key) or libraries.setdefault(key, _wrap(library, libtvm_ffi, hold_gil))
+    assert isinstance(module, Module)
+    return module
+
+
+def _wrap(
+    library: _native.Library, libtvm_ffi: str | os.PathLike[str] | None, hold_gil: bool
+) -> Module:
     module = Module(os.path.basename(library.path).removeprefix("lib").partition(".")[0])
     members = library.members(module, hold_gil)
     vars(module).update(members, __file__=library.path, __all__=sorted(members))
     stated = None if libtvm_ffi is None else os.path.abspath(libtvm_ffi)
     vars(module).update(__dlbridge_library__=library, __dlbridge_options__=(stated, hold_gil))
-    return _modules.setdefault(key, module)
+    return module
+
+
+def _restore(path: str, libtvm_ffi: str | None, hold_gil: bool) -> Module:
+    return load_module(path, libtvm_ffi=libtvm_ffi, hold_gil=hold_gil)
+
+
+pickle_readers["module"] = _restore
 
 
 def metadata(module: Module, name: str) -> str:
     """The JSON in which a C or C++ function describes its types, or nothing."""
     library: _native.Library = module.__dlbridge_library__
     return library.metadata(name)
-
-
-def loaded() -> list[Module]:
-    """Every module that `load_module` has returned."""
-    return list(_modules.values())
 
 
 def _sites() -> list[str]:

@@ -1,7 +1,7 @@
 """The pickle format, which docs/pickling.md describes.
 
-Stored pickles name `restore`, and the native classes of any release call `reduce` and `deepcopy`,
-so those three must stay here. A kind's fields never change within a version.
+Stored pickles name `restore`, and the native classes of any release call `reduce`, `deepcopy` and
+`record`, so those four must stay here. A kind's fields never change within a version.
 """
 
 from __future__ import annotations
@@ -10,10 +10,10 @@ import copy
 import pickle
 import sys
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
-from . import _module, _native
-from ._py_func import Spec, py_func
+from . import _native, _registry
 
 VERSION = 1
 
@@ -95,21 +95,6 @@ def _reduce_function(function: _native.Function) -> Reduced:
     return record("function", *parts)
 
 
-def _py_func(
-    f: Callable[..., Any], outputs: list[Any], cls: type | None, eager: bool, asynchronous: bool
-) -> _native.Function:
-    out = [Spec(output) if isinstance(output, str) else Spec(*output) for output in outputs]
-    if eager:
-        return py_func(f, out, "eager", tensor_cls=cls, asynchronous=asynchronous)
-    return py_func(f, out)
-
-
-def _op(token: str, definition: bytes) -> Callable[..., Any]:
-    from ._op.pickling import restore
-
-    return restore(token, definition)
-
-
 def _reduce_instance(instance: object) -> Reduced:
     cls = type(instance)
     if not hasattr(instance, "__getnewargs__"):
@@ -137,15 +122,15 @@ def _subclasses(cls: type) -> Iterator[type]:
         yield from _subclasses(subclass)
 
 
-def _locate(cls: type) -> tuple[_module.Module | None, type | str]:
+def _locate(cls: type) -> tuple[ModuleType | None, type | str]:
     """A loaded library and the name of `cls` in it, or else None and the class to import."""
-    for module in _module.loaded():
+    for module in list(_registry.libraries.values()):  # another thread may load one
         if vars(module).get(cls.__name__) is cls:
             return module, cls.__name__
     return None, cls
 
 
-def _find(module: _module.Module | None, cls: Any) -> Any:
+def _find(module: ModuleType | None, cls: Any) -> Any:
     return cls if module is None else getattr(module, cls)
 
 
@@ -159,11 +144,6 @@ _READERS: dict[str, Callable[..., Any]] = {
     "list": lambda: _native.List(),
     "map": lambda entries: _native.frozen(dict(entries)),
     "member": lambda module, cls, name: getattr(_find(module, cls), name),
-    "module": lambda path, libtvm_ffi, hold_gil: _module.load_module(
-        path, libtvm_ffi=libtvm_ffi, hold_gil=hold_gil
-    ),
-    "op": _op,
-    "py_func": _py_func,
-    "spec": Spec,
     "tensor": _tensor,
+    **_registry.pickle_readers,
 }

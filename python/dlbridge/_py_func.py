@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from . import _native
+from ._registry import pickle_readers
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -124,3 +125,15 @@ def _declare(spec: object) -> object:
     if not isinstance(spec, Spec):
         raise TypeError(f"py_func(): argument 'out' must be a Spec or several, got {spec!r}")
     return spec.dtype.__name__ if isinstance(spec.dtype, type) else (spec.dtype, spec.shape)
+
+
+def _restore(
+    f: Callable[..., Any], outputs: list[Any], cls: type | None, eager: bool, asynchronous: bool
+) -> _native.Function:
+    out = [Spec(output) if isinstance(output, str) else Spec(*output) for output in outputs]
+    if eager:
+        return py_func(f, out, "eager", tensor_cls=cls, asynchronous=asynchronous)
+    return py_func(f, out)
+
+
+pickle_readers.update(spec=Spec, py_func=_restore)

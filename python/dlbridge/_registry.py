@@ -1,4 +1,4 @@
-"""Functions by name, shared by Python and Rust."""
+"""What the process knows by name: global functions, loaded libraries and readers of pickles."""
 
 from __future__ import annotations
 
@@ -8,9 +8,20 @@ from . import _native
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from types import ModuleType
     from typing import Any, TypeVar, overload
 
     _F = TypeVar("_F", bound=Callable[..., Any])
+
+libraries: dict[tuple[str, bool], ModuleType] = {}
+"""What `load_module` has returned, by path and `hold_gil`."""
+
+pickle_readers: dict[str, Callable[..., Any]] = {}
+"""What makes each kind of pickled value that is not native.
+
+The modules of those values write records with `_pickle`, so it cannot import them. They enter
+their readers here as the package is imported, which leaves `_pickle` unloaded until it is needed.
+"""
 
 # mypy joins overloads to their function only from a block that holds nothing else.
 if TYPE_CHECKING:

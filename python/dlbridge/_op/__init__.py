@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from .._registry import pickle_readers
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
@@ -24,9 +26,18 @@ def op(
     `backward(inputs, output, grad)` returns one gradient or None per input. Each of the two also
     gets the attributes that it has a parameter for.
     """
-    from .definition import Op  # slow to import
+    from .calling import Op  # slow to import
 
-    return Op(fn, out, backward)
+    return Op(fn, out, backward, maker=op)
 
 
 op.__module__ = "dlbridge"  # as pickles name it
+
+
+def _restore(token: str, definition: bytes) -> Callable[..., Any]:
+    from .pickling import restore
+
+    return restore(token, definition)
+
+
+pickle_readers["op"] = _restore

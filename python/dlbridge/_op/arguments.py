@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache
-from importlib import import_module
+from collections.abc import Sequence
 from typing import Any
 
 Attributes = dict[str, Any]
@@ -28,50 +26,15 @@ _SYMBOLIC = {"SymBool", "SymFloat", "SymInt"}  # what torch's compilers make of 
 
 def framework_of(value: object) -> str | None:
     """The package that `value` is a tensor of, if it is a tensor."""
-    return _framework_of_class(type(value))
+    return framework_of_class(type(value))
 
 
-def _framework_of_class(cls: type) -> str | None:
+def framework_of_class(cls: type) -> str | None:
     for base in cls.__mro__:
         if framework := _FRAMEWORKS.get((_package(base), base.__name__)):
             return framework
     exporters = [base for base in cls.__mro__ if "__dlpack__" in vars(base)]
     return _package(exporters[-1]) if exporters else None
-
-
-def adapter_for(name: str, inputs: Sequence[object]) -> Callable[..., Any]:
-    """The function that calls an op on `inputs`."""
-    adapter = _adapter(*map(type, inputs))
-    if adapter is not None:
-        return adapter
-    frameworks = [framework_of(x) for x in inputs]
-    for index, (x, framework) in enumerate(zip(inputs, frameworks, strict=True)):
-        if framework is None:
-            raise TypeError(
-                f"{name}(): input {index} must be a tensor, got {type_name(x)}; pass scalars and "
-                "strings by keyword"
-            )
-        if framework != frameworks[0]:
-            raise TypeError(
-                f"{name}() cannot mix frameworks: input 0 is a tensor of {frameworks[0]}, and "
-                f"input {index} of {framework}; convert one of them"
-            )
-    raise TypeError(f"{name}() needs a tensor, which tells the op its framework")
-
-
-@lru_cache(maxsize=256)
-def _adapter(*classes: type) -> Callable[..., Any] | None:
-    frameworks = set(map(_framework_of_class, classes))
-    framework = frameworks.pop() if len(frameworks) == 1 else None
-    if framework is None:
-        return None
-    if framework in ("torch", "jax", "tensorflow"):
-        module, function = f"for_{framework}", "call"
-    else:
-        module = "for_arrays"
-        function = f"call_{framework}" if framework in ("numpy", "cupy") else "call"
-    adapter: Callable[..., Any] = getattr(import_module(f".{module}", __package__), function)
-    return adapter
 
 
 def checked_attributes(name: str, attributes: Attributes) -> Attributes:

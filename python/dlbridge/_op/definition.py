@@ -1,11 +1,10 @@
-"""The op object, and the rules for `out` and `backward` that every framework shares."""
+"""What an op is made of, and the rules for `out` and `backward` that every framework shares."""
 
 from __future__ import annotations
 
 import inspect
 import os
 import pickle
-import sys
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -14,13 +13,13 @@ from typing import Any
 
 from .. import _native
 from .._py_func import Spec
-from .arguments import Attributes, adapter_for, checked_attributes, framework_of, type_name
+from .arguments import Attributes, framework_of, type_name
 
 Inputs = Sequence[Any]
 Plan = list[tuple[Any, Any, int | None]]
 """Each output's shape and dtype, and the index of an input that has both."""
 
-alive: weakref.WeakValueDictionary[str, Op] = weakref.WeakValueDictionary()
+alive: weakref.WeakValueDictionary[str, Callable[..., Any]] = weakref.WeakValueDictionary()
 """Ops by token, for graphs and pickles to refer to."""
 
 _MOST_PLANS = 256
@@ -28,10 +27,8 @@ _OUT_USAGE = "`out` gets one Spec per input, and the op allocates its outputs, s
 _BACKWARD_USAGE = "`backward` gets (inputs, output, grad), and the attributes that the call gave"
 
 
-class Op:
-    """What `dlbridge.op` returns."""
-
-    autograph_info__ = None  # TensorFlow then calls an op as it is, and does not rewrite it
+class Definition:
+    """An op as each framework's module sees it."""
 
     def __init__(
         self,
@@ -61,25 +58,9 @@ class Op:
         self.__doc__ = fn.__doc__
         self.token = os.urandom(16).hex()
         self._plans: dict[object, tuple[Plan, bool]] = {}
-        alive[self.token] = self
-
-    def __call__(self, /, *inputs: Any, **attributes: Any) -> Any:
-        torch = sys.modules.get("torch")
-        if torch is not None and torch.compiler.is_dynamo_compiling():
-            from .dynamo import call
-
-            return call(self.token, inputs, attributes)
-        if attributes:
-            attributes = checked_attributes(self.__name__, attributes)
-        return adapter_for(self.__name__, inputs)(self, inputs, attributes)
 
     def __repr__(self) -> str:
         return f"<dlbridge.op {self.__name__}>"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        from .pickling import reduce
-
-        return reduce(self)
 
     @cached_property
     def identity(self) -> bytes:

@@ -8,10 +8,10 @@ from typing import Any
 
 from .. import _native
 from .arguments import Attributes, check_one_device
-from .definition import Inputs, Op, spec_of
+from .definition import Definition, Inputs, spec_of
 
 
-def call_numpy(op: Op, inputs: Inputs, attributes: Attributes) -> Any:
+def call_numpy(op: Definition, inputs: Inputs, attributes: Attributes) -> Any:
     numpy = sys.modules["numpy"]
     inputs = [numpy.asanyarray(x) for x in inputs]  # arithmetic turns a 0-d array into a scalar
     plan, single = op.plan(inputs, attributes, _numpy_dtype)
@@ -20,7 +20,7 @@ def call_numpy(op: Op, inputs: Inputs, attributes: Attributes) -> Any:
     return outputs[0] if single else tuple(outputs)
 
 
-def call_cupy(op: Op, inputs: Inputs, attributes: Attributes) -> Any:
+def call_cupy(op: Definition, inputs: Inputs, attributes: Attributes) -> Any:
     cupy = sys.modules["cupy"]
     check_one_device(op.__name__, [x.device for x in inputs])
     plan, single = op.plan(inputs, attributes, _numpy_dtype)
@@ -41,7 +41,7 @@ def _numpy_dtype(name: str) -> object:
     return numpy.dtype(dtype)
 
 
-def call(op: Op, inputs: Inputs, attributes: Attributes) -> Any:
+def call(op: Definition, inputs: Inputs, attributes: Attributes) -> Any:
     tensors = [_native.from_dlpack(x) for x in inputs]
     check_one_device(op.__name__, [x.device for x in tensors])
     specs, single = op.output_specs([spec_of(x) for x in tensors], attributes)
@@ -57,7 +57,7 @@ def call(op: Op, inputs: Inputs, attributes: Attributes) -> Any:
     return outputs[0] if single else tuple(outputs)
 
 
-def _on_device(op: Op, first: Any, spec: Any) -> Any:
+def _on_device(op: Definition, first: Any, spec: Any) -> Any:
     if not hasattr(first, "__array_namespace__"):
         raise TypeError(
             f"{op.__name__}() cannot allocate its outputs on {_native.from_dlpack(first).device}, "

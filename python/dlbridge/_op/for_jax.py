@@ -13,7 +13,7 @@ import numpy as np
 from .. import _native
 from .._py_func import Spec
 from .arguments import Attributes
-from .definition import Inputs, Op, is_differentiable, spec_of
+from .definition import Definition, Inputs, is_differentiable, spec_of
 
 TARGET = "dlbridge_op"
 
@@ -23,7 +23,7 @@ for platform, handler in _native.xla_handlers():
 _functions: dict[bytes, Callable[..., object]] = {}
 
 
-def call(op: Op, inputs: Inputs, attributes: Attributes) -> Any:
+def call(op: Definition, inputs: Inputs, attributes: Attributes) -> Any:
     specs, single = op.output_specs([spec_of(x) for x in inputs], attributes)
     key = _key(op, attributes)
     results = [_result(op, spec) for spec in specs]
@@ -45,7 +45,7 @@ def call(op: Op, inputs: Inputs, attributes: Attributes) -> Any:
     return outputs[0] if single else outputs
 
 
-def _key(op: Op, attributes: Attributes) -> np.int64:
+def _key(op: Definition, attributes: Attributes) -> np.int64:
     """The number by which a program calls `fn` with these attributes.
 
     It comes from what they are, not from the order of their first use. So a program from a cache
@@ -60,7 +60,7 @@ def _key(op: Op, attributes: Attributes) -> np.int64:
     return np.int64(key)
 
 
-def _result(op: Op, spec: Spec) -> Any:
+def _result(op: Definition, spec: Spec) -> Any:
     name = str(spec.dtype)
     try:
         dtype = jnp.dtype(name)
@@ -85,7 +85,7 @@ def _varying(x: Any, axes: frozenset[Any]) -> Any:
 
 
 def _differentiable(
-    op: Op, forward: Callable[..., Any], single: bool, attributes: Attributes
+    op: Definition, forward: Callable[..., Any], single: bool, attributes: Attributes
 ) -> Any:
     function = jax.custom_vjp(forward)
 

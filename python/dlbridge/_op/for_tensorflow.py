@@ -10,10 +10,10 @@ import tensorflow as tf
 from .. import _native
 from .._py_func import Spec
 from .arguments import Attributes
-from .definition import Inputs, Op, is_differentiable, spec_of
+from .definition import Definition, Inputs, is_differentiable, spec_of
 
 
-def call(op: Op, inputs: Inputs, attributes: Attributes) -> Any:
+def call(op: Definition, inputs: Inputs, attributes: Attributes) -> Any:
     inputs = [tf.convert_to_tensor(x) for x in inputs]  # reads variables
     for index, x in enumerate(inputs):
         if not (x.dtype.is_numeric or x.dtype.is_bool) or x.dtype.is_quantized:
@@ -63,7 +63,9 @@ def _describe(tensor: Any) -> Spec:
     return Spec(tensor.dtype.base_dtype.name, None if shape.rank is None else shape.as_list())
 
 
-def _output_specs(op: Op, specs: list[Spec], attributes: Attributes) -> tuple[list[Spec], bool]:
+def _output_specs(
+    op: Definition, specs: list[Spec], attributes: Attributes
+) -> tuple[list[Spec], bool]:
     """What is known of the outputs in advance. In a graph, sizes may be None until it runs."""
     if all(spec.shape is not None and None not in spec.shape for spec in specs):
         return op.output_specs(specs, attributes)
@@ -78,7 +80,7 @@ def _output_specs(op: Op, specs: list[Spec], attributes: Attributes) -> tuple[li
     return [Spec(it.dtype, [None] * len(it.shape or ())) for it in outputs], single
 
 
-def _dtype(op: Op, spec: Spec) -> Any:
+def _dtype(op: Definition, spec: Spec) -> Any:
     try:
         return tf.as_dtype(str(spec.dtype))
     except TypeError:
@@ -87,7 +89,7 @@ def _dtype(op: Op, spec: Spec) -> Any:
         ) from None
 
 
-def _fitted(op: Op, gradient: Any, x: Any) -> Any:
+def _fitted(op: Definition, gradient: Any, x: Any) -> Any:
     """`gradient` in the dtype of `x`. Sizes that were unknown are compared when the graph runs."""
     checks = []
     if not (gradient.shape.is_fully_defined() and x.shape.is_fully_defined()):

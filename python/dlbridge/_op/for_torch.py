@@ -16,7 +16,7 @@ from torch.overrides import has_torch_function
 
 from .._py_func import Spec
 from .arguments import Attributes, check_one_device
-from .definition import Inputs, Op, spec_of
+from .definition import Definition, Inputs, spec_of
 
 if not hasattr(torch._C.DispatchKeySet, "raw_repr"):
     raise ImportError(f"dlbridge.op needs torch 2.9 or later, and this is {torch.__version__}")
@@ -31,7 +31,7 @@ for _key in "CPU AutogradCPU AutocastCPU CUDA AutogradCUDA AutocastCUDA ADInplac
     _OTHER_KEYS &= ~_C.DispatchKeySet(getattr(_C.DispatchKey, _key)).raw_repr()
 
 
-def call(op: Op, inputs: Inputs, attributes: Attributes) -> Any:
+def call(op: Definition, inputs: Inputs, attributes: Attributes) -> Any:
     if (torch.is_grad_enabled() and any(map(_requires_grad, inputs))) or _is_transformed():
         this = _Call(op, inputs, attributes)
         outputs, single = _Differentiated.apply(this, *inputs), this.single
@@ -48,7 +48,7 @@ def _is_transformed() -> bool:
     return bool(innermost.key() != _C._functorch.TransformType.Functionalize)
 
 
-def _forward(op: Op, inputs: Inputs, attributes: Attributes) -> tuple[Tensors, bool]:
+def _forward(op: Definition, inputs: Inputs, attributes: Attributes) -> tuple[Tensors, bool]:
     if _is_plain(inputs):
         return _run(op, inputs, attributes)
     specs, single = op.output_specs([spec_of(x) for x in inputs], attributes)
@@ -68,7 +68,7 @@ def _is_plain(inputs: Inputs) -> bool:
     return not (_C._len_torch_dispatch_stack() or _C._is_tracing() or has_torch_function(inputs))
 
 
-def _run(op: Op, inputs: Inputs, attributes: Attributes) -> tuple[Tensors, bool]:
+def _run(op: Definition, inputs: Inputs, attributes: Attributes) -> tuple[Tensors, bool]:
     """Allocates the outputs and calls the kernel. No gradient may be wanted."""
     count = len(inputs)
     if count > 1:
@@ -97,7 +97,7 @@ def _dtype(name: str) -> torch.dtype:
 
 
 def _mapped(
-    op: Op,
+    op: Definition,
     each: Callable[..., Any],
     size: int,
     axes: Inputs,
@@ -120,7 +120,7 @@ def _mapped(
 class _Call:
     """What `backward` needs besides tensors. As no tuple, it is not searched for any."""
 
-    def __init__(self, op: Op, inputs: Inputs, attributes: Attributes) -> None:
+    def __init__(self, op: Definition, inputs: Inputs, attributes: Attributes) -> None:
         self.op, self.attributes = op, attributes
         self.single = op.output_specs([spec_of(x) for x in inputs], attributes)[1]
 
@@ -161,7 +161,7 @@ class _Differentiated(torch.autograd.Function):  # type: ignore[misc]
         raise _no_forward_mode(context.call.op)
 
 
-def _no_forward_mode(op: Op) -> Exception:
+def _no_forward_mode(op: Definition) -> Exception:
     return NotImplementedError(
         f"{op.__name__}() has no forward-mode derivative, since a dlbridge.op has only a `backward`"
     )
@@ -170,7 +170,9 @@ def _no_forward_mode(op: Op) -> Exception:
 class _Operator:
     """An op with one list of arguments, registered for good: a graph may outlive the op."""
 
-    def __init__(self, op: Op, input_count: int, names: tuple[str, ...], schema: str) -> None:
+    def __init__(
+        self, op: Definition, input_count: int, names: tuple[str, ...], schema: str
+    ) -> None:
         self.op, self.input_count, self.names = op, input_count, names
         name = _free_name(op, repr((names, schema)))
         _library.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
@@ -226,11 +228,11 @@ _SCHEMA_TYPES = {
     torch.SymInt: "SymInt",
 }
 _library = torch.library.Library("dlbridge", "FRAGMENT")
-_operators: dict[tuple[Op, tuple[str, ...], str], Any] = {}
+_operators: dict[tuple[Definition, tuple[str, ...], str], Any] = {}
 _lock = threading.Lock()
 
 
-def _operator(op: Op, input_count: int, attributes: Attributes, output_count: int) -> Any:
+def _operator(op: Definition, input_count: int, attributes: Attributes, output_count: int) -> Any:
     types = ["Tensor"] * input_count + [_SCHEMA_TYPES[type(it)] for it in attributes.values()]
     parameters = "".join(f"{kind} arg{index}, " for index, kind in enumerate(types))
     results = ", ".join(["Tensor"] * output_count)
@@ -242,7 +244,7 @@ def _operator(op: Op, input_count: int, attributes: Attributes, output_count: in
         return _operators[key]
 
 
-def _free_name(op: Op, signature: str) -> str:
+def _free_name(op: Definition, signature: str) -> str:
     """A name that is the same in every process, so that saved programs and caches find it."""
     rules = [rule.function for rule in (op.out, op.backward) if rule]
     code = b"".join(it.__code__.co_code for it in rules if hasattr(it, "__code__"))

@@ -4,28 +4,28 @@ from __future__ import annotations
 
 import io
 import pickle
+from collections.abc import Callable
 from typing import Any
 
 from .. import _pickle
-from . import op
-from .definition import Op, alive
+from .definition import Definition, alive
 
 
-def reduce(value: Op) -> _pickle.Reduced:
+def reduce(value: Definition, maker: Callable[..., Any]) -> _pickle.Reduced:
     import cloudpickle
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         # One pickler sees all the ops that this one uses, since a `backward` may use its own.
         def reducer_override(self, part: object) -> Any:
-            if not isinstance(part, Op):
+            if not isinstance(part, Definition):
                 return super().reducer_override(part)
-            return op, (part.fn, part.out.function, part.backward and part.backward.function)
+            return maker, (part.fn, part.out.function, part.backward and part.backward.function)
 
     definition = io.BytesIO()
     Pickler(definition, protocol=4).dump(value)
     return _pickle.record("op", value.token, definition.getvalue())
 
 
-def restore(token: str, definition: bytes) -> Op:
+def restore(token: str, definition: bytes) -> Callable[..., Any]:
     """A worker gets an op with every task. While it has one, it does not register another."""
     return alive.get(token) or alive.setdefault(token, pickle.loads(definition))

@@ -1,0 +1,84 @@
+"""The op object, which hands each call to the module for its tensors' framework."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+from . import for_arrays
+from .arguments import checked_attributes, framework_of, framework_of_class, type_name
+from .definition import Definition, alive
+
+
+class Op(Definition):
+    """What `dlbridge.op` returns."""
+
+    autograph_info__ = None  # TensorFlow then calls an op as it is, and does not rewrite it
+
+    def __init__(self, *parts: Any, maker: Callable[..., Any]) -> None:
+        """`maker` is the public function that a pickle calls to make the op from `parts` again."""
+        super().__init__(*parts)
+        self._maker = maker
+        alive[self.token] = self
+
+    def __call__(self, /, *inputs: Any, **attributes: Any) -> Any:
+        torch = sys.modules.get("torch")
+        if torch is not None and torch.compiler.is_dynamo_compiling():
+            from .dynamo import call
+
+            return call(self.token, inputs, attributes)
+        if attributes:
+            attributes = checked_attributes(self.__name__, attributes)
+        return _adapter_for(self.__name__, inputs)(self, inputs, attributes)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from .pickling import reduce
+
+        return reduce(self, self._maker)
+
+
+def _adapter_for(name: str, inputs: Sequence[object]) -> Callable[..., Any]:
+    """The function that calls an op on `inputs`."""
+    adapter = _adapter(*map(type, inputs))
+    if adapter is not None:
+        return adapter
+    frameworks = [framework_of(x) for x in inputs]
+    for index, (x, framework) in enumerate(zip(inputs, frameworks, strict=True)):
+        if framework is None:
+            raise TypeError(
+                f"{name}(): input {index} must be a tensor, got {type_name(x)}; pass scalars and "
+                "strings by keyword"
+            )
+        if framework != frameworks[0]:
+            raise TypeError(
+                f"{name}() cannot mix frameworks: input 0 is a tensor of {frameworks[0]}, and "
+                f"input {index} of {framework}; convert one of them"
+            )
+    raise TypeError(f"{name}() needs a tensor, which tells the op its framework")
+
+
+@lru_cache(maxsize=256)
+def _adapter(*classes: type) -> Callable[..., Any] | None:
+    """A framework's module imports the framework, so it waits until a tensor of that one comes."""
+    match list(set(map(framework_of_class, classes))):
+        case ["torch"]:
+            from . import for_torch
+
+            return for_torch.call
+        case ["jax"]:
+            from . import for_jax
+
+            return for_jax.call
+        case ["tensorflow"]:
+            from . import for_tensorflow
+
+            return for_tensorflow.call
+        case ["numpy"]:
+            return for_arrays.call_numpy
+        case ["cupy"]:
+            return for_arrays.call_cupy
+        case [str()]:
+            return for_arrays.call
+    return None
