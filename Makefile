@@ -114,6 +114,10 @@ bench: $(VENV)/bench.installed dev
 		$(BIN)/python benches/$$check.py || missed="$$missed $$check.py"; \
 	done; test -z "$$missed" || { echo "targets missed in:$$missed"; exit 1; }
 
+.PHONY: bench-instructions
+bench-instructions: $(VENV)/dev.installed
+	$(BIN)/python benches/instructions.py
+
 format: $(VENV)/dev.installed
 	cargo fmt --all
 	cargo fmt --manifest-path benches/ext/pyo3/Cargo.toml
