@@ -114,7 +114,7 @@ impl<'a, K: FromValue<'a> + Ord, V: FromValue<'a>> FromValue<'a> for BTreeMap<K,
 /// Fails before a recursive type overflows the stack. A `T` without a destructor cannot be one.
 #[inline]
 fn check_stack<T>() -> Result<()> {
-    if std::mem::needs_drop::<T>() { crate::host::check_stack() } else { Ok(()) }
+    if std::mem::needs_drop::<T>() { crate::process::host::check_stack() } else { Ok(()) }
 }
 
 fn write_list<'a, S: Sink<'a>, T: IntoValue + 'a>(

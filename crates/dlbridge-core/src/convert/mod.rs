@@ -9,7 +9,7 @@ mod mismatch;
 mod number;
 mod packer;
 mod reader;
-mod record;
+pub mod sealed;
 mod text;
 
 use std::fmt::Display;
@@ -22,10 +22,9 @@ pub(crate) use self::number::big_to_float;
 pub use self::number::plain_int;
 pub(crate) use self::packer::Packer;
 pub use self::reader::Reader;
-pub use self::record::{Ignored, Record, read_variant};
+use crate::convert::sealed::Converter;
 use crate::object::Object;
-use crate::scratch::Scratch;
-use crate::sealed::Converter;
+use crate::sys::scratch::Scratch;
 use crate::{DataType, Function, Result, Tensor, TensorRef, Value, ValueRef};
 
 /// The result of reading a value.

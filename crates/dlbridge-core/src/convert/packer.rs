@@ -19,7 +19,7 @@ impl Packer<'_> {
     }
 }
 
-impl crate::sealed::Converter for Packer<'_> {}
+impl crate::convert::sealed::Converter for Packer<'_> {}
 
 impl<'a> Sink<'a> for Packer<'a> {
     type Output = Packed<'a>;

@@ -4,10 +4,10 @@ use std::cell::Cell;
 use std::path::PathBuf;
 
 use super::{FromValue, Mismatch, Read, Segment, Source};
-use crate::container::{MAX_DEPTH, too_deep};
-use crate::scratch::Scratch;
+use crate::sys::scratch::Scratch;
 use crate::tvm::ForeignObject;
 use crate::value::Unpacked;
+use crate::value::container::{MAX_DEPTH, too_deep};
 use crate::{DataType, Error, Function, Tensor, TensorRef, Value, ValueRef};
 
 /// The [`Source`] of a type-erased value.
@@ -41,7 +41,7 @@ impl<'a> Reader<'a> {
         match self.depth {
             ..8 => {}
             MAX_DEPTH.. => return Err(too_deep()),
-            _ => crate::host::check_stack()?,
+            _ => crate::process::host::check_stack()?,
         }
         T::from_value(&Self { depth: self.depth + 1, ..Self::new(value, self.scratch) })
     }
@@ -60,7 +60,7 @@ impl<'a> Reader<'a> {
     }
 }
 
-impl crate::sealed::Converter for Reader<'_> {}
+impl crate::convert::sealed::Converter for Reader<'_> {}
 
 impl<'a> Source<'a> for Reader<'a> {
     fn type_name(&self) -> String {
@@ -111,7 +111,7 @@ impl<'a> Source<'a> for Reader<'a> {
 
     fn scalar_type(&self) -> Read<Option<DataType>> {
         let Unpacked::Function(function) = self.unpack()? else { return Ok(None) };
-        Ok(crate::host::scalar_type(function)?)
+        Ok(crate::process::host::scalar_type(function)?)
     }
 
     #[inline]

@@ -1,18 +1,17 @@
 //! Errors that cross languages intact.
 
-mod barrier;
 mod from_std;
 mod logging;
 mod object;
-pub(crate) mod slot;
+mod panic;
 mod status;
 
 use std::borrow::Cow;
 use std::fmt;
 
-pub use self::barrier::barrier;
 pub use self::from_std::set_error_adopter;
 use self::object::{Parts, Render, Text};
+pub use self::panic::barrier;
 pub use self::status::Status;
 use crate::object::Object;
 

@@ -11,7 +11,7 @@ use std::marker::PhantomData;
 use std::time::Duration;
 
 use self::server::Request;
-use crate::shared::shared;
+use crate::process::shared::shared;
 use crate::{FromValue, Function, IntoArgs, Result, Value, ValueRef};
 
 pub(crate) extern "C" fn swap(executor: Option<Function>) -> Option<Function> {

@@ -209,7 +209,7 @@ impl<'a> Packed<'a> {
     message = "`{Self}` is not a list of arguments",
     note = "pass a tuple; one argument is written `(x,)`"
 )]
-pub trait IntoArgs: crate::sealed::Arguments {
+pub trait IntoArgs: crate::convert::sealed::Arguments {
     /// Packs the arguments and lends them to `call`.
     #[doc(hidden)]
     fn lend<R>(self, call: impl FnOnce(&[ValueRef]) -> Result<R>) -> Result<R>;

@@ -2,7 +2,7 @@
 
 use super::{Args, Callee, Function, Reply};
 use crate::convert::Reader;
-use crate::scratch::Scratch;
+use crate::sys::scratch::Scratch;
 use crate::{Error, FromValue, IntoValue, Result, Value, ValueRef};
 
 impl Function {
@@ -48,7 +48,9 @@ impl<F: Fn(&[ValueRef]) -> Result<Value> + Send + Sync + 'static> Callee for Clo
     message = "`{Self}` cannot become a `Function`",
     note = "it must be `Fn + Send + Sync + 'static`, with owned parameters that are `FromValue` and a result that is `IntoValue`"
 )]
-pub trait TypedClosure<Params>: crate::sealed::Closure<Params> + Send + Sync + 'static {
+pub trait TypedClosure<Params>:
+    crate::convert::sealed::Closure<Params> + Send + Sync + 'static
+{
     /// Converts the arguments, calls the closure and converts its result.
     #[doc(hidden)]
     fn call_with(&self, args: &[ValueRef]) -> Result<Value>;

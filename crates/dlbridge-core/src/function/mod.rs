@@ -2,21 +2,19 @@
 
 mod args;
 mod closure;
-mod export;
 mod object;
-mod signature;
 
 use std::fmt;
 
 pub(crate) use self::args::Packed;
 pub use self::args::{Args, IntoArgs, Move, MoveSlot, RawArgs};
 pub use self::closure::TypedClosure;
-pub use self::export::{Call, Export, NamedClass};
 pub use self::object::{Callee, Reply, call_symbol};
-pub use self::signature::{Param, Signature, Summary};
 use crate::convert::Reader;
+pub use crate::export::function::{Call, Export, NamedClass};
+pub use crate::export::signature::{Param, Signature, Summary};
 use crate::object::Object;
-use crate::scratch::Scratch;
+use crate::sys::scratch::Scratch;
 use crate::{Error, FromValue, IntoValue, Result, Value};
 
 /// A function of Rust, Python or any library that speaks the call ABI.

@@ -10,9 +10,11 @@ use std::ptr;
 
 use dlbridge_abi::call::{Any, FunctionCell, ObjectHeader, Payload, type_index};
 
-use super::{Args, Export, Function, Summary, export};
-use crate::error::{barrier, slot};
+use super::{Args, Export, Function, Summary};
+use crate::error::barrier;
+use crate::export::function as export;
 use crate::object::{Kind, Object, Role};
+use crate::process::error_slot as slot;
 use crate::value::slice_or_empty;
 use crate::{Error, Result, Value, ValueRef, tvm};
 
@@ -229,7 +231,7 @@ unsafe extern "C" fn safe_call<C: Callee>(
 /// # Safety
 /// The arguments must be those of a safe call.
 pub unsafe fn call_symbol<E: Export>(args: *const Any, count: i32, result: *mut Any) -> c_int {
-    crate::loaded::stay_loaded();
+    crate::sys::library::stay_loaded();
     // SAFETY: the caller's promise.
     unsafe { serve(args, count, result, export::call_erased::<E>) }
 }

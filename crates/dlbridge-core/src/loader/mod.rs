@@ -14,7 +14,7 @@ use std::sync::{Mutex, PoisonError};
 use self::listing::Listing;
 use self::open::Opened;
 pub use self::search::Search;
-use crate::class::{ClassInfo, MemberKind};
+use crate::export::class::{ClassInfo, MemberKind};
 use crate::{Error, Function, Result};
 
 /// A loaded library: one built with dlbridge's `library` feature, or any other on TVM FFI's C ABI.

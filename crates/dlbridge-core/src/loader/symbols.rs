@@ -9,10 +9,10 @@ use dlbridge_abi::call::{AllocHeader, FunctionCell, ObjectHeader, SafeCall, type
 
 use super::Entry;
 use super::open::Opened;
-use crate::class::ClassInfo;
-use crate::library::{ABI_VERSION, Offer};
+use crate::export::class::ClassInfo;
+use crate::export::library::{ABI_VERSION, Offer};
 use crate::object::Object;
-use crate::shared::{Shared, shared};
+use crate::process::shared::{Shared, shared};
 use crate::value::slice_or_empty;
 use crate::{Error, Function, Result, Value};
 

@@ -3,10 +3,10 @@
 use std::ops::Deref;
 
 use super::element::{Bool, Complex, bf16, f16};
-use super::layout::{COrder, Strided};
-use super::parameter::{Demand, Refusal};
-use super::place::Host;
 use crate::convert::Read;
+use crate::tensor::view::layout::{COrder, Strided};
+use crate::tensor::view::place::Host;
+use crate::tensor::view::requirements::{Demand, Refusal};
 use crate::{
     ANY_RANK, DataType, Element, FromValue, Mismatch, Result, Source, Tensor, TensorRef, TensorView,
 };

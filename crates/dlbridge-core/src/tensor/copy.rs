@@ -5,9 +5,9 @@ use std::ptr;
 
 use dlbridge_abi::dlpack::FLAG_READ_ONLY;
 
-use super::iter::Offsets;
-use super::loans::Loan;
-use super::parameter::Refusal;
+use crate::tensor::borrow::Loan;
+use crate::tensor::view::iter::Offsets;
+use crate::tensor::view::requirements::Refusal;
 use crate::{Error, Result, Tensor, TensorRef};
 
 impl TensorRef {

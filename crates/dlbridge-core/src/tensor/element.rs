@@ -7,8 +7,8 @@ pub use half::{bf16, f16};
 pub use num_complex::Complex;
 
 pub use super::cast::Numeric;
-use super::sealed::Sealed;
 use crate::DataType;
+use crate::tensor::sealed::Sealed;
 
 /// A type that tensors can hold. Every bit pattern is a valid value, and zero bytes are its default.
 ///

@@ -1,42 +1,29 @@
 //! Tensors: their description, their ownership, and safe access to their elements.
 
+pub(crate) mod borrow;
 mod cast;
 mod copy;
-mod cuda;
 mod descriptor;
 mod device;
-mod dtype;
+mod dlpack;
 pub mod element;
-mod footprint;
-mod geometry;
-mod iter;
-pub mod layout;
 mod literal;
-pub(crate) mod loans;
-mod managed;
-#[cfg(feature = "ndarray")]
-mod ndarray;
 mod owned;
-mod parameter;
-pub mod place;
-mod receipt;
 mod reserve;
-pub(crate) mod stream;
 mod view;
 
-pub use self::cast::Converted;
-pub use self::cast::Number;
+pub use self::cast::{Converted, Number};
+pub use self::descriptor::dtype::DataType;
+pub use self::descriptor::geometry::MAX_RANK;
 pub use self::descriptor::{Hooks, Spec, TensorRef};
 pub use self::device::Device;
-pub use self::dtype::DataType;
+pub(crate) use self::device::stream;
+pub use self::device::stream::{Stream, StreamGuard};
+pub use self::dlpack::{Exported, Managed, Receipt};
 pub use self::element::Element;
-pub use self::geometry::MAX_RANK;
-pub use self::iter::{Iter, IterMut};
-pub use self::managed::{Exported, Managed};
 pub use self::owned::Tensor;
-pub use self::receipt::Receipt;
-pub use self::stream::{Stream, StreamGuard};
-pub use self::view::{ANY_RANK, TensorMut, TensorView};
+pub use self::view::iter::{Iter, IterMut};
+pub use self::view::{ANY_RANK, TensorMut, TensorView, layout, place};
 
 /// Keeps the marker traits closed, since unsafe code relies on them.
 mod sealed {

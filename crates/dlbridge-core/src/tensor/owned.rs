@@ -9,10 +9,10 @@ use std::ptr;
 use dlbridge_abi::call::{Any, Payload, type_index};
 use dlbridge_abi::dlpack::{DLTensor, FLAG_READ_ONLY};
 
-use super::geometry::MAX_RANK;
 use super::{Hooks, Spec};
 use crate::convert::Read;
 use crate::object::{Kind, Object};
+use crate::tensor::descriptor::geometry::MAX_RANK;
 use crate::value::Unpacked;
 use crate::{DataType, Device, Element, Error, Mismatch, Result, TensorRef, Value, ValueRef};
 

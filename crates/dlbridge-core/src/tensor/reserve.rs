@@ -1,7 +1,7 @@
 //! A read loan without a view, for a tensor of any dtype.
 
-use super::loans::Loan;
-use super::parameter::Refusal;
+use crate::tensor::borrow::Loan;
+use crate::tensor::view::requirements::Refusal;
 use crate::{Result, TensorRef};
 
 impl TensorRef {

@@ -12,11 +12,11 @@ use dlbridge_abi::dlpack::DLTensor;
 use super::allocator::Allocator;
 use super::maps::MapFunctions;
 use super::reflection::{AttrColumn, TypeInfo};
-use crate::error::slot;
 use crate::function::Args;
-use crate::loaded::Loaded;
 use crate::object::Object;
-use crate::shared::shared;
+use crate::process::error_slot as slot;
+use crate::process::shared::shared;
+use crate::sys::library::Loaded;
 use crate::{Device, Error, FromValue, Function, IntoArgs, Result, Value};
 
 type GetGlobal = unsafe extern "C" fn(&ByteArray, *mut *mut ObjectHeader) -> c_int;

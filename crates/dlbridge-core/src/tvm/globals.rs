@@ -1,7 +1,7 @@
 //! The registry of `libtvm_ffi`, which mirrors ours and adds its own functions.
 
 use super::api::{Api, call, exclusively};
-use crate::shared::shared;
+use crate::process::shared::shared;
 use crate::{Function, Result};
 
 pub(crate) fn get(name: &str) -> Option<Function> {

@@ -9,10 +9,10 @@ use dlbridge_abi::call::type_index as index;
 use smallvec::SmallVec;
 
 use super::Api;
-use crate::container::{MAX_DEPTH, too_deep};
 use crate::layout::COrder;
 use crate::object::Object;
 use crate::value::Unpacked;
+use crate::value::container::{MAX_DEPTH, too_deep};
 use crate::{
     Array, Dict, Error, IntoArgs, List, Map, Result, Stream, StreamGuard, Tensor, TensorView,
     Value, ValueRef,
@@ -105,7 +105,7 @@ impl Translation {
         match depth {
             ..8 => {}
             MAX_DEPTH.. => return Err(too_deep().about("a container")),
-            _ => crate::host::check_stack()?,
+            _ => crate::process::host::check_stack()?,
         }
         let is_ours = value.as_object().is_some_and(Object::is_ours);
         let stand_in = match value.unpack() {

@@ -1,8 +1,8 @@
 //! Values of any type, borrowed and owned.
 #![allow(unsafe_code)]
 
+pub(crate) mod container;
 mod make;
-mod static_str;
 mod unpack;
 
 use std::ffi::c_void;
@@ -12,12 +12,12 @@ use std::ops::Deref;
 
 use dlbridge_abi::call::{Any, Payload, type_index};
 
-pub(crate) use self::static_str::StaticStr;
 pub use self::unpack::Unpacked;
 pub(crate) use self::unpack::slice_or_empty;
 use crate::convert::{Packer, Reader};
 use crate::object::Object;
-use crate::scratch::Scratch;
+pub(crate) use crate::sys::c_types::StaticStr;
+use crate::sys::scratch::Scratch;
 use crate::{Error, FromValue, IntoValue, Result};
 
 /// A borrowed value of any type, always seen as `&ValueRef`.
@@ -198,7 +198,7 @@ impl Value {
     pub(crate) fn attribute(value: &ValueRef, name: &str) -> Result<Option<Self>> {
         match value.unpack() {
             // SAFETY: the value keeps its host object alive.
-            Unpacked::Opaque(object) => unsafe { crate::host::attribute(object, name) },
+            Unpacked::Opaque(object) => unsafe { crate::process::host::attribute(object, name) },
             _ => Ok(None),
         }
     }

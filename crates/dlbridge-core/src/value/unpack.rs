@@ -7,7 +7,7 @@ use std::slice;
 use dlbridge_abi::call::{BigIntCell, ByteArray, OpaqueCell, ShapeCell, type_index as index};
 use dlbridge_abi::dlpack::DLTensor;
 
-use crate::class::class_of;
+use crate::export::class::class_of;
 use crate::function::MoveSlot;
 use crate::object::{Object, Role};
 use crate::tvm::Api;

@@ -9,7 +9,7 @@ use dlbridge_abi::dlpack::{DLTensor, type_code as code};
 use dlbridge_abi::xla::{Buffer, KIND_BUFFER, Operands, data_type as xla};
 
 use crate::layout::COrder;
-use crate::scratch::Scratch;
+use crate::sys::scratch::Scratch;
 use crate::tensor::Spec;
 use crate::{DataType, Device, Error, Result, Tensor, TensorRef, TensorView, Value, ValueRef};
 

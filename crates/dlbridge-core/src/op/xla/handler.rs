@@ -11,7 +11,7 @@ use dlbridge_abi::xla::{self, Api, ApiVersion, CallFrame, GetArgs, Getter, Handl
 use super::buffers;
 use super::site::Site;
 use crate::error::barrier;
-use crate::scratch::Scratch;
+use crate::sys::scratch::Scratch;
 use crate::{Device, Error, Result, Stream};
 
 /// Runs kernels on the CPU.

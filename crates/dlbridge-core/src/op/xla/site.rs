@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use super::buffers::{fill, lend};
 use crate::function::Args;
 use crate::op::Kernel;
-use crate::scratch::Scratch;
+use crate::sys::scratch::Scratch;
 use crate::{Error, Result, Status, Tensor, TensorRef, Value, ValueRef};
 
 /// A hash table that only grows, since an executable may run until the process ends. So a call

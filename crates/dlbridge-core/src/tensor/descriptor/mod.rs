@@ -1,6 +1,8 @@
 //! The validated description of a tensor.
 #![allow(unsafe_code)]
 
+pub(super) mod dtype;
+pub(super) mod geometry;
 mod validate;
 
 use std::ffi::c_void;
@@ -13,8 +15,8 @@ use dlbridge_abi::call::ObjectHeader;
 use dlbridge_abi::dlpack::{DLTensor, FLAG_IS_SUBBYTE_TYPE_PADDED, FLAG_READ_ONLY};
 
 pub use self::validate::Spec;
-use super::owned::Tensor;
 use crate::object::Object;
+use crate::tensor::owned::Tensor;
 use crate::value::slice_or_empty;
 use crate::{DataType, Device, Error, Result, Stream};
 

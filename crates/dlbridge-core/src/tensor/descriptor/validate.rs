@@ -10,8 +10,8 @@ use dlbridge_abi::dlpack::{DLTensor, FLAG_IS_COPIED, FLAG_IS_SUBBYTE_TYPE_PADDED
 
 use super::{Hooks, TensorRef, pitch};
 use crate::convert::Read;
-use crate::scratch::Scratch;
-use crate::tensor::geometry::{MAX_RANK, fill_c_strides, measure};
+use crate::sys::scratch::Scratch;
+use crate::tensor::descriptor::geometry::{MAX_RANK, fill_c_strides, measure};
 use crate::value::Unpacked;
 use crate::{DataType, Device, Mismatch, Stream, ValueRef};
 

@@ -1,0 +1,150 @@
+//! What `#[export]` expands to, and its type-erased entry.
+
+use std::marker::PhantomData;
+use std::sync::OnceLock;
+
+use crate::convert::Reader;
+use crate::function::{Args, Callee, Function, Reply, Signature};
+use crate::sys::scratch::Scratch;
+use crate::{FromValue, IntoValue, Result, Source, Value};
+
+/// An exported function. Each kind of caller gets its own instance of `invoke`.
+pub trait Export: 'static {
+    /// The function's name, documentation and parameters.
+    const SIGNATURE: &'static Signature;
+
+    /// The Python class that the function's tensors go out as, if its author has named one.
+    #[inline(always)]
+    fn tensor_class() -> Option<&'static NamedClass> {
+        None
+    }
+
+    /// Reads the arguments from `call`, runs the function and converts its result.
+    fn invoke<'a, C: Call<'a>>(call: C) -> Result<C::Output>;
+}
+
+/// A class of the host by its dotted path, and its address once the host has found it for good.
+pub struct NamedClass(pub &'static str, pub OnceLock<usize>);
+
+/// One call to an exported function, whose arguments have been matched to its parameters.
+pub trait Call<'a>: Sized {
+    /// The caller's form of an argument.
+    type Source: Source<'a>;
+    /// The caller's form of a result.
+    type Output;
+
+    /// The function's signature.
+    fn signature(&self) -> &'static Signature;
+
+    /// The argument for the parameter at `index`, unless it was left out.
+    fn source(&self, index: usize) -> Option<Self::Source>;
+
+    /// The surplus positional arguments.
+    fn surplus(&self) -> impl Iterator<Item = Self::Source>;
+
+    /// Runs the function.
+    fn run<R: Send>(&self, body: impl FnOnce() -> R + Send) -> R;
+
+    /// Converts the function's result.
+    fn finish<R: IntoValue>(self, result: R) -> Result<Self::Output>;
+
+    /// Converts the argument for the parameter at `index`, unless it was left out.
+    #[inline(always)]
+    fn optional<T: FromValue<'a>>(&self, index: usize) -> Result<Option<T>> {
+        self.source(index).map(|_| self.required(index)).transpose()
+    }
+
+    /// Converts the argument for the parameter at `index`.
+    #[inline(always)]
+    fn required<T: FromValue<'a>>(&self, index: usize) -> Result<T> {
+        // A source of its own, which can stay in registers.
+        if let Some(source) = self.source(index)
+            && let Some(value) = T::read_quickly(&source)
+        {
+            return Ok(value);
+        }
+        let source = self.source(index).expect("binding found every required argument");
+        T::from_value(&source).map_err(|mismatch| self.signature().blame(index, mismatch))
+    }
+
+    /// Converts the surplus positional arguments.
+    fn rest<T: FromValue<'a>>(&self) -> Result<Vec<T>> {
+        let read = |(index, source)| {
+            T::from_value(&source).map_err(|mismatch| self.signature().blame_rest(index, mismatch))
+        };
+        self.surplus().enumerate().map(read).collect()
+    }
+}
+
+struct ErasedCall<'a> {
+    signature: &'static Signature,
+    args: Args<'a>,
+    binding: Option<&'a [Option<u32>]>,
+    scratch: &'a Scratch,
+}
+
+impl<'a> Call<'a> for ErasedCall<'a> {
+    type Source = Reader<'a>;
+    type Output = Value;
+
+    #[inline]
+    fn signature(&self) -> &'static Signature {
+        self.signature
+    }
+
+    #[inline]
+    fn source(&self, index: usize) -> Option<Reader<'a>> {
+        let index = self.binding.map_or(Some(index), |binding| Some(binding[index]? as usize))?;
+        Some(Reader::new(&self.args.values()[index], self.scratch))
+    }
+
+    fn surplus(&self) -> impl Iterator<Item = Reader<'a>> {
+        let given = self.args.values().len() - self.args.names().len();
+        let surplus = &self.args.values()[self.signature.surplus(given)];
+        surplus.iter().map(|value| Reader::new(value, self.scratch))
+    }
+
+    #[inline]
+    fn run<R: Send>(&self, body: impl FnOnce() -> R + Send) -> R {
+        body()
+    }
+
+    #[inline]
+    fn finish<R: IntoValue>(self, result: R) -> Result<Value> {
+        Value::new(result)
+    }
+}
+
+pub(crate) fn call_erased<E: Export>(args: Args<'_>) -> Result<Value> {
+    let signature = E::SIGNATURE;
+    let given = args.values().len() - args.names().len();
+    Scratch::with(|scratch| {
+        let binding = if args.names().is_empty() && signature.binds_directly(given) {
+            None
+        } else {
+            let names = args.names().iter().map(|name| {
+                <&str>::from_value(&Reader::new(name, scratch)).map_err(|m| m.about("a keyword"))
+            });
+            Some(signature.bind(given, names)?)
+        };
+        E::invoke(ErasedCall { signature, args, binding: binding.as_deref(), scratch })
+    })
+}
+
+struct Erased<E>(PhantomData<fn() -> E>);
+
+impl<E: Export> Callee for Erased<E> {
+    const DROP_MAY_BLOCK: bool = false;
+
+    fn call(&self, args: Args<'_>, reply: Reply<'_>) -> Result<()> {
+        reply.send(call_erased::<E>(args))
+    }
+}
+
+impl Function {
+    /// The type-erased form of an exported function.
+    #[doc(hidden)]
+    pub extern "C" fn from_export<E: Export>() -> Self {
+        Self::from_callee(Erased::<E>(PhantomData), Some(&E::SIGNATURE.summary))
+    }
+}

@@ -1,0 +1,9 @@
+//! What `#[export]`, `#[class]` and the derives expand to.
+
+pub(crate) mod class;
+pub(crate) mod defaulted;
+pub(crate) mod function;
+pub(crate) mod hint;
+pub(crate) mod library;
+pub(crate) mod record;
+pub(crate) mod signature;

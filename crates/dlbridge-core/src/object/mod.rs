@@ -1,0 +1,420 @@
+//! Reference-counted objects in the layout of the call ABI.
+//!
+//! Ours are one allocation: `[private][Prefix][ObjectHeader][body][tail]`. The body starts with the cell
+//! that the ABI prescribes, and the tail holds data of variable size.
+#![allow(unsafe_code)]
+
+use std::alloc::{self, Layout};
+use std::ffi::{c_int, c_void};
+use std::mem::{ManuallyDrop, offset_of};
+use std::ptr::{self, NonNull};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering, fence};
+
+use dlbridge_abi::call::{AllocHeader, DELETE_STRONG, DELETE_WEAK, Deleter, ObjectHeader};
+
+use crate::error::barrier;
+use crate::process::{host, shared};
+
+const STRONG_ONE: u64 = 1;
+const WEAK_ONE: u64 = 1 << 32;
+const ALIGN: usize = 16;
+/// Up to here `malloc` and `memset` beat `calloc`, which skips the allocator's thread cache.
+const SMALL: usize = 1024;
+
+/// What an object is, where its type index does not say. Every copy of dlbridge reads this.
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub struct Role(u16);
+
+impl Role {
+    /// What the type index says.
+    pub const PLAIN: Self = Self(0);
+    /// An immutable map.
+    pub const MAP: Self = Self(1);
+    /// A mutable map.
+    pub const DICT: Self = Self(2);
+    /// An instance of a Rust class.
+    pub const INSTANCE: Self = Self(3);
+    /// A function that calls Python.
+    pub const CALLBACK: Self = Self(4);
+    /// The type-erased form of a Python builtin that dlbridge made.
+    pub const BUILTIN: Self = Self(5);
+}
+
+/// The facts about an object that are fixed when it is made.
+#[derive(Clone, Copy)]
+pub(crate) struct Kind {
+    pub type_index: i32,
+    pub role: Role,
+    /// Dropping the body may run a user's destructor, which may wait for other threads.
+    pub may_block: bool,
+    /// How many levels of containers this is.
+    pub depth: u16,
+    /// It is a container through which a tensor may be reached.
+    pub holds_tensors: bool,
+}
+
+impl Kind {
+    pub const fn plain(type_index: i32) -> Self {
+        Self { type_index, role: Role::PLAIN, may_block: false, depth: 0, holds_tensors: false }
+    }
+}
+
+/// What every copy of dlbridge finds directly in front of the header.
+#[repr(C)]
+struct Prefix {
+    role: Role,
+    depth: u16,
+    may_block: bool,
+    holds_tensors: AtomicBool,
+    wrapper: AtomicPtr<c_void>,
+    alloc: AllocHeader,
+}
+
+#[repr(C)]
+struct Head {
+    drop_body: unsafe fn(*mut u8),
+    size: usize,
+    prefix: Prefix,
+    header: ObjectHeader,
+}
+
+const _: () = assert!(size_of::<Head>().is_multiple_of(ALIGN));
+
+/// A strong reference to an object, which any library may have made.
+#[repr(transparent)]
+pub struct Object(NonNull<ObjectHeader>);
+
+// SAFETY: the ABI counts references atomically and lets any thread run a deleter. Our own bodies
+// are `Send + Sync`, as `Object::build` requires.
+unsafe impl Send for Object {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Object {}
+
+impl Object {
+    /// Makes an object whose body may point at itself or at `tail` bytes behind it.
+    ///
+    /// `body` gets the header's and the tail's addresses; the tail is 8-byte aligned. The result
+    /// is `None` if there is no memory.
+    ///
+    /// # Safety
+    /// The body must start with the cell that `kind` promises, and be safe to use and drop on any
+    /// thread.
+    #[inline(always)]
+    pub(crate) unsafe fn try_build<B: 'static>(
+        kind: Kind,
+        tail: usize,
+        zeroed: bool,
+        body: impl FnOnce(*mut ObjectHeader, *mut u8) -> B,
+    ) -> Option<Self> {
+        const { assert!(align_of::<B>() <= ALIGN, "box a body that is over-aligned") };
+        let tail_offset = size_of::<Head>() + size_of::<B>().next_multiple_of(8);
+        let size = tail_offset.checked_add(tail)?;
+        let layout = Layout::from_size_align(size, ALIGN).ok()?;
+        let lazily_zeroed = zeroed && size > SMALL;
+        // SAFETY: the layout is not empty, and every write lies within it and is aligned.
+        unsafe {
+            let start =
+                if lazily_zeroed { alloc::alloc_zeroed(layout) } else { alloc::alloc(layout) };
+            let head = NonNull::new(start)?.cast::<Head>().as_ptr();
+            if zeroed && !lazily_zeroed {
+                start.add(tail_offset).write_bytes(0, tail);
+            }
+            head.write(Head {
+                drop_body: |body| body.cast::<B>().drop_in_place(),
+                size,
+                prefix: Prefix {
+                    role: kind.role,
+                    depth: kind.depth,
+                    may_block: kind.may_block,
+                    holds_tensors: AtomicBool::new(kind.holds_tensors),
+                    wrapper: AtomicPtr::new(ptr::null_mut()),
+                    alloc: AllocHeader { delete_space: None },
+                },
+                header: ObjectHeader {
+                    ref_counts: AtomicU64::new(STRONG_ONE + WEAK_ONE),
+                    type_index: kind.type_index,
+                    padding: 0,
+                    deleter: Some(shared::THIS_COPY.deleter),
+                },
+            });
+            let header = &raw mut (*head).header;
+            head.add(1).cast::<B>().write(body(header, start.add(tail_offset)));
+            Some(Self(NonNull::new_unchecked(header)))
+        }
+    }
+
+    /// Like [`Object::try_build`], but aborts without memory, as `Box` does.
+    ///
+    /// # Safety
+    /// As for [`Object::try_build`].
+    #[inline]
+    pub(crate) unsafe fn build<B: 'static>(
+        kind: Kind,
+        tail: usize,
+        body: impl FnOnce(*mut u8) -> B,
+    ) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { Self::try_build(kind, tail, false, |_, tail| body(tail)) }
+            .unwrap_or_else(|| alloc::handle_alloc_error(Layout::new::<B>()))
+    }
+
+    /// Takes over one strong reference. Null gives `None`.
+    ///
+    /// # Safety
+    /// `header` must be null or a valid object of which the caller owns a strong reference.
+    #[inline]
+    pub unsafe fn steal(header: *mut ObjectHeader) -> Option<Self> {
+        NonNull::new(header).map(Self)
+    }
+
+    /// Gives this reference away.
+    #[inline]
+    pub fn into_raw(self) -> *mut ObjectHeader {
+        ManuallyDrop::new(self).as_raw()
+    }
+
+    /// The object's address.
+    #[inline]
+    pub fn as_raw(&self) -> *mut ObjectHeader {
+        self.0.as_ptr()
+    }
+
+    #[inline]
+    fn header(&self) -> &ObjectHeader {
+        // SAFETY: our strong reference keeps the header alive.
+        unsafe { self.0.as_ref() }
+    }
+
+    /// The ABI's index of the object's type.
+    #[inline]
+    pub fn type_index(&self) -> i32 {
+        self.header().type_index
+    }
+
+    /// How many strong references there are now.
+    #[inline]
+    pub fn strong_count(&self) -> usize {
+        self.header().ref_counts.load(Ordering::Acquire) as u32 as usize
+    }
+
+    /// Whether no other reference exists or can come to exist.
+    #[inline]
+    pub fn is_unique(&self) -> bool {
+        self.header().ref_counts.load(Ordering::Acquire) == STRONG_ONE + WEAK_ONE
+    }
+
+    /// The address that follows the header.
+    #[inline]
+    pub(crate) fn body_ptr<B>(&self) -> *mut B {
+        self.as_raw().wrapping_add(1).cast()
+    }
+
+    /// # Safety
+    /// The body must start with a `B`.
+    #[inline]
+    pub(crate) unsafe fn body<B>(&self) -> &B {
+        // SAFETY: the caller's promise; our strong reference keeps the body alive.
+        unsafe { &*self.body_ptr() }
+    }
+
+    /// Whether this very copy of dlbridge made the object, so that its Rust types are ours.
+    #[inline]
+    pub(crate) fn is_local(&self) -> bool {
+        self.header().deleter.is_some_and(|d| ptr::fn_addr_eq(d, shared::THIS_COPY.deleter))
+    }
+
+    /// Whether any copy of dlbridge made the object, so that it has our additions to the ABI.
+    #[inline]
+    pub(crate) fn is_ours(&self) -> bool {
+        self.is_local() || self.header().deleter.and_then(shared::copy_with).is_some()
+    }
+
+    /// How the copy of dlbridge that made the object lets the host's lock go, if that is another.
+    pub fn makers_detach(&self) -> Option<shared::Detach> {
+        shared::copy_with(self.header().deleter.filter(|_| !self.is_local())?)?.detach()
+    }
+
+    #[inline]
+    fn prefix(&self) -> Option<&Prefix> {
+        // SAFETY: our objects have a prefix, which lives as long as the header.
+        self.is_ours().then(|| unsafe { &*self.as_raw().cast::<Prefix>().sub(1) })
+    }
+
+    /// What one of our objects is. A foreign object has no role.
+    #[inline]
+    pub fn role(&self) -> Option<Role> {
+        self.prefix().map(|prefix| prefix.role)
+    }
+
+    pub(crate) fn depth(&self) -> u16 {
+        self.prefix().map_or(0, |prefix| prefix.depth)
+    }
+
+    /// Whether a tensor may be reached through this container.
+    pub fn may_hold_tensors(&self) -> bool {
+        self.prefix().is_none_or(|prefix| prefix.holds_tensors.load(Ordering::Relaxed))
+    }
+
+    /// Makes [`Object::may_hold_tensors`] true for good.
+    pub(crate) fn note_tensors(&self) {
+        self.prefix().inspect(|prefix| prefix.holds_tensors.store(true, Ordering::Relaxed));
+    }
+
+    /// Whether dropping the last reference may wait for other threads.
+    #[inline]
+    pub fn drop_may_block(&self) -> bool {
+        self.prefix().is_none_or(|prefix| prefix.may_block)
+    }
+
+    /// Drops this reference if another remains, and otherwise hands it back.
+    #[inline]
+    pub fn drop_unless_last(self) -> Option<Self> {
+        let fewer = |counts: u64| (counts as u32 > 1).then(|| counts - STRONG_ONE);
+        if self
+            .header()
+            .ref_counts
+            .fetch_update(Ordering::Release, Ordering::Relaxed, fewer)
+            .is_err()
+        {
+            return Some(self);
+        }
+        std::mem::forget(self);
+        None
+    }
+
+    /// A word in which the host remembers its wrapper of this object. Foreign objects have none.
+    ///
+    /// # Safety
+    /// What is left in the word when the object dies is passed to the host's `free_wrapper`.
+    #[inline]
+    pub unsafe fn wrapper_slot(&self) -> Option<&AtomicPtr<c_void>> {
+        self.prefix().map(|prefix| &prefix.wrapper)
+    }
+
+    /// # Safety
+    /// As for [`Object::wrapper_slot`], and a copy of dlbridge must have made the object.
+    #[inline]
+    pub unsafe fn own_wrapper_slot(&self) -> &AtomicPtr<c_void> {
+        // SAFETY: our objects have a prefix, which lives as long as the header.
+        unsafe { &(*self.as_raw().cast::<Prefix>().sub(1)).wrapper }
+    }
+}
+
+/// The deleter of every object that this copy makes.
+pub(crate) unsafe extern "C" fn delete(header: *mut ObjectHeader, flags: c_int) {
+    let head = header.wrapping_byte_sub(offset_of!(Head, header)).cast::<Head>();
+    // SAFETY: `try_build` made this object, and the ABI asks for each step once, in this order,
+    // when no reference of that strength is left.
+    unsafe {
+        let Head { drop_body, size, .. } = *head;
+        if flags & DELETE_STRONG != 0 {
+            // A deleter cannot report failure; the panic hook has shown the message.
+            let _ = barrier(|| {
+                drop_body(head.add(1).cast());
+                Ok(())
+            });
+            if let Some(wrapper) = NonNull::new((*head).prefix.wrapper.load(Ordering::Acquire)) {
+                host::free_wrapper(wrapper);
+            }
+        }
+        if flags & DELETE_WEAK != 0 {
+            alloc::dealloc(head.cast(), Layout::from_size_align_unchecked(size, ALIGN));
+        }
+    }
+}
+
+impl Clone for Object {
+    #[inline]
+    fn clone(&self) -> Self {
+        let before = self.header().ref_counts.fetch_add(STRONG_ONE, Ordering::Relaxed);
+        // Leaked clones must not carry into the weak count.
+        if (before as i32) < 0 {
+            std::process::abort();
+        }
+        Self(self.0)
+    }
+}
+
+impl Drop for Object {
+    #[inline]
+    fn drop(&mut self) {
+        let counts = &self.header().ref_counts;
+        let before = if self.is_unique() {
+            // Nobody else can touch the counts, which spares a locked instruction.
+            counts.store(WEAK_ONE, Ordering::Relaxed);
+            STRONG_ONE + WEAK_ONE
+        } else {
+            counts.fetch_sub(STRONG_ONE, Ordering::Release)
+        };
+        if before as u32 == 1 {
+            // SAFETY: that was the last strong reference.
+            unsafe { destroy(self.as_raw(), before) }
+        }
+    }
+}
+
+/// # Safety
+/// The strong count must just have fallen to zero, from the combined count `before`.
+#[inline]
+unsafe fn destroy(header: *mut ObjectHeader, before: u64) {
+    fence(Ordering::Acquire);
+    // SAFETY: the weak reference that the strong ones shared is ours until we give it up here.
+    unsafe {
+        let Some(deleter) = (*header).deleter else { return };
+        if before == STRONG_ONE + WEAK_ONE {
+            return deleter(header, DELETE_STRONG | DELETE_WEAK);
+        }
+        destroy_in_two_steps(header, deleter);
+    }
+}
+
+/// # Safety
+/// As for [`destroy`], and `deleter` must be the object's.
+#[cold]
+unsafe fn destroy_in_two_steps(header: *mut ObjectHeader, deleter: Deleter) {
+    // SAFETY: as in `destroy`.
+    unsafe {
+        deleter(header, DELETE_STRONG);
+        if (*header).ref_counts.fetch_sub(WEAK_ONE, Ordering::AcqRel) == WEAK_ONE {
+            deleter(header, DELETE_WEAK);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use dlbridge_abi::call::type_index;
+
+    use super::*;
+
+    #[test]
+    fn a_weak_reference_keeps_the_header_but_not_the_body() {
+        let body = Arc::new(());
+        // SAFETY: a plain object has no cell.
+        let object = unsafe { Object::build(Kind::plain(type_index::OBJECT), 0, |_| body.clone()) };
+        let header = object.as_raw();
+        object.header().ref_counts.fetch_add(WEAK_ONE, Ordering::Relaxed);
+        assert!(!object.is_unique());
+        drop(object);
+        assert_eq!(Arc::strong_count(&body), 1);
+        // SAFETY: we hold the last weak reference.
+        unsafe {
+            assert_eq!((*header).ref_counts.load(Ordering::Relaxed), WEAK_ONE);
+            delete(header, DELETE_WEAK);
+        }
+    }
+
+    #[test]
+    fn the_prefix_keeps_the_offsets_that_other_copies_read() {
+        let back = |field| size_of::<Prefix>() - field;
+        assert_eq!(back(offset_of!(Prefix, alloc)), 8);
+        assert_eq!(back(offset_of!(Prefix, wrapper)), 16);
+        assert_eq!(back(offset_of!(Prefix, holds_tensors)), 19);
+        assert_eq!(back(offset_of!(Prefix, may_block)), 20);
+        assert_eq!(back(offset_of!(Prefix, depth)), 22);
+        assert_eq!(back(offset_of!(Prefix, role)), 24);
+    }
+}

@@ -1,0 +1,108 @@
+//! What the core asks of the language that hosts it, without knowing its types.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::ptr::{self, NonNull};
+use std::sync::atomic::Ordering;
+
+use dlbridge_abi::call::ByteArray;
+
+use crate::function::{Args, RawArgs, typed_result};
+use crate::process::shared::shared;
+use crate::{DataType, Error, FromValue, Function, IntoArgs, Result, Value, ValueRef};
+
+/// The host's services. All copies of dlbridge share one; fields are only appended.
+#[repr(C)]
+pub struct Host {
+    /// The size of this struct in the copy that installed it.
+    pub size: usize,
+    /// Runs pending signal handlers.
+    pub check_interrupt: extern "C" fn() -> Option<Error>,
+    /// Frees what a dead object had in its wrapper slot. Any thread may call it.
+    pub free_wrapper: unsafe extern "C" fn(NonNull<c_void>),
+    /// Reads an attribute of a live host object, and sets the flag if it has one.
+    pub attribute:
+        unsafe extern "C" fn(*mut c_void, ByteArray, &mut Value, &mut bool) -> Option<Error>,
+    /// The trampoline: calls the function whose token is the first argument.
+    pub call_by_token: extern "C" fn(RawArgs<'_>, &mut Value) -> Option<Error>,
+    /// Gives the dtype of a function that is a host's class such as `numpy.float32`, or else none.
+    pub scalar_type: extern "C" fn(&Function, &mut Value) -> Option<Error>,
+    /// Fails when little of the thread's stack is left.
+    pub check_stack: extern "C" fn() -> Option<Error>,
+}
+
+impl Host {
+    /// Makes this the process's host.
+    pub fn install(&'static self) {
+        shared().host.store(ptr::from_ref(self).cast_mut(), Ordering::Release);
+    }
+}
+
+fn host() -> Option<&'static Host> {
+    // SAFETY: only `install` stores here, and it takes a `&'static Host`.
+    unsafe { shared().host.load(Ordering::Acquire).as_ref() }
+}
+
+/// Fails with `KeyboardInterrupt` once the user has pressed Ctrl-C.
+///
+/// Call it now and then in a long loop. It is cheap, and needs neither the GIL nor any Python
+/// type. Python delivers signals to its main thread alone; on its other threads this fails only
+/// once Python is exiting, and on native threads never.
+pub fn check_interrupt() -> Result<()> {
+    host().and_then(|host| (host.check_interrupt)()).map_or(Ok(()), Err)
+}
+
+/// Calls the `py_func` that has this token, so that an engine's plan need hold nothing but text.
+///
+/// The token does not keep the function alive. An unknown token is an error with the status
+/// `InvalidArgument`, and so is any token in a process where dlbridge has not met Python.
+pub fn call_by_token<R: for<'a> FromValue<'a>>(token: &str, args: impl IntoArgs) -> Result<R> {
+    let Some(host) = host() else {
+        return Err(Error::value_error(format!(
+            "cannot call '{token}': no trampoline to Python is installed"
+        )));
+    };
+    let (token, mut result) = (Value::from(token), Value::NONE);
+    typed_result(args.lend(|args| {
+        let all: smallvec::SmallVec<[&ValueRef; 8]> =
+            std::iter::once(&*token).chain(args).collect();
+        all.as_slice().lend(|all| {
+            (host.call_by_token)(RawArgs::new(Args::positional(all)), &mut result)
+                .map_or(Ok(result), Err)
+        })
+    }))
+}
+
+/// # Safety
+/// `wrapper` must come from the wrapper slot of an object that has just died.
+pub(crate) unsafe fn free_wrapper(wrapper: NonNull<c_void>) {
+    if let Some(host) = host() {
+        // SAFETY: the caller's promise.
+        unsafe { (host.free_wrapper)(wrapper) }
+    }
+}
+
+/// A host's calls nest, so a conversion can start with little stack.
+pub(crate) fn check_stack() -> Result<()> {
+    host().and_then(|host| (host.check_stack)()).map_or(Ok(()), Err)
+}
+
+pub(crate) fn scalar_type(function: &Function) -> Result<Option<DataType>> {
+    let mut dtype = Value::NONE;
+    host()
+        .and_then(|host| (host.scalar_type)(function, &mut dtype))
+        .map_or_else(|| dtype.get(), Err)
+}
+
+/// # Safety
+/// `object` must be a live object of the host.
+pub(crate) unsafe fn attribute(object: *mut c_void, name: &str) -> Result<Option<Value>> {
+    let Some(host) = host() else { return Ok(None) };
+    let name = ByteArray { data: name.as_ptr(), size: name.len() };
+    let (mut value, mut found) = (Value::NONE, false);
+    // SAFETY: the caller's promise.
+    match unsafe { (host.attribute)(object, name, &mut value, &mut found) } {
+        Some(error) => Err(error),
+        None => Ok(found.then_some(value)),
+    }
+}

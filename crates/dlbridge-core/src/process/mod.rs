@@ -1,0 +1,6 @@
+//! The state that exists once per process, however many copies of dlbridge are in it.
+
+pub(crate) mod error_slot;
+pub(crate) mod host;
+pub(crate) mod registry;
+pub(crate) mod shared;

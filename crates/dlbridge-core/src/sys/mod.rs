@@ -1,0 +1,8 @@
+//! What the operating system and C provide. Nothing here knows of values or tensors.
+
+pub(crate) mod c_types;
+pub(crate) mod fork;
+pub(crate) mod library;
+pub(crate) mod lock;
+pub(crate) mod membarrier;
+pub(crate) mod scratch;

@@ -1,0 +1,166 @@
+//! Stack space for what a call's arguments borrow from.
+#![allow(unsafe_code)]
+
+use std::cell::{Cell, UnsafeCell};
+use std::mem::{self, MaybeUninit};
+use std::ptr;
+
+use crate::tensor::borrow::KnownShelf;
+
+type Word = MaybeUninit<u64>;
+
+/// Enough for eight borrowed tensors of rank 4.
+const INLINE_WORDS: usize = 200;
+
+/// A bump arena that starts on the stack, and drops its contents in reverse order.
+pub struct Scratch {
+    used: Cell<usize>,
+    cleanups: Cell<*mut Cleanup>,
+    pub(crate) shelf: KnownShelf,
+    inline: UnsafeCell<MaybeUninit<[Word; INLINE_WORDS]>>,
+}
+
+struct Cleanup {
+    run: unsafe fn(*mut Cleanup),
+    previous: *mut Cleanup,
+}
+
+#[repr(C)]
+struct Node<T> {
+    cleanup: Cleanup,
+    value: T,
+}
+
+impl Scratch {
+    /// Runs `body` with an empty arena. The arena points into itself, so it is only ever lent.
+    #[inline(always)]
+    pub fn with<R>(body: impl FnOnce(&Self) -> R) -> R {
+        let mut place = MaybeUninit::<Self>::uninit();
+        let this = place.as_mut_ptr();
+        // Field by field, because the compiler would otherwise fill the whole buffer.
+        // SAFETY: the remaining field may be uninitialised.
+        let scratch = unsafe {
+            (&raw mut (*this).used).write(Cell::new(0));
+            (&raw mut (*this).cleanups).write(Cell::new(ptr::null_mut()));
+            (&raw mut (*this).shelf).write(KnownShelf::default());
+            &*this
+        };
+        let _unwind = Unwind(scratch);
+        body(scratch)
+    }
+
+    /// Uninitialised room for `count` words, if the stack has that much left.
+    #[inline]
+    pub(crate) fn inline_words(&self, count: usize) -> Option<*mut u64> {
+        let used = self.used.get();
+        (count <= INLINE_WORDS && used <= INLINE_WORDS - count).then(|| {
+            self.used.set(used + count);
+            self.inline.get().cast::<u64>().wrapping_add(used)
+        })
+    }
+
+    /// Uninitialised room for `count` values, valid as long as the arena.
+    #[inline]
+    pub fn room<T>(&self, count: usize) -> *mut T {
+        const { assert!(align_of::<T>() <= align_of::<Word>()) };
+        let words = size_of::<T>().saturating_mul(count).div_ceil(size_of::<Word>());
+        self.inline_words(words).unwrap_or_else(|| self.heap_words(words)).cast()
+    }
+
+    #[cold]
+    fn heap_words(&self, count: usize) -> *mut u64 {
+        let mut words = Vec::<u64>::with_capacity(count);
+        let start = words.as_mut_ptr();
+        self.keep_on_heap(words);
+        start
+    }
+
+    /// Keeps `value` until the arena ends.
+    #[inline]
+    pub fn keep<T: 'static>(&self, value: T) -> &T {
+        if !mem::needs_drop::<T>() {
+            let place = self.room::<T>(1);
+            // SAFETY: the room is fresh, aligned and outlives the borrow of `self`.
+            return unsafe {
+                place.write(value);
+                &*place
+            };
+        }
+        const { assert!(align_of::<T>() <= align_of::<Word>()) };
+        let Some(place) = self.inline_words(size_of::<Node<T>>() / size_of::<Word>()) else {
+            return self.keep_on_heap(value);
+        };
+        // SAFETY: the room is fresh and fits a node, which the cleanup drops in place.
+        unsafe { self.link(place.cast(), value, |node| node.cast::<Node<T>>().drop_in_place()) }
+    }
+
+    #[cold]
+    fn keep_on_heap<T: 'static>(&self, value: T) -> &T {
+        let place = Box::into_raw(Box::<Node<T>>::new_uninit());
+        // SAFETY: the box fits a node, and the cleanup frees it.
+        unsafe {
+            self.link(place.cast(), value, |node| drop(Box::from_raw(node.cast::<Node<T>>())))
+        }
+    }
+
+    /// # Safety
+    /// `node` must be writable and stay put until `run`, which must dispose of it.
+    #[inline]
+    unsafe fn link<T>(&self, node: *mut Node<T>, value: T, run: unsafe fn(*mut Cleanup)) -> &T {
+        let previous = self.cleanups.replace(node.cast());
+        // SAFETY: the caller's promise.
+        unsafe {
+            node.write(Node { cleanup: Cleanup { run, previous }, value });
+            &(*node).value
+        }
+    }
+
+    fn clean_up(&self) {
+        let mut next = self.cleanups.replace(ptr::null_mut());
+        while !next.is_null() {
+            // SAFETY: `link` made the node, nothing borrows it any more, and it is visited once.
+            unsafe {
+                let Cleanup { run, previous } = next.read();
+                run(next);
+                next = previous;
+            }
+        }
+    }
+}
+
+struct Unwind<'a>(&'a Scratch);
+
+impl Drop for Unwind<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if !self.0.cleanups.get().is_null() {
+            self.0.clean_up();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+    use std::rc::Rc;
+
+    use super::*;
+
+    #[test]
+    fn values_stay_put_and_drop_in_reverse_order_past_the_inline_space() {
+        struct Noisy(usize, Rc<RefCell<Vec<usize>>>);
+        impl Drop for Noisy {
+            fn drop(&mut self) {
+                self.1.borrow_mut().push(self.0);
+            }
+        }
+        let log = Rc::default();
+        Scratch::with(|scratch| {
+            let keep = |i| (scratch.keep(Noisy(i, Rc::clone(&log))), scratch.keep([i; 3]));
+            let kept: Vec<_> = (0..500).map(keep).collect();
+            assert!(kept.iter().enumerate().all(|(i, (a, b))| a.0 == i && **b == [i; 3]));
+            assert!(log.borrow().is_empty());
+        });
+        assert!(log.borrow().iter().copied().eq((0..500).rev()));
+    }
+}

@@ -1,0 +1,141 @@
+//! Each thread's current stream on each device.
+//!
+//! Once `libtvm_ffi` is in the process, its stream context and ours are one.
+#![allow(unsafe_code)]
+
+use std::cell::RefCell;
+use std::ffi::c_void;
+use std::marker::PhantomData;
+use std::ptr;
+
+use crate::process::shared::shared;
+use crate::tvm::Api;
+use crate::{Device, Result};
+
+/// Stands for "none was set", since null is the default stream.
+const UNSET: *mut c_void = ptr::without_provenance_mut(usize::MAX);
+
+struct Entry {
+    device: Device,
+    stream: *mut c_void,
+    /// `libtvm_ffi` has been told, so what it says now is at least as new.
+    is_mirrored: bool,
+}
+
+thread_local! {
+    static CURRENT: RefCell<Vec<Entry>> = const { RefCell::new(Vec::new()) };
+}
+
+pub(crate) extern "C" fn current(device: Device) -> *mut c_void {
+    let tvm = Api::for_streams_of(device);
+    let find = |streams: &RefCell<Vec<Entry>>| {
+        let mut streams = streams.borrow_mut();
+        let entry = streams.iter_mut().find(|entry| entry.device == device)?;
+        if let Some(tvm) = tvm.filter(|_| !entry.is_mirrored && entry.stream != UNSET) {
+            tvm.set_stream(device, entry.stream);
+            entry.is_mirrored = true;
+        }
+        Some(entry.stream)
+    };
+    let ours = CURRENT.try_with(find).ok().flatten().unwrap_or(UNSET);
+    // Its context cannot tell the default stream from none.
+    tvm.map(|tvm| tvm.stream(device)).filter(|it| !it.is_null() || ours != UNSET).unwrap_or(ours)
+}
+
+pub(crate) extern "C" fn swap(device: Device, stream: *mut c_void) -> *mut c_void {
+    let entry = Entry { device, stream, is_mirrored: Api::for_streams_of(device).is_some() };
+    let replace = |streams: &RefCell<Vec<Entry>>| {
+        let mut streams = streams.borrow_mut();
+        let place = streams.iter().position(|entry| entry.device == device);
+        let before = place.map(|place| streams.swap_remove(place).stream);
+        streams.push(entry);
+        before
+    };
+    CURRENT.try_with(replace).ok().flatten().unwrap_or(UNSET)
+}
+
+fn mirror(device: Device, stream: Stream) {
+    Api::for_streams_of(device).inspect(|tvm| tvm.set_stream(device, stream.as_raw()));
+}
+
+/// A device's work queue, such as a `cudaStream_t`.
+///
+/// ```
+/// use dlbridge::{Device, Stream};
+///
+/// // Outside a call, and unless another has been entered, work goes on the default stream.
+/// let stream = Stream::current(Device::cuda(0));
+/// assert!(stream == Stream::DEFAULT && stream.as_raw().is_null());
+/// ```
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Stream(usize);
+
+impl Stream {
+    /// The default stream, whose handle is null.
+    pub const DEFAULT: Self = Self(0);
+
+    /// The stream with this handle.
+    ///
+    /// # Safety
+    /// `handle` must be a stream that stays valid while it is in use; frameworks will follow it.
+    pub unsafe fn from_raw(handle: *mut c_void) -> Self {
+        Self(handle.expose_provenance())
+    }
+
+    /// The handle, to launch work with.
+    pub fn as_raw(self) -> *mut c_void {
+        ptr::with_exposed_provenance_mut(self.0)
+    }
+
+    /// This thread's stream on `device`.
+    ///
+    /// During a call it is the stream on which the call's tensors are ready.
+    pub fn current(device: Device) -> Self {
+        Self::entered(device).unwrap_or(Self::DEFAULT)
+    }
+
+    /// This thread's stream on `device`, if one was entered.
+    #[doc(hidden)]
+    pub fn entered(device: Device) -> Option<Self> {
+        let handle = (shared().stream)(device);
+        (handle != UNSET).then(|| Self(handle.expose_provenance()))
+    }
+
+    /// Makes later work on this stream wait for the work that is queued on `earlier` now.
+    ///
+    /// Only CUDA streams can be ordered, through the driver that their framework has loaded.
+    pub fn wait_for(self, earlier: Self, device: Device) -> Result<()> {
+        if self == earlier || !device.has_streams() {
+            Ok(())
+        } else {
+            super::cuda::order(device, earlier, self)
+        }
+    }
+
+    /// Makes this the thread's stream on `device` until the guard is dropped.
+    pub fn enter(self, device: Device) -> StreamGuard {
+        let outer = Self::current(device);
+        let before = (shared().swap_stream)(device, self.as_raw());
+        mirror(device, self);
+        StreamGuard { device, before, outer, same_thread: PhantomData }
+    }
+}
+
+/// Restores the thread's earlier stream when it is dropped; see [`Stream::enter`].
+#[must_use = "the stream is current only while the guard lives"]
+#[derive(Debug)]
+pub struct StreamGuard {
+    device: Device,
+    before: *mut c_void,
+    /// The stream that was current, which `libtvm_ffi` may have set.
+    outer: Stream,
+    same_thread: PhantomData<*mut ()>,
+}
+
+impl Drop for StreamGuard {
+    fn drop(&mut self) {
+        (shared().swap_stream)(self.device, self.before);
+        mirror(self.device, self.outer);
+    }
+}

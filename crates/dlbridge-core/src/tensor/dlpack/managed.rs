@@ -1,0 +1,269 @@
+//! DLPack's managed tensors, in and out.
+#![allow(unsafe_code)]
+
+use std::mem::offset_of;
+use std::ptr::{self, NonNull};
+use std::sync::atomic::{AtomicU8, Ordering};
+
+use dlbridge_abi::call::ObjectHeader;
+use dlbridge_abi::dlpack::{
+    DLManagedTensor, DLManagedTensorVersioned, DLPackVersion, DLTensor, FLAG_IS_COPIED, VERSION,
+};
+
+use super::Receipt;
+use crate::convert::Read;
+use crate::object::Object;
+use crate::sys::scratch::Scratch;
+use crate::tensor::Spec;
+use crate::tensor::owned::foreign_spec;
+use crate::value::Unpacked;
+use crate::{Mismatch, Result, Stream, Tensor, TensorRef, ValueRef};
+
+/// Owns a producer's managed tensor, and runs its deleter exactly once.
+pub struct Managed(Form);
+
+enum Form {
+    Legacy(NonNull<DLManagedTensor>),
+    Versioned(NonNull<DLManagedTensorVersioned>),
+}
+
+// SAFETY: the struct is only read, and whoever makes a `Managed` decides where it may be dropped.
+unsafe impl Send for Managed {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Managed {}
+
+impl Managed {
+    /// # Safety
+    /// The caller must own `managed`, and drop the result only where its deleter may run.
+    pub unsafe fn legacy(managed: NonNull<DLManagedTensor>) -> Self {
+        Self(Form::Legacy(managed))
+    }
+
+    /// # Safety
+    /// As for [`Managed::legacy`].
+    pub unsafe fn versioned(managed: NonNull<DLManagedTensorVersioned>) -> Self {
+        Self(Form::Versioned(managed))
+    }
+
+    /// The producer's description.
+    pub fn spec(&self) -> Read<Spec> {
+        // SAFETY: we own the struct. Of another major version only the version is read.
+        unsafe {
+            match self.0 {
+                Form::Legacy(managed) => Ok(Spec::new(managed.as_ref().dl_tensor, 0)),
+                Form::Versioned(managed) => match (*managed.as_ptr()).version.major {
+                    1 => Ok(Spec::new(managed.as_ref().dl_tensor, managed.as_ref().flags)),
+                    major => Err(Mismatch::new(
+                        "BufferError",
+                        format_args!("uses DLPack version {major}, and only version 1 is known"),
+                    )),
+                },
+            }
+        }
+    }
+}
+
+impl Drop for Managed {
+    fn drop(&mut self) {
+        // SAFETY: we own the struct, whose deleter is in the same place in every version.
+        unsafe {
+            match self.0 {
+                Form::Legacy(managed) => {
+                    (*managed.as_ptr()).deleter.map(|run| run(managed.as_ptr()))
+                }
+                Form::Versioned(managed) => {
+                    (*managed.as_ptr()).deleter.map(|run| run(managed.as_ptr()))
+                }
+            };
+        }
+    }
+}
+
+/// A managed tensor `M` of ours.
+#[repr(C)]
+struct Export<M> {
+    claim: Claim,
+    managed: M,
+}
+
+/// The start of every export.
+struct Claim {
+    free: unsafe fn(*mut Claim),
+    /// Owned on behalf of the consumer.
+    tensor: *mut ObjectHeader,
+    /// Who has yet to let go. The last one frees this.
+    holders: AtomicU8,
+    receipt: Option<Receipt>,
+}
+
+const PRODUCER: u8 = 1;
+const CONSUMER: u8 = 2;
+
+/// The producer's hold on a managed tensor that it offers to a consumer.
+///
+/// Consumers disagree on whether they run the deleter when they fail. With this hold the
+/// producer can [`reclaim`](Self::reclaim) either way.
+pub struct Exported(NonNull<Claim>);
+
+impl Exported {
+    /// Offers `tensor` with its flags. `is_copy` says that nobody else has the memory.
+    #[inline(always)]
+    pub fn versioned(tensor: Tensor, is_copy: bool) -> (Self, NonNull<DLManagedTensorVersioned>) {
+        let Spec { dl, flags, .. } = tensor.spec();
+        let managed = DLManagedTensorVersioned {
+            version: VERSION,
+            manager_ctx: ptr::null_mut(),
+            deleter: Some(delete),
+            flags: if is_copy { flags | FLAG_IS_COPIED } else { flags },
+            dl_tensor: dl,
+        };
+        Self::new(tensor.0, managed)
+    }
+
+    /// Offers a C-contiguous `tensor` without its strides.
+    #[inline(always)]
+    pub fn without_strides(tensor: Tensor) -> (Self, NonNull<DLManagedTensorVersioned>) {
+        assert!(tensor.is_c_contiguous());
+        let managed = strideless(&tensor, tensor.as_dlpack().shape);
+        Self::new(tensor.0, managed)
+    }
+
+    /// Like [`Exported::without_strides`], for the plain tensor object of another library that
+    /// `value` holds, if `accepts` agrees.
+    #[inline]
+    pub fn foreign_without_strides(
+        value: &ValueRef,
+        accepts: impl FnOnce(&TensorRef) -> bool,
+    ) -> Option<(Self, NonNull<DLManagedTensorVersioned>)> {
+        let Unpacked::ForeignTensor(object) = value.unpack() else { return None };
+        Scratch::with(|scratch| {
+            // SAFETY: it is a tensor object, which keeps its memory and its shape alive.
+            let spec = Some(unsafe { foreign_spec(object) }).filter(|it| !it.dl.shape.is_null())?;
+            // SAFETY: as above.
+            let checked = unsafe { TensorRef::borrow_plain(&spec, scratch) }?;
+            accepts(checked).then(|| Self::new(object.clone(), strideless(checked, spec.dl.shape)))
+        })
+    }
+
+    /// Offers `tensor` in the form that has no flags.
+    pub fn legacy(tensor: Tensor) -> (Self, NonNull<DLManagedTensor>) {
+        let dl_tensor = *tensor.as_dlpack();
+        Self::new(
+            tensor.0,
+            DLManagedTensor { dl_tensor, manager_ctx: ptr::null_mut(), deleter: Some(delete) },
+        )
+    }
+
+    #[inline(always)]
+    fn new<M>(tensor: Object, managed: M) -> (Self, NonNull<M>) {
+        let claim = Claim {
+            // SAFETY: the claim is the start of this very box.
+            free: |claim| drop(unsafe { Box::from_raw(claim.cast::<Export<M>>()) }),
+            tensor: tensor.into_raw(),
+            holders: AtomicU8::new(PRODUCER | CONSUMER),
+            receipt: None,
+        };
+        let export = NonNull::from(Box::leak(Box::new(Export { claim, managed })));
+        // SAFETY: the field lies within the export.
+        (Self(export.cast()), unsafe { export.byte_add(offset_of!(Export<M>, managed)).cast() })
+    }
+
+    /// Trades the hold for a receipt.
+    ///
+    /// # Safety
+    /// No consumer may have seen the managed tensor yet.
+    pub unsafe fn into_receipt(self) -> Receipt {
+        let receipt = Receipt::open();
+        // SAFETY: our own hold keeps the export alive, and nobody else can reach it.
+        unsafe { (*self.0.as_ptr()).receipt = Some(receipt) };
+        receipt
+    }
+
+    /// Releases the export, unless the consumer has.
+    ///
+    /// # Safety
+    /// No consumer may use the managed tensor after this.
+    pub unsafe fn reclaim(self) {
+        // SAFETY: our own hold keeps the export alive.
+        unsafe { release(self.0.as_ptr()) }
+    }
+}
+
+#[inline(always)]
+fn strideless(tensor: &TensorRef, shape: *mut i64) -> DLManagedTensorVersioned {
+    let Spec { dl, flags, .. } = tensor.spec();
+    DLManagedTensorVersioned {
+        // The last that allows null strides.
+        version: DLPackVersion { minor: 1, ..VERSION },
+        manager_ctx: ptr::null_mut(),
+        deleter: Some(delete),
+        flags,
+        dl_tensor: DLTensor { shape, strides: ptr::null_mut(), ..dl },
+    }
+}
+
+impl Drop for Exported {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: this is the producer's one hold, and nothing is read after it has ended.
+        unsafe {
+            if (*self.0.as_ptr()).holders.fetch_sub(PRODUCER, Ordering::AcqRel) == PRODUCER {
+                ((*self.0.as_ptr()).free)(self.0.as_ptr());
+            }
+        }
+    }
+}
+
+unsafe extern "C" fn delete<M>(managed: *mut M) {
+    // SAFETY: the struct lies in an export that the consumer holds.
+    unsafe { release(managed.byte_sub(offset_of!(Export<M>, managed)).cast()) }
+}
+
+/// Ends the consumer's hold, unless it has ended.
+///
+/// # Safety
+/// Some hold of the caller's must keep `export` alive.
+#[inline]
+unsafe fn release(export: *mut Claim) {
+    // SAFETY: each hold ends once, and nothing is read after ours has.
+    unsafe {
+        let (tensor, receipt) = ((*export).tensor, (*export).receipt);
+        if let Some(receipt) = receipt {
+            receipt.close();
+        }
+        let holders = match (*export).holders.load(Ordering::Acquire) {
+            CONSUMER => CONSUMER, // nobody else is left to tell
+            _ => (*export).holders.fetch_and(!CONSUMER, Ordering::AcqRel),
+        };
+        if holders == CONSUMER {
+            ((*export).free)(export);
+        }
+        if holders & CONSUMER != 0 {
+            drop(Object::steal(tensor));
+        }
+    }
+}
+
+impl Tensor {
+    /// Takes over a managed tensor from any DLPack producer. On failure its deleter has run.
+    ///
+    /// # Safety
+    /// The caller must own `managed`, which must be truthful, and whose deleter must work on any
+    /// thread. Its contents must be ready on [`Stream::current`].
+    pub unsafe fn from_dlpack(managed: NonNull<DLManagedTensorVersioned>) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        let managed = unsafe { Managed::versioned(managed) };
+        let spec = managed.spec();
+        let wrap = |spec: Spec| {
+            let spec = Spec { stream: Stream::current(spec.dl.device.into()), ..spec };
+            // SAFETY: a managed tensor keeps what it describes alive.
+            unsafe { Self::wrap(spec, managed) }
+        };
+        spec.and_then(wrap).map_err(|mismatch| mismatch.about("the tensor"))
+    }
+
+    /// A managed tensor for any DLPack consumer, which must run its deleter once.
+    pub fn into_dlpack(self) -> NonNull<DLManagedTensorVersioned> {
+        Exported::versioned(self, false).1
+    }
+}

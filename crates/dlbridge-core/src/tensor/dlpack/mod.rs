@@ -1,0 +1,7 @@
+//! Tensors to and from other libraries, through DLPack's C structs.
+
+mod export_id;
+mod managed;
+
+pub use self::export_id::Receipt;
+pub use self::managed::{Exported, Managed};

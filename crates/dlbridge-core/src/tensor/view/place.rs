@@ -1,0 +1,56 @@
+//! What a view requires of a tensor's device.
+
+use dlbridge_abi::dlpack::device_type;
+
+use crate::Device;
+use crate::tensor::sealed::Sealed;
+
+/// [`Host`], [`Cuda`], [`Rocm`] or [`Anywhere`]. Only views on the host give access to elements.
+pub trait Place: Sealed + 'static {
+    /// What error messages put after "tensor".
+    #[doc(hidden)]
+    const PHRASE: &'static str;
+
+    #[doc(hidden)]
+    fn accepts(device: Device) -> bool;
+}
+
+/// Memory that the CPU can read: its own, pinned or managed.
+#[derive(Clone, Copy, Debug)]
+pub enum Host {}
+
+/// Memory on an NVIDIA GPU, or managed memory.
+#[derive(Clone, Copy, Debug)]
+pub enum Cuda {}
+
+/// Memory on an AMD GPU.
+#[derive(Clone, Copy, Debug)]
+pub enum Rocm {}
+
+/// Any device.
+#[derive(Clone, Copy, Debug)]
+pub enum Anywhere {}
+
+macro_rules! places {
+    ($($type:ident $phrase:literal |$device:pat_param| $accepts:expr;)*) => {$(
+        impl Sealed for $type {}
+
+        impl Place for $type {
+            const PHRASE: &'static str = $phrase;
+
+            #[inline]
+            fn accepts($device: Device) -> bool {
+                $accepts
+            }
+        }
+    )*};
+}
+
+places! {
+    Host " on the CPU" |device| device.is_host();
+    Cuda " on a CUDA device" |device| {
+        matches!(device.device_type(), device_type::CUDA | device_type::CUDA_MANAGED)
+    };
+    Rocm " on a ROCm device" |device| device.device_type() == device_type::ROCM;
+    Anywhere "" |_| true;
+}

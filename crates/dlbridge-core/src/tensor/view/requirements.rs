@@ -1,0 +1,214 @@
+//! Tensors as parameters and results, and the words for one that does not fit.
+
+use std::fmt;
+
+use crate::convert::{Read, into_value, object_into_value};
+use crate::tensor::borrow::Loan;
+use crate::tensor::descriptor::geometry::may_overlap_itself;
+use crate::tensor::view::layout::Layout;
+use crate::tensor::view::place::Place;
+use crate::{
+    ANY_RANK, DataType, Device, Element, Error, FromValue, Mismatch, Result, Source, Tensor,
+    TensorMut, TensorRef, TensorView, Value,
+};
+
+/// What a view's type asks of a tensor.
+pub(in crate::tensor) struct Demand {
+    writable: bool,
+    dtype: DataType,
+    align: usize,
+    rank: usize,
+    layout: (&'static str, fn(&TensorRef) -> bool),
+    place: (&'static str, fn(Device) -> bool),
+}
+
+impl Demand {
+    pub const fn of<T: Element, const N: usize, L: Layout, P: Place>(writable: bool) -> Self {
+        Self {
+            writable,
+            dtype: T::DTYPE,
+            align: align_of::<T>(),
+            rank: N,
+            layout: (L::ADJECTIVE, L::accepts),
+            place: (P::PHRASE, P::accepts),
+        }
+    }
+
+    /// A loan on `tensor`, if it is what a view asks for and no other view is in the way.
+    #[inline(never)]
+    pub fn grant<'a>(&'static self, tensor: &'a TensorRef) -> Result<Loan<'a>, Refusal> {
+        let fits = tensor.dtype() == self.dtype
+            && (self.rank == ANY_RANK || tensor.rank() == self.rank)
+            && self.place.1(tensor.device())
+            && self.layout.1(tensor)
+            && !self.is_misaligned(tensor)
+            && !(self.writable && tensor.is_read_only());
+        if !fits {
+            return Err(Refusal::Unfit(self));
+        }
+        if !self.writable {
+            return Loan::take(tensor, false).ok_or(Refusal::BeingWritten);
+        }
+        if !tensor.is_c_contiguous() && may_overlap_itself(tensor.shape(), tensor.strides()) {
+            return Err(Refusal::OverlapsItself);
+        }
+        let loan = Loan::take(tensor, true).ok_or(Refusal::InUse)?;
+        tensor.note_write();
+        Ok(loan)
+    }
+
+    #[inline]
+    fn is_misaligned(&self, tensor: &TensorRef) -> bool {
+        tensor.data_ptr().addr() & (self.align - 1) != 0
+            && !tensor.is_empty()
+            && tensor.device().has_addresses()
+    }
+
+    /// What to do about `tensor`, if it fails in one respect only.
+    fn cure(&self, tensor: &TensorRef) -> Option<String> {
+        let (dtype, strides) = (self.dtype, tensor.strides());
+        // A copy is no cure for an output, whose writes would be lost with it.
+        let or_allocate = |cure: &str, how: &str| {
+            if self.writable { format!("allocate it {how}") } else { cure.to_owned() }
+        };
+        let faults = [
+            (tensor.dtype() != dtype).then(|| {
+                or_allocate(&format!("convert it to {dtype} first"), &format!("as {dtype}"))
+            }),
+            (self.rank != ANY_RANK && tensor.rank() != self.rank)
+                .then(|| "reshape it first".into()),
+            (!self.place.1(tensor.device())).then(|| or_allocate("move it there first", "there")),
+            (self.writable && tensor.is_read_only()).then(|| "pass a writable tensor".into()),
+            (!self.layout.1(tensor)).then(|| {
+                let cure = or_allocate("make it contiguous first", "in that layout");
+                format!("its strides are {strides:?}, so {cure}")
+            }),
+            (tensor.dtype() == dtype && self.is_misaligned(tensor)).then(|| {
+                format!(
+                    "its data is not aligned to {} bytes, so {}",
+                    self.align,
+                    or_allocate("copy it first", "anew")
+                )
+            }),
+        ];
+        let mut faults = faults.into_iter().flatten();
+        faults.next().filter(|_| faults.next().is_none())
+    }
+}
+
+impl fmt::Display for Demand {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let access = if self.writable { "writable " } else { "" };
+        let rank = if self.rank == ANY_RANK { String::new() } else { format!("{}-d ", self.rank) };
+        let noun = format!("{access}{}{rank}{} tensor", self.layout.0, self.dtype);
+        let article = if noun.starts_with(['i', '8']) { "an" } else { "a" };
+        write!(f, "{article} {noun}{}", self.place.0)
+    }
+}
+
+/// Why a view was not made.
+pub(in crate::tensor) enum Refusal {
+    Unfit(&'static Demand),
+    OverlapsItself,
+    BeingWritten,
+    InUse,
+}
+
+impl Refusal {
+    #[cold]
+    pub fn into_mismatch(self, tensor: &TensorRef, type_name: &str) -> Mismatch {
+        let predicate = match self {
+            Self::Unfit(demand) => {
+                let cure = demand.cure(tensor).map(|cure| format!("; {cure}")).unwrap_or_default();
+                return Mismatch::wrong_type(demand, format_args!("{type_name} {tensor}{cure}"));
+            }
+            Self::OverlapsItself => {
+                "overlaps itself, as a broadcast does, so it cannot be written; pass a new tensor"
+            }
+            Self::BeingWritten => {
+                "overlaps a tensor that is borrowed for writing; pass separate memory"
+            }
+            Self::InUse => {
+                "is to be written but overlaps a tensor that is borrowed; pass separate memory"
+            }
+        };
+        Mismatch::new("ValueError", predicate)
+    }
+
+    #[cold]
+    pub fn into_error(self, tensor: &TensorRef) -> Error {
+        self.into_mismatch(tensor, "tensor").about("the tensor")
+    }
+}
+
+macro_rules! view_parameter {
+    ($View:ident, $writable:literal) => {
+        impl<'a: 'b, 'b, T: Element, const N: usize, L: Layout, P: Place> FromValue<'a>
+            for $View<'b, T, N, L, P>
+        {
+            #[inline(always)]
+            fn read_quickly<S: Source<'a>>(source: &S) -> Option<Self> {
+                let rank = (N != ANY_RANK).then_some(N);
+                let (tensor, scratch) = source.quick_tensor(T::DTYPE, rank)?;
+                Self::try_quickly(tensor, Some(&scratch.shelf))
+            }
+
+            #[inline(never)]
+            fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
+                let Some(tensor) = source.tensor_ref()? else {
+                    return Err(source.mismatch(&const { Demand::of::<T, N, L, P>($writable) }));
+                };
+                Self::try_new(tensor)
+                    .map_err(|refusal| refusal.into_mismatch(tensor, &source.type_name()))
+            }
+        }
+
+        impl<T: Element, const N: usize, L: Layout, P: Place> $View<'static, T, N, L, P> {
+            /// Reads a view that keeps its tensor alive itself.
+            #[doc(hidden)]
+            pub fn read_owned<'a>(source: &impl Source<'a>) -> Read<Self> {
+                let demand = const { Demand::of::<T, N, L, P>($writable) };
+                let tensor = source.tensor()?.ok_or_else(|| source.mismatch(demand))?;
+                Self::try_from_tensor(&tensor)
+                    .map_err(|refusal| refusal.into_mismatch(&tensor, &source.type_name()))
+            }
+        }
+
+        into_value! {
+            [T: Element, const N: usize, L: Layout, P: Place] $View<'_, T, N, L, P>, |view, sink| {
+                sink.owned(view.tensor().share()?.into())
+            };
+            [T: Element, const N: usize, L: Layout, P: Place] &$View<'_, T, N, L, P>, |view, sink| {
+                sink.tensor(view.tensor())
+            };
+        }
+    };
+}
+
+view_parameter!(TensorView, false);
+view_parameter!(TensorMut, true);
+
+impl<'a: 'b, 'b> FromValue<'a> for &'b TensorRef {
+    #[inline]
+    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
+        source.tensor_ref()?.ok_or_else(|| source.mismatch("a tensor"))
+    }
+}
+
+impl<'a> FromValue<'a> for Tensor {
+    #[inline]
+    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
+        source.tensor()?.ok_or_else(|| source.mismatch("a tensor"))
+    }
+
+    #[inline]
+    fn take(value: Value) -> Result<Self, Value> {
+        Self::take_over(value)
+    }
+}
+
+object_into_value!([] Tensor, |tensor| tensor.0);
+
+into_value! {
+    [] &TensorRef, |tensor, sink| sink.tensor(tensor);
+}

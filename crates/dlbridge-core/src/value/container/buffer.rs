@@ -1,0 +1,156 @@
+//! The storage of arrays and lists.
+//!
+//! The ABI's cell is the only record of the elements, because C++ callers edit it in place.
+#![allow(unsafe_code)]
+
+use std::cell::UnsafeCell;
+use std::ffi::c_void;
+use std::ptr;
+
+use dlbridge_abi::call::{SeqCell, type_index};
+
+use super::nesting::{drop_values, kind_around, mutable};
+use crate::object::{Kind, Object};
+use crate::sys::lock::SpinLock;
+use crate::value::slice_or_empty;
+use crate::{Array, Error, List, Result, Value};
+
+/// A growable run of owned values.
+#[repr(transparent)]
+pub(super) struct Buffer(SeqCell);
+
+unsafe extern "C" fn free(data: *mut c_void) {
+    // SAFETY: the cell pairs this deleter with null or memory from `malloc`. C++ keeps the deleter
+    // when it grows a list with `operator new`, which is `malloc` in every standard library.
+    unsafe { libc::free(data) }
+}
+
+impl Buffer {
+    pub const fn new() -> Self {
+        // C++ calls the deleter unchecked when it grows a list, even an empty one.
+        Self(SeqCell { data: ptr::null_mut(), size: 0, capacity: 0, data_deleter: Some(free) })
+    }
+
+    pub fn collect(values: impl Iterator<Item = Result<Value>>) -> Result<Self> {
+        let mut buffer = Self::new();
+        buffer.reserve(values.size_hint().0)?;
+        for value in values {
+            let value = value?;
+            buffer.reserve(1)?;
+            buffer.insert(buffer.len(), value);
+        }
+        Ok(buffer)
+    }
+
+    fn len(&self) -> usize {
+        self.0.size as usize
+    }
+
+    pub fn as_slice(&self) -> &[Value] {
+        // SAFETY: the cell owns `size` values.
+        unsafe { slice_or_empty(self.0.data.cast(), self.len()) }
+    }
+
+    pub fn as_mut_slice(&mut self) -> &mut [Value] {
+        match self.len() {
+            0 => &mut [],
+            // SAFETY: the cell owns `size` values.
+            len => unsafe { std::slice::from_raw_parts_mut(self.0.data.cast(), len) },
+        }
+    }
+
+    pub fn reserve(&mut self, more: usize) -> Result<()> {
+        let needed = self.len().saturating_add(more);
+        if needed <= self.0.capacity as usize {
+            return Ok(());
+        }
+        let capacity = needed.max(2 * self.len());
+        // SAFETY: the values move to a new block that fits them, and the old block is freed in
+        // the way that the cell asks for.
+        unsafe {
+            let data = libc::malloc(capacity.saturating_mul(size_of::<Value>())).cast::<Value>();
+            if data.is_null() {
+                return Err(Error::new("MemoryError", format!("no memory for {needed} values")));
+            }
+            ptr::copy_nonoverlapping(self.as_slice().as_ptr(), data, self.len());
+            if let Some(deleter) = self.0.data_deleter.replace(free) {
+                deleter(self.0.data.cast());
+            }
+            (self.0.data, self.0.capacity) = (data.cast(), capacity as i64);
+        }
+        Ok(())
+    }
+
+    /// There must be room; see [`Buffer::reserve`].
+    pub fn insert(&mut self, index: usize, value: Value) {
+        assert!(index <= self.len() && self.0.size < self.0.capacity);
+        // SAFETY: the assertion keeps the shifted values within the block.
+        unsafe {
+            let place = self.0.data.add(index);
+            ptr::copy(place, place.add(1), self.len() - index);
+            place.write(value.into_raw());
+        }
+        self.0.size += 1;
+    }
+
+    pub fn remove(&mut self, index: usize) -> Option<Value> {
+        let after = self.len().checked_sub(index)?.checked_sub(1)?;
+        self.0.size -= 1;
+        // SAFETY: `index` was in range; its value is moved out and the gap is closed.
+        unsafe {
+            let place = self.0.data.add(index);
+            let value = Value::steal(place.read());
+            ptr::copy(place.add(1), place, after);
+            Some(value)
+        }
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        drop_values(self.as_mut_slice().iter_mut().map(std::mem::take));
+        if let Some(deleter) = self.0.data_deleter {
+            // SAFETY: the deleter belongs to the block, which holds nothing more.
+            unsafe { deleter(self.0.data.cast()) }
+        }
+    }
+}
+
+#[repr(C)]
+struct ListBody {
+    buffer: UnsafeCell<Buffer>,
+    lock: SpinLock,
+}
+
+impl Array {
+    pub(super) fn from_buffer(buffer: Buffer) -> Result<Self> {
+        let kind = kind_around(Kind::plain(type_index::ARRAY), buffer.as_slice().iter())?;
+        // SAFETY: a buffer is the cell of an array, and holds values, which are `Send + Sync`.
+        Ok(Self(unsafe { Object::build(kind, 0, |_| buffer) }))
+    }
+
+    pub(super) fn buffer(&self) -> &Buffer {
+        // SAFETY: every array has the cell, and does not change while it is shared.
+        unsafe { self.0.body() }
+    }
+}
+
+impl List {
+    pub(super) fn from_buffer(buffer: Buffer) -> Self {
+        let body = ListBody { buffer: buffer.into(), lock: SpinLock::new() };
+        // SAFETY: the body starts with the cell, which the lock guards.
+        Self(unsafe { Object::build(mutable(Kind::plain(type_index::LIST)), 0, |_| body) })
+    }
+
+    /// Runs `section` under the list's lock. It must not drop the last reference to a value.
+    pub(super) fn locked<R>(&self, section: impl FnOnce(&mut Buffer) -> R) -> R {
+        if !self.0.is_ours() {
+            // SAFETY: every list has the cell, and the lock keeps our other threads out of it.
+            return crate::tvm::exclusively(|| section(unsafe { &mut *self.0.body_ptr() }));
+        }
+        // SAFETY: a copy of dlbridge made the list.
+        let body = unsafe { self.0.body::<ListBody>() };
+        // SAFETY: the lock makes this the only reference.
+        body.lock.with(|| section(unsafe { &mut *body.buffer.get() }))
+    }
+}
