@@ -5,37 +5,26 @@
 #[cfg(any(Py_LIMITED_API, PyPy, GraalPy, not(Py_3_10), all(Py_GIL_DISABLED, not(Py_3_14))))]
 compile_error!("dlbridge needs CPython 3.10 or later (free-threaded: 3.14), without PyO3's `abi3`");
 
-mod arguments;
-mod builtin;
-mod callback;
-mod caster;
+mod call;
 mod classes;
 mod convert;
 mod cpython;
-mod exception;
-mod executor;
-mod frameworks;
-mod host;
-#[cfg(feature = "loader")]
-mod loader;
-mod op;
+mod error;
 mod package;
-mod pickle;
-mod py_func;
 mod runtime;
+mod start;
 mod tensor;
-mod thread;
 mod wrapper;
 
-pub use callback::convert_func;
-pub use caster::{PyTensor, PyTensorMut, PyTensorView, extract, initialize, to_python};
-pub use exception::Exception;
+pub use call::callback::convert_func;
+pub use convert::caster::{PyTensor, PyTensorMut, PyTensorView, extract, initialize, to_python};
+pub use error::Exception;
 
 /// What the macros and the `dlbridge` package build on. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::builtin::Builtin;
-    pub use crate::classes::direct::direct_entry;
+    pub use crate::call::direct::direct_entry;
+    pub use crate::call::exported::Builtin;
     pub use crate::classes::instance::ModuleClass;
     pub use crate::package::fill_package;
 }

@@ -12,12 +12,13 @@ use dlbridge_core::{Error, Result, Value};
 use pyo3::Borrowed;
 use pyo3::prelude::*;
 
+use crate::call::py_func;
 use crate::convert::take;
 use crate::cpython::optional_attribute;
-use crate::exception::Lift;
+use crate::error::Lift;
 use crate::runtime::runtime;
-use crate::thread::{close_gate, is_python_thread, reset_after_fork, with_python};
-use crate::{py_func, wrapper};
+use crate::runtime::{close_gate, is_python_thread, reset_after_fork, with_python};
+use crate::wrapper;
 
 static HOST: Host = Host {
     size: size_of::<Host>(),
@@ -66,7 +67,7 @@ impl Drop for ExitHook {
 }
 
 extern "C" fn check_stack() -> Option<Error> {
-    crate::thread::check_stack().err()
+    crate::runtime::check_stack().err()
 }
 
 extern "C" fn check_interrupt() -> Option<Error> {

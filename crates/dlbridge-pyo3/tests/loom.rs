@@ -3,9 +3,9 @@
 //! The crate's own source files are compiled here again, on loom's atomics.
 #![allow(unsafe_code)]
 
-#[path = "../src/thread/gate.rs"]
+#[path = "../src/runtime/gate.rs"]
 mod gate;
-#[path = "../src/thread/queue.rs"]
+#[path = "../src/runtime/queue.rs"]
 mod queue;
 
 use std::sync::atomic::Ordering::Relaxed;

@@ -14,11 +14,11 @@ use crate::Obj;
 use crate::classes::lent::{Loans, is_lent};
 use crate::convert::{Frame, TensorClass, is_number, number_to_object, take, to_object};
 use crate::cpython::CallArgs;
-use crate::exception::{Exception, Lift};
-use crate::frameworks::common;
+use crate::error::{Exception, Lift};
+use crate::runtime::{Held, check_stack, with_python};
 use crate::runtime::{init, runtime};
 use crate::tensor::check_producible;
-use crate::thread::{Held, check_stack, with_python};
+use crate::tensor::fast_path as common;
 
 const FEW: usize = 8;
 

@@ -11,10 +11,10 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::Obj;
-use crate::arguments::Arguments;
-use crate::builtin::trampoline;
+use crate::call::exported::trampoline;
+use crate::cpython::arguments::Arguments;
 use crate::cpython::owned;
-use crate::exception::{Lift, raise};
+use crate::error::{Lift, raise};
 use crate::runtime::init;
 
 /// A summary's `direct`, whose real type the core cannot name.
@@ -46,14 +46,14 @@ pub const fn direct_entry<E: Export>() -> Option<Erased> {
 
 /// Calls `function`, if it has a direct entry.
 #[inline]
-pub(super) fn call<'py>(
+pub(crate) fn call<'py>(
     py: Python<'py>,
     function: &Function,
     arguments: Arguments<'_>,
 ) -> Option<Result<Obj<'py>>> {
     let entry = function.summary()?.direct?;
     let call = || {
-        crate::thread::check_stack()?;
+        crate::runtime::check_stack()?;
         let has_names = !arguments.names.is_empty();
         let names = has_names.then(|| PyTuple::new(py, arguments.names)).transpose().lift(py)?;
         let names = names.as_ref().map_or(ptr::null_mut(), Bound::as_ptr);

@@ -10,13 +10,13 @@ use pyo3::prelude::*;
 use pyo3::types::{PyCFunction, PyDict, PyModule, PyType};
 use pyo3::{Borrowed, ffi};
 
-use crate::arguments::Arguments;
 use crate::convert::{Frame, PySink, PySource};
+use crate::cpython::arguments::Arguments;
 use crate::cpython::{borrowed_slice, owned};
-use crate::exception::{Exception, Lift, entry};
+use crate::error::{Exception, Lift, entry};
+use crate::runtime::{Held, without_gil};
 use crate::runtime::{init, runtime};
 use crate::tensor::check_producible;
-use crate::thread::{Held, without_gil};
 use crate::{Obj, wrapper};
 
 /// The shared dict from each builtin to its type-erased form.

@@ -24,7 +24,7 @@ fn is_operator(name: &str) -> bool {
 /// `NotImplemented` if `error` says that an operator's operand did not convert, so that Python
 /// asks the other one. What the operator itself raised stays an error.
 #[cold]
-pub(super) fn decline<'py>(py: Python<'py>, member: &Function, error: Error) -> Result<Obj<'py>> {
+pub(crate) fn decline<'py>(py: Python<'py>, member: &Function, error: Error) -> Result<Obj<'py>> {
     let name = member.summary().map(|summary| summary.name()).filter(|name| is_operator(name));
     let blamed = name.and_then(|name| error.message().strip_prefix(name));
     let blamed = blamed.and_then(|rest| rest.strip_prefix("(): argument '"));

@@ -11,10 +11,10 @@ use dlbridge_core::Result;
 use pyo3::prelude::*;
 use pyo3::{Borrowed, ffi};
 
-use crate::arguments::Arguments;
-use crate::builtin::method_definition;
+use crate::call::exported::method_definition;
+use crate::cpython::arguments::Arguments;
 use crate::cpython::owned;
-use crate::exception::{Lift, entry};
+use crate::error::{Lift, entry};
 use crate::wrapper::{self, Ability};
 use crate::{Obj, PyClass};
 

@@ -9,11 +9,11 @@ use pyo3::types::PyString;
 
 use super::{Definition, comparison, define_no_copies, give, held, take};
 use crate::PyClass;
-use crate::callback::Callback;
+use crate::call::callback::Callback;
 use crate::convert::Route;
-use crate::exception::{Lift, is_ordinary};
-use crate::frameworks::numpy;
-use crate::thread::with_python;
+use crate::error::{Lift, is_ordinary};
+use crate::runtime::with_python;
+use crate::tensor::frameworks::numpy;
 use crate::wrapper::Ability;
 
 /// A class is callable, so `numpy.float32` is a callback by the time erased code asks for a dtype.

@@ -9,14 +9,15 @@ use pyo3::prelude::*;
 use pyo3::{Borrowed, ffi};
 use smallvec::SmallVec;
 
-use super::{Definition, ask_package, classes, define_no_copies, direct, give, held, operators};
-use crate::arguments::Arguments;
-use crate::callback::Callback;
+use super::{Definition, ask_package, classes, define_no_copies, give, held};
+use crate::call::callback::Callback;
+use crate::call::py_func::PyFunc;
+use crate::call::{direct, operators};
 use crate::convert::{Frame, Route, to_object};
+use crate::cpython::arguments::Arguments;
 use crate::cpython::{class_of, exact_int};
-use crate::exception::{Lift, entry};
-use crate::py_func::PyFunc;
-use crate::thread::{check_stack, without_gil, without_gil_for};
+use crate::error::{Lift, entry};
+use crate::runtime::{check_stack, without_gil, without_gil_for};
 use crate::wrapper::{self, Ability};
 use crate::{Obj, PyClass};
 

@@ -10,9 +10,9 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyModule};
 
 use super::{Definition, as_class, classes, function};
-use crate::arguments::Arguments;
+use crate::cpython::arguments::Arguments;
 use crate::cpython::owned;
-use crate::exception::{Exception, Lift, entry};
+use crate::error::{Exception, Lift, entry};
 use crate::runtime::{init, runtime};
 use crate::wrapper::{self, Ability};
 use crate::{Obj, PyClass};

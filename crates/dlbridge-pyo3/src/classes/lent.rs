@@ -15,7 +15,7 @@ use pyo3::types::{PyDict, PyTuple};
 use super::give;
 use super::tensor::shape_of;
 use crate::Obj;
-use crate::exception::{Exception, Lift};
+use crate::error::{Exception, Lift};
 use crate::tensor::as_native;
 
 #[inline(always)]
@@ -110,7 +110,10 @@ impl LentTensor {
     }
 
     fn __reduce__(&self) -> PyResult<()> {
-        crate::pickle::refuse("LentTensor", "is lent for one call; pickle `from_dlpack` of it")
+        crate::package::pickle::refuse(
+            "LentTensor",
+            "is lent for one call; pickle `from_dlpack` of it",
+        )
     }
 
     fn __repr__(&self) -> String {

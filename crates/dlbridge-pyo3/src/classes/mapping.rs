@@ -8,7 +8,7 @@ use pyo3::types::PyDict;
 
 use super::{Definition, discard, give, give_element, held, take};
 use crate::convert::Route;
-use crate::exception::Lift;
+use crate::error::Lift;
 use crate::wrapper::{self, Ability};
 use crate::{Obj, PyClass};
 

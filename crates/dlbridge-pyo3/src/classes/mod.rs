@@ -2,13 +2,11 @@
 
 mod define;
 pub(crate) mod descriptors;
-pub(crate) mod direct;
 pub(crate) mod function;
 pub(crate) mod instance;
 pub(crate) mod lent;
 mod mapping;
 pub(crate) mod moved;
-mod operators;
 mod panic;
 mod reflected;
 mod sequence;
@@ -21,12 +19,14 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::PyDict;
 
 use self::define::Definition;
-use crate::arguments::Arguments;
+use crate::call::exported as builtin;
 use crate::convert::{PySink, take, type_name};
-use crate::exception::Lift;
-use crate::frameworks::tvm_ffi;
-use crate::thread::{Held, check_stack};
-use crate::{Obj, PyClass, builtin, cpython, pickle, wrapper};
+use crate::cpython::arguments::Arguments;
+use crate::error::Lift;
+use crate::package::pickle;
+use crate::runtime::{Held, check_stack};
+use crate::tensor::frameworks::tvm_ffi;
+use crate::{Obj, PyClass, cpython, wrapper};
 
 /// The classes of the first copy of dlbridge, which alone makes wrappers.
 struct Classes {
@@ -174,7 +174,7 @@ fn give_element<'py>(this: &Obj<'py>, value: impl IntoValue) -> Result<Obj<'py>>
 
 /// Drops what a method has taken out of a container, and returns `None`.
 fn discard(py: Python<'_>, values: impl IntoIterator<Item = Value>) -> Result<Obj<'_>> {
-    values.into_iter().for_each(|value| crate::thread::release_value(py, value));
+    values.into_iter().for_each(|value| crate::runtime::release_value(py, value));
     give(py, ())
 }
 

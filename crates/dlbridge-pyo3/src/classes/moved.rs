@@ -5,7 +5,7 @@ use dlbridge_core::{Error, List, Result, Value};
 
 use super::{Definition, held};
 use crate::convert::Frame;
-use crate::exception::Lift;
+use crate::error::Lift;
 use crate::wrapper::{self, Ability};
 use crate::{Obj, PyClass, tensor};
 

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use super::Definition;
 use crate::PyClass;
 use crate::cpython::class_of;
-use crate::exception::{Lift, STATUS_ATTRIBUTE, is_ordinary};
+use crate::error::{Lift, STATUS_ATTRIBUTE, is_ordinary};
 
 pub(super) fn define(py: Python<'_>) -> Result<PyClass<'_>> {
     let doc = c"Rust code panicked. Unlike PyO3's PanicException, `except Exception` catches it.";

@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
 use super::{Definition, as_class, classes, function};
-use crate::exception::{Exception, Lift};
+use crate::error::{Exception, Lift};
 use crate::wrapper::{self, Ability};
 use crate::{Obj, PyClass};
 

@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyList, PySlice, PyTuple};
 
 use super::{Definition, comparison, discard, give, give_element, held, take};
-use crate::exception::Lift;
+use crate::error::Lift;
 use crate::wrapper::{self, Ability};
 use crate::{Obj, PyClass};
 

@@ -7,10 +7,10 @@ use dlbridge_core::{Device, Error, Result, Shape, Stream, Tensor};
 use pyo3::prelude::*;
 
 use super::{Definition, give};
-use crate::arguments::{Arguments, optional, signature};
-use crate::exception::Lift;
-use crate::frameworks::numpy;
+use crate::cpython::arguments::{Arguments, optional, signature};
+use crate::error::Lift;
 use crate::tensor::capsule::{self, Form};
+use crate::tensor::frameworks::numpy;
 use crate::tensor::{exchange, own_table, protocol, unfit_for};
 use crate::wrapper::{self, Ability};
 use crate::{Obj, PyClass};

@@ -14,10 +14,10 @@ use pyo3::Borrowed;
 use pyo3::prelude::*;
 
 use crate::convert::{Frame, PySink, PySource};
-use crate::exception::Exception;
+use crate::error::Exception;
+use crate::runtime::Held;
 use crate::runtime::init;
 use crate::tensor::capsule::{self, Form};
-use crate::thread::Held;
 use crate::{Obj, tensor};
 
 /// The class that a tensor goes to Python as. With none, it is a `dlbridge.Tensor`.

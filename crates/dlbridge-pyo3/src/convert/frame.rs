@@ -12,8 +12,8 @@ use pyo3::{Borrowed, ffi};
 
 use super::{PySource, TensorClass};
 use crate::Obj;
-use crate::callback::Callback;
-use crate::thread::Held;
+use crate::call::callback::Callback;
+use crate::runtime::Held;
 use crate::wrapper::Kept;
 
 /// The state of one call from Python, or of reading one callback's result.

@@ -7,13 +7,13 @@ use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyBytes, PyInt};
 
 use super::{PySource, Route};
-use crate::builtin::Erased;
-use crate::callback::Callback;
+use crate::call::callback::Callback;
+use crate::call::exported::Erased;
 use crate::classes::moved;
 use crate::cpython::{class_of, exact_int, owned};
-use crate::exception::{Lift, is_ordinary};
+use crate::error::{Lift, is_ordinary};
+use crate::runtime::{Held, before_exit};
 use crate::tensor::{self, buffer, capsule};
-use crate::thread::{Held, before_exit};
 use crate::{Obj, wrapper};
 
 /// A value that carries `object` as it is.

@@ -4,7 +4,7 @@ use dlbridge_core::Result;
 use pyo3::prelude::*;
 
 use crate::cpython::{loaded_module, optional_attribute};
-use crate::exception::Lift;
+use crate::error::Lift;
 use crate::{Obj, PyClass};
 
 /// A class, with the top-level package and the name of each of its ancestors.

@@ -1,5 +1,6 @@
 //! Conversion between Python objects and Rust types or values.
 
+pub(crate) mod caster;
 mod frame;
 mod from_object;
 mod lineage;

@@ -13,11 +13,11 @@ use pyo3::types::{
 use super::Lineage;
 use super::from_object::{integer, real};
 use crate::cpython::{class_of, instances_are_buffers, instances_are_callable, version_tag};
-use crate::exception::Lift;
-use crate::frameworks::{arrow, jax, mlx, numpy, tensorflow, torch, tvm_ffi};
+use crate::error::Lift;
+use crate::runtime::before_exit;
 use crate::runtime::runtime;
+use crate::tensor::frameworks::{arrow, jax, mlx, numpy, tensorflow, torch, tvm_ffi};
 use crate::tensor::{Adapter, buffer, capsule, exchange, protocol};
-use crate::thread::before_exit;
 use crate::{Obj, PyClass, wrapper};
 
 /// What instances of a class become.

@@ -9,7 +9,7 @@ use pyo3::types::{PyBytes, PyDict, PyList, PyString, PyTuple};
 
 use super::{TensorClass, into_object, to_object};
 use crate::Obj;
-use crate::exception::Lift;
+use crate::error::Lift;
 
 /// The [`Sink`] for Python objects. Rust's collections become Python's own.
 #[derive(Clone, Copy)]

@@ -14,9 +14,10 @@ use smallvec::SmallVec;
 
 use super::{Frame, Route, type_name};
 use crate::cpython::{class_of, exact_int, optional_attribute, utf8};
-use crate::exception::Lift;
-use crate::frameworks::{common, numpy};
-use crate::thread::check_stack;
+use crate::error::Lift;
+use crate::runtime::check_stack;
+use crate::tensor::fast_path as common;
+use crate::tensor::frameworks::numpy;
 use crate::{Obj, tensor};
 
 /// The [`Source`] of a Python object that lives for `'o`, in a frame that lives for `'a`.

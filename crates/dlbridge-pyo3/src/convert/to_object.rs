@@ -9,10 +9,10 @@ use pyo3::types::{PyBool, PyBytes, PyInt, PyTuple};
 use pyo3::{Borrowed, ffi};
 
 use super::TensorClass;
-use crate::builtin::Erased;
-use crate::callback::Callback;
+use crate::call::callback::Callback;
+use crate::call::exported::Erased;
 use crate::cpython::{call_with, owned};
-use crate::exception::{Lift, to_exception};
+use crate::error::{Lift, to_exception};
 use crate::{Obj, tensor, wrapper};
 
 /// Like [`to_object`], but a tensor hands its reference over.

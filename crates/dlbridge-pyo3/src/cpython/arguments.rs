@@ -11,7 +11,7 @@ use pyo3::{Borrowed, ffi};
 
 use crate::Obj;
 use crate::cpython::{borrowed_slice, call_with, utf8};
-use crate::exception::Lift;
+use crate::error::Lift;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Arguments<'a> {

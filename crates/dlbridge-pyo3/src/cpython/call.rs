@@ -16,7 +16,7 @@ use pyo3::types::{PyDict, PyString, PyTuple};
 
 use super::{borrowed_slice, owned};
 use crate::Obj;
-use crate::exception::Lift;
+use crate::error::Lift;
 
 /// The arguments of a call, which it owns, behind the spare slot that a callee may borrow.
 pub struct CallArgs<'room, 'py> {

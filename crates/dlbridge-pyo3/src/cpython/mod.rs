@@ -1,6 +1,7 @@
 //! Safe forms of the C API calls that PyO3 lacks, or has at a price that the fast path cannot pay.
 #![allow(unsafe_code)]
 
+pub mod arguments;
 mod call;
 mod free_list;
 
@@ -14,7 +15,7 @@ use pyo3::{Borrowed, ffi};
 
 pub use self::call::{CallArgs, call, call_method, call_with};
 pub use self::free_list::FreeList;
-use crate::exception::{Lift, fetch};
+use crate::error::{Lift, fetch};
 use crate::{Obj, PyClass};
 
 /// Takes over the result of a C API call, or its exception.

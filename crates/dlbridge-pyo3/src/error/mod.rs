@@ -16,7 +16,7 @@ use pyo3::{Borrowed, PyTypeInfo, ffi};
 use crate::convert::opaque;
 use crate::cpython::{self, optional_attribute, restore_exception};
 use crate::runtime::{init, runtime};
-use crate::thread::{is_attached, with_python};
+use crate::runtime::{is_attached, with_python};
 use crate::{Obj, PyClass};
 
 /// The attribute of an exception or its class that holds a status code other than the usual one.

@@ -11,11 +11,11 @@ use pyo3::types::{PyDict, PyTuple, PyType};
 use pyo3::{PyTraverseError, PyVisit};
 
 use crate::Obj;
-use crate::callback::Callback;
+use crate::call::callback::Callback;
 use crate::convert::{Frame, to_object};
 use crate::cpython::sparing_exception;
-use crate::exception::{Exception, is_ordinary, to_exception};
-use crate::thread::without_gil;
+use crate::error::{Exception, is_ordinary, to_exception};
+use crate::runtime::without_gil;
 
 thread_local! {
     /// The `with` blocks that this thread is in, innermost last.
@@ -116,7 +116,7 @@ impl Executor {
     }
 
     fn __reduce__(&self) -> PyResult<()> {
-        crate::pickle::refuse("Executor", "runs the tasks of this process")
+        crate::package::pickle::refuse("Executor", "runs the tasks of this process")
     }
 
     fn __repr__(&self) -> String {
@@ -251,7 +251,10 @@ impl Future {
     }
 
     fn __reduce__(&self) -> PyResult<()> {
-        crate::pickle::refuse("Future", "waits for a task of this process; pickle its result")
+        crate::package::pickle::refuse(
+            "Future",
+            "waits for a task of this process; pickle its result",
+        )
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {

@@ -12,14 +12,14 @@ use pyo3::types::{PyDict, PyModule};
 use pyo3::{Borrowed, ffi};
 
 use crate::Obj;
-use crate::arguments::Arguments;
-use crate::builtin::{method_definition, register, resolve};
+use crate::call::exported::{method_definition, register, resolve};
 use crate::classes::function::call_function;
 use crate::convert::Frame;
+use crate::cpython::arguments::Arguments;
 use crate::cpython::owned;
-use crate::exception::{Exception, Lift, entry};
+use crate::error::{Exception, Lift, entry};
 use crate::runtime::runtime;
-use crate::thread::without_gil;
+use crate::runtime::without_gil;
 
 /// A library that is in the process.
 #[pyclass(frozen, module = "dlbridge._native")]

@@ -1,15 +1,21 @@
 //! The native half of the `dlbridge` Python package.
 
+mod executor;
+#[cfg(feature = "loader")]
+mod loader;
+mod op;
+pub(crate) mod pickle;
+
 use dlbridge_core::{Error, Function, Result, Status, Tensor, Value};
 use pyo3::exceptions::PyBaseException;
 use pyo3::prelude::*;
 use pyo3::types::{PyModule, PyType};
 
 use crate::convert::take;
-use crate::exception::{self, Exception};
+use crate::error::{self as exception, Exception};
+use crate::runtime::release_value;
 use crate::runtime::{init, runtime};
-use crate::thread::release_value;
-use crate::{Obj, executor, tensor, to_python, wrapper};
+use crate::{Obj, tensor, to_python, wrapper};
 
 const CLASSES: [&str; 12] = [
     "Array",
@@ -34,12 +40,12 @@ pub fn fill_package(module: &Bound<'_, PyModule>) -> PyResult<()> {
         module.add(name, runtime().get(py, name).map_err(Exception::from)?)?;
     }
     module.add("get_class", runtime().get(py, "get_class").map_err(Exception::from)?)?;
-    crate::op::add_to(module)?;
+    crate::package::op::add_to(module)?;
     module.add_class::<executor::Executor>()?;
     module.add_class::<executor::Future>()?;
     #[cfg(feature = "loader")]
-    module.add_class::<crate::loader::Library>()?;
-    crate::pickle::add_to(module)?;
+    module.add_class::<crate::package::loader::Library>()?;
+    crate::package::pickle::add_to(module)?;
     module.add_function(wrap_pyfunction!(executor::submit, module)?)?;
     module.add_function(wrap_pyfunction!(register_error, module)?)?;
     module.add_function(wrap_pyfunction!(status_of, module)?)?;

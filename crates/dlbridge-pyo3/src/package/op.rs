@@ -10,7 +10,7 @@ use dlbridge_core::{DataType, Tensor};
 use pyo3::prelude::*;
 
 use crate::convert::take;
-use crate::exception::Exception;
+use crate::error::Exception;
 use crate::{Obj, PyTensor, extract, to_python};
 
 pub(crate) fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {

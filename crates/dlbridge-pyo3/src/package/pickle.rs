@@ -13,11 +13,11 @@ use pyo3::exceptions::{PyImportError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::PyModule;
 
-use crate::builtin::Erased;
-use crate::callback::Callback;
+use crate::call::callback::Callback;
+use crate::call::exported::Erased;
 use crate::classes::tensor::tensor_of;
 use crate::convert::{Frame, take, to_object};
-use crate::exception::Exception;
+use crate::error::Exception;
 use crate::tensor::{as_native, buffer};
 use crate::{Obj, to_python, wrapper};
 

@@ -8,6 +8,7 @@ mod held;
 mod queue;
 pub(crate) mod release;
 mod stack;
+mod table;
 
 pub(crate) use self::attach::{
     Pass, attach, before_exit, detach, enter_gate, is_attached, is_python_thread, leave_gate,
@@ -16,6 +17,7 @@ pub(crate) use self::attach::{
 pub(crate) use self::detach::{lend_detach, release_value, without_gil, without_gil_for};
 pub(crate) use self::held::{DropAttached, Held, HeldPair};
 pub(crate) use self::stack::check_stack;
+pub(crate) use self::table::{Runtime, init, runtime, tensor_class, this_thread};
 
 use std::sync::atomic;
 use std::time::{Duration, Instant};

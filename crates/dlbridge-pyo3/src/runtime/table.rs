@@ -18,11 +18,12 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::PyDict;
 use pyo3::{Borrowed, ffi};
 
+use crate::call::py_func;
 use crate::cpython::{capsule_pointer, check_digits, static_capsule};
-use crate::exception::{self, Lift};
+use crate::error::{self as exception, Lift};
+use crate::runtime::{self as thread, Pass, release};
 use crate::tensor::capsule;
-use crate::thread::{self, Pass, release};
-use crate::{Obj, classes, host, py_func, wrapper};
+use crate::{Obj, classes, start as host, wrapper};
 
 const KEY: &CStr = c"dlbridge.runtime";
 /// Changes only if a field is ever changed rather than appended.

@@ -6,7 +6,7 @@
 use dlbridge_core::internal::{Read, Scratch};
 use dlbridge_core::{DataType, Result, Tensor, TensorRef, ValueRef};
 
-use super::{jax, numpy, torch};
+use super::frameworks::{jax, numpy, torch};
 use crate::convert::Frame;
 use crate::cpython::{CallArgs, class_of};
 use crate::{Obj, PyClass, wrapper};

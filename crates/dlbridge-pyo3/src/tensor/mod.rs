@@ -1,12 +1,11 @@
 //! Tensors in from Python and out to it. Each framework and protocol has an [`Adapter`].
 #![allow(unsafe_code)]
 
-pub(crate) mod buffer;
-pub(crate) mod capsule;
-pub(crate) mod exchange;
-pub(crate) mod own_table;
-pub(crate) mod protocol;
+pub(crate) mod fast_path;
+pub(crate) mod frameworks;
+pub(crate) mod protocols;
 
+pub(crate) use self::protocols::{buffer, capsule, dunder as protocol, exchange, own_table};
 use std::sync::OnceLock;
 
 use dlbridge_core::internal::{Read, Spec, Unpacked, barrier};
@@ -16,10 +15,10 @@ use pyo3::prelude::*;
 
 use crate::convert::{Frame, Route, TensorClass, type_name};
 use crate::cpython::class_of;
-use crate::exception::Lift;
-use crate::frameworks::common;
+use crate::error::Lift;
 use crate::runtime::runtime;
-use crate::thread::{before_exit, with_python};
+use crate::runtime::{before_exit, with_python};
+use crate::tensor::fast_path as common;
 use crate::{Obj, PyClass, wrapper};
 
 type Borrow = for<'a> fn(&'a Obj<'a>, &Frame<'a>) -> Read<Option<&'a TensorRef>>;

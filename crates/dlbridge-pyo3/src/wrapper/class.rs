@@ -13,9 +13,9 @@ use pyo3::types::PyTuple;
 
 use super::Wrapper;
 use crate::PyClass;
-use crate::callback::Callback;
+use crate::call::callback::Callback;
 use crate::cpython::owned;
-use crate::exception::Lift;
+use crate::error::Lift;
 use crate::runtime::runtime;
 
 /// Shows the collector a callback's objects, if this wrapper is all that keeps the callback.

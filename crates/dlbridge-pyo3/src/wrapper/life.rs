@@ -16,9 +16,9 @@ use pyo3::prelude::*;
 
 use super::Wrapper;
 use crate::cpython::{FreeList, owned};
+use crate::runtime::release::when_attached;
+use crate::runtime::release_value;
 use crate::runtime::runtime;
-use crate::thread::release::when_attached;
-use crate::thread::release_value;
 use crate::{Obj, PyClass, classes};
 
 /// Marks an address in a wrapper slot as parked memory rather than a live wrapper.

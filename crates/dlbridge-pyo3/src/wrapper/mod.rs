@@ -17,9 +17,9 @@ use self::life::{build, recall};
 pub(crate) use self::life::{dealloc, free_parked};
 use crate::convert::TensorClass;
 use crate::cpython::{class_of, is_sole_reference, owned};
-use crate::exception::entry;
+use crate::error::entry;
+use crate::runtime::release_value;
 use crate::runtime::runtime;
-use crate::thread::release_value;
 use crate::{Obj, PyClass, classes};
 
 /// Every copy of dlbridge knows the fields up to `weak_references`.

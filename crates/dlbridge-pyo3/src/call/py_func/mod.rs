@@ -18,11 +18,11 @@ use pyo3::{Borrowed, PyTraverseError, PyVisit, ffi};
 
 use self::outputs::Output;
 use crate::Obj;
-use crate::callback::invoke;
+use crate::call::callback::invoke;
 use crate::convert::{TensorClass, take};
-use crate::exception::{self, Exception, Lift};
+use crate::error::{self as exception, Exception, Lift};
 use crate::runtime::runtime;
-use crate::thread::{check_stack, with_python, without_gil};
+use crate::runtime::{check_stack, with_python, without_gil};
 
 /// The shared `WeakValueDictionary` from tokens to operations. It is made with the first one.
 const TABLE: &str = "py_funcs";
@@ -90,7 +90,7 @@ impl PyFunc {
         };
         let class = self.tensor_class.as_ref().filter(|_| eager);
         let fields = ("py_func", &self.function, outputs, class, eager, asynchronous);
-        crate::pickle::format(py)?.call_method1("record", fields)
+        crate::package::pickle::format(py)?.call_method1("record", fields)
     }
 
     fn __repr__(&self, py: Python<'_>) -> PyResult<String> {

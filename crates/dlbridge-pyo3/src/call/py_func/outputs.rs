@@ -14,7 +14,7 @@ use pyo3::types::{PyBytes, PyComplex, PyList, PyString, PyTuple};
 use crate::Obj;
 use crate::convert::{Frame, Route, type_name};
 use crate::cpython::{class_of, item, optional_attribute};
-use crate::exception::{Lift, is_ordinary};
+use crate::error::{Lift, is_ordinary};
 
 /// What a `dlbridge.Spec` declares.
 pub(super) enum Output {

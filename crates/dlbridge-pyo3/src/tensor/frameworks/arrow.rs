@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use super::{force_read_only, lookup};
 use crate::convert::{Frame, Lineage, Route, Rule};
 use crate::cpython::optional_attribute;
-use crate::exception::Lift;
+use crate::error::Lift;
 use crate::tensor::{Adapter, buffer, capsule, copy_unless, has_negative_stride, protocol};
 use crate::{Obj, PyClass};
 

@@ -11,9 +11,9 @@ use pyo3::sync::PyOnceLock;
 use super::{force_read_only, lookup};
 use crate::convert::{Frame, Lineage, Route, Rule, type_name};
 use crate::cpython::{call_method, class_of, optional_attribute};
-use crate::exception::{Lift, is_ordinary};
+use crate::error::{Lift, is_ordinary};
+use crate::runtime::{Held, before_exit};
 use crate::tensor::{Adapter, buffer, capsule, copy_unless, protocol, unfit_for};
-use crate::thread::{Held, before_exit};
 use crate::{Obj, PyClass};
 
 pub(crate) static TRACER: Rule = Rule {
@@ -62,12 +62,15 @@ fn note_class(class: &PyClass<'_>) {
 }
 
 #[inline(always)]
-pub(super) fn is_array_class(class: &PyClass<'_>) -> bool {
+pub(in crate::tensor) fn is_array_class(class: &PyClass<'_>) -> bool {
     ARRAY_CLASS.get(class.py()).is_some_and(|known| known.as_ptr() == class.as_ptr())
 }
 
 #[inline(never)]
-pub(super) fn borrow<'a>(array: &'a Obj<'a>, frame: &Frame<'a>) -> Read<Option<&'a TensorRef>> {
+pub(in crate::tensor) fn borrow<'a>(
+    array: &'a Obj<'a>,
+    frame: &Frame<'a>,
+) -> Read<Option<&'a TensorRef>> {
     before_exit(|| match or_refused(array, buffer::borrow_contiguous(array, frame))? {
         Some(tensor) => Ok(Some(tensor)),
         None => Ok(Some(&**frame.scratch().keep(import_by_protocol(array, frame)?))),

@@ -1,7 +1,6 @@
 //! One module per framework. Nothing outside it knows that framework's quirks.
 
 pub(crate) mod arrow;
-pub(crate) mod common;
 pub(crate) mod jax;
 pub(crate) mod mlx;
 pub(crate) mod numpy;
@@ -16,7 +15,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
 use crate::Obj;
-use crate::exception::Lift;
+use crate::error::Lift;
 
 /// The object at a dotted `path` in `module`, which is imported if need be.
 fn lookup<'py>(py: Python<'py>, module: &str, path: &str) -> Result<Obj<'py>> {

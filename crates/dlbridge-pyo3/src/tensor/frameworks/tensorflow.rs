@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use super::{force_read_only, lookup};
 use crate::convert::{Frame, Lineage, Route, Rule};
 use crate::cpython::{call_with, class_of, optional_attribute};
-use crate::exception::Lift;
+use crate::error::Lift;
 use crate::tensor::capsule::{self, Form};
 use crate::tensor::{Adapter, copy_unless, is_aligned, protocol, unfit_for};
 use crate::{Obj, PyClass};

@@ -18,9 +18,9 @@ use pyo3::types::{PyDict, PyTuple, PyType};
 
 use super::{get_or_load, lookup};
 use crate::convert::{Route, Rule};
-use crate::exception::{Exception, Lift};
+use crate::error::{Exception, Lift};
+use crate::runtime::Held;
 use crate::runtime::runtime;
-use crate::thread::Held;
 use crate::{Obj, wrapper};
 
 const PACKAGE: &str = "tvm_ffi";

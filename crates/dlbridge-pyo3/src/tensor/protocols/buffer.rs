@@ -14,12 +14,12 @@ use pyo3::prelude::*;
 use pyo3::{Borrowed, ffi};
 use smallvec::SmallVec;
 
-use super::{Adapter, given_other_memory, share_with, unfit_for};
 use crate::Obj;
 use crate::classes::tensor::tensor_of;
 use crate::convert::Frame;
-use crate::exception::{fetch, raise};
-use crate::thread::{DropAttached, Held};
+use crate::error::{fetch, raise};
+use crate::runtime::{DropAttached, Held};
+use crate::tensor::{Adapter, given_other_memory, share_with, unfit_for};
 use crate::wrapper::is_remembered;
 
 pub(crate) const ROUTE: &str = "buffer protocol";

@@ -12,13 +12,13 @@ use pyo3::sync::critical_section::with_critical_section;
 use pyo3::types::PyCapsule;
 use pyo3::{Borrowed, ffi};
 
-use super::{Adapter, unfit_for};
 use crate::Obj;
 use crate::convert::{Frame, type_name};
 use crate::cpython::{capsule_pointer, class_of, owned, sparing_exception};
-use crate::exception::entry;
+use crate::error::entry;
 use crate::runtime::runtime;
-use crate::thread::{DropAttached, Held};
+use crate::runtime::{DropAttached, Held};
+use crate::tensor::{Adapter, unfit_for};
 
 const LEGACY: &CStr = c"dltensor";
 const VERSIONED: &CStr = c"dltensor_versioned";

@@ -7,10 +7,10 @@ use dlbridge_core::{Device, Error, Result, Stream, Tensor};
 use pyo3::prelude::*;
 use pyo3::types::PyInt;
 
-use super::{Adapter, as_native, capsule};
 use crate::convert::{Frame, module_of, package_of};
 use crate::cpython::{call_method, call_with, loaded_module, optional_attribute};
-use crate::exception::Lift;
+use crate::error::Lift;
+use crate::tensor::{Adapter, as_native, capsule};
 use crate::{Obj, PyClass};
 
 pub(crate) const ROUTE: &str = "__dlpack__";
@@ -75,7 +75,7 @@ fn advertised_stream(object: &Obj<'_>, device: Device) -> Result<Option<Stream>>
     // Producers refuse the interface for tensors that DLPack can carry, such as bfloat16 ones.
     read().or_else(
         |error: Error| {
-            if crate::exception::is_ordinary(py, &error) { Ok(None) } else { Err(error) }
+            if crate::error::is_ordinary(py, &error) { Ok(None) } else { Err(error) }
         },
     )
 }

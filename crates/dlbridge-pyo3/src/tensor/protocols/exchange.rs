@@ -11,10 +11,10 @@ use dlbridge_core::internal::{Exported, Managed, Read};
 use dlbridge_core::{Device, Error, Mismatch, Result, Stream, Tensor};
 use pyo3::prelude::*;
 
-use super::{Adapter, capsule, protocol};
 use crate::convert::{Frame, Lineage};
 use crate::cpython::{capsule_pointer, class_of, optional_attribute, owned};
-use crate::exception::fetch;
+use crate::error::fetch;
+use crate::tensor::{Adapter, capsule, protocol};
 use crate::{Obj, PyClass};
 
 pub(crate) const ATTRIBUTE: &str = "__dlpack_c_exchange_api__";

@@ -12,12 +12,12 @@ use dlbridge_core::internal::{MAX_RANK, Managed, barrier};
 use dlbridge_core::{Device, Error, Result, Stream, Tensor};
 use pyo3::{Borrowed, Python};
 
-use super::{as_native, capsule, exchange};
 use crate::Obj;
 use crate::classes::tensor::tensor_of;
 use crate::convert::Frame;
 use crate::cpython::static_capsule;
-use crate::exception::raise;
+use crate::error::raise;
+use crate::tensor::{as_native, capsule, exchange};
 
 #[repr(transparent)]
 struct Table(DLPackExchangeAPI);

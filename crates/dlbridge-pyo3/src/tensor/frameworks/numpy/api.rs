@@ -15,11 +15,11 @@ use pyo3::sync::PyOnceLock;
 use super::layout::{Array, DTYPES, TYPE_COUNT, WRITEABLE, type_number};
 use super::{fields, spares};
 use crate::cpython::{capsule_pointer, loaded_module, owned};
-use crate::exception::{Lift, fetch};
-use crate::frameworks::{get_or_load, lookup};
+use crate::error::{Lift, fetch};
+use crate::runtime::Held;
 use crate::tensor::buffer::byte_strides;
+use crate::tensor::frameworks::{get_or_load, lookup};
 use crate::tensor::tuned_routes_allowed;
-use crate::thread::Held;
 use crate::{Obj, wrapper};
 
 type NewFromDescr = unsafe extern "C" fn(

@@ -15,15 +15,15 @@ use super::Api;
 use super::layout::{Array, C_CONTIGUOUS, DTYPES, WARNS_ON_WRITE, WRITEABLE, type_number};
 use crate::Obj;
 use crate::convert::Frame;
-use crate::exception::Lift;
-use crate::frameworks::lookup;
+use crate::error::Lift;
+use crate::runtime::Held;
 use crate::tensor::buffer::{self, element_stride};
+use crate::tensor::frameworks::lookup;
 use crate::tensor::share_with;
-use crate::thread::Held;
 
 /// An array whose fields can be read.
 #[derive(Clone, Copy)]
-pub(in crate::frameworks) struct Readable<'a, 'py>(&'a Obj<'py>);
+pub(in crate::tensor) struct Readable<'a, 'py>(&'a Obj<'py>);
 
 const FOREIGN_ORDER: u8 = if cfg!(target_endian = "little") { b'>' } else { b'<' };
 

@@ -11,13 +11,13 @@ use pyo3::prelude::*;
 use pyo3::types::PyType;
 
 use self::api::Api;
-pub(super) use self::fields::Readable;
+pub(in crate::tensor) use self::fields::Readable;
 use super::lookup;
 use crate::convert::{Frame, Lineage, Route, Rule, integer, opaque, real};
 use crate::cpython::{CallArgs, class_of};
-use crate::exception::{Lift, is_ordinary};
+use crate::error::{Lift, is_ordinary};
+use crate::runtime::before_exit;
 use crate::tensor::{Adapter, buffer, capsule, protocol, unfit_for};
-use crate::thread::before_exit;
 use crate::{Obj, PyClass};
 
 pub(crate) static MASKED_ARRAY: Rule = Rule {
@@ -104,7 +104,7 @@ fn scalar(scalar: &Obj<'_>) -> Result<Value> {
 }
 
 #[inline(always)]
-pub(super) fn is_array_class(class: &PyClass<'_>) -> bool {
+pub(in crate::tensor) fn is_array_class(class: &PyClass<'_>) -> bool {
     Api::of_class(class.py(), class.as_type_ptr()).is_some()
 }
 
@@ -143,7 +143,7 @@ fn import_by_protocols(array: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
 }
 
 #[inline(never)]
-pub(super) fn to_array(py: Python<'_>, tensor: Tensor) -> Result<Obj<'_>> {
+pub(in crate::tensor) fn to_array(py: Python<'_>, tensor: Tensor) -> Result<Obj<'_>> {
     if !tensor.device().is_host() {
         return Err(unfit_for("NumPy", &tensor, "it is not on the host"));
     }
@@ -156,7 +156,7 @@ pub(super) fn to_array(py: Python<'_>, tensor: Tensor) -> Result<Obj<'_>> {
 
 /// Drops the arguments of a callback, but for the arrays that can serve again.
 #[inline(always)]
-pub(super) fn recycle<'py>(py: Python<'py>, arguments: &mut CallArgs<'_, 'py>) {
+pub(in crate::tensor) fn recycle<'py>(py: Python<'py>, arguments: &mut CallArgs<'_, 'py>) {
     let Ok(api) = Api::get(py) else { return };
     while let Some(argument) = arguments.pop(py) {
         spares::recycle(api, argument);

@@ -12,10 +12,10 @@ use pyo3::types::PyTuple;
 
 use super::Torch;
 use crate::cpython::{call, call_method, sparing_exception};
-use crate::exception::Lift;
+use crate::error::Lift;
+use crate::runtime::HeldPair;
+use crate::runtime::release::when_attached;
 use crate::tensor::{given_other_memory, origin, share_with};
-use crate::thread::HeldPair;
-use crate::thread::release::when_attached;
 
 pub(super) static HOOKS: Hooks = Hooks { share, on_write: Some(on_write) };
 

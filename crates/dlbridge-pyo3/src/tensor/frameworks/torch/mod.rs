@@ -10,16 +10,16 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::PyBool;
 
 use self::shim::Shim;
-pub(super) use self::shim::{borrow, import as import_directly};
+pub(in crate::tensor) use self::shim::{borrow, import as import_directly};
 use super::{get_or_load, lookup};
 use crate::convert::{Frame, Lineage, Route, Rule, opaque};
 use crate::cpython::{call, call_method, class_of};
-use crate::exception::Lift;
+use crate::error::Lift;
+use crate::runtime::{Held, before_exit};
 use crate::tensor::exchange::{self, Table};
 use crate::tensor::{
     Adapter, capsule, copy_unless, has_negative_stride, is_aligned, protocol, tuned_routes_allowed,
 };
-use crate::thread::{Held, before_exit};
 use crate::{Obj, PyClass};
 
 pub(crate) static TENSOR: Rule = Rule {
@@ -79,7 +79,7 @@ struct Torch {
 static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
 
 #[inline(always)]
-pub(super) fn is_tensor_class(class: &PyClass<'_>) -> bool {
+pub(in crate::tensor) fn is_tensor_class(class: &PyClass<'_>) -> bool {
     TORCH.get(class.py()).is_some_and(|torch| torch.tensor_class.as_ptr() == class.as_ptr())
 }
 
@@ -252,7 +252,7 @@ fn check_dense(tensor: &Obj<'_>) -> Read<()> {
 }
 
 #[inline(never)]
-pub(super) fn to_tensor(py: Python<'_>, tensor: Tensor) -> Result<Obj<'_>> {
+pub(in crate::tensor) fn to_tensor(py: Python<'_>, tensor: Tensor) -> Result<Obj<'_>> {
     let table = Torch::get(py)?.table;
     if let Some(table) = table.filter(|_| is_simple(&tensor)) {
         return table.hand_over(py, Exported::without_strides(tensor));
@@ -268,7 +268,10 @@ pub(super) fn to_tensor(py: Python<'_>, tensor: Tensor) -> Result<Obj<'_>> {
 }
 
 /// Like [`to_tensor`] for the tensor object of another library, if that is simple.
-pub(super) fn from_foreign<'py>(py: Python<'py>, value: &ValueRef) -> Option<Result<Obj<'py>>> {
+pub(in crate::tensor) fn from_foreign<'py>(
+    py: Python<'py>,
+    value: &ValueRef,
+) -> Option<Result<Obj<'py>>> {
     let table = TORCH.get(py)?.table?;
     Some(table.hand_over(py, Exported::foreign_without_strides(value, is_simple)?))
 }

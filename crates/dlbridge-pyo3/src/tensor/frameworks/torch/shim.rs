@@ -15,8 +15,8 @@ use pyo3::prelude::*;
 use super::{HiddenState, Torch, check_storage, hooks};
 use crate::Obj;
 use crate::convert::Frame;
-use crate::exception::{Lift, is_ordinary};
-use crate::thread::HeldPair;
+use crate::error::{Lift, is_ordinary};
+use crate::runtime::HeldPair;
 
 /// An `at::Tensor*`, which points at a `TensorImpl*`.
 #[repr(transparent)]
@@ -196,7 +196,7 @@ pub(super) fn can_read(tensor: &Obj<'_>) -> Result<bool> {
 }
 
 #[inline(never)]
-pub(in crate::frameworks) fn borrow<'a>(
+pub(in crate::tensor) fn borrow<'a>(
     tensor: &'a Obj<'a>,
     frame: &Frame<'a>,
 ) -> Read<Option<&'a TensorRef>> {
@@ -213,7 +213,7 @@ pub(in crate::frameworks) fn borrow<'a>(
 }
 
 #[inline(never)]
-pub(in crate::frameworks) fn import(tensor: &Obj<'_>) -> Read<Option<Tensor>> {
+pub(in crate::tensor) fn import(tensor: &Obj<'_>) -> Read<Option<Tensor>> {
     let torch = Torch::get(tensor.py())?;
     // Asked first, since it may run Python, which could change what has been described.
     let storage = match torch.shim.as_ref().map(|_| torch.storage(tensor)) {
