@@ -50,7 +50,7 @@ pub mod tvm_ffi {
 #[doc(hidden)]
 pub mod internal {
     pub use crate::convert::{Read, Reader, Segment, plain_int, read_tuple};
-    pub use crate::error::{barrier, set_error_adopter};
+    pub use crate::error::{catch_panic, set_error_adopter};
     pub use crate::export::class::{ClassInfo, Member, MemberKind, class_of};
     pub use crate::export::defaulted::Defaulted;
     pub use crate::export::record::{Ignored, Record, read_variant};
@@ -65,18 +65,20 @@ pub mod internal {
         pub use crate::export::hint::*;
     }
     pub use crate::export::library::{
-        ABI_VERSION, Offer, join_loader, raise, reply_with_text, take_error,
+        ABI_VERSION, LibraryFunction, join_loader, raise, reply_with_text, take_error,
     };
     #[cfg(feature = "loader")]
-    pub use crate::loader::{Entry, Search};
+    pub use crate::loader::{LoadedFunction, Search};
     pub use crate::object::{Object, Role};
     pub use crate::op::{Kernel, xla};
-    pub use crate::process::host::Host;
+    pub use crate::process::host::HostHooks;
     pub use crate::process::shared::{Shared, Work, join, set_detach, shared};
-    pub use crate::sys::library::Loaded;
+    pub use crate::sys::library::SharedLibrary;
     pub use crate::sys::lock::SpinLock;
     pub use crate::sys::scratch::Scratch;
-    pub use crate::tensor::{Exported, Hooks, MAX_RANK, Managed, Number, Receipt, Spec};
+    pub use crate::tensor::{
+        ExportId, Exported, MAX_RANK, Managed, Number, ProducerHooks, RawDescriptor,
+    };
     pub use crate::tvm::attach_tvm_ffi;
     pub use crate::tvm::reflection::{Method as ForeignMethod, Type as ForeignType};
     pub use crate::value::Unpacked;

@@ -11,7 +11,7 @@ use crate::report::Report;
 use crate::{expand, python_text};
 
 #[derive(Clone, Copy, PartialEq)]
-enum Kind {
+enum MemberKind {
     Constructor,
     Method,
     Static,
@@ -20,7 +20,7 @@ enum Kind {
 }
 
 struct Member {
-    kind: Kind,
+    kind: MemberKind,
     ident: Ident,
     function: Function,
 }
@@ -63,9 +63,11 @@ pub fn expand(options: TokenStream, item: TokenStream) -> TokenStream {
 fn parse_member(class: &str, item: &mut ImplItemFn, report: &mut Report) -> Option<Member> {
     let hold_gil = !take_attrs(&mut item.attrs, "hold_gil").is_empty();
     let mut marks = Vec::new();
-    for (name, kind) in
-        [("new", Kind::Constructor), ("getter", Kind::Getter), ("setter", Kind::Setter)]
-    {
+    for (name, kind) in [
+        ("new", MemberKind::Constructor),
+        ("getter", MemberKind::Getter),
+        ("setter", MemberKind::Setter),
+    ] {
         marks.extend(take_attrs(&mut item.attrs, name).into_iter().map(|attr| (kind, attr)));
     }
     if let Some((_, second)) = marks.get(1) {
@@ -85,24 +87,25 @@ fn parse_member(class: &str, item: &mut ImplItemFn, report: &mut Report) -> Opti
         report.error(receiver, "threads share the object, so methods take `&self`; keep mutable state in a `Mutex` or an atomic");
     }
     let has_self = receiver.is_some();
-    let kind =
-        marks.first().map_or(if has_self { Kind::Method } else { Kind::Static }, |mark| mark.0);
+    let kind = marks
+        .first()
+        .map_or(if has_self { MemberKind::Method } else { MemberKind::Static }, |mark| mark.0);
     let name = ident.unraw().to_string();
     let property = name.strip_prefix("set_");
     let fault = match (kind, has_self, item.sig.inputs.len()) {
-        (Kind::Constructor, true, _) => Some("a constructor takes no `self`"),
-        (Kind::Getter, true, 1) => None,
-        (Kind::Getter, ..) => Some("a getter takes `&self` alone"),
-        (Kind::Setter, true, 2) if property.is_some() => None,
-        (Kind::Setter, ..) => Some("a setter is `fn set_x(&self, value: T)`"),
+        (MemberKind::Constructor, true, _) => Some("a constructor takes no `self`"),
+        (MemberKind::Getter, true, 1) => None,
+        (MemberKind::Getter, ..) => Some("a getter takes `&self` alone"),
+        (MemberKind::Setter, true, 2) if property.is_some() => None,
+        (MemberKind::Setter, ..) => Some("a setter is `fn set_x(&self, value: T)`"),
         _ => None,
     };
     if let Some(fault) = fault {
         report.error(&ident, fault);
     }
     let name = match kind {
-        Kind::Constructor => class.to_owned(),
-        Kind::Setter => format!("{class}.{}", property.unwrap_or_default()),
+        MemberKind::Constructor => class.to_owned(),
+        MemberKind::Setter => format!("{class}.{}", property.unwrap_or_default()),
         _ => format!("{class}.{name}"),
     };
     let function = Function {
@@ -115,11 +118,11 @@ fn parse_member(class: &str, item: &mut ImplItemFn, report: &mut Report) -> Opti
 
 fn check_members(members: &[Member], report: &mut Report) {
     let of = |kind| members.iter().filter(move |member| member.kind == kind);
-    for second in of(Kind::Constructor).skip(1) {
+    for second in of(MemberKind::Constructor).skip(1) {
         report.error(&second.ident, "a class has one constructor");
     }
-    for setter in of(Kind::Setter) {
-        if !of(Kind::Getter).any(|getter| getter.function.name == setter.function.name) {
+    for setter in of(MemberKind::Setter) {
+        if !of(MemberKind::Getter).any(|getter| getter.function.name == setter.function.name) {
             report.error(&setter.ident, "this setter has no `#[getter]`");
         }
     }
@@ -133,16 +136,16 @@ fn implement(item: &ItemImpl, name: &str, members: &[Member]) -> TokenStream {
         let export = expand::implement(function, &quote!(#marker), &quote!(<#class>::#ident));
         exports.push(quote!(enum #marker {} #export));
         let kind = match kind {
-            Kind::Constructor => "CONSTRUCTOR",
-            Kind::Method => "METHOD",
-            Kind::Static => "STATIC",
-            Kind::Getter => "GETTER",
-            Kind::Setter => "SETTER",
+            MemberKind::Constructor => "CONSTRUCTOR",
+            MemberKind::Method => "METHOD",
+            MemberKind::Static => "STATIC",
+            MemberKind::Getter => "GETTER",
+            MemberKind::Setter => "SETTER",
         };
         let kind = Ident::new(kind, Span::call_site());
         entries.push(quote!(::dlbridge::__private::Member::new::<#marker>(::dlbridge::__private::MemberKind::#kind)));
     }
-    let constructor = members.iter().find(|member| member.kind == Kind::Constructor);
+    let constructor = members.iter().find(|member| member.kind == MemberKind::Constructor);
     let header = constructor.map(|new| format!("{name}{}\n--\n\n", new.function.text_signature()));
     let doc = python_text::docstring(&header.unwrap_or_default(), &item.attrs);
     let c_name = python_text::docstring(name, &[]);

@@ -11,7 +11,7 @@ use syn::{
 use crate::hint;
 use crate::python_text::snake_case;
 
-pub enum Shape {
+pub enum Form {
     Record(Vec<Field>),
     Tuple(Vec<Field>),
     Newtype(Box<Field>),
@@ -48,7 +48,7 @@ impl Field {
     }
 }
 
-fn shape(input: &DeriveInput) -> Result<Shape> {
+fn form(input: &DeriveInput) -> Result<Form> {
     let of_variants = match &input.data {
         Data::Enum(data) => data.variants.iter().flat_map(|variant| &variant.attrs).collect(),
         _ => Vec::new(),
@@ -62,9 +62,9 @@ fn shape(input: &DeriveInput) -> Result<Shape> {
             let fields = data.fields.members().zip(&data.fields).map(Field::parse);
             let mut fields = fields.collect::<Result<Vec<_>>>()?;
             Ok(match (&data.fields, fields.len()) {
-                (Fields::Named(_), _) => Shape::Record(fields),
-                (_, 1) => Shape::Newtype(fields.remove(0).into()),
-                _ => Shape::Tuple(fields),
+                (Fields::Named(_), _) => Form::Record(fields),
+                (_, 1) => Form::Newtype(fields.remove(0).into()),
+                _ => Form::Tuple(fields),
             })
         }
         Data::Enum(data) if !data.variants.is_empty() => {
@@ -73,7 +73,7 @@ fn shape(input: &DeriveInput) -> Result<Shape> {
                     &variant.fields,
                     "a variant crosses as its name, so it cannot have fields",
                 )),
-                None => Ok(Shape::Choice(
+                None => Ok(Form::Choice(
                     data.variants.iter().map(|variant| variant.ident.clone()).collect(),
                 )),
             }
@@ -99,10 +99,10 @@ pub fn from_value(item: TokenStream) -> Result<TokenStream> {
     let input: DeriveInput = syn::parse2(item)?;
     let (source, record) =
         (Ident::new("source", Span::mixed_site()), Ident::new("record", Span::mixed_site()));
-    let shape = shape(&input)?;
-    let hints = hint::of_derived(&input, &shape, "Taken");
-    let body = match shape {
-        Shape::Record(fields) => {
+    let form = form(&input)?;
+    let hints = hint::of_derived(&input, &form, "Taken");
+    let body = match form {
+        Form::Record(fields) => {
             let keys = fields.iter().map(|field| &field.key);
             let reads = fields.iter().map(|Field { member, key, written, default }| match default {
                 None => quote_spanned!(written.span()=> #member: #record.field(#key)?),
@@ -118,7 +118,7 @@ pub fn from_value(item: TokenStream) -> Result<TokenStream> {
                 ::core::result::Result::Ok(Self { #(#reads),* })
             }
         }
-        Shape::Tuple(fields) => {
+        Form::Tuple(fields) => {
             let members: Vec<_> = fields.iter().map(|field| &field.member).collect();
             let blanks = members.iter().map(|_| quote!(_));
             quote! {
@@ -126,10 +126,10 @@ pub fn from_value(item: TokenStream) -> Result<TokenStream> {
                 ::core::result::Result::Ok(Self(#(#record.#members),*))
             }
         }
-        Shape::Newtype(field) => {
+        Form::Newtype(field) => {
             quote_spanned!(field.written.span()=> ::dlbridge::FromValue::from_value(#source).map(Self))
         }
-        Shape::Choice(variants) => {
+        Form::Choice(variants) => {
             let (names, indices) = (names(&variants), 0..variants.len());
             quote! {
                 match ::dlbridge::__private::read_variant(#source, &[#(#names),*])? {
@@ -162,24 +162,24 @@ pub fn into_value(item: TokenStream) -> Result<TokenStream> {
     let input: DeriveInput = syn::parse2(item)?;
     let (this, sink) = (quote!(self), Ident::new("sink", Span::mixed_site()));
     let write = |Field { member, written, .. }: &Field| quote_spanned!(written.span()=> ::dlbridge::IntoValue::into_value(#this.#member, #sink)?);
-    let shape = shape(&input)?;
-    let hints = hint::of_derived(&input, &shape, "Given");
-    let body = match shape {
-        Shape::Record(fields) => {
+    let form = form(&input)?;
+    let hints = hint::of_derived(&input, &form, "Given");
+    let body = match form {
+        Form::Record(fields) => {
             let (keys, values) = (fields.iter().map(|field| &field.key), fields.iter().map(write));
             quote! {
                 let entries = [#(::core::result::Result::Ok([#sink.str(#keys)?, #values])),*];
                 #sink.map(::core::iter::IntoIterator::into_iter(entries))
             }
         }
-        Shape::Tuple(fields) => {
+        Form::Tuple(fields) => {
             let values = fields.iter().map(write);
             quote!(#sink.tuple([#(#values),*]))
         }
-        Shape::Newtype(field) => {
+        Form::Newtype(field) => {
             quote_spanned!(field.written.span()=> ::dlbridge::IntoValue::into_value(#this.0, #sink))
         }
-        Shape::Choice(variants) => {
+        Form::Choice(variants) => {
             let names = names(&variants);
             quote!(#sink.str(match self { #(Self::#variants => #names),* }))
         }

@@ -6,7 +6,7 @@ use syn::ext::IdentExt;
 use syn::parse::Parser;
 use syn::{ItemFn, LitStr};
 
-use crate::function::{Function, Role};
+use crate::function::{Function, ParamKind};
 use crate::report::Report;
 use crate::{hint, python_text, schema};
 
@@ -88,17 +88,17 @@ pub fn implement(function: &Function, marker: &TokenStream, callee: &TokenStream
     let (mut names, mut reads) = (Vec::new(), Vec::new());
     for param in &function.params {
         let (span, call) = (param.type_span, call(param.type_span));
-        reads.push(match &param.role {
-            Role::Required => quote_spanned!(span=> #call.required(#index)?),
-            Role::Default(default) => quote_spanned! {span=>
+        reads.push(match &param.kind {
+            ParamKind::Required => quote_spanned!(span=> #call.required(#index)?),
+            ParamKind::Default(default) => quote_spanned! {span=>
                 match #call.optional(#index)? {
                     ::core::option::Option::Some(given) => given,
                     ::core::option::Option::None => #default,
                 }
             },
-            Role::Rest => quote_spanned!(span=> #call.rest()?),
+            ParamKind::Rest => quote_spanned!(span=> #call.rest()?),
         });
-        index += usize::from(!matches!(param.role, Role::Rest));
+        index += usize::from(!matches!(param.kind, ParamKind::Rest));
         names.push(format_ident!(
             "argument{}",
             names.len(),
@@ -147,16 +147,17 @@ fn signature(function: &Function, marker: &TokenStream) -> TokenStream {
     let header = format!("{short_name}{}\n--\n\n", function.text_signature());
     let (name, doc) =
         (python_text::docstring(name, &[]), python_text::docstring(&header, &function.docs));
-    let rest_at = params.iter().position(|param| matches!(param.role, Role::Rest));
+    let rest_at = params.iter().position(|param| matches!(param.kind, ParamKind::Rest));
     let positional = rest_at.unwrap_or(params.len());
     let rest = match rest_at.map(|index| &params[index].name) {
         Some(name) => quote!(::core::option::Option::Some(#name)),
         None => quote!(::core::option::Option::None),
     };
-    let params = params.iter().filter(|param| !matches!(param.role, Role::Rest)).map(|param| {
-        let (name, optional) = (&param.name, matches!(param.role, Role::Default(_)));
-        quote!(::dlbridge::__private::Param { name: #name, optional: #optional })
-    });
+    let params =
+        params.iter().filter(|param| !matches!(param.kind, ParamKind::Rest)).map(|param| {
+            let (name, optional) = (&param.name, matches!(param.kind, ParamKind::Default(_)));
+            quote!(::dlbridge::__private::Param { name: #name, optional: #optional })
+        });
     let summary = Ident::new("summary", Span::mixed_site());
     let direct = function
         .is_member

@@ -25,10 +25,10 @@ pub struct Function {
 pub struct Param {
     pub name: String,
     pub type_span: Span,
-    pub role: Role,
+    pub kind: ParamKind,
 }
 
-pub enum Role {
+pub enum ParamKind {
     Required,
     Default(Box<Expr>),
     Rest,
@@ -52,18 +52,20 @@ impl Function {
         for input in &mut sig.inputs {
             let param = match input {
                 FnArg::Receiver(this) => {
-                    Param { name: "self".into(), type_span: this.span(), role: Role::Required }
+                    Param { name: "self".into(), type_span: this.span(), kind: ParamKind::Required }
                 }
                 FnArg::Typed(typed) => parse_param(typed, report),
             };
             let has =
-                |wanted: fn(&Role) -> bool| params.iter().any(|earlier| wanted(&earlier.role));
-            let after_rest = has(|role| matches!(role, Role::Rest));
-            match param.role {
-                Role::Rest if after_rest => {
+                |wanted: fn(&ParamKind) -> bool| params.iter().any(|earlier| wanted(&earlier.kind));
+            let after_rest = has(|kind| matches!(kind, ParamKind::Rest));
+            match param.kind {
+                ParamKind::Rest if after_rest => {
                     report.error(input, "only one parameter can be `#[rest]`")
                 }
-                Role::Required if !after_rest && has(|role| matches!(role, Role::Default(_))) => {
+                ParamKind::Required
+                    if !after_rest && has(|kind| matches!(kind, ParamKind::Default(_))) =>
+                {
                     report.error(
                         input,
                         "a parameter without a default cannot follow one with a default",
@@ -90,10 +92,10 @@ impl Function {
 
     /// The parameter list as Python writes it.
     pub fn text_signature(&self) -> String {
-        let param = |Param { name, role, .. }: &Param| match role {
-            Role::Required => name.clone(),
-            Role::Rest => format!("*{name}"),
-            Role::Default(expr) => {
+        let param = |Param { name, kind, .. }: &Param| match kind {
+            ParamKind::Required => name.clone(),
+            ParamKind::Rest => format!("*{name}"),
+            ParamKind::Default(expr) => {
                 format!("{name}={}", python_text::literal(expr).as_deref().unwrap_or("..."))
             }
         };
@@ -140,18 +142,18 @@ fn parse_param(typed: &mut PatType, report: &mut Report) -> Param {
         }
         _ => {}
     }
-    let mut roles = Vec::new();
+    let mut kinds = Vec::new();
     for attr in take_attrs(&mut typed.attrs, "default") {
-        roles.extend(report.check(attr.parse_args()).map(|expr| (Role::Default(expr), attr)));
+        kinds.extend(report.check(attr.parse_args()).map(|expr| (ParamKind::Default(expr), attr)));
     }
     for attr in take_attrs(&mut typed.attrs, "rest") {
         report.check(attr.meta.require_path_only());
-        roles.push((Role::Rest, attr));
+        kinds.push((ParamKind::Rest, attr));
     }
-    let mut roles = roles.into_iter();
-    let role = roles.next().map_or(Role::Required, |(role, _)| role);
-    for (_, attr) in roles {
+    let mut kinds = kinds.into_iter();
+    let kind = kinds.next().map_or(ParamKind::Required, |(kind, _)| kind);
+    for (_, attr) in kinds {
         report.error(attr, "a parameter takes one `#[default]` or one `#[rest]`");
     }
-    Param { name, type_span: typed.ty.span(), role }
+    Param { name, type_span: typed.ty.span(), kind }
 }

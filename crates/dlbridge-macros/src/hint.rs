@@ -4,7 +4,7 @@ use proc_macro2::{Ident, Span, TokenStream};
 use quote::{format_ident, quote};
 use syn::{DeriveInput, Type, parse_quote};
 
-use crate::derive::{Field, Shape, names, with_bound};
+use crate::derive::{Field, Form, names, with_bound};
 use crate::function::Function;
 use crate::python_text;
 
@@ -35,7 +35,7 @@ pub fn of_function(function: &Function, marker: &TokenStream, callee: &TokenStre
 }
 
 /// Implements `Hinted` for a derived type, in the direction `Taken` or `Given`.
-pub fn of_derived(input: &DeriveInput, shape: &Shape, direction: &str) -> TokenStream {
+pub fn of_derived(input: &DeriveInput, form: &Form, direction: &str) -> TokenStream {
     let (hint, seen) = (quote!(::dlbridge::__private::hint), local("seen"));
     let direction = format_ident!("{direction}");
     let of = |written: &Type| quote!(<#hint::Probe<#written, #hint::#direction> as ::core::default::Default>::default().hint(#seen));
@@ -44,11 +44,11 @@ pub fn of_derived(input: &DeriveInput, shape: &Shape, direction: &str) -> TokenS
         let (of, has_default) = (of(written), default.is_some());
         quote!(#hint::field(#key, #of, #has_default))
     };
-    let body = match shape {
-        Shape::Record(fields) => node("record", fields.iter().map(field).collect()),
-        Shape::Tuple(fields) => node("tuple", fields.iter().map(|it| of(&it.written)).collect()),
-        Shape::Newtype(field) => of(&field.written),
-        Shape::Choice(variants) => {
+    let body = match form {
+        Form::Record(fields) => node("record", fields.iter().map(field).collect()),
+        Form::Tuple(fields) => node("tuple", fields.iter().map(|it| of(&it.written)).collect()),
+        Form::Newtype(field) => of(&field.written),
+        Form::Choice(variants) => {
             node("choice", names(variants).iter().map(|it| quote!(#hint::word(#it))).collect())
         }
     };

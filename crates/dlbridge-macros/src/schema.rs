@@ -4,7 +4,7 @@
 
 use syn::{FnArg, GenericArgument, PathArguments, ReturnType, Signature, Type};
 
-use crate::function::{Function, Role};
+use crate::function::{Function, ParamKind};
 
 pub fn metadata(function: &Function, signature: &Signature) -> String {
     let result = match &signature.output {
@@ -15,7 +15,7 @@ pub fn metadata(function: &Function, signature: &Signature) -> String {
         FnArg::Typed(param) => Some(of_type(&param.ty)),
         FnArg::Receiver(_) => None,
     });
-    let schema = if function.params.iter().any(|param| matches!(param.role, Role::Rest)) {
+    let schema = if function.params.iter().any(|param| matches!(param.kind, ParamKind::Rest)) {
         node("ffi.Function")
     } else {
         generic("ffi.Function", std::iter::once(result).chain(params))

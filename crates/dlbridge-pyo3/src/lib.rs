@@ -33,4 +33,4 @@ impl dlbridge_core::sealed::Converter for convert::PySource<'_, '_> {}
 impl dlbridge_core::sealed::Converter for convert::PySink<'_, '_> {}
 
 type Obj<'py> = pyo3::Bound<'py, pyo3::PyAny>;
-type PyClass<'py> = pyo3::Bound<'py, pyo3::types::PyType>;
+type TypeObj<'py> = pyo3::Bound<'py, pyo3::types::PyType>;

@@ -7,26 +7,26 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use dlbridge_abi::call::ByteArray;
-use dlbridge_core::internal::{Host, at_fork, barrier};
+use dlbridge_core::internal::{HostHooks, at_fork, catch_panic};
 use dlbridge_core::{Error, Result, Value};
 use pyo3::Borrowed;
 use pyo3::prelude::*;
 
 use crate::call::py_func;
-use crate::convert::take;
+use crate::convert::read_object;
 use crate::cpython::optional_attribute;
-use crate::error::Lift;
+use crate::error::OrError;
 use crate::runtime::runtime;
 use crate::runtime::{close_gate, is_python_thread, reset_after_fork, with_python};
 use crate::wrapper;
 
-static HOST: Host = Host {
-    size: size_of::<Host>(),
+static HOST: HostHooks = HostHooks {
+    size: size_of::<HostHooks>(),
     check_interrupt,
     free_wrapper: wrapper::free_parked,
     attribute,
     call_by_token: py_func::call_by_token,
-    scalar_type: crate::classes::descriptors::scalar_type,
+    scalar_type: crate::classes::dtype_and_device::scalar_type,
     check_stack,
 };
 
@@ -36,7 +36,7 @@ pub(crate) fn install(py: Python<'_>) -> Result<()> {
     let hook = ExitHook { has_run: AtomicBool::new(false) };
     py.import("atexit")
         .and_then(|atexit| atexit.call_method1("register", (hook,)))
-        .lift(py)
+        .or_error(py)
         .map(drop)
 }
 
@@ -80,7 +80,7 @@ extern "C" fn check_interrupt() -> Option<Error> {
         return None;
     }
     LAST.set(Some(now));
-    barrier(|| with_python(|py| py.check_signals().lift(py))).err()
+    catch_panic(|| with_python(|py| py.check_signals().or_error(py))).err()
 }
 
 unsafe extern "C" fn attribute(
@@ -98,10 +98,10 @@ unsafe extern "C" fn attribute(
             )
         };
         if let Some(attribute) = optional_attribute(&object, str::from_utf8(name)?)? {
-            *value = take(&attribute, "an attribute")?;
+            *value = read_object(&attribute, "an attribute")?;
             *found = true;
         }
         Ok(())
     };
-    barrier(|| with_python(read)).err()
+    catch_panic(|| with_python(read)).err()
 }

@@ -98,8 +98,8 @@ macro_rules! __library_entry {
         }
 
         #[unsafe(export_name = ::core::concat!("__dlbridge_function_", $name))]
-        extern "C" fn offer() -> $crate::__private::Offer {
-            $crate::__private::Offer::of::<Export>()
+        extern "C" fn offer() -> $crate::__private::LibraryFunction {
+            $crate::__private::LibraryFunction::of::<Export>()
         }
 
         $crate::__library_text!(metadata, $name, $metadata);

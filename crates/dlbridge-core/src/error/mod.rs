@@ -11,7 +11,7 @@ use std::fmt;
 
 pub use self::from_std::set_error_adopter;
 use self::object::{Parts, Render, Text};
-pub use self::panic::barrier;
+pub use self::panic::catch_panic;
 pub use self::status::Status;
 use crate::object::Object;
 

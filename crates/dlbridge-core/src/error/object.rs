@@ -9,8 +9,8 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 
 use dlbridge_abi::call::{BACKTRACE_APPEND, ByteArray, ErrorCell, ObjectHeader, type_index};
 
-use super::{Error, Status, barrier};
-use crate::object::{Kind, Object};
+use super::{Error, Status, catch_panic};
+use crate::object::{Object, ObjectInfo};
 use crate::value::slice_or_empty;
 
 /// What an error says.
@@ -73,7 +73,7 @@ impl Error {
         // SAFETY: the body starts with the cell. The kind is copied to the tail, and the other
         // text is static or on the heap, so moving `text` does not move it.
         Self(unsafe {
-            Object::build(Kind::plain(type_index::ERROR), kind.len(), |tail| {
+            Object::build(ObjectInfo::plain(type_index::ERROR), kind.len(), |tail| {
                 ptr::copy_nonoverlapping(kind.as_ptr(), tail, kind.len());
                 let cell = ErrorCell {
                     kind: ByteArray { data: tail, size: kind.len() },
@@ -198,7 +198,7 @@ extern "C" fn render_once(error: &Error) -> Rendered {
     let render_into = |render: Render, kept| {
         // Rendering waits for the GIL, so it must happen outside the once-cell's lock.
         let render = || Ok(error.payload().map(render));
-        let (message, backtrace) = barrier(render).ok().flatten().unwrap_or_default();
+        let (message, backtrace) = catch_panic(render).ok().flatten().unwrap_or_default();
         OnceLock::get_or_init(kept, || {
             // SAFETY: this runs once, and nobody reads these two fields before it has.
             unsafe {

@@ -7,7 +7,7 @@ use super::{Error, PANIC, Result};
 
 /// Runs `body`, and turns a panic into an error of kind `PanicError`.
 #[inline(always)]
-pub fn barrier<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
+pub fn catch_panic<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
     // The caller learns of the panic, just as the joiner of a thread would.
     catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|payload| Err(from_panic(payload)))
 }

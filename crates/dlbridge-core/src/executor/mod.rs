@@ -3,7 +3,7 @@
 //! An executor and a future are each a [`Function`] whose first argument says what to do. That
 //! lets every copy of dlbridge use those of any other, with no layout to agree on.
 
-mod lane;
+mod queue;
 mod server;
 
 use std::cell::Cell;

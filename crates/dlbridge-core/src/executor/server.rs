@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use super::lane::{Lane, Outcome, Task};
+use super::queue::{Outcome, Task, TaskQueue};
 use crate::function::{Args, Callee, Reply};
 use crate::{Error, Function, Result, Value, ValueRef};
 
@@ -32,13 +32,13 @@ fn unknown_request() -> Error {
 }
 
 pub(super) fn executor(is_asynchronous: bool) -> Function {
-    Function::from_callee(ExecutorServer { is_asynchronous, lane: OnceLock::new() }, None)
+    Function::from_callee(ExecutorServer { is_asynchronous, queue: OnceLock::new() }, None)
 }
 
 struct ExecutorServer {
     is_asynchronous: bool,
     /// Made with the first task, so that an unused executor costs one allocation.
-    lane: OnceLock<Arc<Lane>>,
+    queue: OnceLock<Arc<TaskQueue>>,
 }
 
 impl Callee for ExecutorServer {
@@ -55,20 +55,23 @@ impl ExecutorServer {
             Some((Request::Submit, [function, args @ ..])) => {
                 let args = args.iter().map(ValueRef::to_value).collect::<Result<_>>()?;
                 let task = Task { function: function.get()?, args, outcome: Arc::default() };
-                let (lane, outcome) =
-                    (self.lane.get_or_init(Lane::new).in_this_process(), task.outcome.clone());
+                let (queue, outcome) = (
+                    self.queue.get_or_init(TaskQueue::new).in_this_process(),
+                    task.outcome.clone(),
+                );
                 if self.is_asynchronous {
-                    lane.enqueue(task)?
+                    queue.enqueue(task)?
                 } else {
-                    lane.run(task)
+                    queue.run(task)
                 }
-                Ok(Function::from_callee(FutureServer { lane: lane.clone(), outcome }, None).into())
+                Ok(Function::from_callee(FutureServer { queue: queue.clone(), outcome }, None)
+                    .into())
             }
             Some((Request::Wait, [])) => {
-                Value::new(self.lane.get().map_or(Ok(()), |lane| lane.in_this_process().drain()))
+                Value::new(self.queue.get().map_or(Ok(()), |queue| queue.in_this_process().drain()))
             }
             Some((Request::IsAsynchronous, [])) => Ok(self.is_asynchronous.into()),
-            Some((Request::HasBeenUsed, [])) => Ok(self.lane.get().is_some().into()),
+            Some((Request::HasBeenUsed, [])) => Ok(self.queue.get().is_some().into()),
             _ => Err(unknown_request()),
         }
     }
@@ -76,12 +79,12 @@ impl ExecutorServer {
 
 impl Drop for ExecutorServer {
     fn drop(&mut self) {
-        self.lane.get().inspect(|lane| lane.in_this_process().close());
+        self.queue.get().inspect(|queue| queue.in_this_process().close());
     }
 }
 
 struct FutureServer {
-    lane: Arc<Lane>,
+    queue: Arc<TaskQueue>,
     outcome: Arc<OnceLock<Outcome>>,
 }
 
@@ -93,7 +96,7 @@ impl Callee for FutureServer {
 
 impl FutureServer {
     fn answer(&self, args: Args<'_>) -> Result<Value> {
-        let wait = |deadline| self.lane.wait_for_outcome(&self.outcome, deadline);
+        let wait = |deadline| self.queue.wait_for_outcome(&self.outcome, deadline);
         match parse(args.values()) {
             Some((Request::Wait, [])) => match wait(None)?.expect("there was no deadline") {
                 Outcome::Ran(result) => result.clone(),

@@ -11,7 +11,7 @@ use dlbridge_abi::call::type_index;
 
 use crate::convert::Read;
 use crate::function::Export;
-use crate::object::{Kind, Object, Role};
+use crate::object::{Object, ObjectInfo, Role};
 use crate::value::{StaticStr, slice_or_empty};
 use crate::{FromValue, Function, Mismatch, Source};
 
@@ -134,8 +134,11 @@ pub struct Handle<T>(Object, PhantomData<T>);
 impl<T: Class> Handle<T> {
     /// Moves `value` into a new object.
     pub fn new(value: T) -> Self {
-        let kind =
-            Kind { role: Role::INSTANCE, may_block: true, ..Kind::plain(type_index::OBJECT) };
+        let kind = ObjectInfo {
+            role: Role::INSTANCE,
+            may_block: true,
+            ..ObjectInfo::plain(type_index::OBJECT)
+        };
         let instance = Instance { class: T::info(), value: Box::new(value) };
         // SAFETY: the body is what the role promises, and is `Send + Sync`.
         Self(unsafe { Object::build(kind, 0, |_| instance) }, PhantomData)

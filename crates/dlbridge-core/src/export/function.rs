@@ -64,13 +64,13 @@ pub trait Call<'a>: Sized {
             return Ok(value);
         }
         let source = self.source(index).expect("binding found every required argument");
-        T::from_value(&source).map_err(|mismatch| self.signature().blame(index, mismatch))
+        T::from_value(&source).map_err(|mismatch| self.signature().argument_error(index, mismatch))
     }
 
     /// Converts the surplus positional arguments.
     fn rest<T: FromValue<'a>>(&self) -> Result<Vec<T>> {
         let read = |(index, source)| {
-            T::from_value(&source).map_err(|mismatch| self.signature().blame_rest(index, mismatch))
+            T::from_value(&source).map_err(|mismatch| self.signature().rest_error(index, mismatch))
         };
         self.surplus().enumerate().map(read).collect()
     }
@@ -131,9 +131,9 @@ pub(crate) fn call_erased<E: Export>(args: Args<'_>) -> Result<Value> {
     })
 }
 
-struct Erased<E>(PhantomData<fn() -> E>);
+struct ExportCallee<E>(PhantomData<fn() -> E>);
 
-impl<E: Export> Callee for Erased<E> {
+impl<E: Export> Callee for ExportCallee<E> {
     const DROP_MAY_BLOCK: bool = false;
 
     fn call(&self, args: Args<'_>, reply: Reply<'_>) -> Result<()> {
@@ -145,6 +145,6 @@ impl Function {
     /// The type-erased form of an exported function.
     #[doc(hidden)]
     pub extern "C" fn from_export<E: Export>() -> Self {
-        Self::from_callee(Erased::<E>(PhantomData), Some(&E::SIGNATURE.summary))
+        Self::from_callee(ExportCallee::<E>(PhantomData), Some(&E::SIGNATURE.summary))
     }
 }

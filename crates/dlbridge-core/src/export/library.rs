@@ -6,10 +6,10 @@ use std::sync::{Mutex, PoisonError};
 
 use dlbridge_abi::call::{Any, ByteArray};
 
-use crate::error::barrier;
+use crate::error::catch_panic;
 use crate::function::Export;
 use crate::object::Object;
-use crate::process::error_slot as slot;
+use crate::process::error_slot;
 use crate::process::shared::{Shared, join};
 use crate::{Error, Function, Value};
 
@@ -18,13 +18,13 @@ pub const ABI_VERSION: u32 = 1;
 
 /// What the symbol `__dlbridge_function_<name>` returns.
 #[repr(C)]
-pub struct Offer {
+pub struct LibraryFunction {
     pub(crate) function: Function,
     /// Static text, and empty if the function names no class for its tensors.
     pub(crate) tensor_class: ByteArray,
 }
 
-impl Offer {
+impl LibraryFunction {
     /// The offer of `E`.
     pub fn of<E: Export>() -> Self {
         let class = E::tensor_class().map_or("", |named| named.0);
@@ -38,7 +38,7 @@ pub fn join_loader(table: &'static Shared) -> Option<Object> {
     // Loaders in different extensions share no lock.
     static JOINING: Mutex<()> = Mutex::new(());
     let _alone = JOINING.lock().unwrap_or_else(PoisonError::into_inner);
-    barrier(|| join(table)).err().map(Error::into_rendered)
+    catch_panic(|| join(table)).err().map(Error::into_rendered)
 }
 
 /// Ends a safe call with `text` as its result.
@@ -53,10 +53,10 @@ pub unsafe fn reply_with_text(text: &str, result: *mut Any) -> c_int {
 
 /// The error of this thread's last failed safe call, with its cell filled in.
 pub fn take_error() -> Object {
-    slot::take().into_rendered()
+    error_slot::take().into_rendered()
 }
 
 /// Leaves `error` for the caller of a safe call that is about to fail.
 pub fn raise(error: Error) {
-    slot::raise(error);
+    error_slot::raise(error);
 }

@@ -126,17 +126,17 @@ impl Signature {
 
     /// The error for a bad argument to the parameter at `index`.
     #[cold]
-    pub fn blame(&self, index: usize, mismatch: Mismatch) -> Error {
-        self.blame_named(self.params[index].name, mismatch)
+    pub fn argument_error(&self, index: usize, mismatch: Mismatch) -> Error {
+        self.named_error(self.params[index].name, mismatch)
     }
 
     /// The error for a bad argument at `index` among the surplus ones.
     #[cold]
-    pub fn blame_rest(&self, index: usize, mismatch: Mismatch) -> Error {
-        self.blame_named(self.rest.unwrap_or_default(), mismatch.at(index.into()))
+    pub fn rest_error(&self, index: usize, mismatch: Mismatch) -> Error {
+        self.named_error(self.rest.unwrap_or_default(), mismatch.at(index.into()))
     }
 
-    fn blame_named(&self, name: &str, mismatch: Mismatch) -> Error {
+    fn named_error(&self, name: &str, mismatch: Mismatch) -> Error {
         mismatch.about(format_args!("{}(): argument '{name}'", self.summary.name()))
     }
 }

@@ -11,10 +11,10 @@ use std::ptr;
 use dlbridge_abi::call::{Any, FunctionCell, ObjectHeader, Payload, type_index};
 
 use super::{Args, Export, Function, Summary};
-use crate::error::barrier;
+use crate::error::catch_panic;
 use crate::export::function as export;
-use crate::object::{Kind, Object, Role};
-use crate::process::error_slot as slot;
+use crate::object::{Object, ObjectInfo, Role};
+use crate::process::error_slot;
 use crate::value::slice_or_empty;
 use crate::{Error, Result, Value, ValueRef, tvm};
 
@@ -52,7 +52,7 @@ impl Reply<'_> {
 }
 
 /// The function, its arguments, the names of the last ones, and room for the result if wanted.
-type Entry = unsafe extern "C" fn(
+type CallEntry = unsafe extern "C" fn(
     *mut ObjectHeader,
     *const ValueRef,
     usize,
@@ -64,7 +64,7 @@ type Entry = unsafe extern "C" fn(
 #[repr(C, align(16))]
 struct Head {
     cell: FunctionCell,
-    entry: Entry,
+    entry: CallEntry,
     summary: Option<&'static Summary>,
 }
 
@@ -78,10 +78,10 @@ impl Function {
     /// A function that runs `callee`.
     #[doc(hidden)]
     pub fn from_callee<C: Callee>(callee: C, summary: Option<&'static Summary>) -> Self {
-        let kind = Kind {
+        let kind = ObjectInfo {
             role: C::ROLE,
             may_block: C::DROP_MAY_BLOCK,
-            ..Kind::plain(type_index::FUNCTION)
+            ..ObjectInfo::plain(type_index::FUNCTION)
         };
         let cell = FunctionCell { safe_call: safe_call::<C>, cpp_call: ptr::null_mut() };
         let head = Head { cell, entry: enter::<C>, summary };
@@ -132,7 +132,7 @@ impl Function {
     #[doc(hidden)]
     #[inline(always)]
     pub fn forward(&self, args: Args<'_>, reply: Reply<'_>) -> Result<()> {
-        let entry = self.head().map_or(enter_foreign as Entry, |head| head.entry);
+        let entry = self.head().map_or(enter_foreign as CallEntry, |head| head.entry);
         let (this, values, names) = (self.0.as_raw(), args.values(), args.names());
         // SAFETY: the entry fits this object, and both slices outlive the call.
         unsafe { entry(this, values.as_ptr(), values.len(), names.as_ptr(), names.len(), reply) }
@@ -161,7 +161,7 @@ impl Function {
         unsafe {
             let safe_call = self.0.body::<FunctionCell>().safe_call;
             if safe_call(self.0.as_raw().cast(), values, count, &raw mut result) != 0 {
-                return Err(slot::take());
+                return Err(error_slot::take());
             }
             if result.type_index < type_index::OBJECT {
                 ValueRef::from_raw(&result).to_value()
@@ -187,7 +187,7 @@ unsafe extern "C" fn enter<C: Callee>(
             Args::from_raw_parts((values, count), (names, named)),
         )
     };
-    barrier(|| callee.call(args, reply)).err()
+    catch_panic(|| callee.call(args, reply)).err()
 }
 
 unsafe extern "C" fn enter_foreign(
@@ -203,7 +203,7 @@ unsafe extern "C" fn enter_foreign(
         let function = ManuallyDrop::new(Function(Object::steal(this).unwrap_unchecked()));
         (function, Args::from_raw_parts((values, count), (names, named)))
     };
-    barrier(|| reply.send(function.call_foreign(args))).err()
+    catch_panic(|| reply.send(function.call_foreign(args))).err()
 }
 
 unsafe extern "C" fn safe_call<C: Callee>(
@@ -249,14 +249,14 @@ unsafe fn serve(
     let translate = |value: Value| {
         if tvm::may_need_translation(&value) { tvm::give_away(value) } else { Ok(value) }
     };
-    match barrier(|| body(Args::positional(values)).and_then(translate)) {
+    match catch_panic(|| body(Args::positional(values)).and_then(translate)) {
         Ok(value) => {
             // SAFETY: the caller provides a slot that holds nothing to release.
             unsafe { result.write(value.into_raw()) };
             0
         }
         Err(error) => {
-            slot::raise(error);
+            error_slot::raise(error);
             -1
         }
     }

@@ -32,12 +32,12 @@ pub struct Module(&'static Contents);
 
 struct Contents {
     path: PathBuf,
-    functions: BTreeMap<String, Entry>,
+    functions: BTreeMap<String, LoadedFunction>,
     classes: Vec<&'static ClassInfo>,
 }
 
 /// One function of a library.
-pub struct Entry {
+pub struct LoadedFunction {
     /// The function itself.
     pub function: Function,
     /// Its documentation, or nothing.
@@ -116,7 +116,7 @@ impl Module {
 
     /// Every exported function, by name.
     #[doc(hidden)]
-    pub fn entries(self) -> &'static BTreeMap<String, Entry> {
+    pub fn entries(self) -> &'static BTreeMap<String, LoadedFunction> {
         &self.0.functions
     }
 

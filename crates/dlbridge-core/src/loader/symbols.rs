@@ -7,10 +7,10 @@ use std::sync::atomic::AtomicU64;
 
 use dlbridge_abi::call::{AllocHeader, FunctionCell, ObjectHeader, SafeCall, type_index};
 
-use super::Entry;
+use super::LoadedFunction;
 use super::open::Opened;
 use crate::export::class::ClassInfo;
-use crate::export::library::{ABI_VERSION, Offer};
+use crate::export::library::{ABI_VERSION, LibraryFunction};
 use crate::object::Object;
 use crate::process::shared::{Shared, shared};
 use crate::value::slice_or_empty;
@@ -47,24 +47,29 @@ pub(super) fn foreign_function(
     library: &Opened,
     name: &str,
     texts: &BTreeSet<String>,
-) -> Option<Entry> {
+) -> Option<LoadedFunction> {
     let text = |what| {
         let get = texts.get(&format!("_{what}_{name}")).and_then(|it| safe_call(library, it));
         get.and_then(|get| get.call(()).ok()).unwrap_or_default()
     };
     let function = safe_call(library, name)?;
-    Some(Entry { function, doc: text("doc"), metadata: text("metadata"), tensor_class: None })
+    Some(LoadedFunction {
+        function,
+        doc: text("doc"),
+        metadata: text("metadata"),
+        tensor_class: None,
+    })
 }
 
 /// The library must have been through [`share_state`].
-pub(super) fn offered_function(library: &Opened, name: &str) -> Option<Entry> {
+pub(super) fn offered_function(library: &Opened, name: &str) -> Option<LoadedFunction> {
     let symbol = format!("__dlbridge_function_{name}");
     // SAFETY: the library's version fixes the type.
-    let offer = unsafe { library.symbol::<extern "C" fn() -> Offer>(&symbol) }?;
-    let Offer { function, tensor_class } = offer();
+    let offer = unsafe { library.symbol::<extern "C" fn() -> LibraryFunction>(&symbol) }?;
+    let LibraryFunction { function, tensor_class } = offer();
     // SAFETY: the text is static in a library that is never unloaded.
     let tensor_class = unsafe { slice_or_empty(tensor_class.data, tensor_class.size) };
-    Some(Entry {
+    Some(LoadedFunction {
         doc: function.summary().map_or("", |summary| summary.signature_and_doc().1).into(),
         metadata: String::new(),
         tensor_class: str::from_utf8(tensor_class).ok().filter(|path| !path.is_empty()),

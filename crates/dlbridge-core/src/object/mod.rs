@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering, fence};
 
 use dlbridge_abi::call::{AllocHeader, DELETE_STRONG, DELETE_WEAK, Deleter, ObjectHeader};
 
-use crate::error::barrier;
+use crate::error::catch_panic;
 use crate::process::{host, shared};
 
 const STRONG_ONE: u64 = 1;
@@ -43,7 +43,7 @@ impl Role {
 
 /// The facts about an object that are fixed when it is made.
 #[derive(Clone, Copy)]
-pub(crate) struct Kind {
+pub(crate) struct ObjectInfo {
     pub type_index: i32,
     pub role: Role,
     /// Dropping the body may run a user's destructor, which may wait for other threads.
@@ -54,7 +54,7 @@ pub(crate) struct Kind {
     pub holds_tensors: bool,
 }
 
-impl Kind {
+impl ObjectInfo {
     pub const fn plain(type_index: i32) -> Self {
         Self { type_index, role: Role::PLAIN, may_block: false, depth: 0, holds_tensors: false }
     }
@@ -102,7 +102,7 @@ impl Object {
     /// thread.
     #[inline(always)]
     pub(crate) unsafe fn try_build<B: 'static>(
-        kind: Kind,
+        kind: ObjectInfo,
         tail: usize,
         zeroed: bool,
         body: impl FnOnce(*mut ObjectHeader, *mut u8) -> B,
@@ -150,7 +150,7 @@ impl Object {
     /// As for [`Object::try_build`].
     #[inline]
     pub(crate) unsafe fn build<B: 'static>(
-        kind: Kind,
+        kind: ObjectInfo,
         tail: usize,
         body: impl FnOnce(*mut u8) -> B,
     ) -> Self {
@@ -310,7 +310,7 @@ pub(crate) unsafe extern "C" fn delete(header: *mut ObjectHeader, flags: c_int) 
         let Head { drop_body, size, .. } = *head;
         if flags & DELETE_STRONG != 0 {
             // A deleter cannot report failure; the panic hook has shown the message.
-            let _ = barrier(|| {
+            let _ = catch_panic(|| {
                 drop_body(head.add(1).cast());
                 Ok(())
             });
@@ -394,7 +394,8 @@ mod tests {
     fn a_weak_reference_keeps_the_header_but_not_the_body() {
         let body = Arc::new(());
         // SAFETY: a plain object has no cell.
-        let object = unsafe { Object::build(Kind::plain(type_index::OBJECT), 0, |_| body.clone()) };
+        let object =
+            unsafe { Object::build(ObjectInfo::plain(type_index::OBJECT), 0, |_| body.clone()) };
         let header = object.as_raw();
         object.header().ref_counts.fetch_add(WEAK_ONE, Ordering::Relaxed);
         assert!(!object.is_unique());

@@ -36,11 +36,11 @@ impl Kernel {
     /// Calls the function with `args`, which begin with `inputs`.
     #[inline(always)]
     fn run(&self, inputs: &[&TensorRef], args: Args<'_>) -> Result<()> {
-        // A lent tensor has no read-only flag, and C++ gets a copy of one that has. A loan keeps
+        // A lent tensor has no read-only flag, and C++ gets a copy of one that has. A borrow keeps
         // Rust's mutable views away without either.
-        let mut loans = SmallVec::<[_; 8]>::new();
+        let mut borrows = SmallVec::<[_; 8]>::new();
         for input in inputs {
-            loans.push(input.reserve()?);
+            borrows.push(input.reserve()?);
         }
         let result = self.0.call_erased(args, true).map_err(|error| self.explain(error))?;
         if result.is_none() { Ok(()) } else { refuse_unless_scalar(&result) }
@@ -87,7 +87,7 @@ impl Kernel {
         let is_aligned = input.data_ptr().addr().is_multiple_of(lane) || !input.device().is_host();
         let fits = input.is_c_contiguous() && is_aligned;
         let input = if fits { input.clone() } else { input.copy()? };
-        // Python knows nothing of loans.
+        // Python knows nothing of borrows.
         if self.is_callback() { input.to_read_only() } else { Ok(input) }
     }
 }

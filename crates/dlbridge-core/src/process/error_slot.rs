@@ -57,7 +57,7 @@ impl TvmSlot {
     }
 
     fn look_up() -> Option<Self> {
-        let library = crate::sys::library::Loaded::find("tvm_ffi")?;
+        let library = crate::sys::library::SharedLibrary::find("tvm_ffi")?;
         // SAFETY: these are the signatures in `c_api.h`.
         unsafe {
             Some(Self {

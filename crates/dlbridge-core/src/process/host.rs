@@ -13,7 +13,7 @@ use crate::{DataType, Error, FromValue, Function, IntoArgs, Result, Value, Value
 
 /// The host's services. All copies of dlbridge share one; fields are only appended.
 #[repr(C)]
-pub struct Host {
+pub struct HostHooks {
     /// The size of this struct in the copy that installed it.
     pub size: usize,
     /// Runs pending signal handlers.
@@ -31,15 +31,15 @@ pub struct Host {
     pub check_stack: extern "C" fn() -> Option<Error>,
 }
 
-impl Host {
+impl HostHooks {
     /// Makes this the process's host.
     pub fn install(&'static self) {
         shared().host.store(ptr::from_ref(self).cast_mut(), Ordering::Release);
     }
 }
 
-fn host() -> Option<&'static Host> {
-    // SAFETY: only `install` stores here, and it takes a `&'static Host`.
+fn host() -> Option<&'static HostHooks> {
+    // SAFETY: only `install` stores here, and it takes a `&'static HostHooks`.
     unsafe { shared().host.load(Ordering::Acquire).as_ref() }
 }
 

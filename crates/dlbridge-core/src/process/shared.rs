@@ -11,8 +11,8 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 use dlbridge_abi::call::Deleter;
 
 use super::{error_slot, registry};
-use crate::process::host::Host;
-use crate::tensor::{borrow as loans, stream};
+use crate::process::host::HostHooks;
+use crate::tensor::{borrow, stream};
 use crate::{Device, Dict, Error, Function, Result, TensorRef, executor, object};
 
 /// Changes only if a field is ever changed rather than appended.
@@ -24,10 +24,10 @@ pub struct Shared {
     version: u32,
     size: u32,
     copies: AtomicPtr<LinkedCopy>,
-    pub(crate) host: AtomicPtr<Host>,
-    pub(crate) own_shelf: extern "C" fn() -> *const loans::OwnShelf,
-    pub(crate) borrow: extern "C" fn(&TensorRef, write: bool) -> Option<&'static loans::Slot>,
-    pub(crate) end_loan: extern "C" fn(&loans::Slot),
+    pub(crate) host: AtomicPtr<HostHooks>,
+    pub(crate) own_slots: extern "C" fn() -> *const borrow::OwnSlots,
+    pub(crate) borrow: extern "C" fn(&TensorRef, write: bool) -> Option<&'static borrow::Slot>,
+    pub(crate) end_borrow: extern "C" fn(&borrow::Slot),
     pub(crate) stream: extern "C" fn(Device) -> *mut c_void,
     pub(crate) swap_stream: extern "C" fn(Device, *mut c_void) -> *mut c_void,
     pub(crate) swap_error: extern "C" fn(Option<Error>) -> Option<Error>,
@@ -66,9 +66,9 @@ static LOCAL: Shared = Shared {
     size: size_of::<Shared>() as u32,
     copies: AtomicPtr::new((&raw const THIS_COPY).cast_mut()),
     host: AtomicPtr::new(ptr::null_mut()),
-    own_shelf: loans::table::own_shelf,
-    borrow: loans::table::borrow,
-    end_loan: loans::table::end_loan,
+    own_slots: borrow::table::own_slots,
+    borrow: borrow::table::borrow,
+    end_borrow: borrow::table::end_borrow,
     stream: stream::current,
     swap_stream: stream::swap,
     swap_error: error_slot::swap,
@@ -102,16 +102,18 @@ pub fn join(table: &'static Shared) -> Result<()> {
             table.version
         ));
     }
-    let cure = "call dlbridge::python::initialize first";
+    let advice = "call dlbridge::python::initialize first";
     if !is_local() {
-        return refuse(format!("this copy of dlbridge already shares another state table; {cure}"));
-    }
-    if !loans::table::retire() {
         return refuse(format!(
-            "dlbridge must be initialised before the first tensor view is made; {cure}"
+            "this copy of dlbridge already shares another state table; {advice}"
         ));
     }
-    // This copy is the last of them, so a loan that it passes on also ends in the new table.
+    if !borrow::table::retire() {
+        return refuse(format!(
+            "dlbridge must be initialised before the first tensor view is made; {advice}"
+        ));
+    }
+    // This copy is the last of them, so a borrow that it passes on also ends in the new table.
     let moving: Vec<_> = copies().collect();
     let _ = table.copies.fetch_update(Ordering::AcqRel, Ordering::Acquire, |first| {
         THIS_COPY.next.store(first, Ordering::Release);

@@ -8,9 +8,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use libloading::{Library, library_filename};
 
 /// A library in the process. It is never unloaded, so its symbols stay valid.
-pub struct Loaded(ManuallyDrop<Library>);
+pub struct SharedLibrary(ManuallyDrop<Library>);
 
-impl Loaded {
+impl SharedLibrary {
     /// The library with this name, less `lib` and `.so`, if it is loaded already.
     pub fn find(name: &str) -> Option<Self> {
         Self::find_file(&library_filename(name))

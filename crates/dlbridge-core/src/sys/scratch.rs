@@ -5,7 +5,7 @@ use std::cell::{Cell, UnsafeCell};
 use std::mem::{self, MaybeUninit};
 use std::ptr;
 
-use crate::tensor::borrow::KnownShelf;
+use crate::tensor::borrow::CachedSlots;
 
 type Word = MaybeUninit<u64>;
 
@@ -16,7 +16,7 @@ const INLINE_WORDS: usize = 200;
 pub struct Scratch {
     used: Cell<usize>,
     cleanups: Cell<*mut Cleanup>,
-    pub(crate) shelf: KnownShelf,
+    pub(crate) block: CachedSlots,
     inline: UnsafeCell<MaybeUninit<[Word; INLINE_WORDS]>>,
 }
 
@@ -42,7 +42,7 @@ impl Scratch {
         let scratch = unsafe {
             (&raw mut (*this).used).write(Cell::new(0));
             (&raw mut (*this).cleanups).write(Cell::new(ptr::null_mut()));
-            (&raw mut (*this).shelf).write(KnownShelf::default());
+            (&raw mut (*this).block).write(CachedSlots::default());
             &*this
         };
         let _unwind = Unwind(scratch);

@@ -6,7 +6,7 @@ use super::element::{Bool, Complex, bf16, f16};
 use crate::convert::Read;
 use crate::tensor::view::layout::{COrder, Strided};
 use crate::tensor::view::place::Host;
-use crate::tensor::view::requirements::{Demand, Refusal};
+use crate::tensor::view::requirements::{Refusal, Requirements};
 use crate::{
     ANY_RANK, DataType, Element, FromValue, Mismatch, Result, Source, Tensor, TensorRef, TensorView,
 };
@@ -194,17 +194,17 @@ impl<'v, T: Element, const N: usize> IntoIterator for &'v Converted<'_, T, N> {
 
 impl<'a: 'b, 'b, T: Numeric, const N: usize> FromValue<'a> for Converted<'b, T, N> {
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
-        let demand = &const { Demand::of::<T, N, Strided, Host>(false) };
-        let tensor = source.tensor_ref()?.ok_or_else(|| source.mismatch(demand))?;
+        let required = &const { Requirements::of::<T, N, Strided, Host>(false) };
+        let tensor = source.tensor_ref()?.ok_or_else(|| source.mismatch(required))?;
         let refuse = |refusal: Refusal| refusal.into_mismatch(tensor, &source.type_name());
         match TensorView::try_new(tensor) {
             Ok(view) => return Ok(Self(view)),
             Err(Refusal::Unfit(_))
                 if tensor.device().is_host() && (N == ANY_RANK || tensor.rank() == N) => {}
-            Err(Refusal::Unfit(_)) => return Err(refuse(Refusal::Unfit(demand))),
+            Err(Refusal::Unfit(_)) => return Err(refuse(Refusal::Unfit(required))),
             Err(refusal) => return Err(refuse(refusal)),
         }
-        let copy = convert::<T>(tensor)?.ok_or_else(|| refuse(Refusal::Unfit(demand)))?;
+        let copy = convert::<T>(tensor)?.ok_or_else(|| refuse(Refusal::Unfit(required)))?;
         Ok(Self(TensorView::from_tensor(&copy)?))
     }
 }

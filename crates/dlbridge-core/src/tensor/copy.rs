@@ -5,7 +5,7 @@ use std::ptr;
 
 use dlbridge_abi::dlpack::FLAG_READ_ONLY;
 
-use crate::tensor::borrow::Loan;
+use crate::tensor::borrow::BorrowGuard;
 use crate::tensor::view::iter::Offsets;
 use crate::tensor::view::requirements::Refusal;
 use crate::{Error, Result, Tensor, TensorRef};
@@ -14,12 +14,12 @@ impl TensorRef {
     /// A writable, C-contiguous copy of a tensor on the host, aligned to 64 bytes.
     pub fn copy(&self) -> Result<Tensor> {
         let item = self.check_copyable()?;
-        let _loan =
-            Loan::take(self, false).ok_or_else(|| Refusal::BeingWritten.into_error(self))?;
-        let flags = self.spec().flags & !FLAG_READ_ONLY;
+        let _guard =
+            BorrowGuard::take(self, false).ok_or_else(|| Refusal::BeingWritten.into_error(self))?;
+        let flags = self.raw().flags & !FLAG_READ_ONLY;
         let copy = Tensor::allocate(self.dtype(), self.shape(), self.pitch(), flags)?;
         let (from, to) = (self.data_ptr().cast::<u8>(), copy.data_ptr().cast::<u8>());
-        // SAFETY: both are on the host and of one shape, the loan keeps writers away from the
+        // SAFETY: both are on the host and of one shape, the borrow keeps writers away from the
         // original, and nobody else has seen the copy.
         unsafe {
             if !self.is_c_contiguous() {
@@ -51,13 +51,14 @@ impl TensorRef {
         if before == after {
             return Ok(());
         }
-        let _loan = Loan::take(self, true).ok_or_else(|| Refusal::InUse.into_error(self))?;
+        let _guard =
+            BorrowGuard::take(self, true).ok_or_else(|| Refusal::InUse.into_error(self))?;
         // Packed elements wider than a byte have more bytes than offsets.
         let offsets = Offsets::new(self).chain(self.len() as isize..);
         let offsets = offsets.map(|offset| offset * item as isize);
         let pairs = before.chunks_exact(item).zip(after.chunks_exact(item));
         for (offset, (_, new)) in offsets.zip(pairs).filter(|(_, (old, new))| old != new) {
-            // SAFETY: the offset lies within this writable host tensor, which the loan reserves.
+            // SAFETY: the offset lies within this writable host tensor, which the borrow reserves.
             unsafe {
                 ptr::copy_nonoverlapping(new.as_ptr(), self.data_ptr().offset(offset).cast(), item)
             };

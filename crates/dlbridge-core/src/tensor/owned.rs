@@ -9,9 +9,9 @@ use std::ptr;
 use dlbridge_abi::call::{Any, Payload, type_index};
 use dlbridge_abi::dlpack::{DLTensor, FLAG_READ_ONLY};
 
-use super::{Hooks, Spec};
+use super::{ProducerHooks, RawDescriptor};
 use crate::convert::Read;
-use crate::object::{Kind, Object};
+use crate::object::{Object, ObjectInfo};
 use crate::tensor::descriptor::geometry::MAX_RANK;
 use crate::value::Unpacked;
 use crate::{DataType, Device, Element, Error, Mismatch, Result, TensorRef, Value, ValueRef};
@@ -53,7 +53,7 @@ enum Data {
 }
 
 #[inline]
-pub(super) fn host_spec(dtype: DataType, shape: &[usize], data: *mut u8) -> Spec {
+pub(super) fn host_descriptor(dtype: DataType, shape: &[usize], data: *mut u8) -> RawDescriptor {
     let dl = DLTensor {
         data: data.cast(),
         device: Device::CPU.into(),
@@ -63,15 +63,15 @@ pub(super) fn host_spec(dtype: DataType, shape: &[usize], data: *mut u8) -> Spec
         strides: ptr::null_mut(),
         byte_offset: 0,
     };
-    Spec::new(dl, 0)
+    RawDescriptor::new(dl, 0)
 }
 
 /// # Safety
 /// `object` must be a tensor object.
 #[inline]
-pub(super) unsafe fn foreign_spec(object: &Object) -> Spec {
+pub(super) unsafe fn foreign_descriptor(object: &Object) -> RawDescriptor {
     // SAFETY: every tensor object has this cell.
-    Spec::on_current_stream(*unsafe { object.body::<DLTensor>() })
+    RawDescriptor::on_current_stream(*unsafe { object.body::<DLTensor>() })
 }
 
 #[inline]
@@ -88,15 +88,15 @@ impl Tensor {
     /// Header, description, dimensions and inline data take one allocation.
     ///
     /// # Safety
-    /// Unless the data is inline, `owner` must keep what `spec` describes alive. Inline data must
+    /// Unless the data is inline, `owner` must keep what `raw` describes alive. Inline data must
     /// fit the shape, and be written before it is read unless it is zeroed.
     #[inline(always)]
     unsafe fn build<O: Send + Sync + 'static>(
-        mut spec: Spec,
+        mut raw: RawDescriptor,
         owner: O,
         data: Data,
     ) -> Option<Read<Self>> {
-        let rank = match spec.rank() {
+        let rank = match raw.rank() {
             Ok(rank) => rank,
             Err(mismatch) => return Some(Err(mismatch)),
         };
@@ -110,16 +110,16 @@ impl Tensor {
         // SAFETY: the description is the cell, and is written before the object can be seen; until
         // then it may be uninitialised. The tail fits the dimensions and the aligned data.
         unsafe {
-            let kind = Kind::plain(type_index::TENSOR);
+            let kind = ObjectInfo::plain(type_index::TENSOR);
             let object = Object::try_build(kind, tail_size, zeroed, |_, start| {
                 tail = start;
                 Body { description: MaybeUninit::uninit(), owner }
             })?;
             if let Data::Inline { .. } = data {
-                spec.dl.data = tail.add(dims_size).map_addr(|at| at.next_multiple_of(ALIGN)).cast();
+                raw.dl.data = tail.add(dims_size).map_addr(|at| at.next_multiple_of(ALIGN)).cast();
             }
             let place = object.body_ptr::<TensorRef>();
-            Some(TensorRef::write(place, &spec, rank, tail.cast(), object.as_raw()).map(|()| {
+            Some(TensorRef::write(place, &raw, rank, tail.cast(), object.as_raw()).map(|()| {
                 (*place).owns_memory = !matches!(data, Data::Shared);
                 Self(object)
             }))
@@ -129,12 +129,12 @@ impl Tensor {
     /// A tensor on memory that `owner` keeps alive. On failure `owner` is dropped.
     ///
     /// # Safety
-    /// `spec` must be truthful, and its memory and origin must live as long as `owner`.
+    /// `raw` must be truthful, and its memory and origin must live as long as `owner`.
     #[doc(hidden)]
     #[inline(always)]
-    pub unsafe fn wrap(spec: Spec, owner: impl Send + Sync + 'static) -> Read<Self> {
+    pub unsafe fn wrap(raw: RawDescriptor, owner: impl Send + Sync + 'static) -> Read<Self> {
         // SAFETY: the caller's promise.
-        unsafe { Self::build(spec, owner, Data::Shared) }
+        unsafe { Self::build(raw, owner, Data::Shared) }
             .unwrap_or_else(|| Err(Mismatch::new("MemoryError", "could not be described")))
     }
 
@@ -142,9 +142,12 @@ impl Tensor {
     ///
     /// # Safety
     /// As for [`Tensor::wrap`].
-    pub(super) unsafe fn own(spec: Spec, owner: impl Send + Sync + 'static) -> Result<Self> {
+    pub(super) unsafe fn own(
+        raw: RawDescriptor,
+        owner: impl Send + Sync + 'static,
+    ) -> Result<Self> {
         // SAFETY: the caller's promise.
-        let built = unsafe { Self::build(spec, owner, Data::Owned) };
+        let built = unsafe { Self::build(raw, owner, Data::Owned) };
         built.ok_or_else(|| Error::new("MemoryError", ""))?.map_err(|m| m.about("the new tensor"))
     }
 
@@ -181,7 +184,7 @@ impl Tensor {
         flags: u64,
         zeroed: bool,
     ) -> Result<Self> {
-        let spec = Spec { flags, ..host_spec(dtype, shape, ptr::null_mut()) };
+        let raw = RawDescriptor { flags, ..host_descriptor(dtype, shape, ptr::null_mut()) };
         let count = if shape.len() > MAX_RANK || shape.contains(&0) {
             Some(0)
         } else {
@@ -192,7 +195,7 @@ impl Tensor {
         // SAFETY: the tensor has data of its own, of the size that its shape needs.
         let built = size.and_then(
             #[inline(always)]
-            |size| unsafe { Self::build(spec, (), Data::Inline { size, zeroed }) },
+            |size| unsafe { Self::build(raw, (), Data::Inline { size, zeroed }) },
         );
         built.ok_or_else(|| no_memory(dtype, shape))?.map_err(|m| m.about("the new tensor"))
     }
@@ -216,9 +219,9 @@ impl Tensor {
     pub fn from_vec<T: Element>(mut elements: Vec<T>, shape: impl AsRef<[usize]>) -> Result<Self> {
         let shape = shape.as_ref();
         check_count(elements.len(), shape)?;
-        let spec = host_spec(T::DTYPE, shape, elements.as_mut_ptr().cast());
+        let raw = host_descriptor(T::DTYPE, shape, elements.as_mut_ptr().cast());
         // SAFETY: the vector has as many elements as the shape, and moving it does not move them.
-        unsafe { Self::own(spec, elements) }
+        unsafe { Self::own(raw, elements) }
     }
 
     /// Validates the tensor object of another library that `value` holds.
@@ -228,7 +231,7 @@ impl Tensor {
             return Err(Mismatch::wrong_type("a tensor", value.type_name()));
         };
         // SAFETY: it is a tensor object, which keeps the memory alive.
-        unsafe { Self::wrap(foreign_spec(object), object.clone()) }
+        unsafe { Self::wrap(foreign_descriptor(object), object.clone()) }
     }
 
     /// Whether dlbridge allocated the memory and nothing else, in any language, can reach it.
@@ -244,10 +247,10 @@ impl Tensor {
         if self.is_read_only() {
             return Ok(self.clone());
         }
-        let spec = self.spec();
-        let flags = spec.flags | FLAG_READ_ONLY;
+        let raw = self.raw();
+        let flags = raw.flags | FLAG_READ_ONLY;
         // SAFETY: the elements are the same.
-        unsafe { self.alias(Spec { flags, origin: ptr::null_mut(), ..spec }) }
+        unsafe { self.alias(RawDescriptor { flags, origin: ptr::null_mut(), ..raw }) }
     }
 
     /// The bytes of a C-contiguous tensor, as a 1-d `uint8` tensor on the same memory.
@@ -257,34 +260,34 @@ impl Tensor {
         if !self.is_c_contiguous() {
             return Err(Error::value_error("only a C-contiguous tensor can be seen as bytes"));
         }
-        let (mut spec, mut size) = (self.spec(), self.nbytes() as i64);
-        spec.dl = DLTensor {
+        let (mut raw, mut size) = (self.raw(), self.nbytes() as i64);
+        raw.dl = DLTensor {
             ndim: 1,
             dtype: u8::DTYPE.into(),
             shape: &raw mut size,
             strides: ptr::null_mut(),
-            ..spec.dl
+            ..raw.dl
         };
         // SAFETY: these are the bytes of the elements.
-        unsafe { self.alias(Spec { origin: ptr::null_mut(), ..spec }) }
+        unsafe { self.alias(RawDescriptor { origin: ptr::null_mut(), ..raw }) }
     }
 
     /// Another description of this tensor's memory, whose writes this tensor's producer hears of.
     ///
     /// # Safety
-    /// `spec` must be truthful and lie within this tensor, with its origin or none.
+    /// `raw` must be truthful and lie within this tensor, with its origin or none.
     #[doc(hidden)]
-    pub unsafe fn alias(&self, spec: Spec) -> Result<Self> {
-        static FORWARD: Hooks = Hooks { share, on_write: Some(on_write) };
+    pub unsafe fn alias(&self, raw: RawDescriptor) -> Result<Self> {
+        static FORWARD: ProducerHooks = ProducerHooks { share, on_write: Some(on_write) };
         extern "C" fn share(_: &TensorRef, _: &mut Option<Tensor>) -> Option<Error> {
             None
         }
         unsafe extern "C" fn on_write(alias: &Tensor) {
-            // SAFETY: only an alias has these hooks, since `spec` hands out no owned tensor's.
+            // SAFETY: only an alias has these hooks, since `raw` hands out no owned tensor's.
             unsafe { alias.0.body::<Body<Tensor>>() }.owner.note_write();
         }
         // SAFETY: the clone keeps the memory and the origin alive.
-        unsafe { Self::wrap(Spec { hooks: Some(&FORWARD), ..spec }, self.clone()) }
+        unsafe { Self::wrap(RawDescriptor { hooks: Some(&FORWARD), ..raw }, self.clone()) }
             .map_err(|mismatch| mismatch.about("the tensor"))
     }
 

@@ -7,7 +7,7 @@ use std::ptr;
 use dlbridge_abi::dlpack::{DLManagedTensorVersioned, DLTensor, SetError};
 
 use super::api::{Api, check};
-use crate::error::barrier;
+use crate::error::catch_panic;
 use crate::object::Object;
 use crate::value::slice_or_empty;
 use crate::{DataType, Device, Error, Result, Tensor, Value};
@@ -86,7 +86,7 @@ unsafe extern "C" fn fallback(
     // SAFETY: DLPack's allocator gets a valid prototype, room for the result, and a function that
     // copies two C strings.
     unsafe {
-        let made = barrier(|| {
+        let made = catch_panic(|| {
             let DLTensor { dtype, device, ndim, shape, .. } = *prototype;
             let sizes = slice_or_empty(shape, ndim.try_into()?).iter().map(|&size| size.try_into());
             allocate_here(dtype.into(), &sizes.collect::<Result<Vec<usize>, _>>()?, device.into())

@@ -14,9 +14,9 @@ use super::maps::MapFunctions;
 use super::reflection::{AttrColumn, TypeInfo};
 use crate::function::Args;
 use crate::object::Object;
-use crate::process::error_slot as slot;
+use crate::process::error_slot;
 use crate::process::shared::shared;
-use crate::sys::library::Loaded;
+use crate::sys::library::SharedLibrary;
 use crate::{Device, Error, FromValue, Function, IntoArgs, Result, Value};
 
 type GetGlobal = unsafe extern "C" fn(&ByteArray, *mut *mut ObjectHeader) -> c_int;
@@ -56,7 +56,7 @@ pub(super) fn byte_array(text: &str) -> ByteArray {
 
 /// The outcome of a C function that leaves its error in the slot.
 pub(super) fn check(code: c_int) -> Result<()> {
-    if code == 0 { Ok(()) } else { Err(slot::take()) }
+    if code == 0 { Ok(()) } else { Err(error_slot::take()) }
 }
 
 /// Calls one of the library's own functions with values that need no translation.
@@ -122,7 +122,7 @@ impl Api {
         if count == Some(MISSED_AT.load(Ordering::Relaxed)) {
             return None;
         }
-        let Some(library) = Loaded::find("tvm_ffi") else {
+        let Some(library) = SharedLibrary::find("tvm_ffi") else {
             count.inspect(|&count| MISSED_AT.store(count, Ordering::Relaxed));
             return None;
         };

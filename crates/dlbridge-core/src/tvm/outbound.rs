@@ -55,8 +55,8 @@ pub(crate) fn call_translated(
         values.iter().zip(&stand_ins).map(|(value, new)| new.as_deref().unwrap_or(value)).collect();
     let result = passed.as_slice().lend(call);
     // A call that fails may have written too.
-    let settled = translation.settle();
-    let result = result.and_then(|result| settled.map(|()| translation.original(result)))?;
+    let written_back = translation.write_back();
+    let result = result.and_then(|result| written_back.map(|()| translation.original(result)))?;
     // A tensor takes its stream when it is adopted, so that must come before the streams end.
     if !translation.streams.is_empty() && matches!(result.unpack(), Unpacked::ForeignTensor(_)) {
         return result.get::<Tensor>().map(Value::from);
@@ -69,7 +69,7 @@ fn address(value: &ValueRef) -> usize {
 }
 
 /// What to do about a stand-in after the call.
-enum Duty {
+enum AfterCall {
     CheckUnwritten { copy: Tensor, checksum: u64 },
     UpdateList { ours: List, copy: List, sent: Vec<Value> },
     UpdateDict { ours: Dict, copy: Dict, sent: Vec<(Value, Value)> },
@@ -83,7 +83,7 @@ struct Translation {
     seen: HashMap<usize, (Value, Option<Value>)>,
     /// By the address of a stand-in: what it stands for.
     originals: HashMap<usize, Value>,
-    duties: Vec<Duty>,
+    after_call: Vec<AfterCall>,
     streams: Vec<StreamGuard>,
 }
 
@@ -157,8 +157,8 @@ impl Translation {
         }
         let copy = tensor.copy()?;
         if self.is_call {
-            self.duties
-                .push(Duty::CheckUnwritten { checksum: checksum(&copy)?, copy: copy.clone() });
+            self.after_call
+                .push(AfterCall::CheckUnwritten { checksum: checksum(&copy)?, copy: copy.clone() });
         }
         Ok(Some(copy.into()))
     }
@@ -172,7 +172,11 @@ impl Translation {
         let Some(sent) = translated else { return Ok(None) };
         let copy = List::new();
         copy.assign(&sent)?;
-        self.duties.push(Duty::UpdateList { ours: list.clone(), copy: copy.clone(), sent });
+        self.after_call.push(AfterCall::UpdateList {
+            ours: list.clone(),
+            copy: copy.clone(),
+            sent,
+        });
         Ok(Some(copy.into()))
     }
 
@@ -185,7 +189,11 @@ impl Translation {
             return api.map.make(&flat).map(Some);
         };
         let copy: Dict = functions.make(&flat)?.get()?;
-        self.duties.push(Duty::UpdateDict { ours, sent: copy.entries(), copy: copy.clone() });
+        self.after_call.push(AfterCall::UpdateDict {
+            ours,
+            sent: copy.entries(),
+            copy: copy.clone(),
+        });
         Ok(Some(copy.into()))
     }
 
@@ -194,13 +202,13 @@ impl Translation {
         self.originals.get(&address(&value)).cloned().unwrap_or(value)
     }
 
-    fn settle(&self) -> Result<()> {
-        self.duties.iter().map(|duty| self.fulfil(duty)).fold(Ok(()), Result::and)
+    fn write_back(&self) -> Result<()> {
+        self.after_call.iter().map(|step| self.apply(step)).fold(Ok(()), Result::and)
     }
 
-    fn fulfil(&self, duty: &Duty) -> Result<()> {
-        match duty {
-            Duty::CheckUnwritten { copy, checksum: before } => {
+    fn apply(&self, step: &AfterCall) -> Result<()> {
+        match step {
+            AfterCall::CheckUnwritten { copy, checksum: before } => {
                 if checksum(copy)? == *before {
                     return Ok(());
                 }
@@ -211,7 +219,7 @@ impl Translation {
                 );
                 Err(Error::new("BufferError", message))
             }
-            Duty::UpdateList { ours, copy, sent } => {
+            AfterCall::UpdateList { ours, copy, sent } => {
                 let now = copy.to_vec();
                 if now.iter().map(|it| it.bits()).eq(sent.iter().map(|it| it.bits())) {
                     return Ok(());
@@ -219,7 +227,7 @@ impl Translation {
                 ours.assign(now.into_iter().map(|value| self.original(value)))
             }
             // Only what changed is written, which spares what others did to the dict meanwhile.
-            Duty::UpdateDict { ours, copy, sent } => {
+            AfterCall::UpdateDict { ours, copy, sent } => {
                 let bits = |(key, value): &(Value, Value)| (key.bits(), value.bits());
                 let before: HashSet<_> = sent.iter().map(bits).collect();
                 for (key, _) in sent {

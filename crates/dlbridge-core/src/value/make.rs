@@ -6,7 +6,7 @@ use std::ptr;
 
 use dlbridge_abi::call::{BigIntCell, ByteArray, OpaqueCell, Payload, ShapeCell, type_index};
 
-use crate::object::{Kind, Object};
+use crate::object::{Object, ObjectInfo};
 use crate::{DataType, Device, Pointer, Value};
 
 const SMALL_LEN: usize = 7;
@@ -35,7 +35,7 @@ impl Value {
         // SAFETY: the cell is a `ByteArray` over the tail, which fits the content and the
         // terminator that C callers rely on.
         unsafe {
-            Object::build(Kind::plain(heap_index), size + 1, |tail| {
+            Object::build(ObjectInfo::plain(heap_index), size + 1, |tail| {
                 ptr::copy_nonoverlapping(content.as_ptr(), tail, size);
                 tail.add(size).write(0);
                 ByteArray { data: tail, size }
@@ -73,7 +73,7 @@ impl Value {
     pub unsafe fn opaque(handle: *mut c_void, owner: impl Send + Sync + 'static) -> Self {
         #[repr(C)]
         struct Body<O>(OpaqueCell, O);
-        let kind = Kind::plain(type_index::OPAQUE_PY_OBJECT);
+        let kind = ObjectInfo::plain(type_index::OPAQUE_PY_OBJECT);
         // SAFETY: the body starts with the cell.
         unsafe { Object::build(kind, 0, |_| Body(OpaqueCell { handle }, owner)) }.into()
     }
@@ -88,7 +88,7 @@ unsafe fn with_words<C: 'static>(
 ) -> Value {
     // SAFETY: the tail is aligned for the words and fits them.
     unsafe {
-        Object::build(Kind::plain(type_index), size_of_val(words), |tail| {
+        Object::build(ObjectInfo::plain(type_index), size_of_val(words), |tail| {
             ptr::copy_nonoverlapping(words.as_ptr(), tail.cast(), words.len());
             cell(tail.cast(), words.len())
         })

@@ -12,33 +12,33 @@ use pyo3::{Borrowed, ffi};
 
 use crate::Obj;
 use crate::classes::lent::{Loans, is_lent};
-use crate::convert::{Frame, TensorClass, is_number, number_to_object, take, to_object};
+use crate::convert::{Frame, TensorClass, is_number, number_to_object, read_object, to_object};
 use crate::cpython::CallArgs;
-use crate::error::{Exception, Lift};
-use crate::runtime::{Held, check_stack, with_python};
+use crate::error::{Exception, OrError};
+use crate::runtime::{StrongRef, check_stack, with_python};
 use crate::runtime::{init, runtime};
 use crate::tensor::check_producible;
-use crate::tensor::fast_path as common;
+use crate::tensor::fast_path;
 
 const FEW: usize = 8;
 
 /// Every copy of dlbridge reads this layout.
 #[repr(C)]
-pub(crate) struct Callback {
-    callable: Held,
+pub(crate) struct PythonCallee {
+    callable: StrongRef,
     /// What Python gets when the function comes back; without it, a `dlbridge.Function`.
-    origin: Option<Held>,
+    origin: Option<StrongRef>,
     /// The class of tensor arguments. It owns its reference, and is set at most once.
     tensor_class: AtomicPtr<ffi::PyObject>,
 }
 
-impl Callback {
+impl PythonCallee {
     pub fn function(
         callable: &Obj<'_>,
         origin: Option<&Obj<'_>>,
         class: TensorClass<'_, '_>,
     ) -> Function {
-        let hold = |object: &Obj<'_>| Held::new(object.clone());
+        let hold = |object: &Obj<'_>| StrongRef::new(object.clone());
         let callback = Self {
             callable: hold(callable),
             origin: origin.map(hold),
@@ -87,7 +87,7 @@ impl Callback {
 
     /// The objects that this owns a reference to, or nulls.
     pub fn references(&self) -> [*mut ffi::PyObject; 3] {
-        let origin = self.origin.as_ref().map_or(ptr::null_mut(), Held::as_ptr);
+        let origin = self.origin.as_ref().map_or(ptr::null_mut(), StrongRef::as_ptr);
         [self.callable.as_ptr(), origin, self.tensor_class.load(Ordering::Acquire)]
     }
 
@@ -162,7 +162,7 @@ pub(crate) fn invoke<'py, R>(
         }
         let names = if args.names().is_empty() { None } else { Some(name_tuple(py, args)?) };
         let outcome = list.pass_to(callable, names.as_ref());
-        class.inspect(|class| common::recycle(list, class));
+        class.inspect(|class| fast_path::recycle(list, class));
         outcome
     });
     let result = finish(outcome);
@@ -193,12 +193,14 @@ pub fn convert_func(
         init(py)?;
         let class = tensor_cls.map(check_producible).transpose()?;
         let class = class.as_ref().map(Bound::as_borrowed);
-        let function: Function = take(f, "convert_func(): argument 'f'")?;
-        Ok(match Callback::of(&function) {
-            Some(callback) => {
-                Callback::function(callback.callable(py), None, class.or(callback.tensor_class(py)))
-            }
-            None if class.is_some() => Callback::function(f, None, class),
+        let function: Function = read_object(f, "convert_func(): argument 'f'")?;
+        Ok(match PythonCallee::of(&function) {
+            Some(callback) => PythonCallee::function(
+                callback.callable(py),
+                None,
+                class.or(callback.tensor_class(py)),
+            ),
+            None if class.is_some() => PythonCallee::function(f, None, class),
             None => function,
         })
     };
@@ -208,7 +210,7 @@ pub fn convert_func(
 #[inline(never)]
 fn read_result(result: &Obj<'_>, class: TensorClass<'_, '_>, reply: Reply<'_>) -> Result<()> {
     let blame = |mismatch: Mismatch| mismatch.about("the function's result");
-    if let Some(tensor) = common::import(result).map_err(blame)? {
+    if let Some(tensor) = fast_path::import(result).map_err(blame)? {
         return reply.send(Ok(tensor.into()));
     }
     Frame::with(result.py(), |frame| {
@@ -229,10 +231,10 @@ fn name_tuple<'py>(py: Python<'py>, args: Args<'_>) -> Result<Bound<'py, PyTuple
             "the keyword '{twice}' is given twice"
         )));
     }
-    PyTuple::new(py, names).lift(py)
+    PyTuple::new(py, names).or_error(py)
 }
 
-impl Callee for Callback {
+impl Callee for PythonCallee {
     const ROLE: Role = Role::CALLBACK;
     const DROP_MAY_BLOCK: bool = false;
 
@@ -254,11 +256,13 @@ impl Callee for Callback {
     }
 }
 
-impl Drop for Callback {
+impl Drop for PythonCallee {
     fn drop(&mut self) {
-        // SAFETY: `Held` is transparent over a pointer that owns its reference, as this one does.
+        // SAFETY: `StrongRef` is transparent over a pointer that owns its reference, as this one does.
         drop(unsafe {
-            std::mem::transmute::<*mut ffi::PyObject, Option<Held>>(*self.tensor_class.get_mut())
+            std::mem::transmute::<*mut ffi::PyObject, Option<StrongRef>>(
+                *self.tensor_class.get_mut(),
+            )
         });
     }
 }

@@ -14,15 +14,15 @@ use crate::Obj;
 use crate::call::exported::trampoline;
 use crate::cpython::arguments::Arguments;
 use crate::cpython::owned;
-use crate::error::{Lift, raise};
+use crate::error::{OrError, raise};
 use crate::runtime::init;
 
 /// A summary's `direct`, whose real type the core cannot name.
-type Erased = unsafe extern "C" fn();
+type UntypedEntry = unsafe extern "C" fn();
 type Entry = ffi::PyCFunctionFastWithKeywords;
 
 /// What `#[class]` puts into the summary of the member `E`.
-pub const fn direct_entry<E: Export>() -> Option<Erased> {
+pub const fn direct_entry<E: Export>() -> Option<UntypedEntry> {
     unsafe extern "C" fn enter<E: Export>(
         receiver: *mut ffi::PyObject,
         args: *const *mut ffi::PyObject,
@@ -41,7 +41,7 @@ pub const fn direct_entry<E: Export>() -> Option<Erased> {
         }
     }
     // SAFETY: only `call` uses the pointer, with its own type again.
-    Some(unsafe { transmute::<Entry, Erased>(enter::<E>) })
+    Some(unsafe { transmute::<Entry, UntypedEntry>(enter::<E>) })
 }
 
 /// Calls `function`, if it has a direct entry.
@@ -55,7 +55,8 @@ pub(crate) fn call<'py>(
     let call = || {
         crate::runtime::check_stack()?;
         let has_names = !arguments.names.is_empty();
-        let names = has_names.then(|| PyTuple::new(py, arguments.names)).transpose().lift(py)?;
+        let names =
+            has_names.then(|| PyTuple::new(py, arguments.names)).transpose().or_error(py)?;
         let names = names.as_ref().map_or(ptr::null_mut(), Bound::as_ptr);
         let (args, positional) = (arguments.values.as_ptr().cast(), arguments.positional());
         // SAFETY: every copy of dlbridge fills the field from `direct_entry`, whose entry ignores
@@ -63,7 +64,12 @@ pub(crate) fn call<'py>(
         unsafe {
             owned(
                 py,
-                transmute::<Erased, Entry>(entry)(ptr::null_mut(), args, positional as _, names),
+                transmute::<UntypedEntry, Entry>(entry)(
+                    ptr::null_mut(),
+                    args,
+                    positional as _,
+                    names,
+                ),
             )
         }
     };

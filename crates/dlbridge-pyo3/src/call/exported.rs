@@ -13,8 +13,8 @@ use pyo3::{Borrowed, ffi};
 use crate::convert::{Frame, PySink, PySource};
 use crate::cpython::arguments::Arguments;
 use crate::cpython::{borrowed_slice, owned};
-use crate::error::{Exception, Lift, entry};
-use crate::runtime::{Held, without_gil};
+use crate::error::{Exception, OrError, entry};
+use crate::runtime::{StrongRef, without_gil};
 use crate::runtime::{init, runtime};
 use crate::tensor::check_producible;
 use crate::{Obj, wrapper};
@@ -58,33 +58,35 @@ impl Builtin {
     fn add_to(&'static self, module: &Bound<'_, PyModule>) -> Result<()> {
         let py = module.py();
         init(py)?;
-        let name = module.name().lift(py)?;
+        let name = module.name().or_error(py)?;
         // SAFETY: the definition is static, and both objects are alive.
         let builtin = unsafe {
             owned(py, ffi::PyCFunction_NewEx(self.definition.get(), module.as_ptr(), name.as_ptr()))
         }?;
         register(&builtin, (self.erased)())?;
-        module.add_function(builtin.cast_into().lift(py)?).lift(py)
+        module.add_function(builtin.cast_into().or_error(py)?).or_error(py)
     }
 }
 
 /// Records that `erased` is what native code calls when it is given `builtin`.
 pub(crate) fn register(builtin: &Obj<'_>, erased: Function) -> Result<()> {
     let (py, summary) = (builtin.py(), erased.summary());
-    let erased =
-        Function::from_callee(Erased { builtin: Held::new(builtin.clone()), erased }, summary);
+    let erased = Function::from_callee(
+        BuiltinCallee { builtin: StrongRef::new(builtin.clone()), erased },
+        summary,
+    );
     let erased = wrapper::wrap(py, &Value::from(erased), None)?;
-    runtime().get(py, REGISTRY)?.set_item(builtin, erased).lift(py)
+    runtime().get(py, REGISTRY)?.set_item(builtin, erased).or_error(py)
 }
 
 /// A builtin as a `Function`: Rust calls it without the GIL, and Python gets the builtin back.
 #[repr(C)]
-pub(crate) struct Erased {
-    pub builtin: Held,
+pub(crate) struct BuiltinCallee {
+    pub builtin: StrongRef,
     erased: Function,
 }
 
-impl Callee for Erased {
+impl Callee for BuiltinCallee {
     const ROLE: Role = Role::BUILTIN;
     const DROP_MAY_BLOCK: bool = false;
 
@@ -93,7 +95,7 @@ impl Callee for Erased {
     }
 }
 
-impl Erased {
+impl BuiltinCallee {
     pub fn of(function: &Function) -> Option<&Self> {
         // SAFETY: every copy of dlbridge gives this role to this layout alone.
         unsafe { function.callee() }
@@ -105,8 +107,8 @@ impl Erased {
             return Ok(None);
         }
         let py = callable.py();
-        let registry = runtime().get(py, REGISTRY)?.cast_into::<PyDict>().lift(py)?;
-        let found = registry.get_item(callable).lift(py)?;
+        let registry = runtime().get(py, REGISTRY)?.cast_into::<PyDict>().or_error(py)?;
+        let found = registry.get_item(callable).or_error(py)?;
         found.as_ref().and_then(wrapper::value_of).map(|value| value.get()).transpose()
     }
 }
@@ -152,7 +154,7 @@ pub(crate) fn resolve<'py>(
     #[cold]
     fn find(py: Python<'_>, path: &str) -> Result<usize> {
         let (module, name) = path.rsplit_once('.').unwrap_or_default();
-        let class = py.import(module).and_then(|module| module.getattr(name)).lift(py)?;
+        let class = py.import(module).and_then(|module| module.getattr(name)).or_error(py)?;
         Ok(check_producible(&class)?.into_ptr().expose_provenance())
     }
     let class = match named.1.get() {

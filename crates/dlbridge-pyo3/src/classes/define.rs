@@ -14,12 +14,12 @@ use pyo3::{Borrowed, ffi};
 use crate::call::exported::method_definition;
 use crate::cpython::arguments::Arguments;
 use crate::cpython::owned;
-use crate::error::{Lift, entry};
-use crate::wrapper::{self, Ability};
-use crate::{Obj, PyClass};
+use crate::error::{OrError, entry};
+use crate::wrapper::{self, Behaviour};
+use crate::{Obj, TypeObj};
 
 /// A class that is being defined.
-pub(super) struct Definition<'py>(PyClass<'py>);
+pub(super) struct Definition<'py>(TypeObj<'py>);
 
 /// A closure that captures nothing, so that a C function can stand for it.
 ///
@@ -62,26 +62,26 @@ fn leaked_definition<F: Method>(
 
 impl<'py> Definition<'py> {
     pub fn root(py: Python<'py>, name: &'static CStr, doc: &CStr) -> Result<Self> {
-        wrapper::new_class(py, name, doc, None, Ability::Base).map(Self)
+        wrapper::new_class(py, name, doc, None, Behaviour::Base).map(Self)
     }
 
     pub fn new(
-        base: &PyClass<'py>,
+        base: &TypeObj<'py>,
         name: &'static CStr,
         doc: &CStr,
-        ability: Ability,
+        behaviour: Behaviour,
     ) -> Result<Self> {
-        wrapper::new_class(base.py(), name, doc, Some(base), ability).map(Self)
+        wrapper::new_class(base.py(), name, doc, Some(base), behaviour).map(Self)
     }
 
     /// Goes on with a class that is not a wrapper.
-    pub fn extend(class: PyClass<'py>) -> Self {
+    pub fn extend(class: TypeObj<'py>) -> Self {
         Self(class)
     }
 
     /// Sets an attribute. For a special method, Python fills in the slot.
     pub fn set(&self, name: &str, value: impl IntoPyObject<'py>) -> Result<()> {
-        self.0.setattr(name, value).lift(self.0.py())
+        self.0.setattr(name, value).or_error(self.0.py())
     }
 
     pub fn method(
@@ -147,7 +147,7 @@ impl<'py> Definition<'py> {
             let added = Borrowed::from_ptr(self.0.py(), (*class).tp_dict)
                 .set_item(name.to_str()?, property);
             ffi::PyType_Modified(class);
-            added.lift(self.0.py())
+            added.or_error(self.0.py())
         }
     }
 
@@ -156,14 +156,14 @@ impl<'py> Definition<'py> {
         let py = self.0.py();
         // The home of `collections.abc`, which every interpreter has loaded at start-up.
         let abstract_class =
-            py.import("_collections_abc").and_then(|abc| abc.getattr(name)).lift(py)?;
+            py.import("_collections_abc").and_then(|abc| abc.getattr(name)).or_error(py)?;
         for method in methods {
-            self.set(method, abstract_class.getattr(method).lift(py)?)?;
+            self.set(method, abstract_class.getattr(method).or_error(py)?)?;
         }
-        abstract_class.call_method1("register", (&self.0,)).lift(py).map(drop)
+        abstract_class.call_method1("register", (&self.0,)).or_error(py).map(drop)
     }
 
-    pub fn finish(self) -> PyClass<'py> {
+    pub fn finish(self) -> TypeObj<'py> {
         if wrapper::is_wrapper_class(&self.0) {
             wrapper::freeze(&self.0);
         }

@@ -9,64 +9,65 @@ use pyo3::prelude::*;
 use pyo3::{Borrowed, ffi};
 use smallvec::SmallVec;
 
-use super::{Definition, ask_package, classes, define_no_copies, give, held};
-use crate::call::callback::Callback;
+use super::{Definition, ask_package, classes, define_no_copies, into_python, wrapped};
+use crate::call::callback::PythonCallee;
 use crate::call::py_func::PyFunc;
 use crate::call::{direct, operators};
 use crate::convert::{Frame, Route, to_object};
 use crate::cpython::arguments::Arguments;
 use crate::cpython::{class_of, exact_int};
-use crate::error::{Lift, entry};
+use crate::error::{OrError, entry};
 use crate::runtime::{check_stack, without_gil, without_gil_for};
-use crate::wrapper::{self, Ability};
-use crate::{Obj, PyClass};
+use crate::wrapper::{self, Behaviour};
+use crate::{Obj, TypeObj};
 
-pub(super) fn define<'py>(base: &PyClass<'py>) -> Result<PyClass<'py>> {
+pub(super) fn define<'py>(base: &TypeObj<'py>) -> Result<TypeObj<'py>> {
     let doc = c"A function that native code can hold, and call from any thread.";
-    let class = Definition::new(base, c"dlbridge.Function", doc, Ability::Call)?;
+    let class = Definition::new(base, c"dlbridge.Function", doc, Behaviour::Call)?;
     class.property(c"token", c"The token of a py_func, and otherwise None.", |this| {
-        let (py, function) = (this.py(), held::<Function>(this)?);
-        let operation = Callback::of(&function).map(|callback| callback.callable(py));
+        let (py, function) = (this.py(), wrapped::<Function>(this)?);
+        let operation = PythonCallee::of(&function).map(|callback| callback.callable(py));
         match operation.filter(|callable| callable.is_exact_instance_of::<PyFunc>()) {
-            Some(operation) => operation.getattr("token").lift(py),
-            None => give(py, ()),
+            Some(operation) => operation.getattr("token").or_error(py),
+            None => into_python(py, ()),
         }
     })?;
     class.method(c"__copy__", c"", |this, _| Ok(this.clone()))?;
     class
         .method(c"__deepcopy__", c"", |this, arguments| ask_package("deepcopy", this, arguments))?;
     class.method(c"__repr__", c"", |this, _| {
-        let (py, function) = (this.py(), held::<Function>(this)?);
-        let what = match (Callback::of(&function), function.summary()) {
-            (Some(callback), _) => format!("of {}", callback.callable(py).repr().lift(py)?),
+        let (py, function) = (this.py(), wrapped::<Function>(this)?);
+        let what = match (PythonCallee::of(&function), function.summary()) {
+            (Some(callback), _) => format!("of {}", callback.callable(py).repr().or_error(py)?),
             (_, Some(summary)) => summary.name().to_owned(),
             _ => format!("at {:p}", function.as_object().as_raw()),
         };
-        give(py, format!("<dlbridge.Function {what}>"))
+        into_python(py, format!("<dlbridge.Function {what}>"))
     })?;
     Ok(class.finish())
 }
 
 /// `inspect` and `help` take anything with `__get__` and `__text_signature__` for a builtin method.
-pub(super) fn define_method<'py>(base: &PyClass<'py>) -> Result<PyClass<'py>> {
+pub(super) fn define_method<'py>(base: &TypeObj<'py>) -> Result<TypeObj<'py>> {
     fn summary(this: &Obj<'_>) -> Result<&'static Summary> {
-        held::<Function>(this)?
+        wrapped::<Function>(this)?
             .summary()
             .ok_or_else(|| Error::new("AttributeError", "the method has no name"))
     }
-    let class = Definition::new(base, c"dlbridge.Method", c"", Ability::Method)?;
+    let class = Definition::new(base, c"dlbridge.Method", c"", Behaviour::Method)?;
     define_no_copies(&class)?;
-    class.property(c"__qualname__", c"", |this| give(this.py(), summary(this)?.name()))?;
+    class.property(c"__qualname__", c"", |this| into_python(this.py(), summary(this)?.name()))?;
     class.property(c"__name__", c"", |this| {
-        give(this.py(), summary(this)?.name().rsplit('.').next())
+        into_python(this.py(), summary(this)?.name().rsplit('.').next())
     })?;
     class.property(c"__text_signature__", c"", |this| {
-        give(this.py(), summary(this)?.signature_and_doc().0)
+        into_python(this.py(), summary(this)?.signature_and_doc().0)
     })?;
-    class
-        .property(c"__doc__", c"", |this| give(this.py(), summary(this)?.signature_and_doc().1))?;
+    class.property(c"__doc__", c"", |this| {
+        into_python(this.py(), summary(this)?.signature_and_doc().1)
+    })?;
     class.method(c"__repr__", c"", |this, _| {
-        give(this.py(), format!("<method {}>", summary(this)?.name()))
+        into_python(this.py(), format!("<method {}>", summary(this)?.name()))
     })?;
     class.method(c"__get__", c"", |this, arguments| {
         match arguments.values.first().filter(|receiver| !receiver.is_none()) {
@@ -74,7 +75,7 @@ pub(super) fn define_method<'py>(base: &PyClass<'py>) -> Result<PyClass<'py>> {
                 .py()
                 .import("types")
                 .and_then(|types| types.call_method1("MethodType", (this, receiver)))
-                .lift(this.py()),
+                .or_error(this.py()),
             None => Ok(this.clone()),
         }
     })?;
@@ -134,12 +135,12 @@ fn call_erased<'py>(
     let py = this.py();
     Frame::with(py, |frame| {
         let read;
-        let (function, hold_gil) = match Callback::of(function) {
+        let (function, hold_gil) = match PythonCallee::of(function) {
             None => (function, function.summary().is_some_and(Summary::hold_gil)),
             // Reading a callback gives it this call's tensor class. It would only take the GIL back.
             Some(_) => {
                 read = frame.read(this).map_err(|mismatch| mismatch.about("the callee"))?;
-                (&read, Callback::of(&read).is_some())
+                (&read, PythonCallee::of(&read).is_some())
             }
         };
         call_function(py, frame, function, arguments, hold_gil)

@@ -12,10 +12,10 @@ use pyo3::types::{PyDict, PyModule};
 use super::{Definition, as_class, classes, function};
 use crate::cpython::arguments::Arguments;
 use crate::cpython::owned;
-use crate::error::{Exception, Lift, entry};
+use crate::error::{Exception, OrError, entry};
 use crate::runtime::{init, runtime};
-use crate::wrapper::{self, Ability};
-use crate::{Obj, PyClass};
+use crate::wrapper::{self, Behaviour};
+use crate::{Obj, TypeObj};
 
 /// The attribute in which a class keeps its constructor.
 const CONSTRUCTOR: &str = "_dlbridge_new";
@@ -56,17 +56,17 @@ pub(super) fn class_for<'py>(
     py: Python<'py>,
     info: &'static ClassInfo,
     module: &str,
-) -> Result<PyClass<'py>> {
-    let known = classes(py)?.instances.bind(py).cast::<PyDict>().lift(py)?;
+) -> Result<TypeObj<'py>> {
+    let known = classes(py)?.instances.bind(py).cast::<PyDict>().or_error(py)?;
     let key = std::ptr::from_ref(info).addr();
-    let class = match known.get_item(key).lift(py)? {
+    let class = match known.get_item(key).or_error(py)? {
         Some(class) => class,
-        None => known.call_method1("setdefault", (key, define(py, info, module)?)).lift(py)?,
+        None => known.call_method1("setdefault", (key, define(py, info, module)?)).or_error(py)?,
     };
-    class.cast_into().lift(py)
+    class.cast_into().or_error(py)
 }
 
-fn define<'py>(py: Python<'py>, info: &ClassInfo, module: &str) -> Result<PyClass<'py>> {
+fn define<'py>(py: Python<'py>, info: &ClassInfo, module: &str) -> Result<TypeObj<'py>> {
     let classes = classes(py)?;
     let c_string = |text: String| CString::new(text).map_err(dlbridge_core::Error::from_std);
     let name = Box::leak(c_string(format!("{module}.{}", info.name()))?.into_boxed_c_str());
@@ -74,7 +74,7 @@ fn define<'py>(py: Python<'py>, info: &ClassInfo, module: &str) -> Result<PyClas
         &as_class(py, &classes.object)?,
         name,
         &c_string(info.doc().into())?,
-        Ability::None,
+        Behaviour::None,
     )?;
 
     let short_name = |function: &Function| {
@@ -93,7 +93,7 @@ fn define<'py>(py: Python<'py>, info: &ClassInfo, module: &str) -> Result<PyClas
             .and_then(|builtins| {
                 builtins.call_method1(name, pyo3::types::PyTuple::new(py, arguments)?)
             })
-            .lift(py)
+            .or_error(py)
     };
     // Equal instances must hash alike, so a class with its own `__eq__` needs its own `__hash__`.
     if functions(MemberKind::METHOD).any(|function| short_name(&function) == "__eq__") {
@@ -120,5 +120,5 @@ fn define<'py>(py: Python<'py>, info: &ClassInfo, module: &str) -> Result<PyClas
 }
 
 fn construct<'a>(class: &'a Obj<'a>, arguments: Arguments<'a>) -> Result<Obj<'a>> {
-    function::call(&class.getattr(CONSTRUCTOR).lift(class.py())?, arguments.without_first())
+    function::call(&class.getattr(CONSTRUCTOR).or_error(class.py())?, arguments.without_first())
 }

@@ -12,10 +12,10 @@ use dlbridge_core::{DataType, Device, Error, Result, Shape, Tensor, TensorRef, V
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
-use super::give;
+use super::into_python;
 use super::tensor::shape_of;
 use crate::Obj;
-use crate::error::{Exception, Lift};
+use crate::error::{Exception, OrError};
 use crate::tensor::as_native;
 
 #[inline(always)]
@@ -71,19 +71,19 @@ impl LentTensor {
     /// The size of each axis.
     #[getter]
     fn shape<'py>(&self, py: Python<'py>) -> Result<Obj<'py>, Exception> {
-        Ok(give(py, self.shape.clone())?)
+        Ok(into_python(py, self.shape.clone())?)
     }
 
     /// The element type.
     #[getter]
     fn dtype<'py>(&self, py: Python<'py>) -> Result<Obj<'py>, Exception> {
-        Ok(give(py, self.dtype)?)
+        Ok(into_python(py, self.dtype)?)
     }
 
     /// Where the elements are.
     #[getter]
     fn device<'py>(&self, py: Python<'py>) -> Result<Obj<'py>, Exception> {
-        Ok(give(py, self.device)?)
+        Ok(into_python(py, self.device)?)
     }
 
     fn __dlpack_device__(&self) -> (i32, i32) {
@@ -138,12 +138,12 @@ impl<'py> Loans<'py> {
     pub unsafe fn lend(&mut self, py: Python<'py>, value: &ValueRef) -> Result<Obj<'py>> {
         // SAFETY: the tensor is dropped when the loan ends, and is only ever copied from or to.
         let lent = Scratch::with(|scratch| unsafe {
-            Tensor::wrap(TensorRef::lent(value, scratch)?.spec(), ())
+            Tensor::wrap(TensorRef::lent(value, scratch)?.raw(), ())
         });
         let lent = lent.map_err(|mismatch| mismatch.about("a lent tensor"))?;
         let (shape, dtype, device) = (shape_of(lent.shape()), lent.dtype(), lent.device());
         let loan = Mutex::new(Some(Loan { lent, copies: None }));
-        let wrapper = Bound::new(py, LentTensor { shape, dtype, device, loan }).lift(py)?;
+        let wrapper = Bound::new(py, LentTensor { shape, dtype, device, loan }).or_error(py)?;
         self.0.get_or_insert_default().push(wrapper.clone());
         Ok(wrapper.into_any())
     }

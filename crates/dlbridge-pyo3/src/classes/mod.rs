@@ -1,7 +1,7 @@
 //! The Python classes of native values.
 
 mod define;
-pub(crate) mod descriptors;
+pub(crate) mod dtype_and_device;
 pub(crate) mod function;
 pub(crate) mod instance;
 pub(crate) mod lent;
@@ -20,29 +20,29 @@ use pyo3::types::PyDict;
 
 use self::define::Definition;
 use crate::call::exported as builtin;
-use crate::convert::{PySink, take, type_name};
+use crate::convert::{PySink, read_object, type_name};
 use crate::cpython::arguments::Arguments;
-use crate::error::Lift;
+use crate::error::OrError;
 use crate::package::pickle;
-use crate::runtime::{Held, check_stack};
+use crate::runtime::{StrongRef, check_stack};
 use crate::tensor::frameworks::tvm_ffi;
-use crate::{Obj, PyClass, cpython, wrapper};
+use crate::{Obj, TypeObj, cpython, wrapper};
 
 /// The classes of the first copy of dlbridge, which alone makes wrappers.
 struct Classes {
-    object: Held,
-    tensor: Held,
-    function: Held,
-    method: Held,
-    array: Held,
-    list: Held,
-    map: Held,
-    dict: Held,
-    dtype: Held,
-    device: Held,
+    object: StrongRef,
+    tensor: StrongRef,
+    function: StrongRef,
+    method: StrongRef,
+    array: StrongRef,
+    list: StrongRef,
+    map: StrongRef,
+    dict: StrongRef,
+    dtype: StrongRef,
+    device: StrongRef,
     /// A dict from the address of a Rust class's description, or a foreign class's key, to its
     /// Python class.
-    instances: Held,
+    instances: StrongRef,
 }
 
 static CLASSES: PyOnceLock<Classes> = PyOnceLock::new();
@@ -51,24 +51,24 @@ fn classes(py: Python<'_>) -> Result<&'static Classes> {
     CLASSES.get(py).ok_or_else(|| Error::runtime_error("dlbridge has not started"))
 }
 
-fn as_class<'py>(py: Python<'py>, class: &Held) -> Result<PyClass<'py>> {
-    class.bind(py).clone().cast_into().lift(py)
+fn as_class<'py>(py: Python<'py>, class: &StrongRef) -> Result<TypeObj<'py>> {
+    class.bind(py).clone().cast_into().or_error(py)
 }
 
 /// Makes the classes and tables, and puts them into the shared `namespace`.
 pub(crate) fn define_all(namespace: &Bound<'_, PyDict>) -> Result<()> {
     let py = namespace.py();
-    let publish = |class: PyClass<'_>| {
-        namespace.set_item(class.name().lift(py)?, &class).lift(py)?;
-        Ok::<_, Error>(Held::new(class.into_any()))
+    let publish = |class: TypeObj<'_>| {
+        namespace.set_item(class.name().or_error(py)?, &class).or_error(py)?;
+        Ok::<_, Error>(StrongRef::new(class.into_any()))
     };
     let base = define_object(py)?;
     publish(moved::define(&base)?)?;
     publish(panic::define(py)?)?;
-    namespace.set_item(builtin::REGISTRY, PyDict::new(py)).lift(py)?;
-    let get_class = wrap_pyfunction!(reflected::get_class, py).lift(py)?;
-    get_class.setattr("__module__", "dlbridge").lift(py)?;
-    namespace.set_item("get_class", get_class).lift(py)?;
+    namespace.set_item(builtin::REGISTRY, PyDict::new(py)).or_error(py)?;
+    let get_class = wrap_pyfunction!(reflected::get_class, py).or_error(py)?;
+    get_class.setattr("__module__", "dlbridge").or_error(py)?;
+    namespace.set_item("get_class", get_class).or_error(py)?;
     tvm_ffi::watch(py)?;
     let classes = Classes {
         tensor: publish(tensor::define(&base)?)?,
@@ -78,15 +78,15 @@ pub(crate) fn define_all(namespace: &Bound<'_, PyDict>) -> Result<()> {
         list: publish(sequence::define_list(&base)?)?,
         map: publish(mapping::define_map(&base)?)?,
         dict: publish(mapping::define_dict(&base)?)?,
-        dtype: publish(descriptors::define_dtype(&base)?)?,
-        device: publish(descriptors::define_device(&base)?)?,
+        dtype: publish(dtype_and_device::define_dtype(&base)?)?,
+        device: publish(dtype_and_device::define_device(&base)?)?,
         object: publish(base)?,
-        instances: Held::new(PyDict::new(py).into_any()),
+        instances: StrongRef::new(PyDict::new(py).into_any()),
     };
     CLASSES.set(py, classes).map_err(|_| Error::runtime_error("dlbridge failed to start earlier"))
 }
 
-fn define_object(py: Python<'_>) -> Result<PyClass<'_>> {
+fn define_object(py: Python<'_>) -> Result<TypeObj<'_>> {
     fn address(object: &Obj<'_>) -> Option<usize> {
         Some(wrapper::value_of(object)?.as_object()?.as_raw().addr())
     }
@@ -99,7 +99,9 @@ fn define_object(py: Python<'_>) -> Result<PyClass<'_>> {
         let [other] = arguments.exactly()?;
         comparison(this.py(), address(other).map(|other| address(this) == Some(other)))
     })?;
-    class.method(c"__hash__", c"", |this, _| give(this.py(), address(this).unwrap_or(0) >> 4))?;
+    class.method(c"__hash__", c"", |this, _| {
+        into_python(this.py(), address(this).unwrap_or(0) >> 4)
+    })?;
     class
         .method(c"__reduce_ex__", c"", |this, arguments| ask_package("reduce", this, arguments))?;
     class.set("__tvm_ffi_object__", tvm_ffi::ObjectProtocol)?;
@@ -109,7 +111,7 @@ fn define_object(py: Python<'_>) -> Result<PyClass<'_>> {
 /// Leaves a method of one argument to the function `name` of `dlbridge._pickle`.
 fn ask_package<'py>(name: &str, this: &Obj<'py>, arguments: Arguments<'py>) -> Result<Obj<'py>> {
     let ([argument], py) = (arguments.exactly()?, this.py());
-    pickle::format(py).and_then(|format| format.call_method1(name, (this, argument))).lift(py)
+    pickle::format(py).and_then(|format| format.call_method1(name, (this, argument))).or_error(py)
 }
 
 /// Makes the `copy` module give back the object itself.
@@ -120,7 +122,7 @@ fn define_no_copies(class: &Definition<'_>) -> Result<()> {
 
 /// The class that wraps `value`.
 #[inline]
-pub(crate) fn class_for<'py>(py: Python<'py>, value: &ValueRef) -> Result<PyClass<'py>> {
+pub(crate) fn class_for<'py>(py: Python<'py>, value: &ValueRef) -> Result<TypeObj<'py>> {
     let classes = classes(py)?;
     let class = match value.unpack() {
         Unpacked::Tensor(_) => &classes.tensor,
@@ -143,7 +145,7 @@ pub(crate) fn class_for<'py>(py: Python<'py>, value: &ValueRef) -> Result<PyClas
 }
 
 /// The value that the receiver of a method holds, as a `T`.
-fn held<T: for<'a> FromValue<'a>>(this: &Obj<'_>) -> Result<T> {
+fn wrapped<T: for<'a> FromValue<'a>>(this: &Obj<'_>) -> Result<T> {
     let not_a_wrapper = || {
         Error::type_error(format!(
             "{} is not a dlbridge object",
@@ -154,12 +156,12 @@ fn held<T: for<'a> FromValue<'a>>(this: &Obj<'_>) -> Result<T> {
 }
 
 /// Converts a method's result.
-fn give<'py>(py: Python<'py>, value: impl IntoValue) -> Result<Obj<'py>> {
+fn into_python<'py>(py: Python<'py>, value: impl IntoValue) -> Result<Obj<'py>> {
     value.into_value(PySink::new(py, None))
 }
 
 /// Converts an element of the container `this`.
-fn give_element<'py>(this: &Obj<'py>, value: impl IntoValue) -> Result<Obj<'py>> {
+fn element_into_python<'py>(this: &Obj<'py>, value: impl IntoValue) -> Result<Obj<'py>> {
     // `repr`, `==` and `hash` recurse through here, and mutable containers can be of any depth.
     check_stack()?;
     let is_mutable = wrapper::value_of(this).is_some_and(|value| match value.unpack() {
@@ -175,10 +177,10 @@ fn give_element<'py>(this: &Obj<'py>, value: impl IntoValue) -> Result<Obj<'py>>
 /// Drops what a method has taken out of a container, and returns `None`.
 fn discard(py: Python<'_>, values: impl IntoIterator<Item = Value>) -> Result<Obj<'_>> {
     values.into_iter().for_each(|value| crate::runtime::release_value(py, value));
-    give(py, ())
+    into_python(py, ())
 }
 
 /// The result of `__eq__`; `None` leaves the answer to the other operand.
 fn comparison(py: Python<'_>, equal: Option<bool>) -> Result<Obj<'_>> {
-    equal.map_or_else(|| Ok(py.NotImplemented().into_bound(py)), |equal| give(py, equal))
+    equal.map_or_else(|| Ok(py.NotImplemented().into_bound(py)), |equal| into_python(py, equal))
 }

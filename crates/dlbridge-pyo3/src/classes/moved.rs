@@ -3,23 +3,23 @@
 use dlbridge_core::internal::Object;
 use dlbridge_core::{Error, List, Result, Value};
 
-use super::{Definition, held};
+use super::{Definition, wrapped};
 use crate::convert::Frame;
-use crate::error::Lift;
-use crate::wrapper::{self, Ability};
-use crate::{Obj, PyClass, tensor};
+use crate::error::OrError;
+use crate::wrapper::{self, Behaviour};
+use crate::{Obj, TypeObj, tensor};
 
-pub(super) fn define<'py>(base: &PyClass<'py>) -> Result<PyClass<'py>> {
+pub(super) fn define<'py>(base: &TypeObj<'py>) -> Result<TypeObj<'py>> {
     let doc = c"A value on its way to one callee; see move().";
-    let class = Definition::new(base, c"dlbridge.Moved", doc, Ability::None)?;
+    let class = Definition::new(base, c"dlbridge.Moved", doc, Behaviour::None)?;
     class.constructor(|class, arguments| {
         let [object] = arguments.without_first().exactly()?;
-        new(class.cast().lift(class.py())?, object)
+        new(class.cast().or_error(class.py())?, object)
     })?;
     Ok(class.finish())
 }
 
-fn new<'py>(class: &PyClass<'py>, object: &Obj<'py>) -> Result<Obj<'py>> {
+fn new<'py>(class: &TypeObj<'py>, object: &Obj<'py>) -> Result<Obj<'py>> {
     let (py, holder) = (object.py(), List::new());
     Frame::with(py, |frame| {
         let value = frame.read::<Value>(object);
@@ -30,11 +30,11 @@ fn new<'py>(class: &PyClass<'py>, object: &Obj<'py>) -> Result<Obj<'py>> {
 
 /// Takes the value out of `moved`, as if its object had been passed to the call of `frame`.
 pub(crate) fn take(moved: &Obj<'_>, frame: &Frame<'_>) -> Result<Value> {
-    let value = held::<List>(moved)?.pop();
+    let value = wrapped::<List>(moved)?.pop();
     let value = value.ok_or_else(|| Error::value_error("the value has already been moved"))?;
     if value.as_object().is_some_and(Object::drop_may_block) {
         frame.guard_moved(&value);
     }
     frame.note_tensor_class(wrapper::tensor_class_of(moved));
-    tensor::admit(value, frame).map_err(|mismatch| mismatch.about("a moved tensor"))
+    tensor::order_before_call(value, frame).map_err(|mismatch| mismatch.about("a moved tensor"))
 }

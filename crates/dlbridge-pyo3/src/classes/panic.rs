@@ -5,11 +5,11 @@ use pyo3::exceptions::{PyException, PyRuntimeError};
 use pyo3::prelude::*;
 
 use super::Definition;
-use crate::PyClass;
+use crate::TypeObj;
 use crate::cpython::class_of;
-use crate::error::{Lift, STATUS_ATTRIBUTE, is_ordinary};
+use crate::error::{OrError, STATUS_ATTRIBUTE, is_ordinary};
 
-pub(super) fn define(py: Python<'_>) -> Result<PyClass<'_>> {
+pub(super) fn define(py: Python<'_>) -> Result<TypeObj<'_>> {
     let doc = c"Rust code panicked. Unlike PyO3's PanicException, `except Exception` catches it.";
     let class = PyErr::new_type(
         py,
@@ -18,20 +18,20 @@ pub(super) fn define(py: Python<'_>) -> Result<PyClass<'_>> {
         Some(&py.get_type::<PyException>()),
         None,
     );
-    let class = Definition::extend(class.lift(py)?.into_bound(py));
+    let class = Definition::extend(class.or_error(py)?.into_bound(py));
     class.set(STATUS_ATTRIBUTE, Status::Internal as i32)?;
     // An extension can run without the `dlbridge` package, where pickle could not find the class
     // and its complaint would hide a worker's real error.
     class.method(c"__reduce__", c"", |this, _| {
         let py = this.py();
-        let class = match py.import("dlbridge").lift(py) {
+        let class = match py.import("dlbridge").or_error(py) {
             Ok(_) => class_of(this).to_owned(),
             Err(error) if is_ordinary(py, &error) => py.get_type::<PyRuntimeError>(),
             Err(error) => return Err(error),
         };
         let reduced =
             || (class, this.getattr("args")?, this.getattr("__dict__")?).into_pyobject(py);
-        reduced().map(Bound::into_any).lift(py)
+        reduced().map(Bound::into_any).or_error(py)
     })?;
     Ok(class.finish())
 }

@@ -9,9 +9,9 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
 use super::{Definition, as_class, classes, function};
-use crate::error::{Exception, Lift};
-use crate::wrapper::{self, Ability};
-use crate::{Obj, PyClass};
+use crate::error::{Exception, OrError};
+use crate::wrapper::{self, Behaviour};
+use crate::{Obj, TypeObj};
 
 /// The attribute in which a class keeps its constructor.
 const CONSTRUCTOR: &str = "_dlbridge_new";
@@ -20,18 +20,20 @@ const CONSTRUCTOR: &str = "_dlbridge_new";
 ///
 /// An unknown key is a ValueError.
 #[pyfunction]
-pub(super) fn get_class<'py>(py: Python<'py>, key: &str) -> Result<PyClass<'py>, Exception> {
+pub(super) fn get_class<'py>(py: Python<'py>, key: &str) -> Result<TypeObj<'py>, Exception> {
     Ok(class_for(py, ForeignClass::named(key)?.as_type())?)
 }
 
-pub(super) fn class_for(py: Python<'_>, foreign: ForeignType) -> Result<PyClass<'_>> {
+pub(super) fn class_for(py: Python<'_>, foreign: ForeignType) -> Result<TypeObj<'_>> {
     // Rust classes are there by address, so the keys cannot clash.
-    let known = classes(py)?.instances.bind(py).cast::<PyDict>().lift(py)?;
-    let class = match known.get_item(foreign.key()).lift(py)? {
+    let known = classes(py)?.instances.bind(py).cast::<PyDict>().or_error(py)?;
+    let class = match known.get_item(foreign.key()).or_error(py)? {
         Some(class) => class,
-        None => known.call_method1("setdefault", (foreign.key(), define(py, foreign)?)).lift(py)?,
+        None => {
+            known.call_method1("setdefault", (foreign.key(), define(py, foreign)?)).or_error(py)?
+        }
     };
-    class.cast_into().lift(py)
+    class.cast_into().or_error(py)
 }
 
 /// A function that takes its arguments as they come.
@@ -71,7 +73,7 @@ fn construct(class: ForeignClass, args: Args<'_>) -> Result<Value> {
     )
 }
 
-fn define<'py>(py: Python<'py>, foreign: ForeignType) -> Result<PyClass<'py>> {
+fn define<'py>(py: Python<'py>, foreign: ForeignType) -> Result<TypeObj<'py>> {
     let base = match foreign.parent() {
         Some(parent) => class_for(py, parent)?,
         None => as_class(py, &classes(py)?.object)?,
@@ -79,10 +81,10 @@ fn define<'py>(py: Python<'py>, foreign: ForeignType) -> Result<PyClass<'py>> {
     // Python takes what precedes the last dot for the module, and wants one.
     let prefix = if foreign.key().contains('.') { "" } else { "dlbridge." };
     let name = leak(&format!("{prefix}{}", foreign.key()));
-    let class = Definition::new(&base, name, leak(foreign.doc()), Ability::Base)?;
+    let class = Definition::new(&base, name, leak(foreign.doc()), Behaviour::Base)?;
     let builtin = |name, arguments: &[Obj<'py>]| {
         let call = || py.import("builtins")?.call_method1(name, PyTuple::new(py, arguments)?);
-        call().lift(py)
+        call().or_error(py)
     };
     // Special names are the other runtime's hooks, and would mean something else here.
     let is_plain = |name: &str| !name.starts_with("__");
@@ -105,7 +107,7 @@ fn define<'py>(py: Python<'py>, foreign: ForeignType) -> Result<PyClass<'py>> {
     let new = move |args: Args<'_>| construct(ForeignClass::named(foreign.key())?, args);
     class.set(CONSTRUCTOR, member(py, (foreign, "__new__", ""), new)?)?;
     class.constructor(|class, arguments| {
-        function::call(&class.getattr(CONSTRUCTOR).lift(class.py())?, arguments.without_first())
+        function::call(&class.getattr(CONSTRUCTOR).or_error(class.py())?, arguments.without_first())
     })?;
     Ok(class.finish())
 }

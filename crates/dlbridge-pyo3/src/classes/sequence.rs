@@ -5,10 +5,12 @@ use dlbridge_core::{Error, List, Result, Value};
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PySlice, PyTuple};
 
-use super::{Definition, comparison, discard, give, give_element, held, take};
-use crate::error::Lift;
-use crate::wrapper::{self, Ability};
-use crate::{Obj, PyClass};
+use super::{
+    Definition, comparison, discard, element_into_python, into_python, read_object, wrapped,
+};
+use crate::error::OrError;
+use crate::wrapper::{self, Behaviour};
+use crate::{Obj, TypeObj};
 
 fn length(object: &Obj<'_>) -> Option<usize> {
     match wrapper::value_of(object)?.unpack() {
@@ -25,14 +27,14 @@ fn out_of_range() -> Error {
 fn element<'py>(this: &Obj<'py>, index: usize) -> Result<Obj<'py>> {
     let value = match wrapper::value_of(this).map(|value| value.unpack()) {
         Some(Unpacked::Array(array)) => array.get(index).cloned(),
-        _ => held::<List>(this)?.get(index)?,
+        _ => wrapped::<List>(this)?.get(index)?,
     };
-    give_element(this, value.ok_or_else(out_of_range)?)
+    element_into_python(this, value.ok_or_else(out_of_range)?)
 }
 
 /// The position that `index` means, which counts from the end if it is negative.
 fn position(this: &Obj<'_>, index: &Obj<'_>) -> Result<Option<usize>> {
-    let index = match index.extract::<isize>().lift(this.py()) {
+    let index = match index.extract::<isize>().or_error(this.py()) {
         Err(error) if error.kind() == "OverflowError" => return Err(out_of_range()),
         index => index?,
     };
@@ -40,24 +42,24 @@ fn position(this: &Obj<'_>, index: &Obj<'_>) -> Result<Option<usize>> {
 }
 
 fn builtin_list<'py>(iterable: &Obj<'py>) -> Result<Obj<'py>> {
-    iterable.py().get_type::<PyList>().call1((iterable,)).lift(iterable.py())
+    iterable.py().get_type::<PyList>().call1((iterable,)).or_error(iterable.py())
 }
 
 fn elements_of(iterable: &Obj<'_>) -> Result<Vec<Value>> {
-    take(&builtin_list(iterable)?, "the iterable")
+    read_object(&builtin_list(iterable)?, "the iterable")
 }
 
 fn define_common(class: &Definition<'_>) -> Result<()> {
-    class.method(c"__len__", c"", |this, _| give(this.py(), length(this)))?;
+    class.method(c"__len__", c"", |this, _| into_python(this.py(), length(this)))?;
     class.method(c"__getitem__", c"", |this, arguments| {
         let ([index], py) = (arguments.exactly()?, this.py());
         let Ok(slice) = index.cast::<PySlice>() else {
             return element(this, position(this, index)?.ok_or_else(out_of_range)?);
         };
-        let range = slice.indices(length(this).unwrap_or(0) as isize).lift(py)?;
+        let range = slice.indices(length(this).unwrap_or(0) as isize).or_error(py)?;
         let elements = (0..range.slicelength as isize)
             .map(|count| element(this, (range.start + count * range.step) as usize));
-        Ok(PyList::new(py, elements.collect::<Result<Vec<_>>>()?).lift(py)?.into_any())
+        Ok(PyList::new(py, elements.collect::<Result<Vec<_>>>()?).or_error(py)?.into_any())
     })?;
     class.method(c"__eq__", c"", |this, arguments| {
         let ([other], py) = (arguments.exactly()?, this.py());
@@ -65,31 +67,36 @@ fn define_common(class: &Definition<'_>) -> Result<()> {
             || other.is_instance_of::<PyTuple>()
             || length(other).is_some();
         let equal = || {
-            Ok::<_, Error>(this.is(other) || builtin_list(this)?.eq(builtin_list(other)?).lift(py)?)
+            Ok::<_, Error>(
+                this.is(other) || builtin_list(this)?.eq(builtin_list(other)?).or_error(py)?,
+            )
         };
         comparison(py, is_sequence.then(equal).transpose()?)
     })?;
     class.method(c"__repr__", c"", |this, _| {
         let py = this.py();
-        give(
+        into_python(
             py,
             format!(
                 "dlbridge.{}({})",
-                this.get_type().name().lift(py)?,
-                builtin_list(this)?.repr().lift(py)?
+                this.get_type().name().or_error(py)?,
+                builtin_list(this)?.repr().or_error(py)?
             ),
         )
     })?;
     class.mix_in("Sequence", &["__iter__", "__contains__", "__reversed__", "index", "count"])
 }
 
-pub(super) fn define_array<'py>(base: &PyClass<'py>) -> Result<PyClass<'py>> {
+pub(super) fn define_array<'py>(base: &TypeObj<'py>) -> Result<TypeObj<'py>> {
     let doc = c"An immutable sequence that native code holds. It equals a list or tuple of the same elements.";
-    let class = Definition::new(base, c"dlbridge.Array", doc, Ability::None)?;
+    let class = Definition::new(base, c"dlbridge.Array", doc, Behaviour::None)?;
     define_common(&class)?;
     class.method(c"__hash__", c"", |this, _| {
         let py = this.py();
-        give(py, py.get_type::<PyTuple>().call1((this,)).and_then(|tuple| tuple.hash()).lift(py)?)
+        into_python(
+            py,
+            py.get_type::<PyTuple>().call1((this,)).and_then(|tuple| tuple.hash()).or_error(py)?,
+        )
     })?;
     Ok(class.finish())
 }
@@ -100,27 +107,29 @@ fn edit_slice<'py>(
     slice: &Obj<'_>,
     replacement: Option<&Obj<'_>>,
 ) -> Result<Obj<'py>> {
-    let (py, list) = (this.py(), held::<List>(this)?);
+    let (py, list) = (this.py(), wrapped::<List>(this)?);
     // First, since iterating can run Python that changes the list.
     let replacement = replacement.map(elements_of).transpose()?;
     let mut values = list.to_vec();
-    let order = PyList::new(py, 0..values.len()).lift(py)?.into_any();
+    let order = PyList::new(py, 0..values.len()).or_error(py)?.into_any();
     match replacement {
         Some(replacement) => {
             let kept = values.len();
             values.extend(replacement);
-            order.set_item(slice, PyList::new(py, kept..values.len()).lift(py)?)
+            order.set_item(slice, PyList::new(py, kept..values.len()).or_error(py)?)
         }
         None => order.del_item(slice),
     }
-    .lift(py)?;
-    list.assign(order.extract::<Vec<usize>>().lift(py)?.into_iter().map(|index| &values[index]))?;
+    .or_error(py)?;
+    list.assign(
+        order.extract::<Vec<usize>>().or_error(py)?.into_iter().map(|index| &values[index]),
+    )?;
     discard(py, values)
 }
 
-pub(super) fn define_list<'py>(base: &PyClass<'py>) -> Result<PyClass<'py>> {
+pub(super) fn define_list<'py>(base: &TypeObj<'py>) -> Result<TypeObj<'py>> {
     let doc = c"List(iterable=(), /)\n--\n\nA mutable sequence that Python and native code share.";
-    let class = Definition::new(base, c"dlbridge.List", doc, Ability::None)?;
+    let class = Definition::new(base, c"dlbridge.List", doc, Behaviour::None)?;
     define_common(&class)?;
     class.set("__hash__", base.py().None())?;
     class.constructor(|class, arguments| {
@@ -129,7 +138,7 @@ pub(super) fn define_list<'py>(base: &PyClass<'py>) -> Result<PyClass<'py>> {
             let [iterable] = arguments.without_first().exactly()?;
             list.assign(elements_of(iterable)?)?;
         }
-        give(class.py(), list)
+        into_python(class.py(), list)
     })?;
     class.method(c"__setitem__", c"", |this, arguments| {
         let [index, value] = arguments.exactly()?;
@@ -137,7 +146,10 @@ pub(super) fn define_list<'py>(base: &PyClass<'py>) -> Result<PyClass<'py>> {
             return edit_slice(this, index, Some(value));
         }
         let index = position(this, index)?.ok_or_else(out_of_range)?;
-        discard(this.py(), [held::<List>(this)?.set(index, take::<Value>(value, "the element")?)?])
+        discard(
+            this.py(),
+            [wrapped::<List>(this)?.set(index, read_object::<Value>(value, "the element")?)?],
+        )
     })?;
     class.method(c"__delitem__", c"", |this, arguments| {
         let [index] = arguments.exactly()?;
@@ -145,18 +157,18 @@ pub(super) fn define_list<'py>(base: &PyClass<'py>) -> Result<PyClass<'py>> {
             return edit_slice(this, index, None);
         }
         let index = position(this, index)?.ok_or_else(out_of_range)?;
-        discard(this.py(), [held::<List>(this)?.remove(index)?])
+        discard(this.py(), [wrapped::<List>(this)?.remove(index)?])
     })?;
     class.method(
         c"insert",
         c"insert($self, index, value, /)\n--\n\nPuts value before index.",
         |this, arguments| {
             let [index, value] = arguments.exactly()?;
-            give(
+            into_python(
                 this.py(),
-                held::<List>(this)?.insert(
+                wrapped::<List>(this)?.insert(
                     position(this, index)?.unwrap_or(0),
-                    take::<Value>(value, "the element")?,
+                    read_object::<Value>(value, "the element")?,
                 ),
             )
         },
@@ -166,19 +178,25 @@ pub(super) fn define_list<'py>(base: &PyClass<'py>) -> Result<PyClass<'py>> {
         c"append($self, value, /)\n--\n\nPuts value at the end.",
         |this, arguments| {
             let [value] = arguments.exactly()?;
-            give(this.py(), held::<List>(this)?.push(take::<Value>(value, "the element")?))
+            into_python(
+                this.py(),
+                wrapped::<List>(this)?.push(read_object::<Value>(value, "the element")?),
+            )
         },
     )?;
     class.method(
         c"pop",
         c"pop($self, index=-1, /)\n--\n\nRemoves an element and returns it.",
         |this, arguments| {
-            let list = held::<List>(this)?;
+            let list = wrapped::<List>(this)?;
             if arguments.values.is_empty() {
-                return give_element(this, list.pop().ok_or_else(out_of_range)?);
+                return element_into_python(this, list.pop().ok_or_else(out_of_range)?);
             }
             let [index] = arguments.exactly()?;
-            give_element(this, list.remove(position(this, index)?.ok_or_else(out_of_range)?)?)
+            element_into_python(
+                this,
+                list.remove(position(this, index)?.ok_or_else(out_of_range)?)?,
+            )
         },
     )?;
     // The mixins' forms of these two would convert every element.
@@ -194,8 +212,8 @@ pub(super) fn define_list<'py>(base: &PyClass<'py>) -> Result<PyClass<'py>> {
         c"reverse",
         c"reverse($self, /)\n--\n\nReverses in place.",
         |this, arguments| {
-            let ([], list) = (arguments.exactly()?, held::<List>(this)?);
-            give(this.py(), list.assign(list.to_vec().into_iter().rev()))
+            let ([], list) = (arguments.exactly()?, wrapped::<List>(this)?);
+            into_python(this.py(), list.assign(list.to_vec().into_iter().rev()))
         },
     )?;
     class.mix_in("MutableSequence", &["extend", "remove", "__iadd__"])?;

@@ -6,14 +6,14 @@ use dlbridge_core::internal::{Signature, Unpacked};
 use dlbridge_core::{Device, Error, Result, Shape, Stream, Tensor};
 use pyo3::prelude::*;
 
-use super::{Definition, give};
+use super::{Definition, into_python};
 use crate::cpython::arguments::{Arguments, optional, signature};
-use crate::error::Lift;
+use crate::error::OrError;
 use crate::tensor::capsule::{self, Form};
 use crate::tensor::frameworks::numpy;
-use crate::tensor::{exchange, own_table, protocol, unfit_for};
-use crate::wrapper::{self, Ability};
-use crate::{Obj, PyClass};
+use crate::tensor::{dunder, exchange, own_table, unfit_for};
+use crate::wrapper::{self, Behaviour};
+use crate::{Obj, TypeObj};
 
 const ARRAY: Signature = signature(c"__array__", &[optional("dtype"), optional("copy")], 2);
 const DLPACK: Signature = signature(
@@ -33,47 +33,47 @@ pub(super) fn shape_of(sizes: &[usize]) -> Shape {
     Shape(sizes.iter().map(|&size| size as i64).collect())
 }
 
-pub(super) fn define<'py>(base: &PyClass<'py>) -> Result<PyClass<'py>> {
+pub(super) fn define<'py>(base: &TypeObj<'py>) -> Result<TypeObj<'py>> {
     let doc = c"A tensor that native code holds. Any framework can take it without a copy.";
-    let class = Definition::new(base, c"dlbridge.Tensor", doc, Ability::Buffer)?;
+    let class = Definition::new(base, c"dlbridge.Tensor", doc, Behaviour::Buffer)?;
     class.property(c"shape", c"The size of each axis.", |this| {
-        give(this.py(), shape_of(tensor_of(this)?.shape()))
+        into_python(this.py(), shape_of(tensor_of(this)?.shape()))
     })?;
     class.property(c"strides", c"The step of each axis, in elements.", |this| {
-        give(
+        into_python(
             this.py(),
             Shape(tensor_of(this)?.strides().iter().map(|&stride| stride as i64).collect()),
         )
     })?;
     class.property(c"ndim", c"The number of axes.", |this| {
-        give(this.py(), tensor_of(this)?.rank())
+        into_python(this.py(), tensor_of(this)?.rank())
     })?;
     class.property(c"dtype", c"The element type.", |this| {
-        give(this.py(), tensor_of(this)?.dtype())
+        into_python(this.py(), tensor_of(this)?.dtype())
     })?;
     class.property(c"device", c"Where the elements are.", |this| {
-        give(this.py(), tensor_of(this)?.device())
+        into_python(this.py(), tensor_of(this)?.device())
     })?;
     class.property(c"read_only", c"Whether writing is forbidden.", |this| {
-        give(this.py(), tensor_of(this)?.is_read_only())
+        into_python(this.py(), tensor_of(this)?.is_read_only())
     })?;
     class.method(
         c"data_ptr",
         c"data_ptr($self, /)\n--\n\nThe address of the first element.",
         |this, arguments| {
             let [] = arguments.exactly()?;
-            give(this.py(), tensor_of(this)?.data_ptr().addr())
+            into_python(this.py(), tensor_of(this)?.data_ptr().addr())
         },
     )?;
     class.method(c"__repr__", c"", |this, _| {
-        give(this.py(), format!("<dlbridge.Tensor {}>", &**tensor_of(this)?))
+        into_python(this.py(), format!("<dlbridge.Tensor {}>", &**tensor_of(this)?))
     })?;
     class.method(
         c"__dlpack_device__",
         c"__dlpack_device__($self, /)\n--\n\nThe DLPack device type and index.",
         |this, arguments| {
             let ([], device) = (arguments.exactly()?, tensor_of(this)?.device());
-            give(this.py(), (device.device_type(), device.index()))
+            into_python(this.py(), (device.device_type(), device.index()))
         },
     )?;
     class.method(
@@ -94,11 +94,11 @@ pub(super) fn define<'py>(base: &PyClass<'py>) -> Result<PyClass<'py>> {
 }
 
 fn flag(argument: Option<&Obj<'_>>) -> Result<Option<bool>> {
-    argument.map(|flag| flag.is_truthy().lift(flag.py())).transpose()
+    argument.map(|flag| flag.is_truthy().or_error(flag.py())).transpose()
 }
 
 fn pair(argument: Option<&Obj<'_>>) -> Result<Option<(i32, i32)>> {
-    argument.map(|pair| pair.extract().lift(pair.py())).transpose()
+    argument.map(|pair| pair.extract().or_error(pair.py())).transpose()
 }
 
 fn dlpack<'a>(this: &'a Obj<'a>, arguments: Arguments<'a>) -> Result<Obj<'a>> {
@@ -122,10 +122,10 @@ fn dlpack<'a>(this: &'a Obj<'a>, arguments: Arguments<'a>) -> Result<Obj<'a>> {
     } else if wanted == tensor.device() {
         tensor.clone()
     } else {
-        let mut spec = tensor.spec();
-        spec.dl.device = wanted.into();
+        let mut raw = tensor.raw();
+        raw.dl.device = wanted.into();
         // SAFETY: the elements are the same, and the CPU can read them.
-        unsafe { tensor.alias(spec) }?
+        unsafe { tensor.alias(raw) }?
     };
     if !is_versioned {
         capsule::check_flagless(&tensor)?;
@@ -140,7 +140,7 @@ fn dlpack<'a>(this: &'a Obj<'a>, arguments: Arguments<'a>) -> Result<Obj<'a>> {
 /// Makes the consumer's stream wait for the tensor, as the protocol asks.
 fn order_stream(tensor: &Tensor, number: Option<&Obj<'_>>) -> Result<()> {
     let device = tensor.device();
-    let number = number.map(|number| number.extract::<i64>().lift(number.py())).transpose()?;
+    let number = number.map(|number| number.extract::<i64>().or_error(number.py())).transpose()?;
     let is_reserved = |number| {
         if device.device_type() == device_type::ROCM {
             matches!(number, 1 | 2)
@@ -155,7 +155,7 @@ fn order_stream(tensor: &Tensor, number: Option<&Obj<'_>>) -> Result<()> {
             return Err(Error::value_error(format!("{number} is not a stream on {device}")));
         }
         // SAFETY: the protocol has the consumer name one of its streams.
-        Some(number) => unsafe { protocol::stream_of_number(number as usize, device) },
+        Some(number) => unsafe { dunder::stream_of_number(number as usize, device) },
     };
     consumer.wait_for(tensor.stream(), device)
 }

@@ -15,25 +15,29 @@ use pyo3::prelude::*;
 
 use crate::convert::{Frame, PySink, PySource};
 use crate::error::Exception;
-use crate::runtime::Held;
+use crate::runtime::StrongRef;
 use crate::runtime::init;
 use crate::tensor::capsule::{self, Form};
 use crate::{Obj, tensor};
 
 /// The class that a tensor goes to Python as. With none, it is a `dlbridge.Tensor`.
 #[derive(Clone, Default)]
-struct Kind(Option<std::sync::Arc<Held>>);
+struct TensorKind(Option<std::sync::Arc<StrongRef>>);
 
 fn read<T>(
     object: &Obj<'_>,
     read: impl for<'a> FnOnce(&PySource<'_, 'a>) -> Read<T>,
-) -> PyResult<(T, Kind)> {
+) -> PyResult<(T, TensorKind)> {
     initialize(object.py())?;
     let outcome = Frame::with(object.py(), |frame| {
         let value = read(&PySource::temporary(object.as_unbound().bind(frame.py()), frame, 0))?;
         Read::Ok((
             value,
-            Kind(frame.tensor_class().map(|class| Held::new(class.to_owned().into_any()).into())),
+            TensorKind(
+                frame
+                    .tensor_class()
+                    .map(|class| StrongRef::new(class.to_owned().into_any()).into()),
+            ),
         ))
     });
     Ok(outcome.map_err(|mismatch| Exception::from(mismatch.about("the value")))?)
@@ -72,7 +76,7 @@ pub fn to_python(py: Python<'_>, value: impl IntoValue) -> PyResult<Bound<'_, Py
 #[derive(Clone)]
 pub struct PyTensor {
     tensor: Tensor,
-    kind: Kind,
+    kind: TensorKind,
 }
 
 impl PyTensor {
@@ -81,7 +85,7 @@ impl PyTensor {
         let class = init(class.py())
             .and_then(|()| tensor::check_producible(class))
             .map_err(Exception::from)?;
-        Ok(Self { tensor, kind: Kind(Some(Held::new(class.into_any()).into())) })
+        Ok(Self { tensor, kind: TensorKind(Some(StrongRef::new(class.into_any()).into())) })
     }
 
     /// A tensor that goes to Python as the same kind as this one.
@@ -115,7 +119,7 @@ impl PyTensor {
 /// It will go to Python as a `dlbridge.Tensor`.
 impl From<Tensor> for PyTensor {
     fn from(tensor: Tensor) -> Self {
-        Self { tensor, kind: Kind::default() }
+        Self { tensor, kind: TensorKind::default() }
     }
 }
 
@@ -160,7 +164,7 @@ macro_rules! view_caster {
         $(#[$doc])*
         pub struct $Caster<T, const N: usize = ANY_RANK, L = Strided, P = Host> {
             view: $View<'static, T, N, L, P>,
-            kind: Kind,
+            kind: TensorKind,
         }
 
         impl<T, const N: usize, L, P> $Caster<T, N, L, P> {

@@ -12,8 +12,8 @@ use pyo3::{Borrowed, ffi};
 
 use super::{PySource, TensorClass};
 use crate::Obj;
-use crate::call::callback::Callback;
-use crate::runtime::Held;
+use crate::call::callback::PythonCallee;
+use crate::runtime::StrongRef;
 use crate::wrapper::Kept;
 
 /// The state of one call from Python, or of reading one callback's result.
@@ -24,17 +24,17 @@ pub(crate) struct Frame<'a> {
     tensor_class: Cell<*mut ffi::PyObject>,
     /// The frame is part of a call in progress, whose streams hold.
     continues_call: Cell<bool>,
-    rare: Cell<Option<&'a Rare>>,
+    rare: Cell<Option<&'a RareState>>,
 }
 
 /// What few calls need, and the rest should not pay for.
 #[derive(Default)]
-struct Rare {
+struct RareState {
     /// Callbacks that came before the first tensor, and wait for its class.
     waiting: RefCell<Vec<Function>>,
     streams: RefCell<Vec<(Device, Stream)>>,
     /// Containers by address, each with the object, so that the address is not reused.
-    converted: RefCell<HashMap<usize, (Held, Value)>>,
+    converted: RefCell<HashMap<usize, (StrongRef, Value)>>,
     /// A second reference to each moved value, until the call is sure to happen.
     moved: RefCell<Vec<Kept>>,
 }
@@ -110,8 +110,8 @@ impl<'a> Frame<'a> {
         }
     }
 
-    fn rare(&self) -> &'a Rare {
-        let rare = self.rare.get().unwrap_or_else(|| self.scratch.keep(Rare::default()));
+    fn rare(&self) -> &'a RareState {
+        let rare = self.rare.get().unwrap_or_else(|| self.scratch.keep(RareState::default()));
         self.rare.set(Some(rare));
         rare
     }
@@ -158,7 +158,7 @@ impl<'a> Frame<'a> {
 
     /// A function that calls `callable` with tensors of this call's class.
     pub fn callback(&self, callable: &Obj<'_>, origin: &Obj<'_>) -> Function {
-        let function = Callback::function(callable, Some(origin), self.tensor_class());
+        let function = PythonCallee::function(callable, Some(origin), self.tensor_class());
         if self.tensor_class().is_none() {
             self.rare().waiting.borrow_mut().push(function.clone());
         }
@@ -192,20 +192,21 @@ impl<'a> Frame<'a> {
             return Ok(value.clone());
         }
         let value = convert()?;
-        let replaced =
-            converted.borrow_mut().insert(address, (Held::new(container.clone()), value.clone()));
+        let replaced = converted
+            .borrow_mut()
+            .insert(address, (StrongRef::new(container.clone()), value.clone()));
         drop(replaced);
         Ok(value)
     }
 }
 
-impl Rare {
+impl RareState {
     #[cold]
     fn tell_waiting(&self, class: TensorClass<'_, '_>) {
         self.waiting
             .take()
             .iter()
-            .filter_map(Callback::of)
+            .filter_map(PythonCallee::of)
             .for_each(|callback| callback.adopt_class(class));
     }
 }

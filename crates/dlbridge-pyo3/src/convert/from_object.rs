@@ -7,12 +7,12 @@ use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyBytes, PyInt};
 
 use super::{PySource, Route};
-use crate::call::callback::Callback;
-use crate::call::exported::Erased;
+use crate::call::callback::PythonCallee;
+use crate::call::exported::BuiltinCallee;
 use crate::classes::moved;
 use crate::cpython::{class_of, exact_int, owned};
-use crate::error::{Lift, is_ordinary};
-use crate::runtime::{Held, before_exit};
+use crate::error::{OrError, is_ordinary};
+use crate::runtime::{StrongRef, delaying_exit};
 use crate::tensor::{self, buffer, capsule};
 use crate::{Obj, wrapper};
 
@@ -20,7 +20,7 @@ use crate::{Obj, wrapper};
 #[inline]
 pub(crate) fn opaque(object: Obj<'_>) -> Value {
     // SAFETY: the owner keeps that very object alive.
-    unsafe { Value::opaque(object.as_ptr().cast(), Held::new(object)) }
+    unsafe { Value::opaque(object.as_ptr().cast(), StrongRef::new(object)) }
 }
 
 pub(crate) fn integer(object: &Obj<'_>) -> Result<Value> {
@@ -33,24 +33,28 @@ pub(crate) fn integer(object: &Obj<'_>) -> Result<Value> {
     if let Some(small) = exact_int(&int) {
         return Ok(small.into());
     }
-    let bits: usize = int.call_method0("bit_length").and_then(|bits| bits.extract()).lift(py)?;
+    let bits: usize =
+        int.call_method0("bit_length").and_then(|bits| bits.extract()).or_error(py)?;
     let (size, order) = (PyInt::new(py, (bits / 64 + 1) * 8), pyo3::intern!(py, "little"));
     let signed = [("signed", pyo3::types::PyBool::new(py, true).to_owned().into_any())];
-    let bytes =
-        crate::cpython::call_with(&int.getattr("to_bytes").lift(py)?, &[&size, order], &signed)?;
-    let (words, _) = bytes.cast::<PyBytes>().lift(py)?.as_bytes().as_chunks();
+    let bytes = crate::cpython::call_with(
+        &int.getattr("to_bytes").or_error(py)?,
+        &[&size, order],
+        &signed,
+    )?;
+    let (words, _) = bytes.cast::<PyBytes>().or_error(py)?.as_bytes().as_chunks();
     Ok(Value::integer(&words.iter().copied().map(i64::from_le_bytes).collect::<Vec<_>>()))
 }
 
 pub(crate) fn real(object: &Obj<'_>) -> Result<Value> {
-    object.extract::<f64>().map(Value::from).lift(object.py())
+    object.extract::<f64>().map(Value::from).or_error(object.py())
 }
 
 impl PySource<'_, '_> {
     pub(super) fn convert(&self) -> Read<Value> {
         let (object, frame) = (self.object(), self.frame());
         Ok(match Route::of(object)? {
-            Route::Leaf(convert) | Route::Foreign(convert) => before_exit(|| convert(object))?,
+            Route::Leaf(convert) | Route::Foreign(convert) => delaying_exit(|| convert(object))?,
             Route::Bytes => match object.cast::<PyByteArray>() {
                 Ok(mutable) => Value::bytes(&mutable.to_vec()),
                 Err(_) => Value::bytes(self.bytes()?.unwrap_or_default()),
@@ -74,7 +78,7 @@ impl PySource<'_, '_> {
     }
 
     pub(super) fn callable(&self) -> Result<Function> {
-        Ok(Erased::find(self.object())?
+        Ok(BuiltinCallee::find(self.object())?
             .unwrap_or_else(|| self.frame().callback(self.object(), self.object())))
     }
 
@@ -84,12 +88,12 @@ impl PySource<'_, '_> {
         match value.unpack() {
             Unpacked::Tensor(_) => {
                 frame.note_tensor_class(Some(class_of(object)));
-                return tensor::admit(value.clone(), frame);
+                return tensor::order_before_call(value.clone(), frame);
             }
             Unpacked::Function(function) => {
                 // One without a class of its own takes this call's, so it needs an object of its own.
                 if let Some(callback) =
-                    Callback::of(function).filter(|it| it.tensor_class(frame.py()).is_none())
+                    PythonCallee::of(function).filter(|it| it.tensor_class(frame.py()).is_none())
                 {
                     return Ok(frame.callback(callback.callable(frame.py()), object).into());
                 }
@@ -111,7 +115,7 @@ impl PySource<'_, '_> {
         const SHALLOW: usize = 3;
         const SHORT: usize = 32;
         let (object, depth) = (self.object(), self.depth());
-        if depth == 0 || (depth < SHALLOW && object.len().lift(object.py())? < SHORT) {
+        if depth == 0 || (depth < SHALLOW && object.len().or_error(object.py())? < SHORT) {
             convert()
         } else {
             self.frame().convert_once(object, convert)

@@ -4,18 +4,20 @@ use dlbridge_core::Result;
 use pyo3::prelude::*;
 
 use crate::cpython::{loaded_module, optional_attribute};
-use crate::error::Lift;
-use crate::{Obj, PyClass};
+use crate::error::OrError;
+use crate::{Obj, TypeObj};
 
 /// A class, with the top-level package and the name of each of its ancestors.
 pub(crate) struct Lineage<'py> {
-    pub class: PyClass<'py>,
+    pub class: TypeObj<'py>,
     ancestors: Vec<(String, String)>,
 }
 
 fn text_attribute(object: &Obj<'_>, name: &str) -> String {
     let text = || {
-        optional_attribute(object, name)?.map(|text| text.extract().lift(object.py())).transpose()
+        optional_attribute(object, name)?
+            .map(|text| text.extract().or_error(object.py()))
+            .transpose()
     };
     text().ok().flatten().unwrap_or_default()
 }
@@ -34,7 +36,7 @@ fn bare_name(class: &Obj<'_>) -> String {
 }
 
 /// The name of a class in error messages, such as `numpy.ndarray` or `str`.
-pub(crate) fn type_name(class: &PyClass<'_>) -> String {
+pub(crate) fn type_name(class: &TypeObj<'_>) -> String {
     let name = text_attribute(class, "__name__");
     match module_of(class).as_str() {
         "builtins" if name == "NoneType" => "None".into(),
@@ -44,7 +46,7 @@ pub(crate) fn type_name(class: &PyClass<'_>) -> String {
 }
 
 impl<'py> Lineage<'py> {
-    pub fn of(class: &PyClass<'py>) -> Self {
+    pub fn of(class: &TypeObj<'py>) -> Self {
         let describe = |ancestor: Obj<'_>| (package_of(&ancestor), bare_name(&ancestor));
         Self { class: class.clone(), ancestors: class.mro().iter().map(describe).collect() }
     }
@@ -69,7 +71,7 @@ impl<'py> Lineage<'py> {
             if ancestor
                 .getattr("__dict__")
                 .and_then(|own| own.contains(attribute))
-                .lift(ancestor.py())?
+                .or_error(ancestor.py())?
             {
                 return Ok(Some(distance));
             }
@@ -91,6 +93,6 @@ impl<'py> Lineage<'py> {
         module
             .getattr(name)
             .and_then(|abstract_class| self.class.is_subclass(&abstract_class))
-            .lift(py)
+            .or_error(py)
     }
 }

@@ -24,6 +24,6 @@ use crate::Obj;
 pub(crate) type TensorClass<'a, 'py> = Option<pyo3::Borrowed<'a, 'py, pyo3::types::PyType>>;
 
 /// Converts one object on its own. An error calls it `subject`.
-pub(crate) fn take<T: for<'a> FromValue<'a>>(object: &Obj<'_>, subject: &str) -> Result<T> {
+pub(crate) fn read_object<T: for<'a> FromValue<'a>>(object: &Obj<'_>, subject: &str) -> Result<T> {
     Frame::with(object.py(), |frame| frame.read(object)).map_err(|mismatch| mismatch.about(subject))
 }

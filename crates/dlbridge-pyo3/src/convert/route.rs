@@ -13,12 +13,12 @@ use pyo3::types::{
 use super::Lineage;
 use super::from_object::{integer, real};
 use crate::cpython::{class_of, instances_are_buffers, instances_are_callable, version_tag};
-use crate::error::Lift;
-use crate::runtime::before_exit;
+use crate::error::OrError;
+use crate::runtime::delaying_exit;
 use crate::runtime::runtime;
 use crate::tensor::frameworks::{arrow, jax, mlx, numpy, tensorflow, torch, tvm_ffi};
-use crate::tensor::{Adapter, buffer, capsule, exchange, protocol};
-use crate::{Obj, PyClass, wrapper};
+use crate::tensor::{Adapter, buffer, capsule, dunder, exchange};
+use crate::{Obj, TypeObj, wrapper};
 
 /// What instances of a class become.
 pub(crate) enum Route {
@@ -46,12 +46,12 @@ pub(crate) struct Rule {
 }
 
 fn derives<T: PyTypeInfo>(lineage: &Lineage<'_>) -> Result<bool> {
-    lineage.class.is_subclass_of::<T>().lift(lineage.class.py())
+    lineage.class.is_subclass_of::<T>().or_error(lineage.class.py())
 }
 
 fn pointer(object: &Obj<'_>) -> Result<Value> {
     let address: Option<usize> =
-        object.getattr("value").and_then(|value| value.extract()).lift(object.py())?;
+        object.getattr("value").and_then(|value| value.extract()).or_error(object.py())?;
     Ok(Pointer(address.unwrap_or(0)).into())
 }
 
@@ -64,11 +64,11 @@ macro_rules! rule {
 /// The first rule that claims a class decides.
 static RULES: &[&Rule] = &[
     rule!(derives::<PyNone> => Route::Leaf(|_| Ok(Value::NONE))),
-    rule!(derives::<PyBool> => Route::Leaf(|object| Ok(object.is_truthy().lift(object.py())?.into()))),
+    rule!(derives::<PyBool> => Route::Leaf(|object| Ok(object.is_truthy().or_error(object.py())?.into()))),
     rule!(derives::<PyInt> => Route::Leaf(integer)),
     rule!(derives::<PyFloat> => Route::Leaf(real)),
     &tvm_ffi::DTYPE,
-    rule!(derives::<PyString> => Route::Leaf(|text| Ok(text.extract::<&str>().lift(text.py())?.into()))),
+    rule!(derives::<PyString> => Route::Leaf(|text| Ok(text.extract::<&str>().or_error(text.py())?.into()))),
     rule!(|class| Ok(derives::<PyBytes>(class)? || derives::<PyByteArray>(class)?) => Route::Bytes),
     rule!(|class| Ok(derives::<PyList>(class)? || derives::<PyTuple>(class)?) => Route::Sequence),
     rule!(derives::<PyDict> => Route::Mapping),
@@ -92,7 +92,7 @@ static RULES: &[&Rule] = &[
     &tvm_ffi::OBJECT,
     &tvm_ffi::DEVICE,
     rule!(exchange::claims => Route::Tensor(&exchange::ADAPTER)),
-    rule!(|class| class.has("__dlpack__") => Route::Tensor(&protocol::ADAPTER)),
+    rule!(|class| class.has("__dlpack__") => Route::Tensor(&dunder::ADAPTER)),
     rule!(|class| Ok(class.inherits("ctypes", "c_void_p")) => Route::Leaf(pointer)),
     rule!(|class| class.implements("numbers", "Integral") => Route::Leaf(integer)),
     rule!(|class| class.implements("numbers", "Real") => Route::Leaf(real)),
@@ -109,7 +109,7 @@ static TABLE: [AtomicU64; 512] = [const { AtomicU64::new(0) }; 512];
 const INDEX_BITS: u64 = 0xff;
 
 #[inline(always)]
-fn place(class: &PyClass<'_>) -> (&'static AtomicU64, u64) {
+fn place(class: &TypeObj<'_>) -> (&'static AtomicU64, u64) {
     let tag = version_tag(class);
     let address = (class.as_ptr().addr() as u32) << 4;
     (&TABLE[tag as usize % TABLE.len()], u64::from(tag) << 32 | u64::from(address) | INDEX_BITS)
@@ -122,17 +122,17 @@ impl Route {
     }
 
     #[inline(always)]
-    pub fn of_class(class: &PyClass<'_>) -> Result<&'static Self> {
+    pub fn of_class(class: &TypeObj<'_>) -> Result<&'static Self> {
         let (entry, key) = place(class);
         let entry = entry.load(Ordering::Relaxed);
         match RULES.get((entry & INDEX_BITS) as usize) {
             Some(rule) if entry | INDEX_BITS == key && entry != 0 => Ok(&rule.route),
-            _ => before_exit(|| Self::decide(class)),
+            _ => delaying_exit(|| Self::decide(class)),
         }
     }
 
     #[cold]
-    fn decide(class: &PyClass<'_>) -> Result<&'static Self> {
+    fn decide(class: &TypeObj<'_>) -> Result<&'static Self> {
         let lineage = Lineage::of(class);
         // A lookup gives the class a tag if it has none.
         lineage.has("__dlpack__")?;

@@ -9,7 +9,7 @@ use pyo3::types::{PyBytes, PyDict, PyList, PyString, PyTuple};
 
 use super::{TensorClass, into_object, to_object};
 use crate::Obj;
-use crate::error::Lift;
+use crate::error::OrError;
 
 /// The [`Sink`] for Python objects. Rust's collections become Python's own.
 #[derive(Clone, Copy)]
@@ -59,22 +59,22 @@ impl<'a, 'py> Sink<'a> for PySink<'_, 'py> {
     }
 
     fn path(self, path: &Path) -> Result<Obj<'py>> {
-        path.into_pyobject(self.py).lift(self.py)
+        path.into_pyobject(self.py).or_error(self.py)
     }
 
     fn list(self, items: impl Iterator<Item = Result<Obj<'py>>>) -> Result<Obj<'py>> {
-        Ok(PyList::new(self.py, items.collect::<Result<Vec<_>>>()?).lift(self.py)?.into_any())
+        Ok(PyList::new(self.py, items.collect::<Result<Vec<_>>>()?).or_error(self.py)?.into_any())
     }
 
     fn tuple<const N: usize>(self, items: [Obj<'py>; N]) -> Result<Obj<'py>> {
-        Ok(PyTuple::new(self.py, items).lift(self.py)?.into_any())
+        Ok(PyTuple::new(self.py, items).or_error(self.py)?.into_any())
     }
 
     fn map(self, entries: impl Iterator<Item = Result<[Obj<'py>; 2]>>) -> Result<Obj<'py>> {
         let dict = PyDict::new(self.py);
         for entry in entries {
             let [key, value] = entry?;
-            dict.set_item(key, value).lift(self.py)?;
+            dict.set_item(key, value).or_error(self.py)?;
         }
         Ok(dict.into_any())
     }

@@ -14,9 +14,9 @@ use smallvec::SmallVec;
 
 use super::{Frame, Route, type_name};
 use crate::cpython::{class_of, exact_int, optional_attribute, utf8};
-use crate::error::Lift;
+use crate::error::OrError;
 use crate::runtime::check_stack;
-use crate::tensor::fast_path as common;
+use crate::tensor::fast_path;
 use crate::tensor::frameworks::numpy;
 use crate::{Obj, tensor};
 
@@ -195,7 +195,7 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
     ) -> Option<(&'a TensorRef, &'a Scratch)> {
         let object = self.anchored.get()?;
         let (class, scratch) = (class_of(object), self.frame.scratch());
-        let tensor = common::borrow_quickly(object, scratch, dtype, rank)?;
+        let tensor = fast_path::borrow_quickly(object, scratch, dtype, rank)?;
         self.frame.note_lasting_tensor_class(class);
         Some((tensor, scratch))
     }
@@ -226,8 +226,8 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
             return self.native()?.map_or(Ok(None), |reader| reader.path());
         }
         let text =
-            py.import("os").and_then(|os| os.call_method1("fsdecode", (object,))).lift(py)?;
-        Ok(Some(text.extract::<std::ffi::OsString>().lift(py)?.into()))
+            py.import("os").and_then(|os| os.call_method1("fsdecode", (object,))).or_error(py)?;
+        Ok(Some(text.extract::<std::ffi::OsString>().or_error(py)?.into()))
     }
 
     fn scalar_type(&self) -> Read<Option<DataType>> {
@@ -237,7 +237,7 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
     #[inline(always)]
     fn tensor_ref(&self) -> Read<Option<&'a TensorRef>> {
         let object = self.anchor();
-        let Some(tensor) = common::borrow(object, self.frame)? else {
+        let Some(tensor) = fast_path::borrow(object, self.frame)? else {
             return self.tensor_ref_by_route();
         };
         self.frame.note_lasting_tensor_class(class_of(object));
@@ -329,13 +329,13 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
         if dict.is_exact_instance_of::<PyDict>() {
             with_critical_section(dict, || dict.iter().for_each(|item| items.push(item)));
         } else {
-            for item in dict.as_mapping().items().lift(py)? {
-                items.push(item.extract().lift(py)?);
+            for item in dict.as_mapping().items().or_error(py)? {
+                items.push(item.extract().or_error(py)?);
             }
         }
         for (key, value) in &items {
             let at_key = |mismatch: Mismatch| {
-                let key = key.repr().lift(py).and_then(|text| utf8(&text).map(str::to_owned));
+                let key = key.repr().or_error(py).and_then(|text| utf8(&text).map(str::to_owned));
                 mismatch.at(Segment(format!("[{}]", key.unwrap_or_default())))
             };
             visit(self.child(key).map_err(Mismatch::in_key)?, self.child(value).map_err(at_key)?);
@@ -345,7 +345,7 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
 
     fn field<T: FromValue<'a>>(&self, name: &str) -> Read<Option<T>> {
         let field = match self.object.cast::<PyDict>() {
-            Ok(dict) => dict.get_item(name).lift(self.frame.py())?,
+            Ok(dict) => dict.get_item(name).or_error(self.frame.py())?,
             Err(_) => match self.native()? {
                 Some(reader) => return reader.field(name),
                 None => optional_attribute(self.object, name)?,

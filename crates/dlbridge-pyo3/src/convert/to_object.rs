@@ -9,10 +9,10 @@ use pyo3::types::{PyBool, PyBytes, PyInt, PyTuple};
 use pyo3::{Borrowed, ffi};
 
 use super::TensorClass;
-use crate::call::callback::Callback;
-use crate::call::exported::Erased;
+use crate::call::callback::PythonCallee;
+use crate::call::exported::BuiltinCallee;
 use crate::cpython::{call_with, owned};
-use crate::error::{Lift, to_exception};
+use crate::error::{OrError, to_exception};
 use crate::{Obj, tensor, wrapper};
 
 /// Like [`to_object`], but a tensor hands its reference over.
@@ -79,7 +79,7 @@ fn rare_to_object<'py>(
         | Unpacked::Tensor(_) => to_object(py, value, class),
         Unpacked::BigInt(words) => {
             let bytes: Vec<u8> = words.iter().flat_map(|word| word.to_le_bytes()).collect();
-            let from_bytes = py.get_type::<PyInt>().getattr("from_bytes").lift(py)?;
+            let from_bytes = py.get_type::<PyInt>().getattr("from_bytes").or_error(py)?;
             let signed = [("signed", PyBool::new(py, true).to_owned().into_any())];
             call_with(
                 &from_bytes,
@@ -95,15 +95,18 @@ fn rare_to_object<'py>(
         Unpacked::Pointer(pointer) => py
             .import("ctypes")
             .and_then(|ctypes| ctypes.call_method1("c_void_p", (pointer.0,)))
-            .lift(py),
-        Unpacked::Shape(sizes) => Ok(PyTuple::new(py, sizes).lift(py)?.into_any()),
+            .or_error(py),
+        Unpacked::Shape(sizes) => Ok(PyTuple::new(py, sizes).or_error(py)?.into_any()),
         Unpacked::ForeignTensor(_) => tensor::export_foreign(py, value, class),
         // A callback's arguments are lent another way. Here there is no end to the loan.
         Unpacked::LentTensor(_) => to_object(py, &*value.to_value()?, class),
         Unpacked::Moved(slot) => to_object(py, &*slot.take()?, class),
         Unpacked::Function(function) => {
-            let builtin = || Erased::of(function).map(|erased| erased.builtin.bind(py));
-            match Callback::of(function).and_then(|callback| callback.origin(py)).or_else(builtin) {
+            let builtin = || BuiltinCallee::of(function).map(|erased| erased.builtin.bind(py));
+            match PythonCallee::of(function)
+                .and_then(|callback| callback.origin(py))
+                .or_else(builtin)
+            {
                 Some(origin) => Ok(origin.clone()),
                 None => wrapper::wrap(py, value, None),
             }

@@ -11,7 +11,7 @@ use pyo3::{Borrowed, ffi};
 
 use crate::Obj;
 use crate::cpython::{borrowed_slice, call_with, utf8};
-use crate::error::Lift;
+use crate::error::OrError;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Arguments<'a> {
@@ -60,7 +60,7 @@ impl<'a> Arguments<'a> {
     }
 
     pub fn name_texts(self) -> impl Iterator<Item = Result<&'a str>> {
-        self.names.iter().map(|name| utf8(name.cast::<PyString>().lift(name.py())?))
+        self.names.iter().map(|name| utf8(name.cast::<PyString>().or_error(name.py())?))
     }
 
     /// The arguments after the first positional one, such as the class that `__new__` gets.

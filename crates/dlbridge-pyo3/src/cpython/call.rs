@@ -1,7 +1,7 @@
 //! Calls Python in a way that survives its exit.
 //!
 //! Once Python is finalizing it ends any other thread that asks for the GIL, by unwinding it,
-//! which would abort the process at our panic barrier. Such a thread sleeps here instead.
+//! which would abort the process at our `catch_panic`. Such a thread sleeps here instead.
 #![allow(unsafe_code)]
 
 use std::hint::black_box;
@@ -16,7 +16,7 @@ use pyo3::types::{PyDict, PyString, PyTuple};
 
 use super::{borrowed_slice, owned};
 use crate::Obj;
-use crate::error::Lift;
+use crate::error::OrError;
 
 /// The arguments of a call, which it owns, behind the spare slot that a callee may borrow.
 pub struct CallArgs<'room, 'py> {
@@ -131,9 +131,9 @@ fn call_with_tuple<'py>(
     type Call =
         unsafe extern "C-unwind" fn(*mut PyObject, *mut PyObject, *mut PyObject) -> *mut PyObject;
     let py = callable.py();
-    let (positional, keywords) = (PyTuple::new(py, positional).lift(py)?, PyDict::new(py));
+    let (positional, keywords) = (PyTuple::new(py, positional).or_error(py)?, PyDict::new(py));
     for (name, value) in names.into_iter().flatten().zip(named) {
-        keywords.set_item(name, value).lift(py)?;
+        keywords.set_item(name, value).or_error(py)?;
     }
     // SAFETY: that is the function's signature, and its three arguments are alive. It is hidden
     // from the compiler, which believes that it never unwinds.
@@ -162,8 +162,8 @@ pub fn call_with<'py>(
     keywords: &[(&str, Obj<'py>)],
 ) -> Result<Obj<'py>> {
     let py = callable.py();
-    let names =
-        PyTuple::new(py, keywords.iter().map(|(name, _)| PyString::intern(py, name))).lift(py)?;
+    let names = PyTuple::new(py, keywords.iter().map(|(name, _)| PyString::intern(py, name)))
+        .or_error(py)?;
     CallArgs::with(args.len() + keywords.len(), |list| {
         let values = args.iter().copied().chain(keywords.iter().map(|(_, value)| value));
         values.for_each(|value| list.push(value.clone()));
@@ -173,5 +173,5 @@ pub fn call_with<'py>(
 
 /// Calls the method `name` without arguments.
 pub fn call_method<'py>(object: &Obj<'py>, name: &str) -> Result<Obj<'py>> {
-    call(&object.getattr(name).lift(object.py())?, &[])
+    call(&object.getattr(name).or_error(object.py())?, &[])
 }

@@ -15,8 +15,8 @@ use pyo3::{Borrowed, ffi};
 
 pub use self::call::{CallArgs, call, call_method, call_with};
 pub use self::free_list::FreeList;
-use crate::error::{Lift, fetch};
-use crate::{Obj, PyClass};
+use crate::error::{OrError, fetch};
+use crate::{Obj, TypeObj};
 
 /// Takes over the result of a C API call, or its exception.
 ///
@@ -53,7 +53,7 @@ pub fn class_of<'a, 'py>(object: &'a Obj<'py>) -> Borrowed<'a, 'py, pyo3::types:
 
 /// A number that is new whenever the class or a base changes, or 0 if it has none yet.
 #[inline]
-pub fn version_tag(class: &PyClass<'_>) -> u32 {
+pub fn version_tag(class: &TypeObj<'_>) -> u32 {
     // SAFETY: the class is alive, and CPython writes this aligned word atomically where it must.
     let tag = unsafe {
         std::sync::atomic::AtomicU32::from_ptr(&raw mut (*class.as_type_ptr()).tp_version_tag)
@@ -68,12 +68,12 @@ pub fn is_sole_reference(object: &Obj<'_>) -> bool {
     cfg!(not(Py_GIL_DISABLED)) && unsafe { ffi::Py_REFCNT(object.as_ptr()) } == 1
 }
 
-pub fn instances_are_callable(class: &PyClass<'_>) -> bool {
+pub fn instances_are_callable(class: &TypeObj<'_>) -> bool {
     // SAFETY: the class is alive.
     unsafe { (*class.as_type_ptr()).tp_call.is_some() }
 }
 
-pub fn instances_are_buffers(class: &PyClass<'_>) -> bool {
+pub fn instances_are_buffers(class: &TypeObj<'_>) -> bool {
     // SAFETY: the class is alive, and so are its slot tables.
     unsafe { (*class.as_type_ptr()).tp_as_buffer.as_ref() }
         .is_some_and(|slots| slots.bf_getbuffer.is_some())
@@ -82,7 +82,7 @@ pub fn instances_are_buffers(class: &PyClass<'_>) -> bool {
 /// Refuses a Python whose ints [`exact_int`] would misread.
 pub fn check_digits(py: Python<'_>) -> Result<()> {
     let info = py.import("sys").and_then(|sys| sys.getattr("int_info"));
-    match info.and_then(|info| info.getattr("sizeof_digit")?.extract()).lift(py)? {
+    match info.and_then(|info| info.getattr("sizeof_digit")?.extract()).or_error(py)? {
         4usize => Ok(()),
         _ => Err(Error::new("ImportError", "dlbridge needs a Python with 30-bit digits")),
     }
@@ -114,7 +114,7 @@ pub fn exact_int(object: &Obj<'_>) -> Option<i64> {
 /// The text of a `str`, which fails for a lone surrogate.
 #[inline]
 pub fn utf8<'a>(text: &'a Bound<'_, PyString>) -> Result<&'a str> {
-    text.to_str().lift(text.py())
+    text.to_str().or_error(text.py())
 }
 
 /// The attribute, or `None` if there is no such attribute.
@@ -219,7 +219,7 @@ pub fn sparing_exception<R>(py: Python<'_>, body: impl FnOnce() -> R) -> R {
 pub fn item<'py>(sequence: &Obj<'py>, index: usize) -> Option<Obj<'py>> {
     if let Ok(list) = sequence.cast::<PyList>() {
         #[cfg(Py_GIL_DISABLED)]
-        return list.get_item(index).lift(list.py()).ok();
+        return list.get_item(index).or_error(list.py()).ok();
         #[cfg(not(Py_GIL_DISABLED))]
         // SAFETY: the index is in range, and the GIL keeps it so.
         return (index < list.len()).then(|| unsafe { list.get_item_unchecked(index) });

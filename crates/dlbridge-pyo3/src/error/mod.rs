@@ -17,7 +17,7 @@ use crate::convert::opaque;
 use crate::cpython::{self, optional_attribute, restore_exception};
 use crate::runtime::{init, runtime};
 use crate::runtime::{is_attached, with_python};
-use crate::{Obj, PyClass};
+use crate::{Obj, TypeObj};
 
 /// The attribute of an exception or its class that holds a status code other than the usual one.
 pub(crate) const STATUS_ATTRIBUTE: &str = "__dlbridge_status__";
@@ -88,13 +88,13 @@ fn even_at_exit<R>(body: impl FnOnce(Python<'_>) -> R) -> Result<R> {
 }
 
 /// Turns PyO3's results into ours.
-pub(crate) trait Lift<T> {
-    fn lift(self, py: Python<'_>) -> Result<T>;
+pub(crate) trait OrError<T> {
+    fn or_error(self, py: Python<'_>) -> Result<T>;
 }
 
-impl<T, E: Into<PyErr>> Lift<T> for Result<T, E> {
+impl<T, E: Into<PyErr>> OrError<T> for Result<T, E> {
     #[inline]
-    fn lift(self, py: Python<'_>) -> Result<T> {
+    fn or_error(self, py: Python<'_>) -> Result<T> {
         self.map_err(|error| from_pyerr(py, || error.into()))
     }
 }
@@ -223,7 +223,7 @@ fn render(payload: &Object) -> (String, String) {
     let render = |py: Python<'_>| {
         let Some(exception) = original(py, payload) else { return Default::default() };
         cpython::sparing_exception(py, || {
-            let message = exception.str().lift(py).and_then(|text| lossy(&text));
+            let message = exception.str().or_error(py).and_then(|text| lossy(&text));
             let message = message.unwrap_or_else(|_| "<the exception's str() failed>".into());
             (message, backtrace(&exception).unwrap_or_default())
         })
@@ -233,8 +233,8 @@ fn render(payload: &Object) -> (String, String) {
 }
 
 fn lossy(text: &Obj<'_>) -> Result<String> {
-    let bytes = text.call_method1("encode", ("utf-8", "backslashreplace")).lift(text.py())?;
-    Ok(String::from_utf8_lossy(bytes.extract().lift(text.py())?).into_owned())
+    let bytes = text.call_method1("encode", ("utf-8", "backslashreplace")).or_error(text.py())?;
+    Ok(String::from_utf8_lossy(bytes.extract().or_error(text.py())?).into_owned())
 }
 
 /// The frames in the ABI's form, innermost first.
@@ -242,10 +242,10 @@ fn backtrace(exception: &Obj<'_>) -> Result<String> {
     let py = exception.py();
     let get = |object: &Obj<'_>, path: &[&str]| {
         let found = path.iter().try_fold(object.clone(), |object, name| object.getattr(name));
-        lossy(found.and_then(|found| found.str()).lift(py)?.as_any())
+        lossy(found.and_then(|found| found.str()).or_error(py)?.as_any())
     };
     let mut lines = Vec::new();
-    let mut entry = exception.getattr("__traceback__").lift(py)?;
+    let mut entry = exception.getattr("__traceback__").or_error(py)?;
     while !entry.is_none() {
         let file = get(&entry, &["tb_frame", "f_code", "co_filename"])?;
         let function = get(&entry, &["tb_frame", "f_code", "co_name"])?;
@@ -253,12 +253,12 @@ fn backtrace(exception: &Obj<'_>) -> Result<String> {
             "  File \"{file}\", line {}, in {function}\n",
             get(&entry, &["tb_lineno"])?
         ));
-        entry = entry.getattr("tb_next").lift(py)?;
+        entry = entry.getattr("tb_next").or_error(py)?;
     }
     Ok(lines.into_iter().rev().collect())
 }
 
-fn class_for<'py>(py: Python<'py>, error: &Error) -> Result<Option<PyClass<'py>>> {
+fn class_for<'py>(py: Python<'py>, error: &Error) -> Result<Option<TypeObj<'py>>> {
     let found = match error.kind() {
         "PanicError" => Some(init(py).and_then(|()| runtime().get(py, "PanicError"))?),
         // A daemon thread is about to be stopped anyway, and this ends it without a word.
@@ -266,18 +266,19 @@ fn class_for<'py>(py: Python<'py>, error: &Error) -> Result<Option<PyClass<'py>>
             return Ok(Some(py.get_type::<builtin::PySystemExit>()));
         }
         _ if error.is_shutdown() => None,
-        kind => match optional_attribute(py.import("builtins").lift(py)?.as_any(), kind)? {
+        kind => match optional_attribute(py.import("builtins").or_error(py)?.as_any(), kind)? {
             Some(builtin) => Some(builtin),
             None => Some(
                 init(py)
                     .and_then(|()| runtime().get(py, REGISTRY))?
                     .call_method1("get", (kind,))
-                    .lift(py)?,
+                    .or_error(py)?,
             ),
         },
     };
     let class = found.and_then(|found| found.cast_into::<PyType>().ok());
-    Ok(class.filter(|class| class.is_subclass_of::<PyBaseException>().lift(py).unwrap_or(false)))
+    Ok(class
+        .filter(|class| class.is_subclass_of::<PyBaseException>().or_error(py).unwrap_or(false)))
 }
 
 /// The exception for `error`: the original if it came from one, else the builtin that fits.
@@ -288,24 +289,25 @@ pub(crate) fn to_exception<'py>(
     let exception = match error.payload().and_then(|payload| original(py, payload)) {
         Some(original) => original,
         None => {
-            let make =
-                |class: PyClass<'py>, text: &str| class.call1((PyString::new(py, text),)).lift(py);
+            let make = |class: TypeObj<'py>, text: &str| {
+                class.call1((PyString::new(py, text),)).or_error(py)
+            };
             // Some builtins, such as `UnicodeDecodeError`, cannot be made from a message.
             let fitting = class_for(py, error)?.and_then(|class| make(class, error.message()).ok());
             let fallback = || make(py.get_type::<builtin::PyRuntimeError>(), &error.to_string());
-            fitting.map_or_else(fallback, Ok)?.cast_into().lift(py)?
+            fitting.map_or_else(fallback, Ok)?.cast_into().or_error(py)?
         }
     };
     if let Some(cause) = error.cause() {
-        exception.setattr("__cause__", to_exception(py, cause)?).lift(py)?;
+        exception.setattr("__cause__", to_exception(py, cause)?).or_error(py)?;
     }
     if error.has_been_logged() {
         // An exception that takes no attributes is merely logged twice.
-        let _ = exception.setattr(LOGGED_ATTRIBUTE, true).lift(py);
+        let _ = exception.setattr(LOGGED_ATTRIBUTE, true).or_error(py);
     }
     // An unknown status leaves a registered class its own.
     if error.status() != Status::Unknown && status_of(&exception) != error.status() {
-        exception.setattr(STATUS_ATTRIBUTE, error.status() as i32).lift(py)?;
+        exception.setattr(STATUS_ATTRIBUTE, error.status() as i32).or_error(py)?;
     }
     Ok(exception)
 }
@@ -357,7 +359,7 @@ pub(crate) fn entry<'py>(
     py: Python<'py>,
     body: impl FnOnce() -> Result<Obj<'py>>,
 ) -> *mut ffi::PyObject {
-    match dlbridge_core::internal::barrier(body) {
+    match dlbridge_core::internal::catch_panic(body) {
         Ok(object) => object.into_ptr(),
         Err(error) => {
             raise(py, error);

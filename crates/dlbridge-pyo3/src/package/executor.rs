@@ -11,7 +11,7 @@ use pyo3::types::{PyDict, PyTuple, PyType};
 use pyo3::{PyTraverseError, PyVisit};
 
 use crate::Obj;
-use crate::call::callback::Callback;
+use crate::call::callback::PythonCallee;
 use crate::convert::{Frame, to_object};
 use crate::cpython::sparing_exception;
 use crate::error::{Exception, is_ordinary, to_exception};
@@ -61,7 +61,7 @@ impl Executor {
         Frame::with(py, |frame| {
             let function: Function =
                 frame.read(f).map_err(|mismatch| mismatch.about("submit(): argument 'f'"))?;
-            let is_native = Callback::of(&function).is_none();
+            let is_native = PythonCallee::of(&function).is_none();
             let (function, args): (Function, Vec<Value>) = if is_native && kwargs.is_none() {
                 let args = frame.read(args);
                 (function, args.map_err(|mismatch| mismatch.about("submit(): argument 'args'"))?)
@@ -171,7 +171,7 @@ impl PythonTask {
 pub(crate) struct Future {
     /// Given up once the outcome is settled.
     native: Mutex<Option<dlbridge_core::Future>>,
-    /// Held where the collector can see it: a traceback often leads back to the future.
+    /// StrongRef where the collector can see it: a traceback often leads back to the future.
     settled: OnceLock<Settled>,
     tensor_class: Option<Py<PyType>>,
 }

@@ -5,7 +5,7 @@ use std::ffi::{CString, c_char};
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
-use dlbridge_core::internal::{Entry, NamedClass, Search, Summary};
+use dlbridge_core::internal::{LoadedFunction, NamedClass, Search, Summary};
 use dlbridge_core::{Error, Function, Module, Result};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyModule};
@@ -17,7 +17,7 @@ use crate::classes::function::call_function;
 use crate::convert::Frame;
 use crate::cpython::arguments::Arguments;
 use crate::cpython::owned;
-use crate::error::{Exception, Lift, entry};
+use crate::error::{Exception, OrError, entry};
 use crate::runtime::runtime;
 use crate::runtime::without_gil;
 
@@ -101,7 +101,7 @@ fn leaked(text: &str) -> Result<*const c_char> {
 fn builtin<'py>(
     module: &Bound<'py, PyModule>,
     name: &str,
-    entry: &'static Entry,
+    entry: &'static LoadedFunction,
     hold_gil: bool,
 ) -> Result<Obj<'py>> {
     let (py, function) = (module.py(), &entry.function);
@@ -114,8 +114,9 @@ fn builtin<'py>(
         hold_gil: function.summary().map_or(hold_gil, Summary::hold_gil),
         tensor_class: entry.tensor_class.map(|path| NamedClass(path, OnceLock::new())),
     }));
-    let receiver = Bound::new(py, Receiver { target, module: module.clone().unbind() }).lift(py)?;
-    let module = module.name().lift(py)?;
+    let receiver =
+        Bound::new(py, Receiver { target, module: module.clone().unbind() }).or_error(py)?;
+    let module = module.name().or_error(py)?;
     let definition = Box::leak(Box::new(method_definition(texts, trampoline)));
     // SAFETY: the definition is never freed, and both objects are alive.
     let builtin = unsafe {

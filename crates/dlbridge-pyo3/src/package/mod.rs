@@ -11,7 +11,7 @@ use pyo3::exceptions::PyBaseException;
 use pyo3::prelude::*;
 use pyo3::types::{PyModule, PyType};
 
-use crate::convert::take;
+use crate::convert::read_object;
 use crate::error::{self as exception, Exception};
 use crate::runtime::release_value;
 use crate::runtime::{init, runtime};
@@ -63,7 +63,7 @@ pub fn fill_package(module: &Bound<'_, PyModule>) -> PyResult<()> {
 /// Wraps any framework's tensor, a DLPack capsule or a buffer as a Tensor, without a copy.
 #[pyfunction]
 fn from_dlpack<'py>(x: &Obj<'py>) -> Result<Obj<'py>, Exception> {
-    Ok(tensor::as_native(x.py(), &take::<Tensor>(x, "from_dlpack(): argument 'x'")?)?)
+    Ok(tensor::as_native(x.py(), &read_object::<Tensor>(x, "from_dlpack(): argument 'x'")?)?)
 }
 
 /// The name of the way by which the tensor x reaches Rust.
@@ -97,13 +97,13 @@ fn move_value<'py>(value: &Obj<'py>) -> Result<Obj<'py>, Exception> {
 /// The types of an exported function's result and parameters, or None for any other callable.
 #[pyfunction]
 fn hints_of<'py>(f: &Obj<'py>) -> Result<Obj<'py>, Exception> {
-    let summary = take::<Function>(f, "the function")?.summary();
+    let summary = read_object::<Function>(f, "the function")?.summary();
     Ok(to_python(f.py(), summary.and_then(|summary| summary.hints).map(|hints| hints()))?)
 }
 
 #[pyfunction]
 fn set_global(name: &str, f: &Obj<'_>, replace: bool) -> Result<(), Exception> {
-    let function = take(f, "register_global_func(): argument 'f'")?;
+    let function = read_object(f, "register_global_func(): argument 'f'")?;
     if replace {
         release(f.py(), dlbridge_core::replace_global_func(name, function));
         return Ok(());

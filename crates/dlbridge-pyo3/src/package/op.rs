@@ -9,7 +9,7 @@ use dlbridge_core::internal::{Kernel, xla};
 use dlbridge_core::{DataType, Tensor};
 use pyo3::prelude::*;
 
-use crate::convert::take;
+use crate::convert::read_object;
 use crate::error::Exception;
 use crate::{Obj, PyTensor, extract, to_python};
 
@@ -22,7 +22,7 @@ pub(crate) fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
 }
 
 fn kernel(function: &Obj<'_>) -> Result<Kernel, Exception> {
-    Ok(Kernel::new(take(function, "op(): argument 'fn'")?))
+    Ok(Kernel::new(read_object(function, "op(): argument 'fn'")?))
 }
 
 /// A Function that takes inputs, outputs, the number of inputs, and attributes by keyword.

@@ -7,16 +7,16 @@
 use std::ptr;
 
 use dlbridge_abi::dlpack::{DLTensor, FLAG_IS_SUBBYTE_TYPE_PADDED, FLAG_READ_ONLY};
-use dlbridge_core::internal::Spec;
+use dlbridge_core::internal::RawDescriptor;
 use dlbridge_core::{DataType, Device, Error, Function, Result, Tensor, Value};
 use pyo3::exceptions::{PyImportError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::PyModule;
 
-use crate::call::callback::Callback;
-use crate::call::exported::Erased;
+use crate::call::callback::PythonCallee;
+use crate::call::exported::BuiltinCallee;
 use crate::classes::tensor::tensor_of;
-use crate::convert::{Frame, take, to_object};
+use crate::convert::{Frame, read_object, to_object};
 use crate::error::Exception;
 use crate::tensor::{as_native, buffer};
 use crate::{Obj, to_python, wrapper};
@@ -66,13 +66,13 @@ fn tensor_parts<'py>(tensor: &Obj<'py>) -> Result<(Obj<'py>, Option<Vec<isize>>,
         return Err(Error::type_error(message).into());
     }
     let dense = if is_dense(tensor) { tensor.clone() } else { tensor.copy()? };
-    let (spec, mut size) = (dense.spec(), dense.nbytes() as i64);
+    let (raw, mut size) = (dense.raw(), dense.nbytes() as i64);
     let (dtype, strides) = (DataType::of::<u8>().into(), ptr::null_mut());
-    let dl = DLTensor { ndim: 1, dtype, shape: &raw mut size, strides, ..spec.dl };
+    let dl = DLTensor { ndim: 1, dtype, shape: &raw mut size, strides, ..raw.dl };
     // SAFETY: the elements of a dense tensor are just these bytes.
-    let bytes = unsafe { dense.alias(Spec::new(dl, spec.flags & FLAG_READ_ONLY)) }?;
+    let bytes = unsafe { dense.alias(RawDescriptor::new(dl, raw.flags & FLAG_READ_ONLY)) }?;
     let strides = (!dense.is_c_contiguous()).then(|| dense.strides().to_vec());
-    Ok((as_native(py, &bytes)?, strides, spec.flags & FLAG_IS_SUBBYTE_TYPE_PADDED != 0))
+    Ok((as_native(py, &bytes)?, strides, raw.flags & FLAG_IS_SUBBYTE_TYPE_PADDED != 0))
 }
 
 /// A tensor on the buffer `data`, or on a copy if that is misaligned or wrongly read-only.
@@ -87,7 +87,7 @@ fn tensor_of_parts<'py>(
 ) -> Result<Obj<'py>, Exception> {
     const SUBJECT: &str = "the pickled tensor";
     let corrupt = |fault: &str| Err(Error::value_error(format!("{SUBJECT} {fault}")).into());
-    let dtype: DataType = take(dtype, "the pickled tensor's dtype")?;
+    let dtype: DataType = read_object(dtype, "the pickled tensor's dtype")?;
     if strides.as_ref().is_some_and(|strides| strides.len() != shape.len()) {
         return corrupt("has not one stride for each axis");
     }
@@ -109,7 +109,7 @@ fn tensor_of_parts<'py>(
     let size = bytes.nbytes();
     // SAFETY: making a tensor touches no element, and it leaves here only if its elements are just
     // the bytes that it keeps alive.
-    let tensor = unsafe { Tensor::wrap(Spec::new(dl, flags), bytes) };
+    let tensor = unsafe { Tensor::wrap(RawDescriptor::new(dl, flags), bytes) };
     let tensor = tensor.map_err(|mismatch| mismatch.about(SUBJECT))?;
     if !is_dense(&tensor) {
         return corrupt("has strides that leave gaps or overlap");
@@ -126,12 +126,12 @@ fn function_parts<'py>(f: &Obj<'py>) -> Result<Option<(Obj<'py>, Option<Obj<'py>
     let py = f.py();
     let function = wrapper::value_of(f).ok_or_else(|| Error::type_error("expected a Function"))?;
     let function: Function = function.get()?;
-    let of_callback = |callback: &Callback| {
+    let of_callback = |callback: &PythonCallee| {
         let class = callback.tensor_class(py).map(|class| class.to_owned().into_any());
         (callback.callable(py).clone(), class)
     };
-    let of_builtin = || Erased::of(&function).map(|it| (it.builtin.bind(py).clone(), None));
-    Ok(Callback::of(&function).map(of_callback).or_else(of_builtin))
+    let of_builtin = || BuiltinCallee::of(&function).map(|it| (it.builtin.bind(py).clone(), None));
+    Ok(PythonCallee::of(&function).map(of_callback).or_else(of_builtin))
 }
 
 #[pyfunction]

@@ -9,7 +9,7 @@ use std::cell::Cell;
 use dlbridge_core::{Error, Result};
 use pyo3::{Python, ffi};
 
-use super::gates::{self, Ticket};
+use super::gate_shards::{self, GateToken};
 use super::release;
 use crate::runtime::{Runtime, runtime};
 
@@ -26,34 +26,34 @@ pub(crate) fn is_attached() -> bool {
 /// What [`detach`] needs to undo [`attach`].
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Pass {
-    ticket: Ticket,
+pub(crate) struct Attachment {
+    token: GateToken,
     granted: bool,
-    /// The thread state ends with this pass, because the thread is in its last destructors.
+    /// The thread state ends with this attachment, because the thread is in its last destructors.
     temporary: bool,
 }
 
 /// Ends the thread state that [`attach`] made, when the thread ends.
-struct Keeper(Cell<bool>);
+struct ThreadStateOwner(Cell<bool>);
 
 thread_local! {
-    static KEEPER: Keeper = const { Keeper(Cell::new(false)) };
+    static STATE_OWNER: ThreadStateOwner = const { ThreadStateOwner(Cell::new(false)) };
 }
 
 /// Whether Python knows this thread as its own, rather than only through [`attach`].
 pub(crate) fn is_python_thread() -> bool {
     // SAFETY: the call works on any thread at any time.
     let has_state = !unsafe { ffi::PyGILState_GetThisThreadState() }.is_null();
-    has_state && KEEPER.try_with(|keeper| !keeper.0.get()).unwrap_or(false)
+    has_state && STATE_OWNER.try_with(|owner| !owner.0.get()).unwrap_or(false)
 }
 
-impl Drop for Keeper {
+impl Drop for ThreadStateOwner {
     fn drop(&mut self) {
         // SAFETY: the thread is not attached, and `detach` follows. `attach` left the state with
-        // one open `PyGILState_Ensure`, which a temporary pass closes.
+        // one open `PyGILState_Ensure`, which a temporary attachment closes.
         unsafe {
             if self.0.get() && !is_attached() && !ffi::PyGILState_GetThisThreadState().is_null() {
-                detach(Pass { temporary: true, ..attach() });
+                detach(Attachment { temporary: true, ..attach() });
             }
         }
     }
@@ -61,63 +61,67 @@ impl Drop for Keeper {
 
 /// # Safety
 /// The thread must not be attached, and must pass the result to [`detach`].
-pub(crate) unsafe extern "C" fn attach() -> Pass {
-    let Some(ticket) = gates::enter() else { return Pass::default() };
+pub(crate) unsafe extern "C" fn attach() -> Attachment {
+    let Some(token) = gate_shards::enter() else { return Attachment::default() };
     // SAFETY: inside the gate Python is not finalizing.
     unsafe {
         let state = ffi::PyGILState_GetThisThreadState();
         if state.is_null() {
-            return attach_for_the_first_time(ticket);
+            return attach_for_the_first_time(token);
         }
         ffi::PyEval_RestoreThread(state);
     }
-    Pass { ticket, granted: true, temporary: false }
+    Attachment { token, granted: true, temporary: false }
 }
 
 /// # Safety
 /// The thread must be inside the gate, and have no thread state.
 #[cold]
-unsafe fn attach_for_the_first_time(ticket: Ticket) -> Pass {
+unsafe fn attach_for_the_first_time(token: GateToken) -> Attachment {
     // SAFETY: the caller's promise. The check covers the exits that skip `atexit`, and with it
     // the closing of the gate.
     unsafe {
         if ffi::Py_IsInitialized() == 0 {
-            gates::leave(ticket);
-            return Pass::default();
+            gate_shards::leave(token);
+            return Attachment::default();
         }
         ffi::PyGILState_Ensure();
     }
-    Pass { ticket, granted: true, temporary: KEEPER.try_with(|keeper| keeper.0.set(true)).is_err() }
+    Attachment {
+        token,
+        granted: true,
+        temporary: STATE_OWNER.try_with(|owner| owner.0.set(true)).is_err(),
+    }
 }
 
 /// # Safety
-/// `pass` must be this thread's latest from [`attach`].
-pub(crate) unsafe extern "C" fn detach(pass: Pass) {
-    if !pass.granted {
+/// `attachment` must be this thread's latest from [`attach`].
+pub(crate) unsafe extern "C" fn detach(attachment: Attachment) {
+    if !attachment.granted {
         return;
     }
-    // SAFETY: the pass says that the thread is attached, and how.
+    // SAFETY: the attachment says that the thread is attached, and how.
     unsafe {
-        if pass.temporary {
+        if attachment.temporary {
             ffi::PyGILState_Release(ffi::PyGILState_STATE::PyGILState_UNLOCKED);
         } else {
             ffi::PyEval_SaveThread();
         }
     }
-    gates::leave(pass.ticket);
+    gate_shards::leave(attachment.token);
 }
 
-pub(crate) extern "C" fn enter_gate() -> Pass {
-    gates::enter().map_or_else(Pass::default, |ticket| Pass {
-        ticket,
+pub(crate) extern "C" fn enter_gate() -> Attachment {
+    gate_shards::enter().map_or_else(Attachment::default, |token| Attachment {
+        token,
         granted: true,
         temporary: false,
     })
 }
 
-pub(crate) extern "C" fn leave_gate(pass: Pass) {
-    if pass.granted {
-        gates::leave(pass.ticket);
+pub(crate) extern "C" fn leave_gate(attachment: Attachment) {
+    if attachment.granted {
+        gate_shards::leave(attachment.token);
     }
 }
 
@@ -126,8 +130,10 @@ pub(crate) extern "C" fn leave_gate(pass: Pass) {
 /// Python code can lose the GIL. A daemon thread that asks for it back during finalization is
 /// ended by unwinding, which aborts the process once it reaches Rust.
 #[inline]
-pub(crate) fn before_exit<R, E: From<Error>>(body: impl FnOnce() -> Result<R, E>) -> Result<R, E> {
-    struct Inside(Pass, &'static Runtime);
+pub(crate) fn delaying_exit<R, E: From<Error>>(
+    body: impl FnOnce() -> Result<R, E>,
+) -> Result<R, E> {
+    struct Inside(Attachment, &'static Runtime);
     impl Drop for Inside {
         fn drop(&mut self) {
             (self.1.leave_gate)(self.0);
@@ -145,12 +151,12 @@ pub(crate) fn before_exit<R, E: From<Error>>(body: impl FnOnce() -> Result<R, E>
 #[inline(always)]
 pub(crate) fn with_python<R>(body: impl for<'py> FnOnce(Python<'py>) -> Result<R>) -> Result<R> {
     /// The runtime is kept, since this copy may join another's meanwhile.
-    struct Attached(Pass, &'static Runtime);
+    struct Attached(Attachment, &'static Runtime);
     impl Drop for Attached {
         #[inline]
         fn drop(&mut self) {
             if self.0.granted {
-                // SAFETY: guards nest, so this is the thread's latest pass.
+                // SAFETY: guards nest, so this is the thread's latest attachment.
                 unsafe { (self.1.detach)(self.0) }
             }
         }
@@ -159,7 +165,7 @@ pub(crate) fn with_python<R>(body: impl for<'py> FnOnce(Python<'py>) -> Result<R
     let (was_attached, runtime) = (is_attached(), runtime());
     // SAFETY: the thread is not attached, and the guard detaches.
     let attach = || unsafe { (runtime.attach)() };
-    let attached = Attached(if was_attached { Pass::default() } else { attach() }, runtime);
+    let attached = Attached(if was_attached { Attachment::default() } else { attach() }, runtime);
     if !attached.0.granted && (!was_attached || runtime.is_closed()) {
         return Err(Error::shutdown());
     }

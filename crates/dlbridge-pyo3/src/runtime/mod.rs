@@ -3,20 +3,20 @@
 mod attach;
 mod detach;
 mod gate;
-mod gates;
-mod held;
+mod gate_shards;
 mod queue;
 pub(crate) mod release;
 mod stack;
+mod strong_ref;
 mod table;
 
 pub(crate) use self::attach::{
-    Pass, attach, before_exit, detach, enter_gate, is_attached, is_python_thread, leave_gate,
-    with_python,
+    Attachment, attach, delaying_exit, detach, enter_gate, is_attached, is_python_thread,
+    leave_gate, with_python,
 };
 pub(crate) use self::detach::{lend_detach, release_value, without_gil, without_gil_for};
-pub(crate) use self::held::{DropAttached, Held, HeldPair};
 pub(crate) use self::stack::check_stack;
+pub(crate) use self::strong_ref::{DropAttached, StrongRef, StrongRefPair};
 pub(crate) use self::table::{Runtime, init, runtime, tensor_class, this_thread};
 
 use std::sync::atomic;
@@ -33,10 +33,10 @@ pub(crate) fn close_gate(py: Python<'_>) {
         std::thread::sleep(Duration::from_micros(200));
         start.elapsed() < PATIENCE
     };
-    without_gil(py, || gates::close(pause));
+    without_gil(py, || gate_shards::close(pause));
 }
 
 pub(crate) extern "C" fn reset_after_fork() {
-    gates::reset_after_fork();
+    gate_shards::reset_after_fork();
     release::reset_after_fork();
 }

@@ -13,7 +13,7 @@ use dlbridge_core::internal::Work;
 use pyo3::{Python, ffi};
 
 use super::queue::Queue;
-use super::{gates, is_attached};
+use super::{gate_shards, is_attached};
 use crate::runtime::{Runtime, runtime, this_thread};
 
 /// Work and its argument, then a reference to give up, or null.
@@ -109,14 +109,14 @@ pub(crate) unsafe extern "C" fn defer(deferred: Deferred) {
     if WILL_DRAIN.get() && MAIN_THREAD.load(Ordering::Relaxed) == this_thread() {
         return PENDING.push_unscheduled(deferred);
     }
-    let Some(entered) = gates::enter() else { return };
+    let Some(entered) = gate_shards::enter() else { return };
     // SAFETY: scheduling needs no GIL, only a Python that is not finalizing, as inside the gate.
     let schedule = || unsafe {
         ffi::Py_IsInitialized() != 0
             && ffi::Py_AddPendingCall(Some(on_main_thread), ptr::null_mut()) == 0
     };
     PENDING.push(deferred, schedule);
-    gates::leave(entered);
+    gate_shards::leave(entered);
 }
 
 extern "C" fn on_main_thread(_: *mut c_void) -> c_int {

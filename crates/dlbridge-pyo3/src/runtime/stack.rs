@@ -9,13 +9,13 @@ const RESERVE: usize = 48 << 10;
 
 thread_local! {
     /// The start and length of a part of this thread's stack that is known to leave enough room.
-    static ROOMY: Cell<(usize, usize)> = const { Cell::new((0, 0)) };
+    static SAFE_RANGE: Cell<(usize, usize)> = const { Cell::new((0, 0)) };
 }
 
 #[inline(always)]
 pub(crate) fn check_stack() -> Result<()> {
     let local = MaybeUninit::<u8>::uninit();
-    let (start, length) = ROOMY.get();
+    let (start, length) = SAFE_RANGE.get();
     if (&raw const local).addr().wrapping_sub(start) < length { Ok(()) } else { measure() }
 }
 
@@ -31,7 +31,7 @@ fn measure() -> Result<()> {
         }
         Some(remaining @ RESERVE..) => {
             let (here, room) = (psm::stack_pointer().addr(), remaining - RESERVE);
-            ROOMY.set((here.saturating_sub(room), room + FRAMES));
+            SAFE_RANGE.set((here.saturating_sub(room), room + FRAMES));
         }
         _ => {}
     }

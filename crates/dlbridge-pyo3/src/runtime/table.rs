@@ -10,7 +10,7 @@ use std::ptr;
 use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
 
 use dlbridge_core::internal::{
-    ClassInfo, RawArgs, Shared, barrier, join, set_error_adopter, shared,
+    ClassInfo, RawArgs, Shared, catch_panic, join, set_error_adopter, shared,
 };
 use dlbridge_core::{Error, Result, Tensor, Value, ValueRef};
 use pyo3::prelude::*;
@@ -20,8 +20,8 @@ use pyo3::{Borrowed, ffi};
 
 use crate::call::py_func;
 use crate::cpython::{capsule_pointer, check_digits, static_capsule};
-use crate::error::{self as exception, Lift};
-use crate::runtime::{self as thread, Pass, release};
+use crate::error::{self as exception, OrError};
+use crate::runtime::{self as thread, Attachment, release};
 use crate::tensor::capsule;
 use crate::{Obj, classes, start as host, wrapper};
 
@@ -39,10 +39,10 @@ pub(crate) struct Runtime {
     namespace: AtomicPtr<ffi::PyObject>,
     /// The thread that closed the gate, or 0 while it is open.
     closed_by: AtomicU64,
-    pub attach: unsafe extern "C" fn() -> Pass,
-    pub detach: unsafe extern "C" fn(Pass),
-    pub enter_gate: extern "C" fn() -> Pass,
-    pub leave_gate: extern "C" fn(Pass),
+    pub attach: unsafe extern "C" fn() -> Attachment,
+    pub detach: unsafe extern "C" fn(Attachment),
+    pub enter_gate: extern "C" fn() -> Attachment,
+    pub leave_gate: extern "C" fn(Attachment),
     pub defer: unsafe extern "C" fn(release::Deferred),
     /// This thread's flag that says it will drain the deferred work itself.
     pub will_drain: extern "C" fn() -> *const Cell<bool>,
@@ -148,11 +148,14 @@ impl Runtime {
         // SAFETY: the namespace is null or a reference that is never given up.
         let namespace =
             unsafe { Borrowed::from_ptr_or_opt(py, self.namespace.load(Ordering::Acquire)) };
-        namespace.ok_or_else(|| Error::runtime_error("dlbridge has not started"))?.cast().lift(py)
+        namespace
+            .ok_or_else(|| Error::runtime_error("dlbridge has not started"))?
+            .cast()
+            .or_error(py)
     }
 
     pub fn get<'py>(&self, py: Python<'py>, name: &str) -> Result<Obj<'py>> {
-        self.namespace(py)?.as_any().get_item(name).lift(py)
+        self.namespace(py)?.as_any().get_item(name).or_error(py)
     }
 }
 
@@ -169,7 +172,7 @@ fn start_once(py: Python<'_>) -> Result<()> {
     if IS_STARTING.replace(true) {
         return Err(Error::runtime_error("dlbridge was called while it was starting"));
     }
-    let started = barrier(|| STARTED.get_or_try_init(py, || start(py)).copied());
+    let started = catch_panic(|| STARTED.get_or_try_init(py, || start(py)).copied());
     IS_STARTING.set(false);
     started
 }
@@ -184,22 +187,22 @@ fn start(py: Python<'_>) -> Result<()> {
     };
     let state = state.ok_or_else(|| Error::new("MemoryError", ""))?;
     let key = KEY.to_str()?;
-    if !state.contains(key).lift(py)? {
+    if !state.contains(key).or_error(py)? {
         check_digits(py)?;
         let namespace = PyDict::new(py);
         classes::define_all(&namespace)?;
-        let tensor_class = namespace.as_any().get_item("Tensor").lift(py)?;
+        let tensor_class = namespace.as_any().get_item("Tensor").or_error(py)?;
         LOCAL.tensor_class.store(tensor_class.into_ptr().cast(), Ordering::Release);
         let py_func_class = py.get_type::<py_func::PyFunc>();
         LOCAL.py_func_class.store(py_func_class.as_type_ptr(), Ordering::Release);
-        namespace.set_item("PyFunc", py_func_class).lift(py)?;
-        namespace.set_item(exception::REGISTRY, PyDict::new(py)).lift(py)?;
+        namespace.set_item("PyFunc", py_func_class).or_error(py)?;
+        namespace.set_item(exception::REGISTRY, PyDict::new(py)).or_error(py)?;
         LOCAL.namespace.store(namespace.into_ptr(), Ordering::Release);
         host::install(py)?;
     }
     // Another copy may have come first even so; what was prepared above then lies unused.
     let published =
-        state.call_method1("setdefault", (key, static_capsule(py, &LOCAL, KEY)?)).lift(py)?;
+        state.call_method1("setdefault", (key, static_capsule(py, &LOCAL, KEY)?)).or_error(py)?;
     let table = capsule_pointer(&published, Some(KEY)).map(|table| table.cast::<Runtime>());
     // SAFETY: a capsule of that name holds a static table, whose version comes first.
     let Some(table) = table.filter(|table| unsafe { table.cast::<u32>().read() } == VERSION) else {

@@ -9,7 +9,7 @@ use dlbridge_core::{DataType, Result, Tensor, TensorRef, ValueRef};
 use super::frameworks::{jax, numpy, torch};
 use crate::convert::Frame;
 use crate::cpython::{CallArgs, class_of};
-use crate::{Obj, PyClass, wrapper};
+use crate::{Obj, TypeObj, wrapper};
 
 /// Like [`borrow`], in line, for a plain tensor. It is quickest with the dtype and rank expected.
 #[inline(always)]
@@ -53,7 +53,7 @@ pub(crate) fn import(object: &Obj<'_>) -> Read<Option<Tensor>> {
 #[inline(always)]
 pub(crate) fn export<'py>(
     tensor: Tensor,
-    class: &PyClass<'py>,
+    class: &TypeObj<'py>,
 ) -> Result<Result<Obj<'py>>, Tensor> {
     let py = class.py();
     if numpy::is_array_class(class) {
@@ -71,14 +71,14 @@ pub(crate) fn export<'py>(
 #[inline]
 pub(crate) fn export_foreign<'py>(
     value: &ValueRef,
-    class: &PyClass<'py>,
+    class: &TypeObj<'py>,
 ) -> Option<Result<Obj<'py>>> {
     torch::is_tensor_class(class).then(|| torch::from_foreign(class.py(), value))?
 }
 
 /// Keeps for the next callback those of a finished one's arguments that can serve again.
 #[inline(always)]
-pub(crate) fn recycle<'py>(arguments: &mut CallArgs<'_, 'py>, class: &PyClass<'py>) {
+pub(crate) fn recycle<'py>(arguments: &mut CallArgs<'_, 'py>, class: &TypeObj<'py>) {
     if numpy::is_array_class(class) {
         numpy::recycle(class.py(), arguments);
     }

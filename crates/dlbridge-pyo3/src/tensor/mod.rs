@@ -5,25 +5,24 @@ pub(crate) mod fast_path;
 pub(crate) mod frameworks;
 pub(crate) mod protocols;
 
-pub(crate) use self::protocols::{buffer, capsule, dunder as protocol, exchange, own_table};
+pub(crate) use self::protocols::{buffer, capsule, dunder, exchange, own_table};
 use std::sync::OnceLock;
 
-use dlbridge_core::internal::{Read, Spec, Unpacked, barrier};
+use dlbridge_core::internal::{RawDescriptor, Read, Unpacked, catch_panic};
 use dlbridge_core::{Error, Result, Tensor, TensorRef, Value, ValueRef};
 use pyo3::Borrowed;
 use pyo3::prelude::*;
 
 use crate::convert::{Frame, Route, TensorClass, type_name};
 use crate::cpython::class_of;
-use crate::error::Lift;
+use crate::error::OrError;
 use crate::runtime::runtime;
-use crate::runtime::{before_exit, with_python};
-use crate::tensor::fast_path as common;
-use crate::{Obj, PyClass, wrapper};
+use crate::runtime::{delaying_exit, with_python};
+use crate::{Obj, TypeObj, wrapper};
 
-type Borrow = for<'a> fn(&'a Obj<'a>, &Frame<'a>) -> Read<Option<&'a TensorRef>>;
-type Import = fn(&Obj<'_>, &Frame<'_>) -> Read<Tensor>;
-type Export = for<'py> fn(&Tensor, &PyClass<'py>) -> Result<Option<Obj<'py>>>;
+type BorrowFn = for<'a> fn(&'a Obj<'a>, &Frame<'a>) -> Read<Option<&'a TensorRef>>;
+type ImportFn = fn(&Obj<'_>, &Frame<'_>) -> Read<Tensor>;
+type ExportFn = for<'py> fn(&Tensor, &TypeObj<'py>) -> Result<Option<Obj<'py>>>;
 
 /// How the tensors of one framework or protocol cross.
 pub(crate) struct Adapter {
@@ -32,27 +31,27 @@ pub(crate) struct Adapter {
     /// The name of the way in that this object takes.
     pub route: fn(&Obj<'_>) -> Result<&'static str>,
     /// Describes a tensor without allocating. `None` leaves it to `import`.
-    pub borrow: Borrow,
-    pub import: Import,
+    pub borrow: BorrowFn,
+    pub import: ImportFn,
     /// Makes a tensor of the class's kind. `None` if there is no way to.
-    pub export: Export,
+    pub export: ExportFn,
     /// Whether `export` gives instances of this very class.
-    pub produces: fn(&PyClass<'_>) -> Result<bool>,
+    pub produces: fn(&TypeObj<'_>) -> Result<bool>,
     /// `import` and `export` mostly run no Python code, and make the exit wait where they do.
-    pub minds_exit: bool,
+    pub guards_shutdown_itself: bool,
 }
 
 impl Adapter {
     /// An adapter for tensors that only ever come in.
-    pub const fn importing(import: Import) -> Self {
+    pub const fn importing(import: ImportFn) -> Self {
         Self {
             package: None,
-            route: |_| Ok(protocol::ROUTE),
+            route: |_| Ok(dunder::ROUTE),
             borrow: |_, _| Ok(None),
             import,
             export: |_, _| Ok(None),
             produces: |_| Ok(false),
-            minds_exit: false,
+            guards_shutdown_itself: false,
         }
     }
 }
@@ -76,13 +75,13 @@ pub(crate) fn route_of(object: &Obj<'_>) -> Result<&'static str> {
 
 pub(crate) fn import(adapter: &Adapter, object: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
     let import = || (adapter.import)(object, frame);
-    let tensor = if adapter.minds_exit { import() } else { before_exit(import) }?;
+    let tensor = if adapter.guards_shutdown_itself { import() } else { delaying_exit(import) }?;
     frame.note_tensor_class(Some(class_of(object)));
     Ok(tensor)
 }
 
 /// Brings a native value into a call. A tensor on another stream is ordered before the call's.
-pub(crate) fn admit(value: Value, frame: &Frame<'_>) -> Read<Value> {
+pub(crate) fn order_before_call(value: Value, frame: &Frame<'_>) -> Read<Value> {
     let Unpacked::Tensor(tensor) = value.unpack() else { return Ok(value) };
     let (device, ready_on) = (tensor.device(), tensor.stream());
     let stream =
@@ -92,7 +91,7 @@ pub(crate) fn admit(value: Value, frame: &Frame<'_>) -> Read<Value> {
     }
     stream.wait_for(ready_on, device)?;
     // SAFETY: the elements are the same, and are now ready on that stream.
-    Ok(unsafe { tensor.alias(Spec { stream, ..tensor.spec() }) }?.into())
+    Ok(unsafe { tensor.alias(RawDescriptor { stream, ..tensor.raw() }) }?.into())
 }
 
 /// The Python object that `tensor` came from.
@@ -114,10 +113,10 @@ pub(crate) fn share_with<O: Send + Sync + 'static>(
     let share = |py: Python<'_>| {
         let origin = origin(py, tensor).expect("a borrowed tensor has an origin");
         // SAFETY: the owner keeps the origin, and so its memory, alive.
-        unsafe { Tensor::wrap(tensor.spec(), owner(&origin, tensor)?) }
+        unsafe { Tensor::wrap(tensor.raw(), owner(&origin, tensor)?) }
             .map_err(|mismatch| mismatch.about("the tensor"))
     };
-    barrier(|| with_python(share)).map(|tensor| *shared = Some(tensor)).err()
+    catch_panic(|| with_python(share)).map(|tensor| *shared = Some(tensor)).err()
 }
 
 /// The error for a borrowed tensor that can no longer be shared.
@@ -140,7 +139,7 @@ pub(crate) fn export<'py>(
 ) -> Result<Obj<'py>> {
     let Some(class) = class else { return wrapper::wrap_tensor(py, tensor) };
     let direct =
-        if tensor.origin().is_null() { common::export(tensor, &class) } else { Err(tensor) };
+        if tensor.origin().is_null() { fast_path::export(tensor, &class) } else { Err(tensor) };
     direct.unwrap_or_else(|tensor| export_by_route(&tensor, &class))
 }
 
@@ -150,13 +149,13 @@ pub(crate) fn export_foreign<'py>(
     value: &ValueRef,
     class: TensorClass<'_, 'py>,
 ) -> Result<Obj<'py>> {
-    class.and_then(|class| common::export_foreign(value, &class)).unwrap_or_else(|| {
+    class.and_then(|class| fast_path::export_foreign(value, &class)).unwrap_or_else(|| {
         export(py, Tensor::adopt(value).map_err(|mismatch| mismatch.about("a tensor"))?, class)
     })
 }
 
 #[inline(never)]
-fn export_by_route<'py>(tensor: &Tensor, class: &PyClass<'py>) -> Result<Obj<'py>> {
+fn export_by_route<'py>(tensor: &Tensor, class: &TypeObj<'py>) -> Result<Obj<'py>> {
     let py = class.py();
     let origin = origin(py, tensor);
     if let Some(origin) = origin.filter(|origin| origin.get_type_ptr() == class.as_type_ptr()) {
@@ -167,20 +166,20 @@ fn export_by_route<'py>(tensor: &Tensor, class: &PyClass<'py>) -> Result<Obj<'py
         let package = adapter.and_then(|adapter| adapter.package);
         let same_package = package.is_some()
             && Route::of(&origin)?.adapter().is_some_and(|it| it.package == package);
-        if same_package || origin.is_instance(class).lift(py)? {
+        if same_package || origin.is_instance(class).or_error(py)? {
             return Ok(origin.to_owned());
         }
     }
     let exported = match adapter {
-        Some(tuned) if tuned.minds_exit => (tuned.export)(tensor, class)?,
-        Some(adapter) => before_exit(|| (adapter.export)(tensor, class))?,
+        Some(tuned) if tuned.guards_shutdown_itself => (tuned.export)(tensor, class)?,
+        Some(adapter) => delaying_exit(|| (adapter.export)(tensor, class))?,
         None => None,
     };
     exported.map_or_else(|| as_native(py, tensor), Ok)
 }
 
 /// Checks that tensors can be made as `class`.
-pub(crate) fn check_producible<'py>(class: &Obj<'py>) -> Result<PyClass<'py>> {
+pub(crate) fn check_producible<'py>(class: &Obj<'py>) -> Result<TypeObj<'py>> {
     let py = class.py();
     let Ok(class) = class.cast::<pyo3::types::PyType>() else {
         return Err(Error::type_error(format!(

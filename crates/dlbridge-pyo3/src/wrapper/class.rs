@@ -12,10 +12,10 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use super::Wrapper;
-use crate::PyClass;
-use crate::call::callback::Callback;
+use crate::TypeObj;
+use crate::call::callback::PythonCallee;
 use crate::cpython::owned;
-use crate::error::Lift;
+use crate::error::OrError;
 use crate::runtime::runtime;
 
 /// Shows the collector a callback's objects, if this wrapper is all that keeps the callback.
@@ -28,19 +28,21 @@ unsafe extern "C" fn traverse(
     unsafe {
         let sole_callback = match (*object.cast::<Wrapper>()).value.unpack() {
             Unpacked::Function(function) if function.as_object().is_unique() => {
-                Callback::of(function)
+                PythonCallee::of(function)
             }
             _ => None,
         };
-        let references =
-            sole_callback.into_iter().flat_map(Callback::references).filter(|held| !held.is_null());
+        let references = sole_callback
+            .into_iter()
+            .flat_map(PythonCallee::references)
+            .filter(|held| !held.is_null());
         references.map(|held| visit(held, argument)).find(|&outcome| outcome != 0).unwrap_or(0)
     }
 }
 
 /// What a wrapper class does beyond holding its value.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Ability {
+pub(crate) enum Behaviour {
     None,
     /// Other wrapper classes derive from it.
     Base,
@@ -55,9 +57,9 @@ pub(crate) fn new_class<'py>(
     py: Python<'py>,
     name: &'static CStr,
     doc: &CStr,
-    base: Option<&PyClass<'py>>,
-    ability: Ability,
-) -> Result<PyClass<'py>> {
+    base: Option<&TypeObj<'py>>,
+    behaviour: Behaviour,
+) -> Result<TypeObj<'py>> {
     let offset = |name: &'static CStr, offset: usize| ffi::PyMemberDef {
         name: name.as_ptr(),
         type_code: ffi::Py_T_PYSSIZET,
@@ -72,11 +74,11 @@ pub(crate) fn new_class<'py>(
         slot(ffi::Py_tp_doc, doc.as_ptr().cast()),
     ];
     let mut flags = ffi::Py_TPFLAGS_DEFAULT | ffi::Py_TPFLAGS_DISALLOW_INSTANTIATION;
-    match ability {
-        Ability::None => {}
-        Ability::Base => flags |= ffi::Py_TPFLAGS_BASETYPE,
-        Ability::Call | Ability::Method => {
-            if ability == Ability::Method {
+    match behaviour {
+        Behaviour::None => {}
+        Behaviour::Base => flags |= ffi::Py_TPFLAGS_BASETYPE,
+        Behaviour::Call | Behaviour::Method => {
+            if behaviour == Behaviour::Method {
                 flags |= ffi::Py_TPFLAGS_METHOD_DESCRIPTOR;
             }
             flags |= ffi::Py_TPFLAGS_HAVE_GC | ffi::Py_TPFLAGS_HAVE_VECTORCALL;
@@ -86,7 +88,7 @@ pub(crate) fn new_class<'py>(
                 slot(ffi::Py_tp_traverse, traverse as _),
             ]);
         }
-        Ability::Buffer => slots.extend([
+        Behaviour::Buffer => slots.extend([
             slot(ffi::Py_bf_getbuffer, crate::tensor::buffer::get_buffer as _),
             slot(ffi::Py_bf_releasebuffer, crate::tensor::buffer::release_buffer as _),
         ]),
@@ -100,7 +102,7 @@ pub(crate) fn new_class<'py>(
         flags: flags as _,
         slots: slots.as_mut_ptr(),
     };
-    let bases = base.map(|base| PyTuple::new(py, [base])).transpose().lift(py)?;
+    let bases = base.map(|base| PyTuple::new(py, [base])).transpose().or_error(py)?;
     // SAFETY: the spec is complete, its name is static, and Python copies the rest.
     let class = unsafe {
         owned(
@@ -112,11 +114,11 @@ pub(crate) fn new_class<'py>(
         )
     }?;
     std::mem::forget(class.clone());
-    class.cast_into().lift(py)
+    class.cast_into().or_error(py)
 }
 
 /// Stops further changes to `class`, and to the class of its instances.
-pub(crate) fn freeze(class: &PyClass<'_>) {
+pub(crate) fn freeze(class: &TypeObj<'_>) {
     // SAFETY: nothing else has seen the class yet, and the flag only makes Python refuse more.
     unsafe {
         let flags = (&raw mut (*class.as_type_ptr()).tp_flags).cast::<std::ffi::c_ulong>();

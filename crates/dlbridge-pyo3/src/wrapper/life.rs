@@ -19,7 +19,7 @@ use crate::cpython::{FreeList, owned};
 use crate::runtime::release::when_attached;
 use crate::runtime::release_value;
 use crate::runtime::runtime;
-use crate::{Obj, PyClass, classes};
+use crate::{Obj, TypeObj, classes};
 
 /// Marks an address in a wrapper slot as parked memory rather than a live wrapper.
 const PARKED: usize = 1;
@@ -32,8 +32,8 @@ static SPARE_MEMORY: FreeList<ffi::PyObject, 16> = FreeList::new();
 /// # Safety
 /// `class` must be the wrapper class of `value`, and `tensor_class` null or a class.
 #[inline(always)]
-pub(super) unsafe fn recall<'py>(
-    class: &PyClass<'py>,
+pub(super) unsafe fn remembered_or_new<'py>(
+    class: &TypeObj<'py>,
     value: Value,
     tensor_class: *mut ffi::PyObject,
 ) -> Result<Obj<'py>> {
@@ -112,7 +112,7 @@ unsafe fn claim<'py>(
 /// wrapper of `class`.
 #[inline(always)]
 pub(super) unsafe fn build<'py>(
-    class: &PyClass<'py>,
+    class: &TypeObj<'py>,
     value: Value,
     tensor_class: *mut ffi::PyObject,
     memory: Option<NonNull<ffi::PyObject>>,

@@ -12,15 +12,15 @@ use dlbridge_core::{Function, Result, Tensor, Value, ValueRef};
 use pyo3::prelude::*;
 use pyo3::{Borrowed, ffi};
 
-pub(crate) use self::class::{Ability, freeze, new_class};
-use self::life::{build, recall};
+pub(crate) use self::class::{Behaviour, freeze, new_class};
+use self::life::{build, remembered_or_new};
 pub(crate) use self::life::{dealloc, free_parked};
 use crate::convert::TensorClass;
 use crate::cpython::{class_of, is_sole_reference, owned};
 use crate::error::entry;
 use crate::runtime::release_value;
 use crate::runtime::runtime;
-use crate::{Obj, PyClass, classes};
+use crate::{Obj, TypeObj, classes};
 
 /// Every copy of dlbridge knows the fields up to `weak_references`.
 #[repr(C)]
@@ -33,7 +33,7 @@ struct Wrapper {
     vectorcall: Option<ffi::vectorcallfunc>,
 }
 
-pub(crate) fn is_wrapper_class(class: &PyClass<'_>) -> bool {
+pub(crate) fn is_wrapper_class(class: &TypeObj<'_>) -> bool {
     // SAFETY: the class is alive.
     let dealloc = unsafe { (*class.as_type_ptr()).tp_dealloc };
     dealloc.is_some_and(|dealloc| ptr::fn_addr_eq(dealloc, runtime().wrapper_dealloc))
@@ -52,7 +52,7 @@ pub(crate) fn value_of<'a>(object: &'a Obj<'_>) -> Option<&'a Value> {
 }
 
 #[inline(always)]
-pub(crate) fn is_tensor_class(class: &PyClass<'_>) -> bool {
+pub(crate) fn is_tensor_class(class: &TypeObj<'_>) -> bool {
     class.as_type_ptr() == crate::runtime::tensor_class()
 }
 
@@ -107,7 +107,7 @@ pub(crate) unsafe extern "C" fn wrap_entry(
     let py = unsafe { Python::assume_attached() };
     // SAFETY: the caller's promise, and the class is the value's.
     entry(py, || unsafe {
-        recall(&classes::class_for(py, value)?, value.to_value()?, tensor_class)
+        remembered_or_new(&classes::class_for(py, value)?, value.to_value()?, tensor_class)
     })
 }
 
@@ -138,7 +138,7 @@ pub(crate) unsafe extern "C" fn wrap_tensor_entry(
         entry(py, || {
             let class = Borrowed::from_ptr(py, class.cast()).cast_unchecked();
             if is_remembered {
-                recall(&class, tensor.into(), ptr::null_mut())
+                remembered_or_new(&class, tensor.into(), ptr::null_mut())
             } else {
                 build(&class, tensor.into(), ptr::null_mut(), None)
             }
@@ -148,7 +148,7 @@ pub(crate) unsafe extern "C" fn wrap_tensor_entry(
 
 /// A wrapper of a class that is not the value's usual one, which the value does not remember.
 pub(crate) fn wrap_as<'py>(
-    class: &PyClass<'py>,
+    class: &TypeObj<'py>,
     value: Value,
     tensor_class: TensorClass<'_, '_>,
 ) -> Result<Obj<'py>> {
@@ -158,7 +158,7 @@ pub(crate) fn wrap_as<'py>(
 }
 
 /// The wrapper of a new function, as an instance of the callable `class`, which it remembers.
-pub(crate) fn wrap_method<'py>(class: &PyClass<'py>, function: Function) -> Result<Obj<'py>> {
+pub(crate) fn wrap_method<'py>(class: &TypeObj<'py>, function: Function) -> Result<Obj<'py>> {
     // SAFETY: the class is alive.
     let is_collected = unsafe { ffi::PyType_IS_GC(class.as_type_ptr()) } != 0;
     assert!(is_collected && function.as_object().is_unique());

@@ -10,7 +10,7 @@ use dlbridge_abi::xla::{Buffer, KIND_BUFFER, Operands, data_type as xla};
 
 use crate::layout::COrder;
 use crate::sys::scratch::Scratch;
-use crate::tensor::Spec;
+use crate::tensor::RawDescriptor;
 use crate::{DataType, Device, Error, Result, Tensor, TensorRef, TensorView, Value, ValueRef};
 
 /// A description of each of a call's arguments, and then of each of its results.
@@ -54,7 +54,7 @@ unsafe fn describe_one<'a>(
     #[cold]
     unsafe fn unusual(dl: DLTensor, scratch: &Scratch) -> Result<&TensorRef> {
         // SAFETY: the caller's promise.
-        unsafe { TensorRef::borrow(&Spec::new(dl, 0), scratch) }
+        unsafe { TensorRef::borrow(&RawDescriptor::new(dl, 0), scratch) }
             .map_err(|mismatch| mismatch.about("a buffer of XLA's"))
     }
     let Some((buffer, dtype)) = buffer.and_then(|it| Some((it, data_type(it.dtype)?))) else {
@@ -72,7 +72,8 @@ unsafe fn describe_one<'a>(
     };
     // SAFETY: the caller's promise, and XLA gives a size for each axis.
     unsafe {
-        TensorRef::borrow_plain(&Spec::new(dl, 0), scratch).map_or_else(|| unusual(dl, scratch), Ok)
+        TensorRef::borrow_plain(&RawDescriptor::new(dl, 0), scratch)
+            .map_or_else(|| unusual(dl, scratch), Ok)
     }
 }
 

@@ -10,7 +10,7 @@ use dlbridge_abi::xla::{self, Api, ApiVersion, CallFrame, GetArgs, Getter, Handl
 
 use super::buffers;
 use super::site::Site;
-use crate::error::barrier;
+use crate::error::catch_panic;
 use crate::sys::scratch::Scratch;
 use crate::{Device, Error, Result, Stream};
 
@@ -146,7 +146,7 @@ impl Call<'_> {
     /// Runs `body`, and turns its error or panic into XLA's.
     #[inline(always)]
     fn contain(self, body: impl FnOnce() -> Result<()>) -> Result<(), Failure> {
-        barrier(body).map_err(|error| self.fail(&error))
+        catch_panic(body).map_err(|error| self.fail(&error))
     }
 
     #[cold]

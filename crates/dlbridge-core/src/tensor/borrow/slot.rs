@@ -1,4 +1,4 @@
-//! The record of one loan, which other threads read without a lock.
+//! The record of one borrow, which other threads read without a lock.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
@@ -9,13 +9,13 @@ use crate::tensor::borrow::footprint::{Bounds, Footprint, MAX_AXES};
 const FREE: u64 = 0;
 const READ: u64 = 1;
 const WRITE: u64 = 2;
-/// The loan is on a call's argument, so it cannot outlive that call.
+/// The borrow is on a call's argument, so it cannot outlive that call.
 const ENDS_WITH_CALL: u64 = 4;
 const ONE_AXIS: u64 = 8;
-/// The rest numbers the loans of a shelf, so that others can tell a torn read.
-pub(super) const ONE_LOAN: u64 = 256;
+/// The rest numbers the borrows of a block, so that others can tell a torn read.
+pub(super) const ONE_BORROW: u64 = 256;
 
-/// The state of a loan, without its axes and its number.
+/// The state of a borrow, without its axes and its number.
 #[inline(always)]
 pub(super) fn state_of(write: bool, ends_with_call: bool) -> u64 {
     (if write { WRITE } else { READ }) | if ends_with_call { ENDS_WITH_CALL } else { 0 }
@@ -47,10 +47,10 @@ impl Slot {
         self.state.load(Relaxed) & ENDS_WITH_CALL != 0
     }
 
-    /// Only the thread that has the shelf calls this, on a free slot.
+    /// Only the thread that has the block calls this, on a free slot.
     #[inline(always)]
     pub(super) fn publish(&self, Bounds { space, start, end }: Bounds, state: u64) {
-        // Whoever reads a new field must then see that the last loan has ended.
+        // Whoever reads a new field must then see that the last borrow has ended.
         fence(Release);
         for (word, value) in self.bounds.iter().zip([space, start, end]) {
             word.store(value, Relaxed);
@@ -74,7 +74,7 @@ impl Slot {
         self.state.store(FREE, Release);
     }
 
-    /// Ends the loan, and says whether it was a writer's.
+    /// Ends the borrow, and says whether it was a writer's.
     #[inline]
     pub(super) fn end(&self) -> bool {
         let was_write = self.state.load(Relaxed) & WRITE != 0;
@@ -82,9 +82,9 @@ impl Slot {
         was_write
     }
 
-    /// The slot's loan, if it meets `bounds` and one of the two is a write.
+    /// The slot's borrow, if it meets `bounds` and one of the two is a write.
     #[inline]
-    pub(super) fn rival(&self, bounds: &Bounds, write: bool) -> Option<Footprint> {
+    pub(super) fn conflicting(&self, bounds: &Bounds, write: bool) -> Option<Footprint> {
         let state = self.state.load(Acquire);
         if state & if write { READ | WRITE } else { WRITE } == 0 {
             return None;
@@ -92,14 +92,14 @@ impl Slot {
         let [space, start, end] = self.bounds.each_ref().map(|word| word.load(Relaxed));
         let theirs = Bounds { space, start, end };
         if !theirs.intersects(bounds) {
-            // The bounds may be a later loan's, and the earlier one's writes must then be visible.
+            // The bounds may be a later borrow's, and the earlier one's writes must then be visible.
             fence(Acquire);
             return None;
         }
-        let axes = self.axes.iter().take((state % ONE_LOAN / ONE_AXIS) as usize);
+        let axes = self.axes.iter().take((state % ONE_BORROW / ONE_AXIS) as usize);
         let axes = axes.map(|[step, last]| (step.load(Relaxed), last.load(Relaxed))).collect();
         fence(Acquire);
-        // If the slot was reused meanwhile, its new loan came after ours and will see ours.
+        // If the slot was reused meanwhile, its new borrow came after ours and will see ours.
         (self.state.load(Acquire) == state).then_some(Footprint { bounds: theirs, axes })
     }
 }

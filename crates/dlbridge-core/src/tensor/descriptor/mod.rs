@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use dlbridge_abi::call::ObjectHeader;
 use dlbridge_abi::dlpack::{DLTensor, FLAG_IS_SUBBYTE_TYPE_PADDED, FLAG_READ_ONLY};
 
-pub use self::validate::Spec;
+pub use self::validate::RawDescriptor;
 use crate::object::Object;
 use crate::tensor::owned::Tensor;
 use crate::value::slice_or_empty;
@@ -48,7 +48,7 @@ pub struct TensorRef {
     high: i64,
     stream: Stream,
     origin: *mut c_void,
-    hooks: Option<&'static Hooks>,
+    hooks: Option<&'static ProducerHooks>,
     /// The object that this is part of, or null in a borrowed description.
     object: *mut ObjectHeader,
     c_contiguous: bool,
@@ -65,7 +65,7 @@ unsafe impl Sync for TensorRef {}
 
 /// What the producer of a tensor does for it. Any thread may call these.
 #[repr(C)]
-pub struct Hooks {
+pub struct ProducerHooks {
     /// Makes an owned tensor of a borrowed description.
     pub share: unsafe extern "C" fn(&TensorRef, &mut Option<Tensor>) -> Option<Error>,
     /// Hears that a mutable view of an owned tensor was made.
@@ -83,8 +83,8 @@ impl TensorRef {
     /// This description, for another tensor on the same memory.
     #[doc(hidden)]
     #[inline]
-    pub fn spec(&self) -> Spec {
-        Spec {
+    pub fn raw(&self) -> RawDescriptor {
+        RawDescriptor {
             dl: self.dl,
             flags: self.flags,
             stream: self.stream,

@@ -8,7 +8,7 @@ use std::{fmt, ptr};
 use dlbridge_abi::call::ObjectHeader;
 use dlbridge_abi::dlpack::{DLTensor, FLAG_IS_COPIED, FLAG_IS_SUBBYTE_TYPE_PADDED, FLAG_READ_ONLY};
 
-use super::{Hooks, TensorRef, pitch};
+use super::{ProducerHooks, TensorRef, pitch};
 use crate::convert::Read;
 use crate::sys::scratch::Scratch;
 use crate::tensor::descriptor::geometry::{MAX_RANK, fill_c_strides, measure};
@@ -17,7 +17,7 @@ use crate::{DataType, Device, Mismatch, Stream, ValueRef};
 
 /// A tensor as its producer describes it, before any check.
 #[derive(Clone, Copy)]
-pub struct Spec {
+pub struct RawDescriptor {
     /// Its shape and strides need only live until they have been copied.
     pub dl: DLTensor,
     /// DLPack's flags.
@@ -27,10 +27,10 @@ pub struct Spec {
     /// The Python object that the tensor came from, or null. The tensor's owner keeps it alive.
     pub origin: *mut c_void,
     /// The producer's hooks.
-    pub hooks: Option<&'static Hooks>,
+    pub hooks: Option<&'static ProducerHooks>,
 }
 
-impl Spec {
+impl RawDescriptor {
     /// A tensor with no origin, on the default stream.
     #[inline]
     pub fn new(dl: DLTensor, flags: u64) -> Self {
@@ -68,25 +68,25 @@ fn invalid(predicate: fmt::Arguments<'_>) -> Mismatch {
 }
 
 impl TensorRef {
-    /// Validates `spec` and describes it at `place`, with its shape and strides copied to `dims`;
+    /// Validates `raw` and describes it at `place`, with its shape and strides copied to `dims`;
     /// a producer may change its own.
     ///
     /// # Safety
-    /// `rank` must come from [`Spec::rank`], and `dims` must fit twice as many words. They, and the
-    /// memory that `spec` describes, must outlive the description.
+    /// `rank` must come from [`RawDescriptor::rank`], and `dims` must fit twice as many words. They, and the
+    /// memory that `raw` describes, must outlive the description.
     #[inline(always)]
     pub(in crate::tensor) unsafe fn write(
         place: *mut Self,
-        spec: &Spec,
+        raw: &RawDescriptor,
         rank: usize,
         dims: *mut i64,
         object: *mut ObjectHeader,
     ) -> Read<()> {
         // SAFETY: the caller's promise.
         unsafe {
-            match Self::plain(spec, rank, dims, object) {
+            match Self::plain(raw, rank, dims, object) {
                 Some(plain) => place.write(plain),
-                None => place.write(Self::any(*spec, rank, dims, object)?),
+                None => place.write(Self::any(*raw, rank, dims, object)?),
             }
         }
         Ok(())
@@ -99,15 +99,15 @@ impl TensorRef {
     /// As for [`TensorRef::write`].
     #[inline(always)]
     unsafe fn plain(
-        spec: &Spec,
+        raw: &RawDescriptor,
         rank: usize,
         dims: *mut i64,
         object: *mut ObjectHeader,
     ) -> Option<Self> {
-        let (dl, width) = (&spec.dl, DataType::from(spec.dl.dtype).width());
+        let (dl, width) = (&raw.dl, DataType::from(raw.dl.dtype).width());
         let is_candidate = Device::from(dl.device) == Device::CPU
             && dl.byte_offset == 0
-            && spec.flags & !FLAG_READ_ONLY == 0
+            && raw.flags & !FLAG_READ_ONLY == 0
             && width % 8 == 0;
         if !is_candidate {
             return None;
@@ -131,13 +131,13 @@ impl TensorRef {
         let first = dl.data.addr();
         (first != 0 && first.wrapping_add(high as usize) > first).then(|| Self {
             dl: DLTensor { shape: dims, strides: dims.wrapping_add(rank), ..*dl },
-            flags: spec.flags,
+            flags: raw.flags,
             len: count as usize,
             low: 0,
             high,
-            stream: spec.stream,
-            origin: spec.origin,
-            hooks: spec.hooks,
+            stream: raw.stream,
+            origin: raw.origin,
+            hooks: raw.hooks,
             object,
             c_contiguous: true,
             is_plain: true,
@@ -150,12 +150,12 @@ impl TensorRef {
     /// As for [`TensorRef::write`].
     #[inline(never)]
     unsafe fn any(
-        spec: Spec,
+        raw: RawDescriptor,
         rank: usize,
         dims: *mut i64,
         object: *mut ObjectHeader,
     ) -> Read<Self> {
-        let mut dl = spec.dl;
+        let mut dl = raw.dl;
         // SAFETY: the caller's promise.
         let (shape, strides) = unsafe {
             let strides = dims.add(rank);
@@ -172,7 +172,7 @@ impl TensorRef {
             (dl.shape, dl.strides) = (dims, strides);
             (shape, std::slice::from_raw_parts(strides, rank))
         };
-        let pitch = pitch(dl.dtype.into(), spec.flags);
+        let pitch = pitch(dl.dtype.into(), raw.flags);
         if pitch == 0 {
             return Err(invalid(format_args!("has a dtype of no width")));
         }
@@ -197,16 +197,16 @@ impl TensorRef {
             dl.data = dl.data.wrapping_byte_add(std::mem::take(&mut dl.byte_offset) as usize);
         }
         // Writes to a producer's temporary copy would be lost.
-        let lossy = if spec.flags & FLAG_IS_COPIED == 0 { 0 } else { FLAG_READ_ONLY };
+        let lossy = if raw.flags & FLAG_IS_COPIED == 0 { 0 } else { FLAG_READ_ONLY };
         Ok(Self {
             dl,
-            flags: spec.flags & (FLAG_READ_ONLY | FLAG_IS_SUBBYTE_TYPE_PADDED) | lossy,
+            flags: raw.flags & (FLAG_READ_ONLY | FLAG_IS_SUBBYTE_TYPE_PADDED) | lossy,
             len: extent.len,
             low: extent.low,
             high: extent.high,
-            stream: spec.stream,
-            origin: spec.origin,
-            hooks: spec.hooks,
+            stream: raw.stream,
+            origin: raw.origin,
+            hooks: raw.hooks,
             object,
             c_contiguous: extent.c_contiguous,
             is_plain: extent.c_contiguous
@@ -217,18 +217,18 @@ impl TensorRef {
         })
     }
 
-    /// Validates `spec` and describes it in `scratch`, with no heap allocation.
+    /// Validates `raw` and describes it in `scratch`, with no heap allocation.
     ///
     /// # Safety
-    /// `spec` must be truthful, and its memory and origin must outlive the borrow of `scratch`.
+    /// `raw` must be truthful, and its memory and origin must outlive the borrow of `scratch`.
     #[doc(hidden)]
     #[inline(always)]
-    pub unsafe fn borrow<'a>(spec: &Spec, scratch: &'a Scratch) -> Read<&'a Self> {
-        let rank = spec.rank()?;
+    pub unsafe fn borrow<'a>(raw: &RawDescriptor, scratch: &'a Scratch) -> Read<&'a Self> {
+        let rank = raw.rank()?;
         let place = scratch.room::<i64>(Self::words(rank)).cast::<Self>();
         // SAFETY: the caller's promise; the room fits the description and its dimensions.
         unsafe {
-            Self::write(place, spec, rank, place.add(1).cast(), ptr::null_mut())?;
+            Self::write(place, raw, rank, place.add(1).cast(), ptr::null_mut())?;
             Ok(&*place)
         }
     }
@@ -236,15 +236,15 @@ impl TensorRef {
     /// Like [`TensorRef::borrow`], in few instructions, for a plain tensor. `None` leaves it to that.
     ///
     /// # Safety
-    /// As for [`TensorRef::borrow`], and `spec` must have a shape unless its rank is 0.
+    /// As for [`TensorRef::borrow`], and `raw` must have a shape unless its rank is 0.
     #[doc(hidden)]
     #[inline(always)]
-    pub unsafe fn borrow_plain<'a>(spec: &Spec, scratch: &'a Scratch) -> Option<&'a Self> {
-        let rank = Some(spec.dl.ndim as usize).filter(|&rank| rank <= MAX_RANK)?;
+    pub unsafe fn borrow_plain<'a>(raw: &RawDescriptor, scratch: &'a Scratch) -> Option<&'a Self> {
+        let rank = Some(raw.dl.ndim as usize).filter(|&rank| rank <= MAX_RANK)?;
         let place = scratch.inline_words(Self::words(rank))?.cast::<Self>();
         // SAFETY: as in `borrow`.
         unsafe {
-            place.write(Self::plain(spec, rank, place.add(1).cast(), ptr::null_mut())?);
+            place.write(Self::plain(raw, rank, place.add(1).cast(), ptr::null_mut())?);
             Some(&*place)
         }
     }
@@ -260,8 +260,8 @@ impl TensorRef {
         let Unpacked::LentTensor(&dl) = value.unpack() else {
             return Err(Mismatch::wrong_type("a tensor", value.type_name()));
         };
-        let spec = Spec::on_current_stream(dl);
+        let raw = RawDescriptor::on_current_stream(dl);
         // SAFETY: a value is valid for as long as it is borrowed.
-        unsafe { Self::borrow(&spec, scratch) }
+        unsafe { Self::borrow(&raw, scratch) }
     }
 }

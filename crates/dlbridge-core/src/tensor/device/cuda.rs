@@ -4,7 +4,7 @@
 use std::ffi::{c_int, c_uint, c_void};
 use std::ptr;
 
-use crate::sys::library::Loaded;
+use crate::sys::library::SharedLibrary;
 use crate::tensor::view::place::{Cuda, Place};
 use crate::{Device, Error, Result, Stream};
 
@@ -19,7 +19,7 @@ pub(in crate::tensor) fn order(device: Device, earlier: Stream, later: Stream) -
         let streams = format!("stream {:p} wait for stream {:p}", later.as_raw(), earlier.as_raw());
         Error::new("BufferError", format!("cannot make {streams} on {device}: {why}"))
     };
-    let driver = Loaded::find_file(DRIVER.as_ref())
+    let driver = SharedLibrary::find_file(DRIVER.as_ref())
         .filter(|_| Cuda::accepts(device))
         .ok_or_else(|| fail("that takes the CUDA driver; use one stream".into()))?;
 

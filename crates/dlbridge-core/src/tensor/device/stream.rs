@@ -15,7 +15,7 @@ use crate::{Device, Result};
 /// Stands for "none was set", since null is the default stream.
 const UNSET: *mut c_void = ptr::without_provenance_mut(usize::MAX);
 
-struct Entry {
+struct CurrentStream {
     device: Device,
     stream: *mut c_void,
     /// `libtvm_ffi` has been told, so what it says now is at least as new.
@@ -23,12 +23,12 @@ struct Entry {
 }
 
 thread_local! {
-    static CURRENT: RefCell<Vec<Entry>> = const { RefCell::new(Vec::new()) };
+    static CURRENT: RefCell<Vec<CurrentStream>> = const { RefCell::new(Vec::new()) };
 }
 
 pub(crate) extern "C" fn current(device: Device) -> *mut c_void {
     let tvm = Api::for_streams_of(device);
-    let find = |streams: &RefCell<Vec<Entry>>| {
+    let find = |streams: &RefCell<Vec<CurrentStream>>| {
         let mut streams = streams.borrow_mut();
         let entry = streams.iter_mut().find(|entry| entry.device == device)?;
         if let Some(tvm) = tvm.filter(|_| !entry.is_mirrored && entry.stream != UNSET) {
@@ -43,8 +43,9 @@ pub(crate) extern "C" fn current(device: Device) -> *mut c_void {
 }
 
 pub(crate) extern "C" fn swap(device: Device, stream: *mut c_void) -> *mut c_void {
-    let entry = Entry { device, stream, is_mirrored: Api::for_streams_of(device).is_some() };
-    let replace = |streams: &RefCell<Vec<Entry>>| {
+    let entry =
+        CurrentStream { device, stream, is_mirrored: Api::for_streams_of(device).is_some() };
+    let replace = |streams: &RefCell<Vec<CurrentStream>>| {
         let mut streams = streams.borrow_mut();
         let place = streams.iter().position(|entry| entry.device == device);
         let before = place.map(|place| streams.swap_remove(place).stream);

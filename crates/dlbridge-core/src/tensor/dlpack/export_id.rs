@@ -14,12 +14,12 @@ use crate::sys::lock::SpinLock;
 
 /// The number of one export, which no other of this copy of dlbridge will ever have.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Receipt(pub NonZero<usize>);
+pub struct ExportId(pub NonZero<usize>);
 
-fn with_open<R>(section: impl FnOnce(&mut BTreeSet<Receipt>) -> R) -> R {
+fn with_open<R>(section: impl FnOnce(&mut BTreeSet<ExportId>) -> R) -> R {
     // A fork cannot hold a `Mutex`, so that is only ever taken under the other lock.
     static LOCK: SpinLock = SpinLock::new();
-    static OPEN: Mutex<BTreeSet<Receipt>> = Mutex::new(BTreeSet::new());
+    static OPEN: Mutex<BTreeSet<ExportId>> = Mutex::new(BTreeSet::new());
     static FORK_HANDLED: AtomicBool = AtomicBool::new(false);
     extern "C" fn acquire() {
         LOCK.acquire();
@@ -33,7 +33,7 @@ fn with_open<R>(section: impl FnOnce(&mut BTreeSet<Receipt>) -> R) -> R {
     LOCK.with(|| section(&mut OPEN.lock().unwrap_or_else(PoisonError::into_inner)))
 }
 
-impl Receipt {
+impl ExportId {
     pub(in crate::tensor) fn open() -> Self {
         static ISSUED: AtomicUsize = AtomicUsize::new(0);
         let new =

@@ -10,12 +10,12 @@ use dlbridge_abi::dlpack::{
     DLManagedTensor, DLManagedTensorVersioned, DLPackVersion, DLTensor, FLAG_IS_COPIED, VERSION,
 };
 
-use super::Receipt;
+use super::ExportId;
 use crate::convert::Read;
 use crate::object::Object;
 use crate::sys::scratch::Scratch;
-use crate::tensor::Spec;
-use crate::tensor::owned::foreign_spec;
+use crate::tensor::RawDescriptor;
+use crate::tensor::owned::foreign_descriptor;
 use crate::value::Unpacked;
 use crate::{Mismatch, Result, Stream, Tensor, TensorRef, ValueRef};
 
@@ -46,13 +46,13 @@ impl Managed {
     }
 
     /// The producer's description.
-    pub fn spec(&self) -> Read<Spec> {
+    pub fn raw(&self) -> Read<RawDescriptor> {
         // SAFETY: we own the struct. Of another major version only the version is read.
         unsafe {
             match self.0 {
-                Form::Legacy(managed) => Ok(Spec::new(managed.as_ref().dl_tensor, 0)),
+                Form::Legacy(managed) => Ok(RawDescriptor::new(managed.as_ref().dl_tensor, 0)),
                 Form::Versioned(managed) => match (*managed.as_ptr()).version.major {
-                    1 => Ok(Spec::new(managed.as_ref().dl_tensor, managed.as_ref().flags)),
+                    1 => Ok(RawDescriptor::new(managed.as_ref().dl_tensor, managed.as_ref().flags)),
                     major => Err(Mismatch::new(
                         "BufferError",
                         format_args!("uses DLPack version {major}, and only version 1 is known"),
@@ -81,19 +81,19 @@ impl Drop for Managed {
 
 /// A managed tensor `M` of ours.
 #[repr(C)]
-struct Export<M> {
-    claim: Claim,
+struct ManagedBox<M> {
+    state: ExportState,
     managed: M,
 }
 
 /// The start of every export.
-struct Claim {
-    free: unsafe fn(*mut Claim),
+struct ExportState {
+    free: unsafe fn(*mut ExportState),
     /// Owned on behalf of the consumer.
     tensor: *mut ObjectHeader,
     /// Who has yet to let go. The last one frees this.
     holders: AtomicU8,
-    receipt: Option<Receipt>,
+    id: Option<ExportId>,
 }
 
 const PRODUCER: u8 = 1;
@@ -103,13 +103,13 @@ const CONSUMER: u8 = 2;
 ///
 /// Consumers disagree on whether they run the deleter when they fail. With this hold the
 /// producer can [`reclaim`](Self::reclaim) either way.
-pub struct Exported(NonNull<Claim>);
+pub struct Exported(NonNull<ExportState>);
 
 impl Exported {
     /// Offers `tensor` with its flags. `is_copy` says that nobody else has the memory.
     #[inline(always)]
     pub fn versioned(tensor: Tensor, is_copy: bool) -> (Self, NonNull<DLManagedTensorVersioned>) {
-        let Spec { dl, flags, .. } = tensor.spec();
+        let RawDescriptor { dl, flags, .. } = tensor.raw();
         let managed = DLManagedTensorVersioned {
             version: VERSION,
             manager_ctx: ptr::null_mut(),
@@ -138,10 +138,11 @@ impl Exported {
         let Unpacked::ForeignTensor(object) = value.unpack() else { return None };
         Scratch::with(|scratch| {
             // SAFETY: it is a tensor object, which keeps its memory and its shape alive.
-            let spec = Some(unsafe { foreign_spec(object) }).filter(|it| !it.dl.shape.is_null())?;
+            let raw =
+                Some(unsafe { foreign_descriptor(object) }).filter(|it| !it.dl.shape.is_null())?;
             // SAFETY: as above.
-            let checked = unsafe { TensorRef::borrow_plain(&spec, scratch) }?;
-            accepts(checked).then(|| Self::new(object.clone(), strideless(checked, spec.dl.shape)))
+            let checked = unsafe { TensorRef::borrow_plain(&raw, scratch) }?;
+            accepts(checked).then(|| Self::new(object.clone(), strideless(checked, raw.dl.shape)))
         })
     }
 
@@ -156,27 +157,27 @@ impl Exported {
 
     #[inline(always)]
     fn new<M>(tensor: Object, managed: M) -> (Self, NonNull<M>) {
-        let claim = Claim {
-            // SAFETY: the claim is the start of this very box.
-            free: |claim| drop(unsafe { Box::from_raw(claim.cast::<Export<M>>()) }),
+        let state = ExportState {
+            // SAFETY: the state is the start of this very box.
+            free: |state| drop(unsafe { Box::from_raw(state.cast::<ManagedBox<M>>()) }),
             tensor: tensor.into_raw(),
             holders: AtomicU8::new(PRODUCER | CONSUMER),
-            receipt: None,
+            id: None,
         };
-        let export = NonNull::from(Box::leak(Box::new(Export { claim, managed })));
+        let export = NonNull::from(Box::leak(Box::new(ManagedBox { state, managed })));
         // SAFETY: the field lies within the export.
-        (Self(export.cast()), unsafe { export.byte_add(offset_of!(Export<M>, managed)).cast() })
+        (Self(export.cast()), unsafe { export.byte_add(offset_of!(ManagedBox<M>, managed)).cast() })
     }
 
-    /// Trades the hold for a receipt.
+    /// Trades the hold for a id.
     ///
     /// # Safety
     /// No consumer may have seen the managed tensor yet.
-    pub unsafe fn into_receipt(self) -> Receipt {
-        let receipt = Receipt::open();
+    pub unsafe fn into_id(self) -> ExportId {
+        let id = ExportId::open();
         // SAFETY: our own hold keeps the export alive, and nobody else can reach it.
-        unsafe { (*self.0.as_ptr()).receipt = Some(receipt) };
-        receipt
+        unsafe { (*self.0.as_ptr()).id = Some(id) };
+        id
     }
 
     /// Releases the export, unless the consumer has.
@@ -191,7 +192,7 @@ impl Exported {
 
 #[inline(always)]
 fn strideless(tensor: &TensorRef, shape: *mut i64) -> DLManagedTensorVersioned {
-    let Spec { dl, flags, .. } = tensor.spec();
+    let RawDescriptor { dl, flags, .. } = tensor.raw();
     DLManagedTensorVersioned {
         // The last that allows null strides.
         version: DLPackVersion { minor: 1, ..VERSION },
@@ -216,7 +217,7 @@ impl Drop for Exported {
 
 unsafe extern "C" fn delete<M>(managed: *mut M) {
     // SAFETY: the struct lies in an export that the consumer holds.
-    unsafe { release(managed.byte_sub(offset_of!(Export<M>, managed)).cast()) }
+    unsafe { release(managed.byte_sub(offset_of!(ManagedBox<M>, managed)).cast()) }
 }
 
 /// Ends the consumer's hold, unless it has ended.
@@ -224,12 +225,12 @@ unsafe extern "C" fn delete<M>(managed: *mut M) {
 /// # Safety
 /// Some hold of the caller's must keep `export` alive.
 #[inline]
-unsafe fn release(export: *mut Claim) {
+unsafe fn release(export: *mut ExportState) {
     // SAFETY: each hold ends once, and nothing is read after ours has.
     unsafe {
-        let (tensor, receipt) = ((*export).tensor, (*export).receipt);
-        if let Some(receipt) = receipt {
-            receipt.close();
+        let (tensor, id) = ((*export).tensor, (*export).id);
+        if let Some(id) = id {
+            id.close();
         }
         let holders = match (*export).holders.load(Ordering::Acquire) {
             CONSUMER => CONSUMER, // nobody else is left to tell
@@ -253,13 +254,13 @@ impl Tensor {
     pub unsafe fn from_dlpack(managed: NonNull<DLManagedTensorVersioned>) -> Result<Self> {
         // SAFETY: the caller's promise.
         let managed = unsafe { Managed::versioned(managed) };
-        let spec = managed.spec();
-        let wrap = |spec: Spec| {
-            let spec = Spec { stream: Stream::current(spec.dl.device.into()), ..spec };
+        let raw = managed.raw();
+        let wrap = |raw: RawDescriptor| {
+            let raw = RawDescriptor { stream: Stream::current(raw.dl.device.into()), ..raw };
             // SAFETY: a managed tensor keeps what it describes alive.
-            unsafe { Self::wrap(spec, managed) }
+            unsafe { Self::wrap(raw, managed) }
         };
-        spec.and_then(wrap).map_err(|mismatch| mismatch.about("the tensor"))
+        raw.and_then(wrap).map_err(|mismatch| mismatch.about("the tensor"))
     }
 
     /// A managed tensor for any DLPack consumer, which must run its deleter once.

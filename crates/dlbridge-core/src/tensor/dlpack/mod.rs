@@ -3,5 +3,5 @@
 mod export_id;
 mod managed;
 
-pub use self::export_id::Receipt;
+pub use self::export_id::ExportId;
 pub use self::managed::{Exported, Managed};

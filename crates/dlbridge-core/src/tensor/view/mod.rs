@@ -14,10 +14,10 @@ use std::ops::{Deref, Index, IndexMut};
 use std::ptr::NonNull;
 use std::slice;
 
-use crate::tensor::borrow::{KnownShelf, Loan};
+use crate::tensor::borrow::{BorrowGuard, CachedSlots};
 use crate::tensor::view::layout::{Dense, Layout, Strided};
 use crate::tensor::view::place::{Host, Place};
-use crate::tensor::view::requirements::{Demand, Refusal};
+use crate::tensor::view::requirements::{Refusal, Requirements};
 use crate::{DataType, Device, Element, Iter, IterMut, Result, Stream, Tensor, TensorRef};
 
 /// The rank of a view that takes tensors of every rank.
@@ -37,7 +37,7 @@ pub const ANY_RANK: usize = usize::MAX;
 /// # Result::<()>::Ok(())
 /// ```
 pub struct TensorView<'a, T, const N: usize = ANY_RANK, L = Strided, P = Host> {
-    loan: Loan<'a>,
+    borrow: BorrowGuard<'a>,
     marker: Marker<(T, L, P)>,
 }
 
@@ -59,7 +59,7 @@ type Marker<T> = PhantomData<fn() -> T>;
 /// # dlbridge::Result::<()>::Ok(())
 /// ```
 pub struct TensorMut<'a, T, const N: usize = ANY_RANK, L = Strided, P = Host> {
-    /// Its loan is a writer's.
+    /// Its borrow is a writer's.
     view: TensorView<'a, T, N, L, P>,
 }
 
@@ -90,14 +90,14 @@ impl<'a, T: Element, const N: usize, L: Layout, P: Place> TensorView<'a, T, N, L
     }
 
     pub(in crate::tensor) fn try_from_tensor(tensor: &Tensor) -> Result<Self, Refusal> {
-        Ok(Self::on(TensorView::<T, N, L, P>::try_new(tensor)?.loan.owning(tensor)))
+        Ok(Self::on(TensorView::<T, N, L, P>::try_new(tensor)?.borrow.owning(tensor)))
     }
 
     #[inline(always)]
     pub(in crate::tensor) fn try_new(tensor: &'a TensorRef) -> Result<Self, Refusal> {
         match Self::try_quickly(tensor, None) {
             Some(view) => Ok(view),
-            None => const { &Demand::of::<T, N, L, P>(false) }.grant(tensor).map(Self::on),
+            None => const { &Requirements::of::<T, N, L, P>(false) }.grant(tensor).map(Self::on),
         }
     }
 
@@ -105,14 +105,18 @@ impl<'a, T: Element, const N: usize, L: Layout, P: Place> TensorView<'a, T, N, L
     #[inline(always)]
     pub(in crate::tensor) fn try_quickly(
         tensor: &'a TensorRef,
-        call: Option<&KnownShelf>,
+        call: Option<&CachedSlots>,
     ) -> Option<Self> {
-        if Self::has_type(tensor) { Loan::read_plain(tensor, call).map(Self::on) } else { None }
+        if Self::has_type(tensor) {
+            BorrowGuard::read_plain(tensor, call).map(Self::on)
+        } else {
+            None
+        }
     }
 
     #[inline(always)]
-    fn on(loan: Loan<'a>) -> Self {
-        Self { loan, marker: PhantomData }
+    fn on(borrow: BorrowGuard<'a>) -> Self {
+        Self { borrow, marker: PhantomData }
     }
 
     /// Whether the tensor has this view's type, supposing that it is on the CPU.
@@ -142,7 +146,7 @@ impl<'a, T: Element, const N: usize, L: Layout, P: Place> TensorView<'a, T, N, L
     /// The tensor that is viewed, with all of its metadata.
     #[inline]
     pub fn tensor(&self) -> &TensorRef {
-        self.loan.tensor()
+        self.borrow.tensor()
     }
 
     /// The size of each axis.
@@ -205,7 +209,7 @@ impl<T: Element, const N: usize, L: Layout> TensorView<'_, T, N, L> {
     /// The element at `index`, or `None` if that is out of range or of another rank.
     #[inline]
     pub fn get(&self, index: impl AsRef<[usize]>) -> Option<&T> {
-        // SAFETY: the loan keeps writers away, and every bit pattern is a valid element.
+        // SAFETY: the borrow keeps writers away, and every bit pattern is a valid element.
         self.element(index.as_ref()).map(|element| unsafe { element.as_ref() })
     }
 
@@ -257,26 +261,27 @@ impl<'a, T: Element, const N: usize, L: Layout, P: Place> TensorMut<'a, T, N, L,
     }
 
     pub(in crate::tensor) fn try_from_tensor(tensor: &Tensor) -> Result<Self, Refusal> {
-        let loan = TensorMut::<T, N, L, P>::try_new(tensor)?.view.loan;
-        Ok(Self { view: TensorView::on(loan.owning(tensor)) })
+        let borrow = TensorMut::<T, N, L, P>::try_new(tensor)?.view.borrow;
+        Ok(Self { view: TensorView::on(borrow.owning(tensor)) })
     }
 
     #[inline(always)]
     pub(in crate::tensor) fn try_new(tensor: &'a TensorRef) -> Result<Self, Refusal> {
-        let loan = const { &Demand::of::<T, N, L, P>(true) }.grant(tensor)?;
-        Ok(Self { view: TensorView::on(loan) })
+        let borrow = const { &Requirements::of::<T, N, L, P>(true) }.grant(tensor)?;
+        Ok(Self { view: TensorView::on(borrow) })
     }
 
     /// A view of a plain tensor. `None` leaves the answer to `try_new`.
     #[inline(always)]
     pub(in crate::tensor) fn try_quickly(
         tensor: &'a TensorRef,
-        _: Option<&KnownShelf>,
+        _: Option<&CachedSlots>,
     ) -> Option<Self> {
         let fits = tensor.is_plain() && TensorView::<T, N, L, P>::has_type(tensor);
-        let loan = Loan::take(Some(tensor).filter(|_| fits && !tensor.is_read_only())?, true)?;
+        let borrow =
+            BorrowGuard::take(Some(tensor).filter(|_| fits && !tensor.is_read_only())?, true)?;
         tensor.note_write();
-        Some(Self { view: TensorView::on(loan) })
+        Some(Self { view: TensorView::on(borrow) })
     }
 
     /// The address of the first element, on whichever device that is.
@@ -290,7 +295,7 @@ impl<T: Element, const N: usize, L: Layout> TensorMut<'_, T, N, L> {
     /// The element at `index`, or `None` if that is out of range or of another rank.
     #[inline]
     pub fn get_mut(&mut self, index: impl AsRef<[usize]>) -> Option<&mut T> {
-        // SAFETY: the loan keeps every other view away, and `self` is borrowed mutably.
+        // SAFETY: the borrow keeps every other view away, and `self` is borrowed mutably.
         self.view.element(index.as_ref()).map(|mut element| unsafe { element.as_mut() })
     }
 

@@ -3,7 +3,7 @@
 
 use ndarray::{Array, ArrayView, ArrayViewMut, Axis, Dimension, ShapeBuilder};
 
-use crate::tensor::owned::host_spec;
+use crate::tensor::owned::host_descriptor;
 use crate::tensor::view::layout::Layout;
 use crate::{ANY_RANK, Element, Error, Result, Tensor, TensorMut, TensorView};
 
@@ -68,7 +68,7 @@ where
     /// ```
     pub fn as_ndarray(&self) -> ArrayView<'_, T, DimensionOf<N>> {
         // SAFETY: these are the tensor's own elements, whose reach was measured, and the view's
-        // loan keeps writers away while `self` is borrowed.
+        // borrow keeps writers away while `self` is borrowed.
         unsafe { ndarray_view!(ArrayView, self) }
     }
 }
@@ -79,7 +79,7 @@ where
 {
     /// The same elements as a mutable `ndarray` view.
     pub fn as_ndarray_mut(&mut self) -> ArrayViewMut<'_, T, DimensionOf<N>> {
-        // SAFETY: as in `as_ndarray`; the loan keeps all other views away, and no two indices
+        // SAFETY: as in `as_ndarray`; the borrow keeps all other views away, and no two indices
         // share an element.
         unsafe { ndarray_view!(ArrayViewMut, self) }
     }
@@ -93,10 +93,10 @@ impl<T: Element, D: Dimension> TryFrom<Array<T, D>> for Tensor {
         let (shape, mut strides) = (array.shape().to_vec(), array.strides().to_vec());
         let (mut elements, first) = array.into_raw_vec_and_offset();
         let data = elements.as_mut_ptr().wrapping_add(first.unwrap_or(0));
-        let mut spec = host_spec(T::DTYPE, &shape, data.cast());
-        spec.dl.strides = strides.as_mut_ptr().cast();
+        let mut raw = host_descriptor(T::DTYPE, &shape, data.cast());
+        raw.dl.strides = strides.as_mut_ptr().cast();
         // SAFETY: the shape and strides describe elements of the vector, which does not move them.
-        unsafe { Self::own(spec, elements) }
+        unsafe { Self::own(raw, elements) }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::convert::{Read, into_value, object_into_value};
-use crate::tensor::borrow::Loan;
+use crate::tensor::borrow::BorrowGuard;
 use crate::tensor::descriptor::geometry::may_overlap_itself;
 use crate::tensor::view::layout::Layout;
 use crate::tensor::view::place::Place;
@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// What a view's type asks of a tensor.
-pub(in crate::tensor) struct Demand {
+pub(in crate::tensor) struct Requirements {
     writable: bool,
     dtype: DataType,
     align: usize,
@@ -22,7 +22,7 @@ pub(in crate::tensor) struct Demand {
     place: (&'static str, fn(Device) -> bool),
 }
 
-impl Demand {
+impl Requirements {
     pub const fn of<T: Element, const N: usize, L: Layout, P: Place>(writable: bool) -> Self {
         Self {
             writable,
@@ -34,9 +34,9 @@ impl Demand {
         }
     }
 
-    /// A loan on `tensor`, if it is what a view asks for and no other view is in the way.
+    /// A borrow on `tensor`, if it is what a view asks for and no other view is in the way.
     #[inline(never)]
-    pub fn grant<'a>(&'static self, tensor: &'a TensorRef) -> Result<Loan<'a>, Refusal> {
+    pub fn grant<'a>(&'static self, tensor: &'a TensorRef) -> Result<BorrowGuard<'a>, Refusal> {
         let fits = tensor.dtype() == self.dtype
             && (self.rank == ANY_RANK || tensor.rank() == self.rank)
             && self.place.1(tensor.device())
@@ -47,14 +47,14 @@ impl Demand {
             return Err(Refusal::Unfit(self));
         }
         if !self.writable {
-            return Loan::take(tensor, false).ok_or(Refusal::BeingWritten);
+            return BorrowGuard::take(tensor, false).ok_or(Refusal::BeingWritten);
         }
         if !tensor.is_c_contiguous() && may_overlap_itself(tensor.shape(), tensor.strides()) {
             return Err(Refusal::OverlapsItself);
         }
-        let loan = Loan::take(tensor, true).ok_or(Refusal::InUse)?;
+        let borrow = BorrowGuard::take(tensor, true).ok_or(Refusal::InUse)?;
         tensor.note_write();
-        Ok(loan)
+        Ok(borrow)
     }
 
     #[inline]
@@ -65,11 +65,11 @@ impl Demand {
     }
 
     /// What to do about `tensor`, if it fails in one respect only.
-    fn cure(&self, tensor: &TensorRef) -> Option<String> {
+    fn advice(&self, tensor: &TensorRef) -> Option<String> {
         let (dtype, strides) = (self.dtype, tensor.strides());
-        // A copy is no cure for an output, whose writes would be lost with it.
-        let or_allocate = |cure: &str, how: &str| {
-            if self.writable { format!("allocate it {how}") } else { cure.to_owned() }
+        // A copy is no advice for an output, whose writes would be lost with it.
+        let or_allocate = |advice: &str, how: &str| {
+            if self.writable { format!("allocate it {how}") } else { advice.to_owned() }
         };
         let faults = [
             (tensor.dtype() != dtype).then(|| {
@@ -80,8 +80,8 @@ impl Demand {
             (!self.place.1(tensor.device())).then(|| or_allocate("move it there first", "there")),
             (self.writable && tensor.is_read_only()).then(|| "pass a writable tensor".into()),
             (!self.layout.1(tensor)).then(|| {
-                let cure = or_allocate("make it contiguous first", "in that layout");
-                format!("its strides are {strides:?}, so {cure}")
+                let advice = or_allocate("make it contiguous first", "in that layout");
+                format!("its strides are {strides:?}, so {advice}")
             }),
             (tensor.dtype() == dtype && self.is_misaligned(tensor)).then(|| {
                 format!(
@@ -96,7 +96,7 @@ impl Demand {
     }
 }
 
-impl fmt::Display for Demand {
+impl fmt::Display for Requirements {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let access = if self.writable { "writable " } else { "" };
         let rank = if self.rank == ANY_RANK { String::new() } else { format!("{}-d ", self.rank) };
@@ -108,7 +108,7 @@ impl fmt::Display for Demand {
 
 /// Why a view was not made.
 pub(in crate::tensor) enum Refusal {
-    Unfit(&'static Demand),
+    Unfit(&'static Requirements),
     OverlapsItself,
     BeingWritten,
     InUse,
@@ -118,9 +118,13 @@ impl Refusal {
     #[cold]
     pub fn into_mismatch(self, tensor: &TensorRef, type_name: &str) -> Mismatch {
         let predicate = match self {
-            Self::Unfit(demand) => {
-                let cure = demand.cure(tensor).map(|cure| format!("; {cure}")).unwrap_or_default();
-                return Mismatch::wrong_type(demand, format_args!("{type_name} {tensor}{cure}"));
+            Self::Unfit(required) => {
+                let advice =
+                    required.advice(tensor).map(|advice| format!("; {advice}")).unwrap_or_default();
+                return Mismatch::wrong_type(
+                    required,
+                    format_args!("{type_name} {tensor}{advice}"),
+                );
             }
             Self::OverlapsItself => {
                 "overlaps itself, as a broadcast does, so it cannot be written; pass a new tensor"
@@ -150,13 +154,15 @@ macro_rules! view_parameter {
             fn read_quickly<S: Source<'a>>(source: &S) -> Option<Self> {
                 let rank = (N != ANY_RANK).then_some(N);
                 let (tensor, scratch) = source.quick_tensor(T::DTYPE, rank)?;
-                Self::try_quickly(tensor, Some(&scratch.shelf))
+                Self::try_quickly(tensor, Some(&scratch.block))
             }
 
             #[inline(never)]
             fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
                 let Some(tensor) = source.tensor_ref()? else {
-                    return Err(source.mismatch(&const { Demand::of::<T, N, L, P>($writable) }));
+                    return Err(
+                        source.mismatch(&const { Requirements::of::<T, N, L, P>($writable) })
+                    );
                 };
                 Self::try_new(tensor)
                     .map_err(|refusal| refusal.into_mismatch(tensor, &source.type_name()))
@@ -167,8 +173,8 @@ macro_rules! view_parameter {
             /// Reads a view that keeps its tensor alive itself.
             #[doc(hidden)]
             pub fn read_owned<'a>(source: &impl Source<'a>) -> Read<Self> {
-                let demand = const { Demand::of::<T, N, L, P>($writable) };
-                let tensor = source.tensor()?.ok_or_else(|| source.mismatch(demand))?;
+                let required = const { Requirements::of::<T, N, L, P>($writable) };
+                let tensor = source.tensor()?.ok_or_else(|| source.mismatch(required))?;
                 Self::try_from_tensor(&tensor)
                     .map_err(|refusal| refusal.into_mismatch(&tensor, &source.type_name()))
             }

@@ -9,8 +9,8 @@ use std::ptr;
 
 use dlbridge_abi::call::{SeqCell, type_index};
 
-use super::nesting::{drop_values, kind_around, mutable};
-use crate::object::{Kind, Object};
+use super::nesting::{drop_values, info_around, mutable};
+use crate::object::{Object, ObjectInfo};
 use crate::sys::lock::SpinLock;
 use crate::value::slice_or_empty;
 use crate::{Array, Error, List, Result, Value};
@@ -124,7 +124,7 @@ struct ListBody {
 
 impl Array {
     pub(super) fn from_buffer(buffer: Buffer) -> Result<Self> {
-        let kind = kind_around(Kind::plain(type_index::ARRAY), buffer.as_slice().iter())?;
+        let kind = info_around(ObjectInfo::plain(type_index::ARRAY), buffer.as_slice().iter())?;
         // SAFETY: a buffer is the cell of an array, and holds values, which are `Send + Sync`.
         Ok(Self(unsafe { Object::build(kind, 0, |_| buffer) }))
     }
@@ -139,7 +139,7 @@ impl List {
     pub(super) fn from_buffer(buffer: Buffer) -> Self {
         let body = ListBody { buffer: buffer.into(), lock: SpinLock::new() };
         // SAFETY: the body starts with the cell, which the lock guards.
-        Self(unsafe { Object::build(mutable(Kind::plain(type_index::LIST)), 0, |_| body) })
+        Self(unsafe { Object::build(mutable(ObjectInfo::plain(type_index::LIST)), 0, |_| body) })
     }
 
     /// Runs `section` under the list's lock. It must not drop the last reference to a value.

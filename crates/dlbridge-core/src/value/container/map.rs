@@ -4,7 +4,7 @@ use std::fmt;
 
 use dlbridge_abi::call::type_index;
 
-use super::nesting::admit;
+use super::nesting::prepare_insert;
 use crate::convert::object_into_value;
 use crate::object::{Object, Role};
 use crate::sys::lock::SpinLock;
@@ -115,7 +115,7 @@ impl Dict {
     /// Sets the value of `key`, and returns the old one.
     pub fn insert(&self, key: impl IntoValue, value: impl IntoValue) -> Result<Option<Value>> {
         let (key, value) = (Value::new(key)?, Value::new(value)?);
-        let (key, mut value) = (admit(&self.0.0, key)?, admit(&self.0.0, value)?);
+        let (key, mut value) = (prepare_insert(&self.0.0, key)?, prepare_insert(&self.0.0, value)?);
         let Some(operations) = self.0.operations() else {
             return foreign::insert(&self.0.0, &key, &value);
         };

@@ -11,8 +11,8 @@ use dlbridge_abi::call::type_index;
 use hashlink::LinkedHashMap;
 
 use super::key::Key;
-use super::nesting::{drop_values, kind_around, mutable};
-use crate::object::{Kind, Object, Role};
+use super::nesting::{drop_values, info_around, mutable};
+use crate::object::{Object, ObjectInfo, Role};
 use crate::sys::lock::SpinLock;
 use crate::{Map, Result, Value};
 
@@ -44,21 +44,21 @@ struct Body {
 
 static OPERATIONS: Operations = Operations { len, get, insert, remove, entries };
 
-const fn kind(role: Role) -> Kind {
-    Kind { role, ..Kind::plain(type_index::OBJECT) }
+const fn kind(role: Role) -> ObjectInfo {
+    ObjectInfo { role, ..ObjectInfo::plain(type_index::OBJECT) }
 }
 
 impl Map {
     pub(super) fn frozen(entries: Vec<(Value, Value)>) -> Result<Self> {
         let values = entries.iter().flat_map(|(key, value)| [key, value]);
-        Ok(Self::build(kind_around(kind(Role::MAP), values)?, entries))
+        Ok(Self::build(info_around(kind(Role::MAP), values)?, entries))
     }
 
     pub(super) fn mutable() -> Self {
         Self::build(mutable(kind(Role::DICT)), Vec::new())
     }
 
-    fn build(kind: Kind, entries: Vec<(Value, Value)>) -> Self {
+    fn build(kind: ObjectInfo, entries: Vec<(Value, Value)>) -> Self {
         let mut table = Table::with_capacity_and_hasher(entries.len(), RandomState::new());
         for (key, value) in entries {
             table.replace(Key(key), value);

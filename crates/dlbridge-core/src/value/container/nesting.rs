@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
 
-use crate::object::{Kind, Object, Role};
+use crate::object::{Object, ObjectInfo, Role};
 use crate::value::Unpacked;
 use crate::{Error, Mismatch, Result, Value, ValueRef};
 
@@ -20,15 +20,18 @@ pub fn too_deep() -> Mismatch {
 }
 
 /// `kind`, with what an immutable container inherits from `values`.
-pub(super) fn kind_around<'v>(kind: Kind, values: impl Iterator<Item = &'v Value>) -> Result<Kind> {
-    let inherit = |kind: Kind, inner: &Object| Kind {
+pub(super) fn info_around<'v>(
+    kind: ObjectInfo,
+    values: impl Iterator<Item = &'v Value>,
+) -> Result<ObjectInfo> {
+    let inherit = |kind: ObjectInfo, inner: &Object| ObjectInfo {
         depth: kind.depth.max(inner.depth() + 1),
         may_block: kind.may_block || inner.drop_may_block(),
         holds_tensors: kind.holds_tensors || inner.with_value(may_bring_tensors),
         ..kind
     };
     let kind =
-        values.filter_map(|value| value.as_object()).fold(Kind { depth: 1, ..kind }, inherit);
+        values.filter_map(|value| value.as_object()).fold(ObjectInfo { depth: 1, ..kind }, inherit);
     if usize::from(kind.depth) <= MAX_DEPTH {
         Ok(kind)
     } else {
@@ -37,8 +40,8 @@ pub(super) fn kind_around<'v>(kind: Kind, values: impl Iterator<Item = &'v Value
 }
 
 /// `kind`, for a mutable container, which may come to hold anything.
-pub(super) const fn mutable(kind: Kind) -> Kind {
-    Kind { depth: 1, may_block: true, ..kind }
+pub(super) const fn mutable(kind: ObjectInfo) -> ObjectInfo {
+    ObjectInfo { depth: 1, may_block: true, ..kind }
 }
 
 /// A mutable container counts, since it can get a tensor without its holders hearing of it.
@@ -54,7 +57,7 @@ fn may_bring_tensors(value: &ValueRef) -> bool {
 /// Prepares the mutable `container` for `value`, unless that would close a cycle or nest too deep.
 ///
 /// Returns what to put in, which for another library's container is the value's foreign form.
-pub(super) fn admit(container: &Object, value: Value) -> Result<Value> {
+pub(super) fn prepare_insert(container: &Object, value: Value) -> Result<Value> {
     if is_container(&value) {
         check_nesting(container, &value)?;
     }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Deref;
 
 use super::buffer::Buffer;
-use super::nesting::admit;
+use super::nesting::prepare_insert;
 use crate::convert::object_into_value;
 use crate::object::Object;
 use crate::{Error, FromValue, IntoValue, Result, Value};
@@ -87,13 +87,13 @@ impl List {
         self.locked(|buffer| buffer.as_slice().get(index).cloned())
     }
 
-    fn admit(&self, value: impl IntoValue) -> Result<Value> {
-        admit(&self.0, Value::new(value)?)
+    fn prepare_insert(&self, value: impl IntoValue) -> Result<Value> {
+        prepare_insert(&self.0, Value::new(value)?)
     }
 
     /// Replaces the element at `index`, and returns the old one.
     pub fn set(&self, index: usize, value: impl IntoValue) -> Result<Value> {
-        let mut value = self.admit(value)?;
+        let mut value = self.prepare_insert(value)?;
         self.locked(|buffer| {
             buffer.as_mut_slice().get_mut(index).map(|old| std::mem::swap(old, &mut value))
         })
@@ -108,7 +108,7 @@ impl List {
 
     /// Puts an element before `index`, or at the end if that is past it.
     pub fn insert(&self, index: usize, value: impl IntoValue) -> Result<()> {
-        let mut value = self.admit(value)?;
+        let mut value = self.prepare_insert(value)?;
         self.locked(|buffer| {
             buffer.reserve(1)?;
             buffer.insert(index.min(buffer.as_slice().len()), std::mem::take(&mut value));
@@ -128,7 +128,7 @@ impl List {
 
     /// Replaces all elements at once.
     pub fn assign(&self, items: impl IntoIterator<Item: IntoValue>) -> Result<()> {
-        let mut new = Buffer::collect(items.into_iter().map(|item| self.admit(item)))?;
+        let mut new = Buffer::collect(items.into_iter().map(|item| self.prepare_insert(item)))?;
         self.locked(|buffer| std::mem::swap(buffer, &mut new));
         Ok(())
     }

@@ -8,7 +8,7 @@ mod outputs;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use dlbridge_core::internal::{Args, RawArgs, Unpacked, barrier};
+use dlbridge_core::internal::{Args, RawArgs, Unpacked, catch_panic};
 use dlbridge_core::{
     Array, Error, Executor, IntoArgs, Map, Result, Status, Tensor, TensorRef, Value, ValueRef,
 };
@@ -19,8 +19,8 @@ use pyo3::{Borrowed, PyTraverseError, PyVisit, ffi};
 use self::outputs::Output;
 use crate::Obj;
 use crate::call::callback::invoke;
-use crate::convert::{TensorClass, take};
-use crate::error::{self as exception, Exception, Lift};
+use crate::convert::{TensorClass, read_object};
+use crate::error::{self as exception, Exception, OrError};
 use crate::runtime::runtime;
 use crate::runtime::{check_stack, with_python, without_gil};
 
@@ -63,7 +63,7 @@ impl PyFunc {
                 .map(crate::tensor::check_producible)
                 .transpose()?
                 .map(Bound::unbind),
-            outputs: take(outputs, "py_func(): argument 'out'")?,
+            outputs: read_object(outputs, "py_func(): argument 'out'")?,
             mode: if eager { Mode::Eager { asynchronous } } else { Mode::Numpy },
             token: token.clone(),
         };
@@ -204,7 +204,7 @@ pub(crate) unsafe extern "C" fn run_entry(
             Borrowed::from_ptr_or_opt(py, class).map(|class| class.cast_unchecked()),
         )
     };
-    barrier(|| this.get().run(this.py(), args.get(), class)).map(|value| *result = value).err()
+    catch_panic(|| this.get().run(this.py(), args.get(), class)).map(|value| *result = value).err()
 }
 
 /// The trampoline: runs the operation whose token is the first of `args`.
@@ -217,12 +217,14 @@ pub(crate) extern "C" fn call_by_token(args: RawArgs<'_>, result: &mut Value) ->
         let found = || {
             namespace.get_item(TABLE)?.map(|table| table.call_method1("get", (&token,))).transpose()
         };
-        match found().lift(py)?.and_then(|found| found.cast_into::<PyFunc>().ok()) {
+        match found().or_error(py)?.and_then(|found| found.cast_into::<PyFunc>().ok()) {
             Some(operation) => operation.get().run(py, Args::positional(args), None),
             None => Err(Error::value_error(format!(
                 "the token '{token}' is unknown: no py_func had it, or its Function has been dropped"
             ))),
         }
     };
-    barrier(|| check_stack().and_then(|()| with_python(call))).map(|value| *result = value).err()
+    catch_panic(|| check_stack().and_then(|()| with_python(call)))
+        .map(|value| *result = value)
+        .err()
 }

@@ -14,7 +14,7 @@ use pyo3::types::{PyBytes, PyComplex, PyList, PyString, PyTuple};
 use crate::Obj;
 use crate::convert::{Frame, Route, type_name};
 use crate::cpython::{class_of, item, optional_attribute};
-use crate::error::{Lift, is_ordinary};
+use crate::error::{OrError, is_ordinary};
 
 /// What a `dlbridge.Spec` declares.
 pub(super) enum Output {
@@ -76,7 +76,7 @@ pub(super) fn check(token: &str, outputs: &[Output], result: &Obj<'_>) -> Result
         .then(|| crate::wrapper::value_of(result)?.get::<Array>().ok())
         .flatten();
     let unpacked =
-        unpacked.map(|_| py.get_type::<PyTuple>().call1((result,)).lift(py)).transpose()?;
+        unpacked.map(|_| py.get_type::<PyTuple>().call1((result,)).or_error(py)).transpose()?;
     let result = unpacked.as_ref().unwrap_or(result);
 
     let length = sequence_length(result);
@@ -220,8 +220,9 @@ fn number<'a>(object: &Obj<'_>, frame: &'a Frame<'a>) -> Read<Option<Number>> {
             if object.is_instance_of::<PyComplex>()
                 || optional_attribute(object, "__complex__")?.is_some() =>
         {
-            let complex = object.py().get_type::<PyComplex>().call1((object,)).lift(object.py())?;
-            let complex = complex.cast_into::<PyComplex>().lift(object.py())?;
+            let complex =
+                object.py().get_type::<PyComplex>().call1((object,)).or_error(object.py())?;
+            let complex = complex.cast_into::<PyComplex>().or_error(object.py())?;
             Some(Number::Complex(Complex::new(complex.real(), complex.imag())))
         }
         _ => None,

@@ -7,9 +7,9 @@ use pyo3::prelude::*;
 use super::{force_read_only, lookup};
 use crate::convert::{Frame, Lineage, Route, Rule};
 use crate::cpython::optional_attribute;
-use crate::error::Lift;
-use crate::tensor::{Adapter, buffer, capsule, copy_unless, has_negative_stride, protocol};
-use crate::{Obj, PyClass};
+use crate::error::OrError;
+use crate::tensor::{Adapter, buffer, capsule, copy_unless, dunder, has_negative_stride};
+use crate::{Obj, TypeObj};
 
 /// A `Tensor` from before DLPack is left to the buffer protocol.
 pub(crate) static ARRAY: Rule = Rule {
@@ -34,21 +34,21 @@ fn import(object: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
     match optional_attribute(object, "is_mutable")? {
         // An `Array` is immutable, which the capsules of older releases do not say.
         None => {
-            capsule::adopt(protocol::request(object, frame)?, frame, Some(object), force_read_only)
+            capsule::adopt(dunder::request(object, frame)?, frame, Some(object), force_read_only)
         }
-        Some(flag) if flag.is_truthy().lift(object.py())? => protocol::import(object, frame),
+        Some(flag) if flag.is_truthy().or_error(object.py())? => dunder::import(object, frame),
         // Their capsule of an immutable `Tensor` has no address.
         Some(_) => buffer::import(object),
     }
 }
 
 /// An `Array` is contiguous and has one axis, so any other rank comes out as a `Tensor`.
-fn export<'py>(tensor: &Tensor, class: &PyClass<'py>) -> Result<Option<Obj<'py>>> {
+fn export<'py>(tensor: &Tensor, class: &TypeObj<'py>) -> Result<Option<Obj<'py>>> {
     let as_array = tensor.rank() == 1 && Lineage::of(class).inherits("pyarrow", "Array");
     let base = lookup(class.py(), "pyarrow", if as_array { "Array" } else { "Tensor" })?;
     let Some(from_dlpack) = optional_attribute(&base, "from_dlpack")? else { return Ok(None) };
     // It checks the stride even of a single element.
     let fits = if as_array { tensor.strides() == [1] } else { !has_negative_stride(tensor) };
     let tensor = copy_unless(fits, tensor.clone(), "Arrow", "other strides")?;
-    protocol::offer(&from_dlpack, &tensor).map(Some)
+    dunder::offer(&from_dlpack, &tensor).map(Some)
 }

@@ -11,10 +11,10 @@ use pyo3::sync::PyOnceLock;
 use super::{force_read_only, lookup};
 use crate::convert::{Frame, Lineage, Route, Rule, type_name};
 use crate::cpython::{call_method, class_of, optional_attribute};
-use crate::error::{Lift, is_ordinary};
-use crate::runtime::{Held, before_exit};
-use crate::tensor::{Adapter, buffer, capsule, copy_unless, protocol, unfit_for};
-use crate::{Obj, PyClass};
+use crate::error::{OrError, is_ordinary};
+use crate::runtime::{StrongRef, delaying_exit};
+use crate::tensor::{Adapter, buffer, capsule, copy_unless, dunder, unfit_for};
+use crate::{Obj, TypeObj};
 
 pub(crate) static TRACER: Rule = Rule {
     claims: |class| Ok(class.inherits("jax", "Tracer")),
@@ -37,7 +37,7 @@ static ADAPTER: Adapter = Adapter {
         Ok(if or_refused(array, buffer::import(array)).is_ok_and(|it| it.is_some()) {
             buffer::ROUTE
         } else {
-            protocol::ROUTE
+            dunder::ROUTE
         })
     },
     borrow: |array, frame| {
@@ -53,16 +53,16 @@ static ADAPTER: Adapter = Adapter {
 };
 
 /// `ArrayImpl`, once one has come in.
-static ARRAY_CLASS: PyOnceLock<Held> = PyOnceLock::new();
+static ARRAY_CLASS: PyOnceLock<StrongRef> = PyOnceLock::new();
 
-fn note_class(class: &PyClass<'_>) {
+fn note_class(class: &TypeObj<'_>) {
     if ARRAY_CLASS.get(class.py()).is_none() && Lineage::of(class).is("jaxlib", "ArrayImpl") {
-        let _ = ARRAY_CLASS.set(class.py(), Held::new(class.clone().into_any()));
+        let _ = ARRAY_CLASS.set(class.py(), StrongRef::new(class.clone().into_any()));
     }
 }
 
 #[inline(always)]
-pub(in crate::tensor) fn is_array_class(class: &PyClass<'_>) -> bool {
+pub(in crate::tensor) fn is_array_class(class: &TypeObj<'_>) -> bool {
     ARRAY_CLASS.get(class.py()).is_some_and(|known| known.as_ptr() == class.as_ptr())
 }
 
@@ -71,7 +71,7 @@ pub(in crate::tensor) fn borrow<'a>(
     array: &'a Obj<'a>,
     frame: &Frame<'a>,
 ) -> Read<Option<&'a TensorRef>> {
-    before_exit(|| match or_refused(array, buffer::borrow_contiguous(array, frame))? {
+    delaying_exit(|| match or_refused(array, buffer::borrow_contiguous(array, frame))? {
         Some(tensor) => Ok(Some(tensor)),
         None => Ok(Some(&**frame.scratch().keep(import_by_protocol(array, frame)?))),
     })
@@ -93,7 +93,7 @@ fn or_refused<T: Deref<Target = TensorRef>>(array: &Obj<'_>, buffer: Read<T>) ->
 
 fn import_by_protocol(array: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
     check_has_values(array)?;
-    capsule::adopt(protocol::request(array, frame)?, frame, Some(array), force_read_only)
+    capsule::adopt(dunder::request(array, frame)?, frame, Some(array), force_read_only)
 }
 
 /// JAX's own errors for these do not say what is wrong.
@@ -101,7 +101,7 @@ fn check_has_values(array: &Obj<'_>) -> Read<()> {
     if optional_attribute(array, "__dlpack__")?.is_none() {
         return Err(Mismatch::wrong_type("an array of numbers", type_name(&class_of(array))));
     }
-    if call_method(array, "is_deleted")?.is_truthy().lift(array.py())? {
+    if call_method(array, "is_deleted")?.is_truthy().or_error(array.py())? {
         return Err(Mismatch::new("ValueError", "is a JAX array that has been deleted or donated"));
     }
     Ok(())
@@ -120,13 +120,13 @@ fn is_compact(tensor: &TensorRef) -> bool {
 
 /// JAX 0.6 takes any compact tensor for one in C order.
 fn heeds_strides(py: Python<'_>) -> Result<bool> {
-    lookup(py, "jax", "__version_info__")?.ge((0, 8, 3)).lift(py)
+    lookup(py, "jax", "__version_info__")?.ge((0, 8, 3)).or_error(py)
 }
 
-fn export<'py>(tensor: &Tensor, class: &PyClass<'py>) -> Result<Option<Obj<'py>>> {
+fn export<'py>(tensor: &Tensor, class: &TypeObj<'py>) -> Result<Option<Obj<'py>>> {
     let (py, dtype) = (class.py(), tensor.dtype());
     let is_wide = dtype.bits() == if dtype.code() == type_code::COMPLEX { 128 } else { 64 };
-    if is_wide && !lookup(py, "jax", "config.jax_enable_x64")?.is_truthy().lift(py)? {
+    if is_wide && !lookup(py, "jax", "config.jax_enable_x64")?.is_truthy().or_error(py)? {
         return Err(unfit_for(
             "JAX",
             tensor,
@@ -140,14 +140,14 @@ fn export<'py>(tensor: &Tensor, class: &PyClass<'py>) -> Result<Option<Obj<'py>>
     let fits = is_compact(tensor) && (tensor.is_c_contiguous() || heeds_strides(py)?);
     let tensor = copy_unless(fits, tensor.clone(), "JAX", "a layout without gaps")?;
     let from_dlpack = lookup(py, "jax.dlpack", "from_dlpack")?;
-    let array = match protocol::offer(&from_dlpack, &tensor) {
+    let array = match dunder::offer(&from_dlpack, &tensor) {
         // Older releases ask for a legacy capsule, which cannot say that it is read-only.
         Err(error)
             if tensor.is_read_only()
                 && tensor.device().is_host()
                 && error.kind() == "BufferError" =>
         {
-            protocol::offer(&from_dlpack, &tensor.copy()?)
+            dunder::offer(&from_dlpack, &tensor.copy()?)
         }
         outcome => outcome,
     };

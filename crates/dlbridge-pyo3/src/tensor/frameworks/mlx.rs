@@ -5,8 +5,8 @@ use dlbridge_core::{DataType, Result, Tensor};
 
 use super::lookup;
 use crate::convert::{Lineage, Route, Rule};
-use crate::tensor::{Adapter, copy_unless, has_negative_stride, protocol, unfit_for};
-use crate::{Obj, PyClass};
+use crate::tensor::{Adapter, copy_unless, dunder, has_negative_stride, unfit_for};
+use crate::{Obj, TypeObj};
 
 pub(crate) static ARRAY: Rule =
     Rule { claims: |class| Ok(class.inherits("mlx", "array")), route: Route::Tensor(&ADAPTER) };
@@ -15,10 +15,10 @@ static ADAPTER: Adapter = Adapter {
     package: Some("mlx"),
     export,
     produces: |class| Ok(Lineage::of(class).is("mlx", "array")),
-    ..Adapter::importing(protocol::import)
+    ..Adapter::importing(dunder::import)
 };
 
-fn export<'py>(tensor: &Tensor, class: &PyClass<'py>) -> Result<Option<Obj<'py>>> {
+fn export<'py>(tensor: &Tensor, class: &TypeObj<'py>) -> Result<Option<Obj<'py>>> {
     if [DataType::of::<f64>(), DataType::of::<Complex<f64>>()].contains(&tensor.dtype()) {
         return Err(unfit_for("MLX", tensor, "it would be narrowed silently; use 32 bits"));
     }
@@ -26,5 +26,5 @@ fn export<'py>(tensor: &Tensor, class: &PyClass<'py>) -> Result<Option<Obj<'py>>
     let fits = !tensor.is_read_only() && !has_negative_stride(tensor);
     let tensor =
         copy_unless(fits, tensor.clone(), "MLX", "writable memory without negative strides")?;
-    protocol::offer(&lookup(class.py(), "mlx.core", "from_dlpack")?, &tensor).map(Some)
+    dunder::offer(&lookup(class.py(), "mlx.core", "from_dlpack")?, &tensor).map(Some)
 }

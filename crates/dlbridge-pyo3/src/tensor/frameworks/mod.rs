@@ -10,22 +10,22 @@ pub(crate) mod tvm_ffi;
 
 use dlbridge_abi::dlpack::FLAG_READ_ONLY;
 use dlbridge_core::Result;
-use dlbridge_core::internal::Spec;
+use dlbridge_core::internal::RawDescriptor;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
 use crate::Obj;
-use crate::error::Lift;
+use crate::error::OrError;
 
 /// The object at a dotted `path` in `module`, which is imported if need be.
 fn lookup<'py>(py: Python<'py>, module: &str, path: &str) -> Result<Obj<'py>> {
-    let module = py.import(module).lift(py)?.into_any();
-    path.split('.').try_fold(module, |object, name| object.getattr(name)).lift(py)
+    let module = py.import(module).or_error(py)?.into_any();
+    path.split('.').try_fold(module, |object, name| object.getattr(name)).or_error(py)
 }
 
 /// For frameworks whose tensors are immutable, whatever their capsules say.
-fn force_read_only(spec: &mut Spec) {
-    spec.flags |= FLAG_READ_ONLY;
+fn force_read_only(raw: &mut RawDescriptor) {
+    raw.flags |= FLAG_READ_ONLY;
 }
 
 /// The contents of `cell`. `load` runs outside its lock, since the Python in it may call us again.

@@ -7,10 +7,10 @@ use pyo3::prelude::*;
 use super::{force_read_only, lookup};
 use crate::convert::{Frame, Lineage, Route, Rule};
 use crate::cpython::{call_with, class_of, optional_attribute};
-use crate::error::Lift;
+use crate::error::OrError;
 use crate::tensor::capsule::{self, Form};
-use crate::tensor::{Adapter, copy_unless, is_aligned, protocol, unfit_for};
-use crate::{Obj, PyClass};
+use crate::tensor::{Adapter, copy_unless, dunder, is_aligned, unfit_for};
+use crate::{Obj, TypeObj};
 
 pub(crate) static TENSOR: Rule = Rule {
     claims: |class| {
@@ -41,7 +41,7 @@ fn import(tensor: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
     let dtype: String = tensor
         .getattr("dtype")
         .and_then(|dtype| dtype.getattr("name")?.extract())
-        .lift(tensor.py())?;
+        .or_error(tensor.py())?;
     if !is_exportable(&dtype) {
         return Err(Mismatch::wrong_type(
             "a tensor of numbers",
@@ -50,7 +50,7 @@ fn import(tensor: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
     }
     let managed = if optional_attribute(tensor, "__dlpack__")?.is_some() {
         // It refuses the `stream` keyword.
-        protocol::request_on(tensor, None)?
+        dunder::request_on(tensor, None)?
     } else if Lineage::of(&class_of(tensor)).inherits("tensorflow", "EagerTensor") {
         // The method came with 2.20.
         let to_dlpack = lookup(tensor.py(), "tensorflow", "experimental.dlpack.to_dlpack")?;
@@ -61,7 +61,7 @@ fn import(tensor: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
     capsule::adopt(managed, frame, Some(tensor), force_read_only)
 }
 
-fn export<'py>(tensor: &Tensor, class: &PyClass<'py>) -> Result<Option<Obj<'py>>> {
+fn export<'py>(tensor: &Tensor, class: &TypeObj<'py>) -> Result<Option<Obj<'py>>> {
     let py = class.py();
     // It would take a vector dtype for its scalar.
     if !is_exportable(&tensor.dtype().to_string()) {

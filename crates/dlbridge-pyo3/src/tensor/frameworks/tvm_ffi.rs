@@ -18,8 +18,8 @@ use pyo3::types::{PyDict, PyTuple, PyType};
 
 use super::{get_or_load, lookup};
 use crate::convert::{Route, Rule};
-use crate::error::{Exception, Lift};
-use crate::runtime::Held;
+use crate::error::{Exception, OrError};
+use crate::runtime::StrongRef;
 use crate::runtime::runtime;
 use crate::{Obj, wrapper};
 
@@ -37,7 +37,7 @@ pub(crate) static OBJECT: Rule = Rule {
 pub(crate) static DTYPE: Rule = Rule {
     claims: |class| Ok(class.inherits(PACKAGE, "dtype")),
     route: Route::Leaf(|dtype| {
-        Ok(Value::from(dtype.extract::<&str>().lift(dtype.py())?).get::<DataType>()?.into())
+        Ok(Value::from(dtype.extract::<&str>().or_error(dtype.py())?).get::<DataType>()?.into())
     }),
 };
 
@@ -48,13 +48,13 @@ pub(crate) static DEVICE: Rule = Rule {
             let device_type = device.call_method0("dlpack_device_type")?.extract()?;
             Ok(Device::new(device_type, device.getattr("index")?.extract()?))
         };
-        Ok(read().lift(device.py())?.into())
+        Ok(read().or_error(device.py())?.into())
     }),
 };
 
 fn object(object: &Obj<'_>) -> Result<Value> {
     let handle = object.call_method0(pyo3::intern!(object.py(), "__chandle__"));
-    let address: usize = handle.and_then(|handle| handle.extract()).lift(object.py())?;
+    let address: usize = handle.and_then(|handle| handle.extract()).or_error(object.py())?;
     // SAFETY: the handle is null or an object that the Python object keeps alive. Its reference is
     // only borrowed.
     let borrowed =
@@ -65,19 +65,19 @@ fn object(object: &Obj<'_>) -> Result<Value> {
 /// `value` as an object of `tvm_ffi`, which makes those only of the results of its calls.
 fn export<'py>(py: Python<'py>, value: Value) -> Result<Obj<'py>> {
     thread_local!(static PENDING: Cell<Value> = const { Cell::new(Value::NONE) });
-    static FETCH: PyOnceLock<Held> = PyOnceLock::new();
+    static FETCH: PyOnceLock<StrongRef> = PyOnceLock::new();
     let fetch = get_or_load(py, &FETCH, |py| {
         // Threads may race to get here.
         static ATTEMPTS: AtomicUsize = AtomicUsize::new(0);
         let name = format!("dlbridge.fetch_pending.{}", ATTEMPTS.fetch_add(1, Ordering::Relaxed));
         let get = lookup(py, PACKAGE, "get_global_func")?;
         register_global_func(&name, Function::new(|| PENDING.take()))?;
-        let fetch = get.call1((&name,)).lift(py);
+        let fetch = get.call1((&name,)).or_error(py);
         remove_global_func(&name);
-        fetch.map(Held::new)
+        fetch.map(StrongRef::new)
     })?;
     let outer = PENDING.replace(value);
-    let exported = fetch.bind(py).call0().lift(py);
+    let exported = fetch.bind(py).call0().or_error(py);
     PENDING.set(outer);
     exported
 }
@@ -140,5 +140,8 @@ pub(crate) fn watch(py: Python<'_>) -> Result<()> {
     if attach_tvm_ffi() {
         return Ok(());
     }
-    lookup(py, "sys", "meta_path")?.call_method1("insert", (0, ImportWatcher)).lift(py).map(drop)
+    lookup(py, "sys", "meta_path")?
+        .call_method1("insert", (0, ImportWatcher))
+        .or_error(py)
+        .map(drop)
 }

@@ -8,7 +8,7 @@ use std::ptr;
 use dlbridge_abi::dlpack::{
     DLTensor, FLAG_IS_SUBBYTE_TYPE_PADDED, FLAG_READ_ONLY, type_code as code,
 };
-use dlbridge_core::internal::{Hooks, Read, Spec, barrier};
+use dlbridge_core::internal::{ProducerHooks, RawDescriptor, Read, catch_panic};
 use dlbridge_core::{DataType, Device, Error, Mismatch, Result, Tensor, TensorRef};
 use pyo3::prelude::*;
 use pyo3::{Borrowed, ffi};
@@ -18,7 +18,7 @@ use crate::Obj;
 use crate::classes::tensor::tensor_of;
 use crate::convert::Frame;
 use crate::error::{fetch, raise};
-use crate::runtime::{DropAttached, Held};
+use crate::runtime::{DropAttached, StrongRef};
 use crate::tensor::{Adapter, given_other_memory, share_with, unfit_for};
 use crate::wrapper::is_remembered;
 
@@ -123,7 +123,7 @@ impl Requested {
         flags: c_int,
         dtype: Option<DataType>,
         steps: &mut SmallVec<[i64; 8]>,
-    ) -> Read<Spec> {
+    ) -> Read<RawDescriptor> {
         // SAFETY: the object is alive, and the struct is ready to be filled.
         let &ffi::Py_buffer { buf, itemsize, readonly, ndim, format, shape, strides, .. } = unsafe {
             if ffi::PyObject_GetBuffer(object.as_ptr(), self.0.get(), flags) != 0 {
@@ -161,7 +161,7 @@ impl Requested {
             strides: if axes == 0 { ptr::null_mut() } else { steps.as_mut_ptr() },
             byte_offset: 0,
         };
-        Ok(Spec::new(dl, if readonly == 0 { padded } else { padded | FLAG_READ_ONLY }))
+        Ok(RawDescriptor::new(dl, if readonly == 0 { padded } else { padded | FLAG_READ_ONLY }))
     }
 }
 
@@ -180,11 +180,11 @@ pub(crate) fn import_as(
     let (buffer, mut steps) = (Box::new(Requested::new()), SmallVec::new());
     // SAFETY: the buffer stays in its box. Its exporter keeps the memory in place until then.
     unsafe {
-        let spec = Spec {
+        let raw = RawDescriptor {
             origin: origin.as_ptr().cast(),
             ..buffer.fill(object, ffi::PyBUF_RECORDS_RO, dtype, &mut steps)?
         };
-        Tensor::wrap(spec, (DropAttached::new(buffer), Held::new(origin.clone())))
+        Tensor::wrap(raw, (DropAttached::new(buffer), StrongRef::new(origin.clone())))
     }
 }
 
@@ -194,7 +194,7 @@ pub(crate) fn import_as(
 /// To outlive the frame it is requested again, so the object must keep giving the same memory.
 #[inline]
 pub(crate) fn borrow_contiguous<'a>(object: &'a Obj<'a>, frame: &Frame<'a>) -> Read<&'a TensorRef> {
-    static HOOKS: Hooks = Hooks { share, on_write: None };
+    static HOOKS: ProducerHooks = ProducerHooks { share, on_write: None };
     extern "C" fn share(tensor: &TensorRef, shared: &mut Option<Tensor>) -> Option<Error> {
         share_with(tensor, shared, |object, tensor| {
             let again = import(object).map_err(|mismatch| mismatch.about("the tensor"))?;
@@ -206,9 +206,9 @@ pub(crate) fn borrow_contiguous<'a>(object: &'a Obj<'a>, frame: &Frame<'a>) -> R
     // SAFETY: the buffer stays in the scratch space, which ends with the GIL. Its exporter keeps
     // the memory in place until then.
     unsafe {
-        let spec = buffer.fill(object, ffi::PyBUF_ND | ffi::PyBUF_FORMAT, None, &mut steps)?;
-        let spec = Spec { origin: object.as_ptr().cast(), hooks: Some(&HOOKS), ..spec };
-        TensorRef::borrow(&spec, frame.scratch())
+        let raw = buffer.fill(object, ffi::PyBUF_ND | ffi::PyBUF_FORMAT, None, &mut steps)?;
+        let raw = RawDescriptor { origin: object.as_ptr().cast(), hooks: Some(&HOOKS), ..raw };
+        TensorRef::borrow(&raw, frame.scratch())
     }
 }
 
@@ -278,7 +278,7 @@ pub(crate) unsafe extern "C" fn get_buffer(
         view.obj = object.to_owned().into_ptr();
         Ok(view)
     };
-    let described = barrier(describe).map_err(|error| raise(py, error));
+    let described = catch_panic(describe).map_err(|error| raise(py, error));
     let outcome = if described.is_ok() { 0 } else { -1 };
     // SAFETY: Python passes a struct to fill. An empty one tells it that there is no buffer.
     unsafe { view.write(described.unwrap_or(ffi::Py_buffer::new())) };

@@ -5,7 +5,7 @@ use std::ffi::CStr;
 use std::num::NonZero;
 use std::ptr::{fn_addr_eq, without_provenance_mut};
 
-use dlbridge_core::internal::{Exported, Managed, Read, Receipt, Spec};
+use dlbridge_core::internal::{ExportId, Exported, Managed, RawDescriptor, Read};
 use dlbridge_core::{Device, Mismatch, Result, Stream, Tensor};
 use pyo3::prelude::*;
 use pyo3::sync::critical_section::with_critical_section;
@@ -17,7 +17,7 @@ use crate::convert::{Frame, type_name};
 use crate::cpython::{capsule_pointer, class_of, owned, sparing_exception};
 use crate::error::entry;
 use crate::runtime::runtime;
-use crate::runtime::{DropAttached, Held};
+use crate::runtime::{DropAttached, StrongRef};
 use crate::tensor::{Adapter, unfit_for};
 
 const LEGACY: &CStr = c"dltensor";
@@ -50,7 +50,7 @@ pub(crate) fn take(capsule: &Obj<'_>) -> Read<Managed> {
             (!(runtime().is_released)(capsule.as_ptr())).then_some(pointer)
         }
     };
-    // SAFETY: the name says what the capsule holds, unless a receipt says that it is gone, and the
+    // SAFETY: the name says what the capsule holds, unless a export id says that it is gone, and the
     // renaming made it ours. Callers drop it with the GIL.
     let managed = with_critical_section(capsule, || unsafe {
         let versioned =
@@ -83,7 +83,7 @@ pub(crate) fn adopt(
     managed: Managed,
     frame: &Frame<'_>,
     origin: Option<&Obj<'_>>,
-    amend: impl FnOnce(&mut Spec),
+    amend: impl FnOnce(&mut RawDescriptor),
 ) -> Read<Tensor> {
     adopt_with(managed, frame, origin, None, amend)
 }
@@ -94,23 +94,23 @@ pub(crate) fn adopt_with(
     frame: &Frame<'_>,
     origin: Option<&Obj<'_>>,
     anchor: Option<Obj<'_>>,
-    amend: impl FnOnce(&mut Spec),
+    amend: impl FnOnce(&mut RawDescriptor),
 ) -> Read<Tensor> {
-    let spec = managed.spec();
+    let raw = managed.raw();
     let owner = (
         DropAttached::new(Box::new(managed)),
-        origin.cloned().map(Held::new),
-        anchor.map(Held::new),
+        origin.cloned().map(StrongRef::new),
+        anchor.map(StrongRef::new),
     );
-    let mut spec = spec?;
-    let device = Device::from(spec.dl.device);
+    let mut raw = raw?;
+    let device = Device::from(raw.dl.device);
     if device.has_streams() {
-        spec.stream = frame.agree_on_stream(device, Stream::current(device));
+        raw.stream = frame.agree_on_stream(device, Stream::current(device));
     }
-    spec.origin = origin.map_or(spec.origin, |origin| origin.as_ptr().cast());
-    amend(&mut spec);
+    raw.origin = origin.map_or(raw.origin, |origin| origin.as_ptr().cast());
+    amend(&mut raw);
     // SAFETY: a managed tensor keeps what it describes alive, and the owner has the origin too.
-    unsafe { Tensor::wrap(spec, owner) }
+    unsafe { Tensor::wrap(raw, owner) }
 }
 
 /// Which managed tensor a capsule holds.
@@ -125,7 +125,7 @@ pub(crate) enum Form {
 
 /// Refuses a tensor whose flags a legacy capsule would lose.
 pub(crate) fn check_flagless(tensor: &Tensor) -> Result<()> {
-    if tensor.spec().flags == 0 {
+    if tensor.raw().flags == 0 {
         return Ok(());
     }
     Err(unfit_for(
@@ -137,7 +137,7 @@ pub(crate) fn check_flagless(tensor: &Tensor) -> Result<()> {
 
 /// A capsule of `tensor`, which releases it unless a consumer takes it.
 ///
-/// One copy of dlbridge makes all of them, so that it has every receipt.
+/// One copy of dlbridge makes all of them, so that it has every export id.
 pub(crate) fn export(py: Python<'_>, tensor: Tensor, form: Form) -> Result<Obj<'_>> {
     let (is_versioned, is_copy) = (form != Form::Legacy, form == Form::Versioned { is_copy: true });
     // SAFETY: the thread is attached, and the entry returns a new reference or raises.
@@ -169,14 +169,14 @@ fn new_capsule(
         let (exported, managed) = Exported::legacy(tensor);
         (exported, managed.cast(), LEGACY)
     };
-    // SAFETY: the name is static. Nobody sees the capsule before it has its receipt, and if there
+    // SAFETY: the name is static. Nobody sees the capsule before it has its export id, and if there
     // is no capsule, nobody has seen the export.
     unsafe {
         let capsule =
             owned(py, ffi::PyCapsule_New(managed.as_ptr(), name.as_ptr(), Some(DESTRUCTOR)));
         match &capsule {
             Ok(capsule) => {
-                let Receipt(number) = exported.into_receipt();
+                let ExportId(number) = exported.into_id();
                 ffi::PyCapsule_SetContext(capsule.as_ptr(), without_provenance_mut(number.get()));
             }
             Err(_) => exported.reclaim(),
@@ -194,14 +194,14 @@ pub(crate) unsafe extern "C" fn is_released(capsule: *mut ffi::PyObject) -> bool
     let (destructor, context) =
         unsafe { (ffi::PyCapsule_GetDestructor(capsule), ffi::PyCapsule_GetContext(capsule)) };
     destructor.is_some_and(|it| fn_addr_eq(it, DESTRUCTOR))
-        && NonZero::new(context.addr()).is_some_and(|number| !Receipt(number).is_open())
+        && NonZero::new(context.addr()).is_some_and(|number| !ExportId(number).is_open())
 }
 
 /// A static, since a function may have more than one address.
 static DESTRUCTOR: ffi::PyCapsule_Destructor = destroy;
 
 unsafe extern "C" fn destroy(capsule: *mut ffi::PyObject) {
-    // SAFETY: Python destroys the capsule with the GIL, and its name and receipt say whether it
+    // SAFETY: Python destroys the capsule with the GIL, and its name and export id say whether it
     // still owns its tensor. The borrowed handle leaves the capsule's count, which is 0, alone.
     unsafe {
         let py = Python::assume_attached();

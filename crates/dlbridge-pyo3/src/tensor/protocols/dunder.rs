@@ -9,9 +9,9 @@ use pyo3::types::PyInt;
 
 use crate::convert::{Frame, module_of, package_of};
 use crate::cpython::{call_method, call_with, loaded_module, optional_attribute};
-use crate::error::Lift;
+use crate::error::OrError;
 use crate::tensor::{Adapter, as_native, capsule};
-use crate::{Obj, PyClass};
+use crate::{Obj, TypeObj};
 
 pub(crate) const ROUTE: &str = "__dlpack__";
 
@@ -37,8 +37,8 @@ pub(crate) fn request(object: &Obj<'_>, frame: &Frame<'_>) -> Read<Managed> {
 /// Asks `object` for its tensor, in the versioned form unless it is too old to know of that.
 pub(crate) fn request_on(object: &Obj<'_>, stream: Option<usize>) -> Read<Managed> {
     let py = object.py();
-    let method = object.getattr(pyo3::intern!(py, "__dlpack__")).lift(py)?;
-    let max_version = (VERSION.major, VERSION.minor).into_pyobject(py).lift(py)?.into_any();
+    let method = object.getattr(pyo3::intern!(py, "__dlpack__")).or_error(py)?;
+    let max_version = (VERSION.major, VERSION.minor).into_pyobject(py).or_error(py)?.into_any();
     let stream = stream.map(|number| ("stream", PyInt::new(py, number).into_any()));
     let keywords: Vec<_> = [("max_version", max_version)].into_iter().chain(stream).collect();
     let capsule = match call_with(&method, &[], &keywords) {
@@ -54,7 +54,7 @@ pub(crate) fn device_of(object: &Obj<'_>) -> Result<Option<Device>> {
         return Ok(None);
     }
     let (device_type, index) =
-        call_method(object, "__dlpack_device__")?.extract().lift(object.py())?;
+        call_method(object, "__dlpack_device__")?.extract().or_error(object.py())?;
     Ok(Some(Device::new(device_type, index)))
 }
 
@@ -68,7 +68,7 @@ fn advertised_stream(object: &Obj<'_>, device: Device) -> Result<Option<Stream>>
         let number = interface
             .call_method1("get", ("stream",))
             .and_then(|number| number.extract())
-            .lift(py)?;
+            .or_error(py)?;
         // SAFETY: the interface promises a valid stream.
         Ok(Option::map(number, |number| unsafe { stream_of_number(number, device) }))
     };
@@ -97,7 +97,7 @@ pub(crate) unsafe fn stream_of_number(number: usize, device: Device) -> Stream {
 }
 
 /// The class's own `from_dlpack`, or that of the nearest module of its package that has one.
-fn find_from_dlpack<'py>(class: &PyClass<'py>) -> Result<Option<Obj<'py>>> {
+fn find_from_dlpack<'py>(class: &TypeObj<'py>) -> Result<Option<Obj<'py>>> {
     if let Some(own) = optional_attribute(class, "from_dlpack")? {
         return Ok(Some(own));
     }
@@ -114,7 +114,7 @@ fn find_from_dlpack<'py>(class: &PyClass<'py>) -> Result<Option<Obj<'py>>> {
     Ok(None)
 }
 
-pub(crate) fn export<'py>(tensor: &Tensor, class: &PyClass<'py>) -> Result<Option<Obj<'py>>> {
+pub(crate) fn export<'py>(tensor: &Tensor, class: &TypeObj<'py>) -> Result<Option<Obj<'py>>> {
     find_from_dlpack(class)?.map(|from_dlpack| offer(&from_dlpack, tensor)).transpose()
 }
 

@@ -14,8 +14,8 @@ use pyo3::prelude::*;
 use crate::convert::{Frame, Lineage};
 use crate::cpython::{capsule_pointer, class_of, optional_attribute, owned};
 use crate::error::fetch;
-use crate::tensor::{Adapter, capsule, protocol};
-use crate::{Obj, PyClass};
+use crate::tensor::{Adapter, capsule, dunder};
+use crate::{Obj, TypeObj};
 
 pub(crate) const ATTRIBUTE: &str = "__dlpack_c_exchange_api__";
 pub(crate) const CAPSULE_NAME: &CStr = c"dlpack_exchange_api";
@@ -26,15 +26,15 @@ pub(crate) static ADAPTER: Adapter = Adapter {
     route: |_| Ok(ROUTE),
     export: |tensor, class| match Table::of(class)?.filter(Table::can_export) {
         Some(table) => table.export(class.py(), tensor.clone()).map(Some),
-        None => protocol::export(tensor, class),
+        None => dunder::export(tensor, class),
     },
     produces: |class| {
         Ok(Table::of(class)?.is_some_and(|table| table.can_export())
-            || (protocol::ADAPTER.produces)(class)?)
+            || (dunder::ADAPTER.produces)(class)?)
     },
     ..Adapter::importing(|object, frame| match Table::of(&class_of(object))? {
         Some(table) => capsule::adopt(table.request(object, frame)?, frame, Some(object), |_| {}),
-        None => protocol::import(object, frame),
+        None => dunder::import(object, frame),
     })
 };
 
@@ -45,7 +45,7 @@ pub(crate) fn claims(lineage: &Lineage<'_>) -> Result<bool> {
         && Table::of(&lineage.class)?.is_some())
 }
 
-type Offer = (Exported, NonNull<DLManagedTensorVersioned>);
+type NewExport = (Exported, NonNull<DLManagedTensorVersioned>);
 
 /// A table of our major version. The protocol has it live as long as the process.
 #[derive(Clone, Copy)]
@@ -57,7 +57,7 @@ unsafe impl Send for Table {}
 unsafe impl Sync for Table {}
 
 impl Table {
-    pub fn of(class: &PyClass<'_>) -> Result<Option<Self>> {
+    pub fn of(class: &TypeObj<'_>) -> Result<Option<Self>> {
         /// More than there will ever be major versions; a chain that loops ends here.
         const LONGEST_CHAIN: usize = 64;
         let capsule = optional_attribute(class, ATTRIBUTE)?;
@@ -93,7 +93,7 @@ impl Table {
     pub fn request(self, object: &Obj<'_>, frame: &Frame<'_>) -> Read<Managed> {
         let py = object.py();
         let Some(export) = self.0.managed_tensor_from_py_object_no_sync else {
-            return protocol::request(object, frame);
+            return dunder::request(object, frame);
         };
         let mut managed = ptr::null_mut();
         // SAFETY: the function takes instances of its class, and hands over a tensor or raises.
@@ -104,7 +104,7 @@ impl Table {
             NonNull::new(managed).map(|managed| Managed::versioned(managed))
         };
         let managed = managed.ok_or_else(|| Mismatch::new("BufferError", "exported no tensor"))?;
-        let device = Device::from(managed.spec()?.dl.device);
+        let device = Device::from(managed.raw()?.dl.device);
         if !device.has_streams() {
             return Ok(managed);
         }
@@ -112,7 +112,7 @@ impl Table {
         let agreed = frame.agree_on_stream(device, own);
         if agreed != own && optional_attribute(object, "__dlpack__")?.is_some() {
             // The table does not synchronise, but the producer's method does.
-            return protocol::request(object, frame);
+            return dunder::request(object, frame);
         }
         agreed.wait_for(own, device)?;
         Ok(managed)
@@ -128,7 +128,7 @@ impl Table {
 
     /// Makes an instance of the table's class from a new export.
     #[inline(always)]
-    pub fn hand_over(self, py: Python<'_>, (exported, managed): Offer) -> Result<Obj<'_>> {
+    pub fn hand_over(self, py: Python<'_>, (exported, managed): NewExport) -> Result<Obj<'_>> {
         let mut object = ptr::null_mut();
         // SAFETY: the function takes the tensor over and gives a new reference, or else raises and
         // has no more use for the tensor.

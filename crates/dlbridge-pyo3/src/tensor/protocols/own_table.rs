@@ -8,7 +8,7 @@ use dlbridge_abi::dlpack::{
     DLManagedTensorVersioned, DLPackExchangeAPI, DLPackExchangeAPIHeader, DLTensor, SetError,
     VERSION,
 };
-use dlbridge_core::internal::{MAX_RANK, Managed, barrier};
+use dlbridge_core::internal::{MAX_RANK, Managed, catch_panic};
 use dlbridge_core::{Device, Error, Result, Stream, Tensor};
 use pyo3::{Borrowed, Python};
 
@@ -46,7 +46,7 @@ unsafe fn answer<T>(out: *mut T, body: impl FnOnce(Python<'_>) -> Result<T>) -> 
     // SAFETY: the caller's promise.
     unsafe {
         let py = Python::assume_attached();
-        barrier(|| body(py))
+        catch_panic(|| body(py))
             .map(|result| out.write(result))
             .map_err(|error| raise(py, error))
             .map_or(-1, |()| 0)
@@ -115,7 +115,7 @@ unsafe extern "C" fn allocate(
         let sizes = (0..ndim as usize).map(|axis| usize::try_from(unsafe { *shape.add(axis) }));
         Tensor::zeros_of(dtype.into(), sizes.collect::<Result<Vec<_>, _>>()?)
     };
-    match barrier(allocate) {
+    match catch_panic(allocate) {
         Ok(tensor) => {
             // SAFETY: the protocol passes room for the result.
             unsafe { out.write(tensor.into_dlpack().as_ptr()) };

@@ -15,8 +15,8 @@ use pyo3::sync::PyOnceLock;
 use super::layout::{Array, DTYPES, TYPE_COUNT, WRITEABLE, type_number};
 use super::{fields, spares};
 use crate::cpython::{capsule_pointer, loaded_module, owned};
-use crate::error::{Lift, fetch};
-use crate::runtime::Held;
+use crate::error::{OrError, fetch};
+use crate::runtime::StrongRef;
 use crate::tensor::buffer::byte_strides;
 use crate::tensor::frameworks::{get_or_load, lookup};
 use crate::tensor::tuned_routes_allowed;
@@ -34,9 +34,9 @@ type NewFromDescr = unsafe extern "C" fn(
 ) -> *mut PyObject;
 
 pub(super) struct Api {
-    array_class: Held,
+    array_class: StrongRef,
     /// By type number.
-    descriptors: [Option<Held>; TYPE_COUNT],
+    descriptors: [Option<StrongRef>; TYPE_COUNT],
     new_from_descr: NewFromDescr,
     set_base_object: unsafe extern "C" fn(*mut PyObject, *mut PyObject) -> c_int,
     /// Whether reading the struct has been seen to agree with the buffer protocol.
@@ -68,8 +68,8 @@ impl Api {
             Some(module) => module,
             None => loaded_module(py, "numpy.core._multiarray_umath")?.ok_or_else(unknown)?,
         };
-        let table =
-            capsule_pointer(&module.getattr("_ARRAY_API").lift(py)?, None).ok_or_else(unknown)?;
+        let table = capsule_pointer(&module.getattr("_ARRAY_API").or_error(py)?, None)
+            .ok_or_else(unknown)?;
         // SAFETY: the table starts with its ABI version, which fixes the other entries' places.
         let mut api = unsafe {
             let entry = |index| table.cast::<*const ()>().add(index).read();
@@ -83,10 +83,11 @@ impl Api {
                 transmute::<*const (), unsafe extern "C" fn(c_int) -> *mut PyObject>(entry(45));
             let mut descriptors = [const { None }; TYPE_COUNT];
             for number in (0..TYPE_COUNT).filter(|&number| DTYPES[number].is_some()) {
-                descriptors[number] = Some(Held::new(owned(py, descr_from_type(number as c_int))?));
+                descriptors[number] =
+                    Some(StrongRef::new(owned(py, descr_from_type(number as c_int))?));
             }
             Self {
-                array_class: Held::new(array_class),
+                array_class: StrongRef::new(array_class),
                 descriptors,
                 new_from_descr: transmute::<*const (), NewFromDescr>(entry(94)),
                 set_base_object: transmute::<*const (), unsafe extern "C" fn(_, _) -> _>(entry(

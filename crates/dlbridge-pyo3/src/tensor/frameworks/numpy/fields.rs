@@ -6,7 +6,7 @@ use std::ptr;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
 use dlbridge_abi::dlpack::{DLTensor, FLAG_READ_ONLY};
-use dlbridge_core::internal::{Hooks, MAX_RANK, Read, Scratch, Spec};
+use dlbridge_core::internal::{MAX_RANK, ProducerHooks, RawDescriptor, Read, Scratch};
 use dlbridge_core::{DataType, Device, Error, Result, Tensor, TensorRef};
 use pyo3::ffi::PyTypeObject;
 use pyo3::prelude::*;
@@ -15,8 +15,8 @@ use super::Api;
 use super::layout::{Array, C_CONTIGUOUS, DTYPES, WARNS_ON_WRITE, WRITEABLE, type_number};
 use crate::Obj;
 use crate::convert::Frame;
-use crate::error::Lift;
-use crate::runtime::Held;
+use crate::error::OrError;
+use crate::runtime::StrongRef;
 use crate::tensor::buffer::{self, element_stride};
 use crate::tensor::frameworks::lookup;
 use crate::tensor::share_with;
@@ -56,7 +56,7 @@ impl<'a, 'py> Readable<'a, 'py> {
 
     /// The array's description, given its dtype, and its strides unless it is C-contiguous.
     #[inline(always)]
-    fn spec(self, dtype: DataType, strides: *mut i64) -> Spec {
+    fn raw(self, dtype: DataType, strides: *mut i64) -> RawDescriptor {
         let &Array { data, rank, shape, flags, .. } = self.fields();
         let dl = DLTensor {
             data,
@@ -69,12 +69,16 @@ impl<'a, 'py> Readable<'a, 'py> {
         };
         let is_writable = flags & (WRITEABLE | WARNS_ON_WRITE) == WRITEABLE;
         let flags = if is_writable { 0 } else { FLAG_READ_ONLY };
-        Spec { origin: self.0.as_ptr().cast(), hooks: Some(&HOOKS), ..Spec::new(dl, flags) }
+        RawDescriptor {
+            origin: self.0.as_ptr().cast(),
+            hooks: Some(&HOOKS),
+            ..RawDescriptor::new(dl, flags)
+        }
     }
 
     /// Passes a description of the array to `build`, unless that needs the slower route.
     #[inline(always)]
-    fn describe<R>(self, build: impl Fn(Spec) -> Read<R>) -> Read<Option<R>> {
+    fn describe<R>(self, build: impl Fn(RawDescriptor) -> Read<R>) -> Read<Option<R>> {
         let fields = self.fields();
         // SAFETY: an array keeps its descriptor alive.
         let descriptor = unsafe { &*fields.descriptor };
@@ -83,12 +87,12 @@ impl<'a, 'py> Readable<'a, 'py> {
             _ => return Ok(None),
         };
         if fields.flags & C_CONTIGUOUS != 0 {
-            return build(self.spec(dtype, ptr::null_mut())).map(Some);
+            return build(self.raw(dtype, ptr::null_mut())).map(Some);
         }
         let mut strides = [MaybeUninit::uninit(); MAX_RANK];
         // SAFETY: the fields are an array's.
         let strides = unsafe { element_strides(fields, dtype, &mut strides) };
-        strides.map(|strides| build(self.spec(dtype, strides))).transpose()
+        strides.map(|strides| build(self.raw(dtype, strides))).transpose()
     }
 
     /// Like [`Readable::borrow`], for a plain array of this dtype and rank.
@@ -110,7 +114,7 @@ impl<'a, 'py> Readable<'a, 'py> {
             return None;
         }
         // SAFETY: the array lives as long as the scratch space, and keeps its memory in place.
-        unsafe { TensorRef::borrow_plain(&self.spec(dtype, ptr::null_mut()), scratch) }
+        unsafe { TensorRef::borrow_plain(&self.raw(dtype, ptr::null_mut()), scratch) }
     }
 
     /// Describes the array without allocating. `None` leaves it to the protocols.
@@ -119,7 +123,7 @@ impl<'a, 'py> Readable<'a, 'py> {
         // SAFETY: the array lives as long as the frame, and keeps its memory in place.
         self.describe(
             #[inline(always)]
-            |spec| unsafe { TensorRef::borrow(&spec, frame.scratch()) },
+            |raw| unsafe { TensorRef::borrow(&raw, frame.scratch()) },
         )
     }
 
@@ -129,7 +133,7 @@ impl<'a, 'py> Readable<'a, 'py> {
         // SAFETY: an array keeps its memory in place while others refer to it.
         self.describe(
             #[inline(always)]
-            |spec| unsafe { Tensor::wrap(spec, Held::new(self.0.clone())) },
+            |raw| unsafe { Tensor::wrap(raw, StrongRef::new(self.0.clone())) },
         )
     }
 }
@@ -149,16 +153,16 @@ unsafe fn element_strides(fields: &Array, dtype: DataType, room: &mut Strides) -
 }
 
 pub(super) fn agree_with_buffer_protocol(py: Python<'_>) -> Result<bool> {
-    let plain = lookup(py, "numpy", "zeros")?.call1(((2, 3), "int16")).lift(py)?;
-    let transposed = plain.getattr("T").lift(py)?;
-    transposed.call_method1("setflags", (false,)).lift(py)?;
+    let plain = lookup(py, "numpy", "zeros")?.call1(((2, 3), "int16")).or_error(py)?;
+    let transposed = plain.getattr("T").or_error(py)?;
+    transposed.call_method1("setflags", (false,)).or_error(py)?;
     let facts = |tensor: Tensor| (tensor.to_string(), tensor.data_ptr(), tensor.strides().to_vec());
     // SAFETY: the class is alive.
     let size = unsafe { (*plain.get_type_ptr()).tp_basicsize };
     // SAFETY: the object is large enough. No pointer is followed until two are seen to be right.
     let has_pointers = || unsafe {
         let fields = &*transposed.as_ptr().cast::<Array>();
-        let dtype = transposed.getattr("dtype").lift(py)?;
+        let dtype = transposed.getattr("dtype").or_error(py)?;
         Ok::<_, Error>(fields.base == plain.as_ptr() && fields.descriptor.cast() == dtype.as_ptr())
     };
     let agrees = |sample| {
@@ -171,8 +175,8 @@ pub(super) fn agree_with_buffer_protocol(py: Python<'_>) -> Result<bool> {
         && agrees(&transposed))
 }
 
-static HOOKS: Hooks = Hooks { share, on_write: None };
+static HOOKS: ProducerHooks = ProducerHooks { share, on_write: None };
 
 extern "C" fn share(tensor: &TensorRef, shared: &mut Option<Tensor>) -> Option<Error> {
-    share_with(tensor, shared, |array, _| Ok(Held::new(array.clone())))
+    share_with(tensor, shared, |array, _| Ok(StrongRef::new(array.clone())))
 }

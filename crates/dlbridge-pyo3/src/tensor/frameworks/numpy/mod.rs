@@ -15,10 +15,10 @@ pub(in crate::tensor) use self::fields::Readable;
 use super::lookup;
 use crate::convert::{Frame, Lineage, Route, Rule, integer, opaque, real};
 use crate::cpython::{CallArgs, class_of};
-use crate::error::{Lift, is_ordinary};
-use crate::runtime::before_exit;
-use crate::tensor::{Adapter, buffer, capsule, protocol, unfit_for};
-use crate::{Obj, PyClass};
+use crate::error::{OrError, is_ordinary};
+use crate::runtime::delaying_exit;
+use crate::tensor::{Adapter, buffer, capsule, dunder, unfit_for};
+use crate::{Obj, TypeObj};
 
 pub(crate) static MASKED_ARRAY: Rule = Rule {
     claims: |class| Ok(class.inherits("numpy", "MaskedArray")),
@@ -34,11 +34,11 @@ pub(crate) static ARRAY: Rule = Rule {
     claims: |class| Ok(class.inherits("numpy", "ndarray") && class.has_from("numpy", "__dlpack__")?),
     route: Route::Tensor(&Adapter {
         route: |array| {
-            Ok(if Readable::of(array)?.is_some() { "array struct" } else { protocol::ROUTE })
+            Ok(if Readable::of(array)?.is_some() { "array struct" } else { dunder::ROUTE })
         },
         borrow: |array, frame| Readable::of(array)?.map_or(Ok(None), |array| array.borrow(frame)),
         import,
-        minds_exit: true,
+        guards_shutdown_itself: true,
         ..CUSTOM_ADAPTER
     }),
 };
@@ -63,7 +63,7 @@ const CUSTOM_ADAPTER: Adapter = Adapter {
     package: Some("numpy"),
     export: |tensor, class| to_array(class.py(), tensor.clone()).map(Some),
     produces: |class| Ok(Lineage::of(class).is("numpy", "ndarray")),
-    ..Adapter::importing(protocol::import)
+    ..Adapter::importing(dunder::import)
 };
 
 fn dtype_of(dtype: &Obj<'_>) -> Result<Option<DataType>> {
@@ -73,7 +73,7 @@ fn dtype_of(dtype: &Obj<'_>) -> Result<Option<DataType>> {
             dtype.getattr("isnative")?.is_truthy()?,
         ))
     };
-    let (name, is_native) = read().lift(dtype.py())?;
+    let (name, is_native) = read().or_error(dtype.py())?;
     // `longdouble` calls itself `float128`, but is no IEEE type of that width.
     Ok(name.parse().ok().filter(|_| is_native && name != "float128"))
 }
@@ -82,7 +82,7 @@ fn dtype_of(dtype: &Obj<'_>) -> Result<Option<DataType>> {
 pub(crate) fn dtype_of_scalar_type(object: &Obj<'_>) -> Result<Option<DataType>> {
     match object.cast::<PyType>() {
         Ok(class) if Lineage::of(class).inherits("numpy", "generic") => {
-            dtype_of(&lookup(object.py(), "numpy", "dtype")?.call1((class,)).lift(object.py())?)
+            dtype_of(&lookup(object.py(), "numpy", "dtype")?.call1((class,)).or_error(object.py())?)
         }
         _ => Ok(None),
     }
@@ -92,10 +92,10 @@ pub(crate) fn dtype_of_scalar_type(object: &Obj<'_>) -> Result<Option<DataType>>
 fn scalar(scalar: &Obj<'_>) -> Result<Value> {
     let py = scalar.py();
     let kind: char =
-        scalar.getattr("dtype").and_then(|dtype| dtype.getattr("kind")?.extract()).lift(py)?;
-    let name = || class_of(scalar).name().map(|name| name.to_string()).lift(py);
+        scalar.getattr("dtype").and_then(|dtype| dtype.getattr("kind")?.extract()).or_error(py)?;
+    let name = || class_of(scalar).name().map(|name| name.to_string()).or_error(py);
     match kind {
-        'b' => Ok(scalar.is_truthy().lift(py)?.into()),
+        'b' => Ok(scalar.is_truthy().or_error(py)?.into()),
         'i' | 'u' => integer(scalar),
         'f' => real(scalar),
         _ if name()?.contains("float") => real(scalar),
@@ -104,18 +104,18 @@ fn scalar(scalar: &Obj<'_>) -> Result<Value> {
 }
 
 #[inline(always)]
-pub(in crate::tensor) fn is_array_class(class: &PyClass<'_>) -> bool {
+pub(in crate::tensor) fn is_array_class(class: &TypeObj<'_>) -> bool {
     Api::of_class(class.py(), class.as_type_ptr()).is_some()
 }
 
 fn import(array: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
     let imported = Readable::of(array)?.map_or(Ok(None), Readable::import)?;
-    imported.map_or_else(|| before_exit(|| import_by_protocols(array, frame)), Ok)
+    imported.map_or_else(|| delaying_exit(|| import_by_protocols(array, frame)), Ok)
 }
 
 fn import_by_protocols(array: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
     let py = array.py();
-    let refusal = match protocol::request_on(array, None) {
+    let refusal = match dunder::request_on(array, None) {
         Ok(managed) => return capsule::adopt(managed, frame, Some(array), |_| {}),
         Err(mismatch) => mismatch.about("the array"),
     };
@@ -124,11 +124,12 @@ fn import_by_protocols(array: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
     }
     // Older releases export neither read-only arrays nor the types of `ml_dtypes`, and none
     // exports the sub-byte ones, which take a byte each.
-    let dtype = array.getattr("dtype").lift(py)?;
-    let item_size: usize = dtype.getattr("itemsize").and_then(|size| size.extract()).lift(py)?;
+    let dtype = array.getattr("dtype").or_error(py)?;
+    let item_size: usize =
+        dtype.getattr("itemsize").and_then(|size| size.extract()).or_error(py)?;
     match dtype_of(&dtype)?.filter(|known| usize::from(known.bits().max(8)) == 8 * item_size) {
         Some(known) if item_size <= 2 => {
-            let bits = array.call_method1("view", (format!("u{item_size}"),)).lift(py)?;
+            let bits = array.call_method1("view", (format!("u{item_size}"),)).or_error(py)?;
             buffer::import_as(&bits, array, Some(known))
         }
         Some(_) => buffer::import(array),
@@ -136,7 +137,7 @@ fn import_by_protocols(array: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
             "an array of numbers in native byte order",
             format_args!(
                 "numpy.ndarray of dtype {}; convert it with `astype` first",
-                dtype.str().lift(py)?
+                dtype.str().or_error(py)?
             ),
         )),
     }
@@ -172,7 +173,7 @@ pub(crate) fn as_array<'py>(
 ) -> Result<Obj<'py>> {
     let shared = to_array(py, tensor.clone())?;
     let convert = lookup(py, "numpy", if copy == Some(true) { "array" } else { "asarray" })?;
-    let array = convert.call1((&shared, dtype)).lift(py)?;
+    let array = convert.call1((&shared, dtype)).or_error(py)?;
     if copy == Some(false) && !array.is(&shared) {
         return Err(Error::value_error("the tensor cannot take another dtype without a copy"));
     }
@@ -184,12 +185,13 @@ pub(crate) fn as_array<'py>(
 fn extended_descriptor<'py>(py: Python<'py>, tensor: &Tensor) -> Result<Obj<'py>> {
     let refuse = |why, cause: Error| unfit_for("NumPy", tensor, why).with_cause(cause);
     py.import("ml_dtypes")
-        .lift(py)
+        .or_error(py)
         .map_err(|cause| refuse("its dtype takes the ml_dtypes package", cause))?;
     let descriptor = lookup(py, "ml_dtypes", &tensor.dtype().to_string())
-        .and_then(|scalar_type| lookup(py, "numpy", "dtype")?.call1((scalar_type,)).lift(py))
+        .and_then(|scalar_type| lookup(py, "numpy", "dtype")?.call1((scalar_type,)).or_error(py))
         .map_err(|cause| refuse("it has no such dtype", cause))?;
-    let item_size: u32 = descriptor.getattr("itemsize").and_then(|size| size.extract()).lift(py)?;
+    let item_size: u32 =
+        descriptor.getattr("itemsize").and_then(|size| size.extract()).or_error(py)?;
     if 8 * item_size == tensor.pitch() {
         Ok(descriptor)
     } else {

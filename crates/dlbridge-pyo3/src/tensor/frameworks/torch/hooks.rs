@@ -5,30 +5,30 @@
 use std::ffi::c_void;
 use std::ptr::NonNull;
 
-use dlbridge_core::internal::{Hooks, Scratch, barrier};
+use dlbridge_core::internal::{ProducerHooks, Scratch, catch_panic};
 use dlbridge_core::{Error, Tensor, TensorRef};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use super::Torch;
 use crate::cpython::{call, call_method, sparing_exception};
-use crate::error::Lift;
-use crate::runtime::HeldPair;
+use crate::error::OrError;
+use crate::runtime::StrongRefPair;
 use crate::runtime::release::when_attached;
 use crate::tensor::{given_other_memory, origin, share_with};
 
-pub(super) static HOOKS: Hooks = Hooks { share, on_write: Some(on_write) };
+pub(super) static HOOKS: ProducerHooks = ProducerHooks { share, on_write: Some(on_write) };
 
 extern "C" fn share(tensor: &TensorRef, shared: &mut Option<Tensor>) -> Option<Error> {
     share_with(tensor, shared, |object, tensor| {
         let storage = Torch::get(object.py())?.storage(object)?;
-        let number = |name| call_method(&storage, name)?.extract::<i64>().lift(object.py());
+        let number = |name| call_method(&storage, name)?.extract::<i64>().or_error(object.py());
         let offset = tensor.data_ptr().addr() as i64 - number("data_ptr")?;
         if !tensor.is_empty() && (offset < 0 || offset + tensor.byte_span().end > number("nbytes")?)
         {
             return Err(given_other_memory());
         }
-        Ok(HeldPair::new(object.clone(), storage))
+        Ok(StrongRefPair::new(object.clone(), storage))
     })
 }
 
@@ -36,14 +36,14 @@ fn advance_version(py: Python<'_>, tensor: &TensorRef) {
     let advance = || {
         let (torch, Some(object)) = (Torch::get(py)?, origin(py, tensor)) else { return Ok(()) };
         let argument = if torch.increments_lists {
-            PyTuple::new(py, [object]).lift(py)?.into_any()
+            PyTuple::new(py, [object]).or_error(py)?.into_any()
         } else {
             object.to_owned()
         };
         call(torch.increment_version.bind(py), &[&argument]).map(drop)
     };
     // It fails only for inference tensors of older releases, which have no counter.
-    let _ = sparing_exception(py, || barrier(advance));
+    let _ = sparing_exception(py, || catch_panic(advance));
 }
 
 extern "C" fn on_write(tensor: &Tensor) {

@@ -14,13 +14,13 @@ pub(in crate::tensor) use self::shim::{borrow, import as import_directly};
 use super::{get_or_load, lookup};
 use crate::convert::{Frame, Lineage, Route, Rule, opaque};
 use crate::cpython::{call, call_method, class_of};
-use crate::error::Lift;
-use crate::runtime::{Held, before_exit};
+use crate::error::OrError;
+use crate::runtime::{StrongRef, delaying_exit};
 use crate::tensor::exchange::{self, Table};
 use crate::tensor::{
-    Adapter, capsule, copy_unless, has_negative_stride, is_aligned, protocol, tuned_routes_allowed,
+    Adapter, capsule, copy_unless, dunder, has_negative_stride, is_aligned, tuned_routes_allowed,
 };
-use crate::{Obj, PyClass};
+use crate::{Obj, TypeObj};
 
 pub(crate) static TENSOR: Rule = Rule {
     claims: |class| {
@@ -33,7 +33,7 @@ pub(crate) static TENSOR: Rule = Rule {
         },
         borrow,
         import,
-        minds_exit: true,
+        guards_shutdown_itself: true,
         ..CUSTOM_ADAPTER
     }),
 };
@@ -47,7 +47,7 @@ pub(crate) static CUSTOM_TENSOR: Rule = Rule {
 pub(crate) static DTYPE: Rule = Rule {
     claims: |class| Ok(class.is("torch", "dtype")),
     route: Route::Leaf(|dtype| {
-        let name = dtype.str().lift(dtype.py())?.to_string();
+        let name = dtype.str().or_error(dtype.py())?.to_string();
         let parsed = name.trim_start_matches("torch.").parse::<dlbridge_core::DataType>();
         Ok(parsed.map_or_else(|_| opaque(dtype.clone()), Value::from))
     }),
@@ -66,12 +66,12 @@ const CUSTOM_ADAPTER: Adapter = Adapter {
 
 /// What is looked up once.
 struct Torch {
-    tensor_class: Held,
+    tensor_class: StrongRef,
     /// Missing in older releases.
     table: Option<Table>,
     shim: Option<Shim>,
-    untyped_storage: Held,
-    increment_version: Held,
+    untyped_storage: StrongRef,
+    increment_version: StrongRef,
     /// Newer releases advance a whole list of tensors, and older ones a single tensor.
     increments_lists: bool,
 }
@@ -79,7 +79,7 @@ struct Torch {
 static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
 
 #[inline(always)]
-pub(in crate::tensor) fn is_tensor_class(class: &PyClass<'_>) -> bool {
+pub(in crate::tensor) fn is_tensor_class(class: &TypeObj<'_>) -> bool {
     TORCH.get(class.py()).is_some_and(|torch| torch.tensor_class.as_ptr() == class.as_ptr())
 }
 
@@ -91,25 +91,26 @@ impl Torch {
 
     #[cold]
     fn load(py: Python<'_>) -> Result<Self> {
-        let class = lookup(py, "torch", "Tensor")?.cast_into().lift(py)?;
+        let class = lookup(py, "torch", "Tensor")?.cast_into().or_error(py)?;
         let increment_version = lookup(py, "torch", "_C._increment_version")?;
         Ok(Self {
             table: Table::of(&class)?,
             shim: if tuned_routes_allowed() { Shim::load(py)? } else { None },
-            untyped_storage: Held::new(class.getattr("untyped_storage").lift(py)?),
+            untyped_storage: StrongRef::new(class.getattr("untyped_storage").or_error(py)?),
             increments_lists: increment_version
                 .call1((pyo3::types::PyTuple::empty(py),))
-                .lift(py)
+                .or_error(py)
                 .is_ok(),
-            increment_version: Held::new(increment_version),
-            tensor_class: Held::new(class.into_any()),
+            increment_version: StrongRef::new(increment_version),
+            tensor_class: StrongRef::new(class.into_any()),
         })
     }
 
     /// Whether the tensor's class has a `__dlpack__` of its own.
     fn is_overridden(&self, tensor: &Obj<'_>) -> Result<bool> {
         let py = tensor.py();
-        let method = |class: &Obj<'_>| class.getattr("__dlpack__").map(|it| it.as_ptr()).lift(py);
+        let method =
+            |class: &Obj<'_>| class.getattr("__dlpack__").map(|it| it.as_ptr()).or_error(py);
         Ok(method(&class_of(tensor))? != method(self.tensor_class.bind(py))?)
     }
 
@@ -137,7 +138,7 @@ impl HiddenState {
             "has its negative bit set, which DLPack cannot carry; call resolve_neg() first"
         } else if self.tracked {
             "requires grad, and autograd cannot see into native code; call detach(), use \
-             torch.no_grad() on this thread, or give the function a gradient with dlbridge.op"
+             torch.no_grad() on this thread, or into_python the function a gradient with dlbridge.op"
         } else {
             return Ok(());
         };
@@ -161,43 +162,43 @@ fn check_storage(tensor: &TensorRef, offset: i64, storage_size: i64) -> Read<()>
 }
 
 fn import(tensor: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
-    shim::import(tensor)?.map_or_else(|| before_exit(|| import_by_methods(tensor, frame)), Ok)
+    shim::import(tensor)?.map_or_else(|| delaying_exit(|| import_by_methods(tensor, frame)), Ok)
 }
 
 fn route_by_methods(tensor: &Obj<'_>) -> Result<&'static str> {
     let torch = Torch::get(tensor.py())?;
     let has_table = torch.table.is_some() && !torch.is_overridden(tensor)?;
-    Ok(if has_table { exchange::ROUTE } else { protocol::ROUTE })
+    Ok(if has_table { exchange::ROUTE } else { dunder::ROUTE })
 }
 
 fn import_by_methods(tensor: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
     let py = tensor.py();
     let torch = Torch::get(py)?;
-    let is = |name| call_method(tensor, name)?.is_truthy().lift(py);
+    let is = |name| call_method(tensor, name)?.is_truthy().or_error(py);
     let requires_grad =
-        tensor.getattr("requires_grad").and_then(|flag| flag.is_truthy()).lift(py)?;
+        tensor.getattr("requires_grad").and_then(|flag| flag.is_truthy()).or_error(py)?;
     let tracked = requires_grad
         && lookup(py, "torch", "is_grad_enabled")?
             .call0()
             .and_then(|on| on.is_truthy())
-            .lift(py)?;
+            .or_error(py)?;
     HiddenState { conjugate: is("is_conj")?, negative: is("is_neg")?, tracked }.check()?;
     check_dense(tensor)?;
 
     let is_overridden = torch.is_overridden(tensor)?;
     let managed = match torch.table.filter(|_| !is_overridden) {
         Some(table) => table.request(tensor, frame),
-        None if requires_grad => protocol::request(&call_method(tensor, "detach")?, frame),
-        None => protocol::request(tensor, frame),
+        None if requires_grad => dunder::request(&call_method(tensor, "detach")?, frame),
+        None => dunder::request(tensor, frame),
     };
     let managed = managed.or_else(|refusal| check_not_transformed(tensor).and(Err(refusal)))?;
     // An override may export other memory than the tensor's own.
     let storage = (!is_overridden).then(|| torch.storage(tensor)).transpose()?;
-    let imported = capsule::adopt_with(managed, frame, Some(tensor), storage.clone(), |spec| {
-        spec.hooks = Some(&hooks::HOOKS)
+    let imported = capsule::adopt_with(managed, frame, Some(tensor), storage.clone(), |raw| {
+        raw.hooks = Some(&hooks::HOOKS)
     })?;
     let storage = storage.map_or_else(|| torch.storage(tensor), Ok)?;
-    let number = |object, name| call_method(object, name)?.extract::<i64>().lift(py);
+    let number = |object, name| call_method(object, name)?.extract::<i64>().or_error(py);
     let is_own_memory =
         !is_overridden || number(tensor, "data_ptr")? == imported.data_ptr().addr() as i64;
     if is_own_memory {
@@ -224,8 +225,8 @@ fn check_not_transformed(tensor: &Obj<'_>) -> Read<()> {
 /// torch's own refusal of these is a page of C++.
 fn check_dense(tensor: &Obj<'_>) -> Read<()> {
     let py = tensor.py();
-    let layout = tensor.getattr("layout").lift(py)?;
-    let is = |name| tensor.getattr(name).and_then(|flag| flag.is_truthy()).lift(py);
+    let layout = tensor.getattr("layout").or_error(py)?;
+    let is = |name| tensor.getattr(name).and_then(|flag| flag.is_truthy()).or_error(py);
     if is("is_meta")? {
         return Err(Mismatch::new(
             "ValueError",
@@ -242,7 +243,7 @@ fn check_dense(tensor: &Obj<'_>) -> Read<()> {
         ));
     }
     if !layout.is(&lookup(py, "torch", "strided")?) {
-        let layout = layout.str().lift(py)?;
+        let layout = layout.str().or_error(py)?;
         return Err(Mismatch::wrong_type(
             "a dense tensor",
             format_args!("one of layout {layout}; call to_dense() first"),
@@ -263,7 +264,7 @@ pub(in crate::tensor) fn to_tensor(py: Python<'_>, tensor: Tensor) -> Result<Obj
     let tensor = copy_unless(fits, tensor, "torch", needs)?;
     match table {
         Some(table) => table.export(py, tensor),
-        None => protocol::offer(&lookup(py, "torch", "from_dlpack")?, &tensor),
+        None => dunder::offer(&lookup(py, "torch", "from_dlpack")?, &tensor),
     }
 }
 
@@ -289,15 +290,16 @@ fn is_well_aligned(tensor: &TensorRef) -> bool {
 
 fn device(device: &Obj<'_>) -> Result<Value> {
     let py = device.py();
-    let mut name = device.str().lift(py)?.to_string();
+    let mut name = device.str().or_error(py)?.to_string();
     // To torch, a bare `cuda` is the current GPU, and an AMD GPU is `cuda` too.
     if name == "cuda"
         && lookup(py, "torch", "cuda.is_initialized")?
             .call0()
             .and_then(|is| is.is_truthy())
-            .lift(py)?
+            .or_error(py)?
     {
-        name = format!("cuda:{}", lookup(py, "torch", "cuda.current_device")?.call0().lift(py)?);
+        name =
+            format!("cuda:{}", lookup(py, "torch", "cuda.current_device")?.call0().or_error(py)?);
     }
     if !lookup(py, "torch", "version.hip")?.is_none() {
         name = name.replace("cuda", "rocm");

@@ -8,15 +8,15 @@ use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
 use dlbridge_abi::dlpack::DLTensor;
-use dlbridge_core::internal::{Loaded, Read, Spec};
+use dlbridge_core::internal::{RawDescriptor, Read, SharedLibrary};
 use dlbridge_core::{DataType, Device, Result, Tensor, TensorRef};
 use pyo3::prelude::*;
 
 use super::{HiddenState, Torch, check_storage, hooks};
 use crate::Obj;
 use crate::convert::Frame;
-use crate::error::{Lift, is_ordinary};
-use crate::runtime::HeldPair;
+use crate::error::{OrError, is_ordinary};
+use crate::runtime::StrongRefPair;
 
 /// An `at::Tensor*`, which points at a `TensorImpl*`.
 #[repr(transparent)]
@@ -66,7 +66,7 @@ pub(super) struct Shim {
 }
 
 struct Described {
-    spec: Spec,
+    raw: RawDescriptor,
     hidden: HiddenState,
     storage_offset: i64,
     storage_size: i64,
@@ -76,14 +76,14 @@ impl Shim {
     /// `None` if this torch lacks a function or fails the check.
     pub fn load(py: Python<'_>) -> Result<Option<Self>> {
         let Some(shim) = Self::link() else { return Ok(None) };
-        match shim.agrees_with_python(py).lift(py) {
+        match shim.agrees_with_python(py).or_error(py) {
             Err(error) if !is_ordinary(py, &error) => Err(error),
             agrees => Ok(agrees.unwrap_or(false).then_some(shim)),
         }
     }
 
     fn link() -> Option<Self> {
-        let (library, c10) = (Loaded::find("torch_cpu")?, Loaded::find("c10")?);
+        let (library, c10) = (SharedLibrary::find("torch_cpu")?, SharedLibrary::find("c10")?);
         // SAFETY: the types are those of torch's `shim.h`, and a const method takes `this` first.
         unsafe {
             let constant =
@@ -129,7 +129,8 @@ impl Shim {
             if handle.0.read().addr() != sample.getattr("_cdata")?.extract::<usize>()? {
                 return Ok(false);
             }
-            let Some(Described { spec: Spec { dl, .. }, .. }) = self.describe(&sample) else {
+            let Some(Described { raw: RawDescriptor { dl, .. }, .. }) = self.describe(&sample)
+            else {
                 return Ok(false);
             };
             let agrees = dl.data.addr() == sample.call_method0("data_ptr")?.extract::<usize>()?
@@ -164,10 +165,10 @@ impl Shim {
                 byte_offset: 0,
             };
             Some(Described {
-                spec: Spec {
+                raw: RawDescriptor {
                     origin: tensor.as_ptr().cast(),
                     hooks: Some(&hooks::HOOKS),
-                    ..Spec::new(dl, 0)
+                    ..RawDescriptor::new(dl, 0)
                 },
                 hidden: HiddenState {
                     conjugate: handle.get(self.is_conj)?,
@@ -205,7 +206,7 @@ pub(in crate::tensor) fn borrow<'a>(
     // SAFETY: the tensor lives as long as the frame, which ends with the GIL. Nobody sees the
     // description unless its memory is there.
     unsafe {
-        let borrowed = TensorRef::borrow(&described.spec, frame.scratch())?;
+        let borrowed = TensorRef::borrow(&described.raw, frame.scratch())?;
         check_storage(borrowed, described.storage_offset, described.storage_size)?;
         hooks::watch(borrowed, frame.scratch());
         Ok(Some(borrowed))
@@ -224,7 +225,8 @@ pub(in crate::tensor) fn import(tensor: &Obj<'_>) -> Read<Option<Tensor>> {
     let Some(described) = describe(torch, tensor) else { return Ok(None) };
     described.hidden.check()?;
     // SAFETY: the storage keeps the memory alive. Nobody sees the tensor unless that is there.
-    let imported = unsafe { Tensor::wrap(described.spec, HeldPair::new(tensor.clone(), storage)) }?;
+    let imported =
+        unsafe { Tensor::wrap(described.raw, StrongRefPair::new(tensor.clone(), storage)) }?;
     check_storage(&imported, described.storage_offset, described.storage_size)?;
     Ok(Some(imported))
 }

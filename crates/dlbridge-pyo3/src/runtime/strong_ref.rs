@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 
-use dlbridge_core::internal::barrier;
+use dlbridge_core::internal::catch_panic;
 use pyo3::{Python, ffi};
 
 use super::release::{when_attached, when_attached_and_release};
@@ -14,14 +14,14 @@ use crate::cpython::sparing_exception;
 
 /// A strong reference. Unlike PyO3's `Py`, it is released promptly by any extension's next call.
 #[repr(transparent)]
-pub(crate) struct Held(NonNull<ffi::PyObject>);
+pub(crate) struct StrongRef(NonNull<ffi::PyObject>);
 
 // SAFETY: the object is only touched with the GIL.
-unsafe impl Send for Held {}
+unsafe impl Send for StrongRef {}
 // SAFETY: as for `Send`.
-unsafe impl Sync for Held {}
+unsafe impl Sync for StrongRef {}
 
-impl Held {
+impl StrongRef {
     #[inline]
     pub fn new(object: Obj<'_>) -> Self {
         // SAFETY: a `Bound` is never null.
@@ -41,11 +41,11 @@ impl Held {
 }
 
 unsafe extern "C" fn release(object: *mut c_void) {
-    // SAFETY: the reference was a `Held`'s, and the thread is attached.
+    // SAFETY: the reference was a `StrongRef`'s, and the thread is attached.
     unsafe { ffi::Py_DECREF(object.cast()) }
 }
 
-impl Drop for Held {
+impl Drop for StrongRef {
     #[inline]
     fn drop(&mut self) {
         // SAFETY: the reference is ours to give up.
@@ -54,16 +54,16 @@ impl Drop for Held {
 }
 
 /// Two strong references that are released together.
-pub(crate) struct HeldPair(ManuallyDrop<[Held; 2]>);
+pub(crate) struct StrongRefPair(ManuallyDrop<[StrongRef; 2]>);
 
-impl HeldPair {
+impl StrongRefPair {
     #[inline]
     pub fn new(first: Obj<'_>, second: Obj<'_>) -> Self {
-        Self(ManuallyDrop::new([Held::new(first), Held::new(second)]))
+        Self(ManuallyDrop::new([StrongRef::new(first), StrongRef::new(second)]))
     }
 }
 
-impl Drop for HeldPair {
+impl Drop for StrongRefPair {
     #[inline]
     fn drop(&mut self) {
         // SAFETY: both references are ours to give up.
@@ -92,7 +92,7 @@ impl<T: Send> Drop for DropAttached<T> {
                 drop(value);
                 Ok(())
             };
-            let _ = sparing_exception(py, || barrier(release));
+            let _ = sparing_exception(py, || catch_panic(release));
         }
         // SAFETY: the box is not used again, and its contents are `Send`.
         unsafe {

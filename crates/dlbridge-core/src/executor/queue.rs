@@ -34,20 +34,20 @@ struct State {
     is_closed: bool,
 }
 
-pub(super) struct Lane {
+pub(super) struct TaskQueue {
     process: u32,
     state: Mutex<State>,
     work_arrived: Condvar,
     task_finished: Condvar,
-    /// A forked child has neither the thread nor a usable lock, so it starts a lane of its own.
-    in_child: OnceLock<Arc<Lane>>,
+    /// A forked child has neither the thread nor a usable lock, so it starts a queue of its own.
+    in_child: OnceLock<Arc<TaskQueue>>,
 }
 
 fn cannot_wait(why: &'static str) -> Error {
     Error::runtime_error(why).with_status(Status::FailedPrecondition)
 }
 
-impl Lane {
+impl TaskQueue {
     pub fn new() -> Arc<Self> {
         Arc::new(Self {
             process: std::process::id(),
@@ -79,9 +79,9 @@ impl Lane {
     pub fn enqueue(self: &Arc<Self>, task: Task) -> Result<()> {
         let mut state = self.state();
         if state.worker.is_none() {
-            let (lane, builder) =
+            let (queue, builder) =
                 (self.clone(), thread::Builder::new().name("dlbridge-executor".into()));
-            match builder.stack_size(STACK_SIZE).spawn(move || lane.work()) {
+            match builder.stack_size(STACK_SIZE).spawn(move || queue.work()) {
                 Ok(worker) => state.worker = Some(worker.thread().id()),
                 Err(error) => {
                     drop(state);
