@@ -13,6 +13,7 @@ mod function;
 #[cfg(feature = "loader")]
 mod loader;
 mod object;
+#[cfg(feature = "op")]
 mod op;
 mod process;
 mod sys;
@@ -20,9 +21,7 @@ mod tensor;
 mod tvm;
 mod value;
 
-#[doc(hidden)]
-pub use convert::sealed;
-pub use convert::{FromValue, IntoValue, Mismatch, Sink, Source};
+pub use convert::{FromValue, Hint, IntoValue, Mismatch, Sink, Source};
 pub use error::{Error, Result, Status};
 pub use executor::{Executor, ExecutorGuard, Future};
 pub use export::class::{Class, Handle};
@@ -46,40 +45,55 @@ pub mod tvm_ffi {
     pub use crate::tvm::{ForeignClass, ForeignObject, allocate};
 }
 
-/// What the Python side and the macros build on. It may change in any release.
+/// What the macros expand to, which `dlbridge` re-exports. It may change in any release.
+///
+/// A user's safe code can reach all of this, so no `unsafe` block may trust what it is given here.
 #[doc(hidden)]
-pub mod internal {
-    pub use crate::convert::{Read, Reader, Segment, plain_int, read_tuple};
-    pub use crate::error::{catch_panic, set_error_adopter};
-    pub use crate::export::class::{ClassInfo, Member, MemberKind, class_of};
+pub mod for_macros {
+    pub use crate::convert::hint_kinds;
     pub use crate::export::defaulted::Defaulted;
-    pub use crate::export::record::{Ignored, Record, read_variant};
-    pub use crate::function::{
-        Args, Call, Callee, Export, MoveSlot, NamedClass, Param, RawArgs, Reply, Signature,
-        Summary, call_symbol,
+    pub use crate::export::function::{Call, Export, call_erased};
+    pub use crate::export::hint::{
+        FunctionHints, Inconvertible, Inferred, encoded_hints, tvm_metadata,
     };
-    pub use crate::sys::fork::at_fork;
-    pub use crate::value::container::{MAX_DEPTH, too_deep};
-    /// The types of an exported function.
-    pub mod hint {
-        pub use crate::export::hint::*;
-    }
-    pub use crate::export::library::{
-        ABI_VERSION, LibraryFunction, join_loader, raise, reply_with_text, take_error,
-    };
+    pub use crate::export::library::LibraryFunction;
+    pub use crate::export::record::{Record, read_variant};
+    pub use crate::export::signature::{Param, Signature};
+    pub use crate::function::{DirectEntry, NamedClass, Summary, answer_safe_call};
+    pub use crate::value::instance::{ClassInfo, Member, MemberKind};
+}
+
+/// What the Python side, and the symbols of a plain library, are built on. It may change in any
+/// release, and `dlbridge` does not re-export it.
+#[doc(hidden)]
+pub mod for_python {
+    pub use crate::convert::sealed::Converter;
+    pub use crate::convert::{Read, Reader, Segment, plain_int};
+    pub use crate::error::{Explanation, Reason, catch_panic, set_error_adopter};
+    pub use crate::export::library::{ABI_VERSION, join_loader, raise, take_error};
+    pub use crate::function::{Args, Callee, RawArgs, Reply, SharedCallee};
     #[cfg(feature = "loader")]
-    pub use crate::loader::{LoadedFunction, Search};
-    pub use crate::object::{Object, Role};
-    pub use crate::op::{Kernel, xla};
+    pub use crate::loader::LoadedFunction;
+    #[cfg(feature = "loader")]
+    pub use crate::loader::Search;
+    pub use crate::object::{Object, OrphanedWrapper, Role};
+    #[cfg(feature = "op")]
+    pub use crate::op::Kernel;
+    #[cfg(feature = "op")]
+    pub use crate::op::xla;
     pub use crate::process::host::HostHooks;
-    pub use crate::process::shared::{Shared, Work, join, set_detach, shared};
+    pub use crate::process::shared::{Shared, join, set_detach, shared};
+    pub use crate::sys::c_types::{AtomicRef, StrRef, Work};
+    pub use crate::sys::fork::at_fork;
     pub use crate::sys::library::SharedLibrary;
     pub use crate::sys::lock::SpinLock;
     pub use crate::sys::scratch::Scratch;
     pub use crate::tensor::{
-        ExportId, Exported, MAX_RANK, Managed, Number, ProducerHooks, RawDescriptor,
+        ALLOCATOR, DenseLayout, ExportId, Exported, Lending, LentTensor, MAX_RANK, Managed, Number,
+        ProducerHooks, RawDescriptor,
     };
-    pub use crate::tvm::attach_tvm_ffi;
-    pub use crate::tvm::reflection::{Method as ForeignMethod, Type as ForeignType};
-    pub use crate::value::Unpacked;
+    pub use crate::tvm::{ForeignMethod, ForeignType, attach_tvm_ffi};
+    pub use crate::value::container::{MAX_DEPTH, too_deep};
+    pub use crate::value::instance::class_of;
+    pub use crate::value::{HostObject, Unpacked};
 }

@@ -4,7 +4,7 @@ use proc_macro2::{Ident, Span, TokenStream};
 use quote::{format_ident, quote, quote_spanned};
 use syn::ext::IdentExt;
 use syn::spanned::Spanned;
-use syn::{ImplItem, ImplItemFn, ItemImpl, ReceiverKind, Type, Visibility};
+use syn::{ImplItem, ImplItemFn, ItemImpl, Meta, Path, ReceiverKind, Type, Visibility};
 
 use crate::function::{Function, take_attrs};
 use crate::report::Report;
@@ -62,6 +62,7 @@ pub fn expand(options: TokenStream, item: TokenStream) -> TokenStream {
 
 fn parse_member(class: &str, item: &mut ImplItemFn, report: &mut Report) -> Option<Member> {
     let hold_gil = !take_attrs(&mut item.attrs, "hold_gil").is_empty();
+    let options: Vec<_> = item.attrs.extract_if(.., |attr| is_export(attr.path())).collect();
     let mut marks = Vec::new();
     for (name, kind) in [
         ("new", MemberKind::Constructor),
@@ -75,7 +76,7 @@ fn parse_member(class: &str, item: &mut ImplItemFn, report: &mut Report) -> Opti
     }
     let ident = item.sig.ident.clone();
     if !matches!(item.vis, Visibility::Public(_)) {
-        if hold_gil || !marks.is_empty() {
+        if hold_gil || !options.is_empty() || !marks.is_empty() {
             report.error(ident, "only `pub` functions are members of the class");
         }
         return None;
@@ -103,23 +104,52 @@ fn parse_member(class: &str, item: &mut ImplItemFn, report: &mut Report) -> Opti
     if let Some(fault) = fault {
         report.error(&ident, fault);
     }
-    let name = match kind {
-        MemberKind::Constructor => class.to_owned(),
-        MemberKind::Setter => format!("{class}.{}", property.unwrap_or_default()),
-        _ => format!("{class}.{name}"),
-    };
-    let function = Function {
+    let name = if kind == MemberKind::Setter { property.unwrap_or_default() } else { &name };
+    let mut function = Function {
         hold_gil,
         is_member: true,
-        ..Function::parse(name, &item.attrs, &mut item.sig, report)
+        ..Function::parse(name.to_owned(), &item.attrs, &mut item.sig, report)
+    };
+    for attr in &options {
+        if !matches!(attr.meta, Meta::Path(_)) {
+            report.check(
+                attr.meta
+                    .require_list()
+                    .and_then(|list| function.parse_options(list.tokens.clone())),
+            );
+        }
+        if kind == MemberKind::Constructor && function.name != name {
+            report.error(attr, "a constructor has the name of its class");
+        }
+    }
+    function.name = match kind {
+        MemberKind::Constructor => class.to_owned(),
+        _ => format!("{class}.{}", function.name),
     };
     Some(Member { kind, ident, function })
+}
+
+/// Whether `path` is `export` or `dlbridge::export`.
+fn is_export(path: &Path) -> bool {
+    let names: Vec<_> = path.segments.iter().map(|segment| segment.ident.to_string()).collect();
+    names == ["export"] || names == ["dlbridge", "export"]
 }
 
 fn check_members(members: &[Member], report: &mut Report) {
     let of = |kind| members.iter().filter(move |member| member.kind == kind);
     for second in of(MemberKind::Constructor).skip(1) {
         report.error(&second.ident, "a class has one constructor");
+    }
+    for (index, member) in members.iter().enumerate() {
+        let is_setter = |member: &Member| member.kind == MemberKind::Setter;
+        let clashes = |earlier: &Member| {
+            earlier.ident != member.ident
+                && earlier.function.name == member.function.name
+                && is_setter(earlier) == is_setter(member)
+        };
+        if member.kind != MemberKind::Constructor && members[..index].iter().any(clashes) {
+            report.error(&member.ident, "another member has this name");
+        }
     }
     for setter in of(MemberKind::Setter) {
         if !of(MemberKind::Getter).any(|getter| getter.function.name == setter.function.name) {
@@ -159,12 +189,6 @@ fn implement(item: &ItemImpl, name: &str, members: &[Member]) -> TokenStream {
                     static INFO: ::dlbridge::__private::ClassInfo =
                         ::dlbridge::__private::ClassInfo::new(#c_name, #doc, &[#(#entries),*]);
                     &INFO
-                }
-            }
-
-            impl<DlbridgeDirection> ::dlbridge::__private::hint::Hinted<DlbridgeDirection> for #class {
-                fn hint(_: &mut ::dlbridge::__private::hint::Seen) -> ::dlbridge::__private::hint::Hint {
-                    ::dlbridge::__private::hint::class::<Self>()
                 }
             }
 

@@ -89,7 +89,7 @@ pub fn names(variants: &[Ident]) -> Vec<String> {
     variants.iter().map(|variant| snake_case(&variant.unraw().to_string())).collect()
 }
 
-pub fn with_bound(generics: &Generics, bound: &TokenStream) -> Generics {
+fn with_bound(generics: &Generics, bound: &TokenStream) -> Generics {
     let mut bounded = generics.clone();
     bounded.type_params_mut().for_each(|param| param.bounds.push(parse_quote!(#bound)));
     bounded
@@ -100,7 +100,7 @@ pub fn from_value(item: TokenStream) -> Result<TokenStream> {
     let (source, record) =
         (Ident::new("source", Span::mixed_site()), Ident::new("record", Span::mixed_site()));
     let form = form(&input)?;
-    let hints = hint::of_derived(&input, &form, "Taken");
+    let hints = hint::of_derived(&input, &form, "input_hint");
     let body = match form {
         Form::Record(fields) => {
             let keys = fields.iter().map(|field| &field.key);
@@ -145,8 +145,6 @@ pub fn from_value(item: TokenStream) -> Result<TokenStream> {
     let (name, (impl_generics, _, bounds)) = (&input.ident, generics.split_for_impl());
     let type_generics = input.generics.split_for_impl().1;
     Ok(quote! {
-        #hints
-
         #[automatically_derived]
         impl #impl_generics ::dlbridge::FromValue<'argument> for #name #type_generics #bounds {
             fn from_value<DlbridgeSource: ::dlbridge::Source<'argument>>(
@@ -154,6 +152,8 @@ pub fn from_value(item: TokenStream) -> Result<TokenStream> {
             ) -> ::core::result::Result<Self, ::dlbridge::Mismatch> {
                 #body
             }
+
+            #hints
         }
     })
 }
@@ -163,7 +163,7 @@ pub fn into_value(item: TokenStream) -> Result<TokenStream> {
     let (this, sink) = (quote!(self), Ident::new("sink", Span::mixed_site()));
     let write = |Field { member, written, .. }: &Field| quote_spanned!(written.span()=> ::dlbridge::IntoValue::into_value(#this.#member, #sink)?);
     let form = form(&input)?;
-    let hints = hint::of_derived(&input, &form, "Given");
+    let hints = hint::of_derived(&input, &form, "output_hint");
     let body = match form {
         Form::Record(fields) => {
             let (keys, values) = (fields.iter().map(|field| &field.key), fields.iter().map(write));
@@ -187,8 +187,6 @@ pub fn into_value(item: TokenStream) -> Result<TokenStream> {
     let generics = with_bound(&input.generics, &quote!(::dlbridge::IntoValue));
     let (name, (impl_generics, type_generics, bounds)) = (&input.ident, generics.split_for_impl());
     Ok(quote! {
-        #hints
-
         #[automatically_derived]
         impl #impl_generics ::dlbridge::IntoValue for #name #type_generics #bounds {
             fn into_value<'call, DlbridgeSink: ::dlbridge::Sink<'call>>(
@@ -200,6 +198,8 @@ pub fn into_value(item: TokenStream) -> Result<TokenStream> {
             {
                 #body
             }
+
+            #hints
         }
     })
 }

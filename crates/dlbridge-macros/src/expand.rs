@@ -2,13 +2,12 @@
 
 use proc_macro2::{Ident, Span, TokenStream};
 use quote::{format_ident, quote, quote_spanned};
+use syn::ItemFn;
 use syn::ext::IdentExt;
-use syn::parse::Parser;
-use syn::{ItemFn, LitStr};
 
 use crate::function::{Function, ParamKind};
 use crate::report::Report;
-use crate::{hint, python_text, schema};
+use crate::{hint, python_text};
 
 pub fn export(options: TokenStream, item: TokenStream) -> TokenStream {
     let mut item: ItemFn = match syn::parse2(item.clone()) {
@@ -23,7 +22,7 @@ pub fn export(options: TokenStream, item: TokenStream) -> TokenStream {
     let ident = item.sig.ident.clone();
     let mut function =
         Function::parse(ident.unraw().to_string(), &item.attrs, &mut item.sig, &mut report);
-    report.check(parse_options(options, &mut function));
+    report.check(function.parse_options(options));
     if let Some(receiver) = item.sig.receiver() {
         report.error(
             receiver,
@@ -33,14 +32,13 @@ pub fn export(options: TokenStream, item: TokenStream) -> TokenStream {
     let glue = report.or_expand(|| {
         let (vis, name) = (&item.vis, &function.name);
         let export = implement(&function, &quote!(#ident::Export), &quote!(#ident));
-        let metadata = schema::metadata(&function, &item.sig);
         // The module shares the function's name, so that one `use` brings both.
         quote! {
             #[doc(hidden)]
             #vis mod #ident {
                 pub enum Export {}
                 ::dlbridge::__private::python_entry!();
-                ::dlbridge::__private::library_entry!(#name, #metadata);
+                ::dlbridge::__private::library_entry!(#name);
             }
             #export
         }
@@ -48,40 +46,9 @@ pub fn export(options: TokenStream, item: TokenStream) -> TokenStream {
     quote!(#item #glue)
 }
 
-fn parse_options(options: TokenStream, function: &mut Function) -> syn::Result<()> {
-    let parser = syn::meta::parser(|option| {
-        if option.path.is_ident("hold_gil") {
-            function.hold_gil = true;
-        } else if option.path.is_ident("name") {
-            let name: LitStr = option.value()?.parse()?;
-            if !python_text::is_identifier(&name.value()) {
-                return Err(syn::Error::new_spanned(name, "this is not a Python identifier"));
-            }
-            function.name = name.value();
-        } else if option.path.is_ident("tensor_cls") {
-            let literal: LitStr = option.value()?.parse()?;
-            let path = literal.value();
-            if !path.contains('.') || !path.split('.').all(python_text::is_identifier) {
-                return Err(syn::Error::new_spanned(
-                    literal,
-                    "write a module and a class, such as \"numpy.ndarray\"",
-                ));
-            }
-            function.tensor_class = Some(path);
-        } else {
-            return Err(
-                option.error("unknown option; there are `hold_gil`, `name` and `tensor_cls`")
-            );
-        }
-        Ok(())
-    });
-    parser.parse2(options)
-}
-
 /// Implements `Export` for `marker`, so that it calls `callee`.
 pub fn implement(function: &Function, marker: &TokenStream, callee: &TokenStream) -> TokenStream {
-    let (signature, hints) =
-        (signature(function, marker), hint::of_function(function, marker, callee));
+    let (signature, hints) = (signature(function, marker), hint::of_function(function, callee));
     // The types are inferred from the callee. The spans send their errors to the user's tokens.
     let call = |at: Span| Ident::new("call", Span::mixed_site().located_at(at));
     let mut index = 0usize;
@@ -111,23 +78,11 @@ pub fn implement(function: &Function, marker: &TokenStream, callee: &TokenStream
         let #result = #call.run(move || #callee(#(#names),*));
         #call.finish(#result)
     };
-    let tensor_class = function.tensor_class.as_ref().map(|path| {
-        quote! {
-            #[inline(always)]
-            fn tensor_class() -> ::core::option::Option<&'static ::dlbridge::__private::NamedClass> {
-                static CLASS: ::dlbridge::__private::NamedClass =
-                    ::dlbridge::__private::NamedClass(#path, ::std::sync::OnceLock::new());
-                ::core::option::Option::Some(&CLASS)
-            }
-        }
-    });
     quote! {
-        #hints
-
         impl ::dlbridge::__private::Export for #marker {
             const SIGNATURE: &'static ::dlbridge::__private::Signature = &#signature;
 
-            #tensor_class
+            #hints
 
             #[inline(always)]
             #[allow(clippy::redundant_closure, clippy::let_unit_value)]
@@ -158,18 +113,26 @@ fn signature(function: &Function, marker: &TokenStream) -> TokenStream {
             let (name, optional) = (&param.name, matches!(param.kind, ParamKind::Default(_)));
             quote!(::dlbridge::__private::Param { name: #name, optional: #optional })
         });
-    let summary = Ident::new("summary", Span::mixed_site());
     let direct = function
         .is_member
-        .then(|| quote!(#summary.direct = ::dlbridge::__private::direct_entry::<#marker>();));
+        .then(|| quote!(.with_direct_entry(::dlbridge::__private::direct_entry::<#marker>())));
+    let tensor_class = function.tensor_class.as_ref().map(|path| {
+        let path = python_text::docstring(path, &[]);
+        quote!(.with_tensor_class({
+            #[inline(always)]
+            extern "C" fn tensor_class() -> &'static ::dlbridge::__private::NamedClass {
+                static CLASS: ::dlbridge::__private::NamedClass = ::dlbridge::__private::NamedClass::new(#path);
+                &CLASS
+            }
+            tensor_class
+        }))
+    });
     quote! {
         ::dlbridge::__private::Signature {
-            summary: {
-                let mut #summary = ::dlbridge::__private::Summary::new(#name, #doc, #hold_gil);
-                #summary.hints = ::core::option::Option::Some(#marker::hints);
+            summary: ::dlbridge::__private::Summary::new(#name, #doc, #hold_gil)
+                .with_hints(::dlbridge::__private::encoded_hints::<#marker>)
                 #direct
-                #summary
-            },
+                #tensor_class,
             params: &[#(#params),*],
             positional: #positional,
             rest: #rest,

@@ -1,10 +1,11 @@
 //! Parses and checks a function that is to be exported.
 
-use proc_macro2::Span;
+use proc_macro2::{Span, TokenStream};
 use syn::ext::IdentExt;
+use syn::parse::Parser;
 use syn::spanned::Spanned;
 use syn::{
-    Attribute, Expr, FnArg, GenericParam, Pat, PatType, ReturnType, Safety, Signature, Type,
+    Attribute, Expr, FnArg, GenericParam, LitStr, Pat, PatType, ReturnType, Safety, Signature, Type,
 };
 
 use crate::python_text;
@@ -88,6 +89,37 @@ impl Function {
             result_span,
             is_member: false,
         }
+    }
+
+    /// Applies what stands between the parentheses of `#[export(…)]`.
+    pub fn parse_options(&mut self, options: TokenStream) -> syn::Result<()> {
+        let parser = syn::meta::parser(|option| {
+            if option.path.is_ident("hold_gil") {
+                self.hold_gil = true;
+            } else if option.path.is_ident("name") {
+                let name: LitStr = option.value()?.parse()?;
+                if !python_text::is_identifier(&name.value()) {
+                    return Err(syn::Error::new_spanned(name, "this is not a Python identifier"));
+                }
+                self.name = name.value();
+            } else if option.path.is_ident("tensor_cls") {
+                let literal: LitStr = option.value()?.parse()?;
+                let path = literal.value();
+                if !path.contains('.') || !path.split('.').all(python_text::is_identifier) {
+                    return Err(syn::Error::new_spanned(
+                        literal,
+                        "write a module and a class, such as \"numpy.ndarray\"",
+                    ));
+                }
+                self.tensor_class = Some(path);
+            } else {
+                return Err(
+                    option.error("unknown option; there are `hold_gil`, `name` and `tensor_cls`")
+                );
+            }
+            Ok(())
+        });
+        parser.parse2(options)
     }
 
     /// The parameter list as Python writes it.

@@ -9,7 +9,6 @@ mod function;
 mod hint;
 mod python_text;
 mod report;
-mod schema;
 
 use proc_macro::TokenStream;
 
@@ -53,7 +52,8 @@ pub fn export(options: TokenStream, item: TokenStream) -> TokenStream {
 /// | `#[new]` | the constructor |
 /// | `#[getter]` | a property of the function's name |
 /// | `#[setter]` on `set_x` | makes the property `x` writable |
-/// | `#[hold_gil]` | keeps the GIL |
+/// | `#[export(…)]` | gives it the options of an exported function: `hold_gil`, `name`, `tensor_cls` |
+/// | `#[hold_gil]` | short for `#[export(hold_gil)]` |
 ///
 /// ```
 /// struct Line(f64);

@@ -10,27 +10,33 @@ mod classes;
 mod convert;
 mod cpython;
 mod error;
+#[cfg(feature = "package")]
 mod package;
 mod runtime;
 mod start;
 mod tensor;
 mod wrapper;
 
-pub use call::callback::convert_func;
+pub use call::convert_func;
 pub use convert::caster::{PyTensor, PyTensorMut, PyTensorView, extract, initialize, to_python};
 pub use error::Exception;
 
-/// What the macros and the `dlbridge` package build on. It may change in any release.
+/// What the macros expand to, which `dlbridge` re-exports. It may change in any release.
 #[doc(hidden)]
-pub mod internal {
-    pub use crate::call::direct::direct_entry;
-    pub use crate::call::exported::Builtin;
+pub mod for_macros {
+    pub use crate::call::{Builtin, direct_entry};
     pub use crate::classes::instance::ModuleClass;
-    pub use crate::package::fill_package;
 }
 
-impl dlbridge_core::sealed::Converter for convert::PySource<'_, '_> {}
-impl dlbridge_core::sealed::Converter for convert::PySink<'_, '_> {}
+#[cfg(feature = "package")]
+#[doc(hidden)]
+pub use package::fill_package;
+
+impl dlbridge_core::for_python::Converter for convert::PySource<'_, '_> {}
+impl dlbridge_core::for_python::Converter for convert::PySink<'_, '_> {}
 
 type Obj<'py> = pyo3::Bound<'py, pyo3::PyAny>;
 type TypeObj<'py> = pyo3::Bound<'py, pyo3::types::PyType>;
+
+/// The class that tensors go to Python as. With none, they are `dlbridge.Tensor`.
+type TensorClass<'a, 'py> = Option<pyo3::Borrowed<'a, 'py, pyo3::types::PyType>>;

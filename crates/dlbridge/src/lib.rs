@@ -73,11 +73,11 @@ mod macros;
 pub use dlbridge_core::Module;
 pub use dlbridge_core::{
     ANY_RANK, Array, Bytes, Class, Converted, DataType, Device, Dict, Element, Error, Executor,
-    ExecutorGuard, FromValue, Function, Future, Handle, IntoArgs, IntoValue, List, Map, Mismatch,
-    Move, Pointer, Result, Shape, Sink, Source, Status, Stream, StreamGuard, Tensor, TensorMut,
-    TensorRef, TensorView, TypedClosure, Value, ValueRef, call_by_token, check_interrupt, element,
-    get_global_func, layout, list_global_funcs, match_dtype, place, register_global_func,
-    remove_global_func, replace_global_func, tvm_ffi,
+    ExecutorGuard, FromValue, Function, Future, Handle, Hint, IntoArgs, IntoValue, List, Map,
+    Mismatch, Move, Pointer, Result, Shape, Sink, Source, Status, Stream, StreamGuard, Tensor,
+    TensorMut, TensorRef, TensorView, TypedClosure, Value, ValueRef, call_by_token,
+    check_interrupt, element, get_global_func, layout, list_global_funcs, match_dtype, place,
+    register_global_func, remove_global_func, replace_global_func, tvm_ffi,
 };
 pub use dlbridge_macros::{FromValue, IntoValue, class, export};
 #[cfg(feature = "ndarray")]
@@ -138,9 +138,9 @@ pub mod python {
 #[doc(hidden)]
 pub mod __private {
     pub use dlbridge_abi::call::Any;
-    pub use dlbridge_core::internal::*;
+    pub use dlbridge_core::for_macros::*;
     #[cfg(feature = "python")]
-    pub use dlbridge_pyo3::internal::*;
+    pub use dlbridge_pyo3::for_macros::*;
 
     pub use crate::__class_into_value as class_into_value;
     #[cfg(feature = "library")]
@@ -153,7 +153,7 @@ pub mod __private {
     pub use crate::{__python_class as python_class, __python_entry as python_entry};
 
     #[cfg(not(feature = "python"))]
-    pub const fn direct_entry<E>() -> Option<unsafe extern "C" fn()> {
+    pub const fn direct_entry<E>() -> Option<DirectEntry> {
         None
     }
 

@@ -4,7 +4,7 @@
 use std::ffi::{CStr, c_char};
 
 use dlbridge_core::Error;
-use dlbridge_core::internal::{ABI_VERSION, Object, Shared, join_loader, raise, take_error};
+use dlbridge_core::for_python::{ABI_VERSION, Object, Shared, join_loader, raise, take_error};
 
 #[unsafe(no_mangle)]
 extern "C" fn dlbridge_abi_version() -> u32 {

@@ -52,6 +52,10 @@ macro_rules! __class_into_value {
             fn into_value<'a, S: $crate::Sink<'a>>(self, sink: S) -> $crate::Result<S::Output> {
                 $crate::IntoValue::into_value($crate::Handle::new(self), sink)
             }
+
+            fn output_hint() -> $crate::Hint {
+                <$crate::Handle<Self> as $crate::IntoValue>::output_hint()
+            }
         }
     };
 }
@@ -85,47 +89,38 @@ macro_rules! __python_class {
 #[doc(hidden)]
 #[macro_export]
 macro_rules! __library_entry {
-    ($name:literal, $metadata:literal) => {
-        #[unsafe(export_name = ::core::concat!("__tvm_ffi_", $name))]
-        unsafe extern "C" fn symbol(
+    ($name:literal) => {
+        $crate::__safe_call!(symbol, "__tvm_ffi_", $name, $crate::__private::call_erased::<Export>);
+        $crate::__safe_call!(metadata, "__tvm_ffi__metadata_", $name, |_| {
+            $crate::Value::new($crate::__private::tvm_metadata::<Export>())
+        });
+        $crate::__safe_call!(doc, "__tvm_ffi__doc_", $name, |_| {
+            let summary = <Export as $crate::__private::Export>::SIGNATURE.summary;
+            $crate::Value::new(summary.signature_and_doc().1)
+        });
+
+        #[unsafe(export_name = ::core::concat!("__dlbridge_function_", $name))]
+        extern "C" fn function() -> $crate::__private::LibraryFunction {
+            $crate::__private::LibraryFunction::of::<Export>()
+        }
+    };
+}
+
+/// Defines a symbol that follows the call ABI.
+#[cfg(feature = "library")]
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __safe_call {
+    ($ident:ident, $prefix:literal, $name:literal, $body:expr) => {
+        #[unsafe(export_name = ::core::concat!($prefix, $name))]
+        unsafe extern "C" fn $ident(
             _: *mut ::core::ffi::c_void,
             args: *const $crate::__private::Any,
             count: ::core::primitive::i32,
             result: *mut $crate::__private::Any,
         ) -> ::core::ffi::c_int {
             // SAFETY: a symbol of this name is called as a safe call.
-            unsafe { $crate::__private::call_symbol::<Export>(args, count, result) }
-        }
-
-        #[unsafe(export_name = ::core::concat!("__dlbridge_function_", $name))]
-        extern "C" fn offer() -> $crate::__private::LibraryFunction {
-            $crate::__private::LibraryFunction::of::<Export>()
-        }
-
-        $crate::__library_text!(metadata, $name, $metadata);
-        $crate::__library_text!(
-            doc,
-            $name,
-            <Export as $crate::__private::Export>::SIGNATURE.summary.signature_and_doc().1
-        );
-    };
-}
-
-#[cfg(feature = "library")]
-#[doc(hidden)]
-#[macro_export]
-macro_rules! __library_text {
-    ($what:ident, $name:literal, $text:expr) => {
-        #[unsafe(export_name = ::core::concat!("__tvm_ffi__", ::core::stringify!($what), "_", $name))]
-        unsafe extern "C" fn $what(
-            _: *mut ::core::ffi::c_void,
-            _: *const $crate::__private::Any,
-            _: ::core::primitive::i32,
-            result: *mut $crate::__private::Any,
-        ) -> ::core::ffi::c_int {
-            let text = $text;
-            // SAFETY: a symbol of this name is called as a safe call.
-            unsafe { $crate::__private::reply_with_text(text, result) }
+            unsafe { $crate::__private::answer_safe_call(args, count, result, $body) }
         }
     };
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 
 use dlbridge::Tensor;
-use dlbridge_core::internal::{Shared, join, shared};
+use dlbridge_core::for_python::{Shared, join, shared};
 
 #[test]
 fn views_wait_for_a_join_without_using_up_the_stack() {

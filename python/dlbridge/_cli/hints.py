@@ -10,56 +10,20 @@ from dataclasses import dataclass, replace
 from textwrap import indent
 from typing import Any
 
+from .. import _native
+
 Hint = Sequence[Any]
 """A kind and its parts, such as `("list", ("int",))`."""
 
 ANY: Hint = ("any",)
 
-# A word with a dot is a name to import. Braces stand for the parts.
-_GIVEN = {
-    "none": "None",
-    "bool": "builtins.bool",
-    "int": "builtins.int",
-    "float": "builtins.float",
-    "str": "builtins.str",
-    "bytes": "builtins.bytes",
-    "path": "pathlib.Path",
-    "dtype": "dlbridge.DataType",
-    "device": "dlbridge.Device",
-    "pointer": "ctypes.c_void_p",
-    "shape": "builtins.tuple[builtins.int, ...]",
-    "callable": "collections.abc.Callable[..., typing.Any]",
-    "Array": "dlbridge.Array",
-    "List": "dlbridge.List",
-    "Map": "dlbridge.Map",
-    "Dict": "dlbridge.Dict",
-    "optional": "{0} | None",
-    "list": "builtins.list[{0}]",
-    "tuple": "builtins.tuple[{all}]",
-    "dict": "builtins.dict[{0}, {1}]",
-}
-# What a library returns has been a native value on the way.
-_ERASED = _GIVEN | {
-    "path": "builtins.str",
-    "list": "collections.abc.Sequence[{0}]",
-    "tuple": "collections.abc.Sequence[typing.Any]",
-    "dict": "collections.abc.Mapping[{0}, {1}]",
-    "record": "collections.abc.Mapping[builtins.str, typing.Any]",
-}
-_TAKEN = _GIVEN | {
-    "none": "builtins.object",
-    "int": "typing.SupportsIndex",
-    "float": "typing.SupportsFloat",
-    "bytes": "builtins.bytes | builtins.bytearray",
-    "path": "builtins.str | builtins.bytes | os.PathLike[typing.Any]",
-    "dtype": 'typing.Annotated[typing.Any, "dtype"]',
-    "device": 'typing.Annotated[typing.Any, "device"]',
-    "shape": "collections.abc.Sequence[typing.SupportsIndex]",
-    "Array": "collections.abc.Sequence[typing.Any]",
-    "Map": "collections.abc.Mapping[typing.Any, typing.Any]",
-    "list": "collections.abc.Sequence[{0}]",
-    "dict": "collections.abc.Mapping[{0}, {1}]",
-}
+_KINDS = _native.hint_kinds()
+# The annotations of results, parameters and a loaded library's results. A word with a dot is a
+# name to import, and braces stand for the parts.
+_GIVEN, _TAKEN, _ERASED = (
+    {kind: forms[role] for kind, _, forms in _KINDS if forms[role]} for role in range(3)
+)
+_TVM_KINDS = {name: kind for kind, tvm_names, _ in _KINDS for name in tvm_names}
 _DOTTED = re.compile(r"([a-z_]+(?:\.abc)?)\.(\w+)")
 
 
@@ -226,32 +190,16 @@ def plainly(hint: Hint) -> str:
     return "Any"
 
 
-_SCHEMA_KINDS = {
-    "None": "none",
-    "bool": "bool",
-    "int": "int",
-    "float": "float",
-    "DataType": "dtype",
-    "Device": "device",
-    "void*": "pointer",
-    "ffi.Function": "callable",
-    "ffi.Shape": "shape",
-    **dict.fromkeys(["ffi.String", "std::string", "const char*"], "str"),
-    **dict.fromkeys(["ffi.Bytes", "TVMFFIByteArray*"], "bytes"),
-    **dict.fromkeys(["ffi.Tensor", "DLTensor*"], "tensor"),
-}
-_SCHEMA_GENERICS = {("Optional", 1): "optional", ("ffi.Array", 1): "list", ("ffi.Map", 2): "dict"}
-
-
 def of_metadata(metadata: str) -> Hint | None:
     """The hint of a function that has TVM FFI's metadata, unless that says nothing usable."""
 
     def convert(node: dict[str, Any]) -> Hint:
-        name, parts = node["type"], node.get("args", [])
-        if name in _SCHEMA_KINDS:
-            return (_SCHEMA_KINDS[name],)
-        kind = "tuple" if name == "Tuple" and parts else _SCHEMA_GENERICS.get((name, len(parts)))
-        return (kind, *map(convert, parts)) if kind else ANY
+        kind, parts = _TVM_KINDS.get(node["type"], "any"), node.get("args", [])
+        form = _GIVEN.get(kind, "")
+        if "{" not in form:
+            return (kind,)
+        fits = bool(parts) if "{all}" in form else len(parts) == form.count("{")
+        return (kind, *map(convert, parts)) if fits else ANY
 
     try:
         schema = json.loads(json.loads(metadata)["type_schema"])

@@ -5,6 +5,7 @@ use std::error::Error as StdError;
 use std::hash::{BuildHasher, Hash};
 
 use super::{FromValue, IntoValue, Mismatch, Read, Sink, Source, for_each_tuple, into_value};
+use crate::convert::{Hint, hint_kinds as kinds};
 use crate::{Error, Result, Shape, Value};
 
 impl<'a, T: FromValue<'a>> FromValue<'a> for Option<T> {
@@ -16,11 +17,19 @@ impl<'a, T: FromValue<'a>> FromValue<'a> for Option<T> {
     fn absent() -> Option<Self> {
         Some(None)
     }
+
+    fn input_hint() -> Hint {
+        kinds::OPTIONAL.of([T::input_hint()])
+    }
 }
 
 impl<'a, T: FromValue<'a>> FromValue<'a> for Box<T> {
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         T::from_value(source).map(Self::new)
+    }
+
+    fn input_hint() -> Hint {
+        T::input_hint()
     }
 }
 
@@ -40,10 +49,14 @@ impl<'a, T: FromValue<'a>> FromValue<'a> for Vec<T> {
         }
         Ok(items)
     }
+
+    fn input_hint() -> Hint {
+        kinds::LIST.of([T::input_hint()])
+    }
 }
 
 /// Checks that `source` is a sequence of `length` elements.
-pub fn read_tuple<'a>(source: &impl Source<'a>, length: usize) -> Read<()> {
+fn read_tuple<'a>(source: &impl Source<'a>, length: usize) -> Read<()> {
     let expected = format_args!("a tuple or list of length {length}");
     match source.length()? {
         Some(found) if found == length => Ok(()),
@@ -58,11 +71,19 @@ impl<'a, T: FromValue<'a>, const N: usize> FromValue<'a> for [T; N] {
         let items = (0..N).map(|index| element(source, index)).collect::<Read<Vec<T>>>()?;
         Ok(items.try_into().unwrap_or_else(|_| unreachable!("N elements were read")))
     }
+
+    fn input_hint() -> Hint {
+        Vec::<T>::input_hint()
+    }
 }
 
 impl<'a> FromValue<'a> for Shape {
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         Vec::from_value(source).map(Self)
+    }
+
+    fn input_hint() -> Hint {
+        kinds::SHAPE.hint()
     }
 }
 
@@ -73,10 +94,14 @@ macro_rules! tuple {
                 read_tuple(source, [$($index),*].len())?;
                 Ok(($(element::<$T>(source, $index)?,)*))
             }
+
+            fn input_hint() -> Hint {
+                kinds::TUPLE.of([$($T::input_hint()),*])
+            }
         }
 
         into_value! {
-            [$($T: IntoValue),*] ($($T,)*), |tuple, sink| sink.tuple([$(tuple.$index.into_value(sink)?),*]);
+            [$($T: IntoValue),*] ($($T,)*) => kinds::TUPLE.of([$($T::output_hint()),*]), |tuple, sink| sink.tuple([$(tuple.$index.into_value(sink)?),*]);
         }
     };
 }
@@ -103,11 +128,19 @@ where
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         read_map::<_, K, V>(source)
     }
+
+    fn input_hint() -> Hint {
+        kinds::DICT.of([K::input_hint(), V::input_hint()])
+    }
 }
 
 impl<'a, K: FromValue<'a> + Ord, V: FromValue<'a>> FromValue<'a> for BTreeMap<K, V> {
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         read_map::<_, K, V>(source)
+    }
+
+    fn input_hint() -> Hint {
+        kinds::DICT.of([K::input_hint(), V::input_hint()])
     }
 }
 
@@ -138,17 +171,17 @@ fn write_map<'a, S: Sink<'a>, V: IntoValue + 'a>(
 }
 
 into_value! {
-    [T: IntoValue] Option<T>, |option, sink| match option {
+    [T: IntoValue] Option<T> => kinds::OPTIONAL.of([T::output_hint()]), |option, sink| match option {
         Some(value) => value.into_value(sink),
         None => sink.owned(Value::NONE),
     };
-    [T: IntoValue, E: Into<Box<dyn StdError + Send + Sync>> + 'static] Result<T, E>, |result, sink| {
+    [T: IntoValue, E: Into<Box<dyn StdError + Send + Sync>> + 'static] Result<T, E> => T::output_hint(), |result, sink| {
         result.map_err(Error::from_std)?.into_value(sink)
     };
-    [T: IntoValue] Box<T>, |boxed, sink| check_stack::<T>().and_then(|()| (*boxed).into_value(sink));
-    [T: IntoValue] Vec<T>, |items, sink| write_list(items, sink);
-    [T: IntoValue, const N: usize] [T; N], |items, sink| write_list(items, sink);
-    [K: IntoValue, V: IntoValue, H] HashMap<K, V, H>, |map, sink| write_map(map, sink);
-    [K: IntoValue, V: IntoValue] BTreeMap<K, V>, |map, sink| write_map(map, sink);
-    [] Shape, |shape, sink| sink.owned(Value::shape(&shape.0));
+    [T: IntoValue] Box<T> => T::output_hint(), |boxed, sink| check_stack::<T>().and_then(|()| (*boxed).into_value(sink));
+    [T: IntoValue] Vec<T> => kinds::LIST.of([T::output_hint()]), |items, sink| write_list(items, sink);
+    [T: IntoValue, const N: usize] [T; N] => kinds::LIST.of([T::output_hint()]), |items, sink| write_list(items, sink);
+    [K: IntoValue, V: IntoValue, H] HashMap<K, V, H> => kinds::DICT.of([K::output_hint(), V::output_hint()]), |map, sink| write_map(map, sink);
+    [K: IntoValue, V: IntoValue] BTreeMap<K, V> => kinds::DICT.of([K::output_hint(), V::output_hint()]), |map, sink| write_map(map, sink);
+    [] Shape => kinds::SHAPE.hint(), |shape, sink| sink.owned(Value::shape(&shape.0));
 }

@@ -1,15 +1,16 @@
 //! Values, functions and containers, which cross as shared references.
 
 use super::{FromValue, Read, Source, into_value};
+use crate::convert::{Hint, hint_kinds as kinds};
 use crate::value::Unpacked;
 use crate::{Array, Dict, Function, List, Map, Result, Tensor, Value, ValueRef};
 
 /// Implements `IntoValue` for a handle and for a reference to it, given the place of its object.
 macro_rules! object_into_value {
-    ([$($generics:tt)*] $type:ty, |$this:ident| $object:expr) => {
+    ([$($generics:tt)*] $type:ty => $hint:expr, |$this:ident| $object:expr) => {
         $crate::convert::into_value! {
-            [$($generics)*] $type, |$this, sink| sink.owned($object.into());
-            [$($generics)*] &$type, |$this, sink| sink.object(&$object);
+            [$($generics)*] $type => $hint, |$this, sink| sink.owned($object.into());
+            [$($generics)*] &$type => $hint, |$this, sink| sink.object(&$object);
         }
     };
 }
@@ -39,6 +40,10 @@ impl<'a> FromValue<'a> for Function {
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         source.function()?.ok_or_else(|| source.mismatch("callable"))
     }
+
+    fn input_hint() -> Hint {
+        kinds::CALLABLE.hint()
+    }
 }
 
 /// Reads a reference to a handle, which the source keeps.
@@ -50,6 +55,10 @@ macro_rules! by_reference {
                     Unpacked::$Handle(handle) => Ok(handle),
                     _ => unreachable!("a handle unpacks as itself"),
                 }
+            }
+
+            fn input_hint() -> Hint {
+                $Handle::input_hint()
             }
         }
     )*};
@@ -65,6 +74,10 @@ impl<'a> FromValue<'a> for Array {
             _ => Ok(Self::new(Vec::<Value>::from_value(source)?)?),
         }
     }
+
+    fn input_hint() -> Hint {
+        kinds::SHARED_ARRAY.hint()
+    }
 }
 
 impl<'a> FromValue<'a> for Map {
@@ -74,6 +87,10 @@ impl<'a> FromValue<'a> for Map {
             Unpacked::Map(dict) => Ok(Self::new(dict.entries())?),
             _ => Err(source.mismatch("a dict")),
         }
+    }
+
+    fn input_hint() -> Hint {
+        kinds::SHARED_MAP.hint()
     }
 }
 
@@ -86,6 +103,10 @@ impl<'a> FromValue<'a> for List {
             _ => Err(source.mismatch("a dlbridge.List")),
         }
     }
+
+    fn input_hint() -> Hint {
+        kinds::SHARED_LIST.hint()
+    }
 }
 
 impl<'a> FromValue<'a> for Dict {
@@ -96,12 +117,16 @@ impl<'a> FromValue<'a> for Dict {
         };
         dict.ok_or_else(|| source.mismatch("a dlbridge.Dict"))
     }
+
+    fn input_hint() -> Hint {
+        kinds::SHARED_DICT.hint()
+    }
 }
 
 into_value! {
-    [] Value, |value, sink| sink.owned(value);
-    [] &Value, |value, sink| sink.borrowed(value);
-    [] &ValueRef, |value, sink| sink.borrowed(value);
-    [] Function, |function, sink| sink.owned(function.into());
-    [] &Function, |function, sink| sink.object(function.as_object());
+    [] Value => kinds::ANY.hint(), |value, sink| sink.owned(value);
+    [] &Value => kinds::ANY.hint(), |value, sink| sink.borrowed(value);
+    [] &ValueRef => kinds::ANY.hint(), |value, sink| sink.borrowed(value);
+    [] Function => kinds::CALLABLE.hint(), |function, sink| sink.owned(function.into());
+    [] &Function => kinds::CALLABLE.hint(), |function, sink| sink.object(function.as_object());
 }

@@ -1,20 +1,23 @@
 //! Why a value could not be read, and where in a nested value that was.
 
-use std::fmt::{self, Display, Write};
+use std::fmt::Display;
 
 use crate::Error;
+use crate::error::{Diagnosis, Reason};
+use crate::sys::c_types::StaticStr;
 
 /// A value that does not fit its Rust type.
 ///
 /// It does not yet know what the value was for. Its caller turns it into an [`Error`] such as
 /// `fit(): argument 'options'['rate'] must be a float, got str`.
 #[derive(Debug)]
-pub struct Mismatch(Box<Reason>);
+pub struct Mismatch(Box<Inner>);
 
 #[derive(Debug)]
-enum Reason {
+enum Inner {
     Unfit {
         kind: &'static str,
+        reason: Reason,
         predicate: String,
         /// Innermost first.
         path: Vec<Segment>,
@@ -50,14 +53,25 @@ impl Mismatch {
     #[doc(hidden)]
     #[cold]
     pub fn new(kind: &'static str, predicate: impl Display) -> Self {
-        Self(Box::new(Reason::Unfit { kind, predicate: predicate.to_string(), path: Vec::new() }))
+        Self::with_reason(kind, Reason::OTHER, predicate)
+    }
+
+    pub(crate) fn with_reason(kind: &'static str, reason: Reason, predicate: impl Display) -> Self {
+        let predicate = predicate.to_string();
+        Self(Box::new(Inner::Unfit { kind, reason, predicate, path: Vec::new() }))
+    }
+
+    /// Whether this holds an error of other code, which [`Mismatch::about`] leaves as it is.
+    #[doc(hidden)]
+    pub fn is_passed_on(&self) -> bool {
+        matches!(*self.0, Inner::Failed(_))
     }
 
     /// Records that the value lies at `segment` within its container.
     #[doc(hidden)]
     #[cold]
     pub fn at(mut self, segment: Segment) -> Self {
-        if let Reason::Unfit { path, .. } = &mut *self.0 {
+        if let Inner::Unfit { path, .. } = &mut *self.0 {
             path.push(segment);
         }
         self
@@ -67,7 +81,7 @@ impl Mismatch {
     #[doc(hidden)]
     #[cold]
     pub fn in_key(mut self) -> Self {
-        if let Reason::Unfit { predicate, path, .. } = &mut *self.0 {
+        if let Inner::Unfit { predicate, path, .. } = &mut *self.0 {
             path.clear();
             predicate.insert_str(0, "has a key that ");
         }
@@ -78,15 +92,23 @@ impl Mismatch {
     #[doc(hidden)]
     #[cold]
     pub fn about(self, subject: impl Display) -> Error {
+        self.into_error(subject, None)
+    }
+
+    /// Like [`Mismatch::about`]. `refused_by` is the function whose argument the value is.
+    #[cold]
+    pub(crate) fn into_error(self, subject: impl Display, refused_by: Option<StaticStr>) -> Error {
         const LONGEST_PATH: usize = 12;
         match *self.0 {
-            Reason::Failed(error) => error,
-            Reason::Unfit { kind, predicate, path } => {
+            Inner::Failed(error) => error,
+            Inner::Unfit { kind, reason, predicate, path } => {
                 let mut text = subject.to_string();
                 text.extend(path.iter().rev().take(LONGEST_PATH).map(|segment| &*segment.0));
                 let more = if path.len() > LONGEST_PATH { "..." } else { "" };
-                let _: fmt::Result = write!(text, "{more} {predicate}");
-                Error::new(kind, text)
+                text.push_str(more);
+                let subject_len = text.len().try_into().unwrap_or(0);
+                let message = format!("{text} {predicate}");
+                Error::diagnosed(kind, message, Diagnosis { reason, subject_len, refused_by })
             }
         }
     }
@@ -95,6 +117,6 @@ impl Mismatch {
 impl From<Error> for Mismatch {
     #[cold]
     fn from(error: Error) -> Self {
-        Self(Box::new(Reason::Failed(error)))
+        Self(Box::new(Inner::Failed(error)))
     }
 }

@@ -5,18 +5,21 @@
 
 mod collection;
 mod handle;
+mod hint;
+pub mod hint_kinds;
 mod mismatch;
 mod number;
 mod packer;
 mod reader;
-pub mod sealed;
+pub(crate) mod sealed;
+mod tensor;
 mod text;
 
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
-pub use self::collection::read_tuple;
 pub(crate) use self::handle::object_into_value;
+pub use self::hint::Hint;
 pub use self::mismatch::{Mismatch, Segment};
 pub(crate) use self::number::big_to_float;
 pub use self::number::plain_int;
@@ -58,6 +61,11 @@ pub type Read<T> = Result<T, Mismatch>;
 pub trait FromValue<'a>: Sized {
     /// Converts the value that `source` holds.
     fn from_value<S: Source<'a>>(source: &S) -> Result<Self, Mismatch>;
+
+    /// How the type appears as a parameter in stubs; see [`Hint`]. By default it is any value.
+    fn input_hint() -> Hint {
+        hint_kinds::ANY.hint()
+    }
 
     /// A shortcut for the commonest arguments, which runs no Python. `None` leaves it to `from_value`.
     #[doc(hidden)]
@@ -118,6 +126,11 @@ pub trait IntoValue {
     fn into_value<'a, S: Sink<'a>>(self, sink: S) -> Result<S::Output>
     where
         Self: 'a;
+
+    /// How the type appears as a result in stubs; see [`Hint`]. By default it is any value.
+    fn output_hint() -> Hint {
+        hint_kinds::ANY.hint()
+    }
 }
 
 /// A Python or native value that is being read. Only dlbridge implements this.
@@ -247,9 +260,9 @@ macro_rules! for_each_tuple {
 }
 pub(crate) use for_each_tuple;
 
-/// Implements [`IntoValue`] with one expression.
+/// Implements [`IntoValue`], given a type, its hint and the conversion.
 macro_rules! into_value {
-    ($([$($generics:tt)*] $type:ty, |$this:tt, $sink:ident| $body:expr;)*) => {$(
+    ($([$($generics:tt)*] $type:ty => $hint:expr, |$this:tt, $sink:ident| $body:expr;)*) => {$(
         impl<$($generics)*> $crate::IntoValue for $type {
             #[inline]
             fn into_value<'a, S: $crate::Sink<'a>>(self, $sink: S) -> $crate::Result<S::Output>
@@ -258,6 +271,10 @@ macro_rules! into_value {
             {
                 let $this = self;
                 $body
+            }
+
+            fn output_hint() -> $crate::Hint {
+                $hint
             }
         }
     )*};

@@ -1,6 +1,7 @@
 //! Booleans, integers and floats.
 
 use super::{FromValue, Mismatch, Read, Source, into_value};
+use crate::convert::{Hint, hint_kinds as kinds};
 use crate::tensor::Number;
 use crate::value::Unpacked;
 use crate::{Function, Result, Value};
@@ -79,17 +80,21 @@ macro_rules! integers {
             fn from_plain_int(value: i64, _: Unnameable) -> Option<Self> {
                 value.try_into().ok()
             }
+
+            fn input_hint() -> Hint {
+                kinds::INT.hint()
+            }
         }
 
         into_value! {
-            [] $type, |value, sink| sink.owned(match i64::try_from(value) {
+            [] $type => kinds::INT.hint(), |value, sink| sink.owned(match i64::try_from(value) {
                 Ok(small) => small.into(),
                 Err(_) => {
                     let (wide, sign) = (value as u128, if value > 0 { 0 } else { -1 });
                     Value::integer(&[wide as i64, (wide >> 64) as i64, sign])
                 }
             });
-            [] &$type, |value, sink| (*value).into_value(sink);
+            [] &$type => kinds::INT.hint(), |value, sink| (*value).into_value(sink);
         }
     )*};
 }
@@ -120,6 +125,10 @@ impl<'a> FromValue<'a> for f64 {
                 .ok_or_else(|| overflow("f64")),
         }
     }
+
+    fn input_hint() -> Hint {
+        kinds::FLOAT.hint()
+    }
 }
 
 impl<'a> FromValue<'a> for f32 {
@@ -128,6 +137,10 @@ impl<'a> FromValue<'a> for f32 {
         let wide = f64::from_value(source)?;
         let narrow = wide as f32;
         if narrow.is_infinite() && wide.is_finite() { Err(overflow("f32")) } else { Ok(narrow) }
+    }
+
+    fn input_hint() -> Hint {
+        kinds::FLOAT.hint()
     }
 }
 
@@ -141,6 +154,10 @@ impl<'a> FromValue<'a> for bool {
             Real::Bool(value) => Ok(value),
             _ => Err(source.mismatch("a bool")),
         }
+    }
+
+    fn input_hint() -> Hint {
+        kinds::BOOL.hint()
     }
 }
 
@@ -156,14 +173,18 @@ impl<'a> FromValue<'a> for () {
     fn take(_: Value) -> Result<Self, Value> {
         Ok(())
     }
+
+    fn input_hint() -> Hint {
+        kinds::NONE.hint()
+    }
 }
 
 into_value! {
-    [] (), |(), sink| sink.owned(Value::NONE);
-    [] bool, |value, sink| sink.owned(value.into());
-    [] f64, |value, sink| sink.owned(value.into());
-    [] f32, |value, sink| f64::from(value).into_value(sink);
-    [] &bool, |value, sink| (*value).into_value(sink);
-    [] &f64, |value, sink| (*value).into_value(sink);
-    [] &f32, |value, sink| (*value).into_value(sink);
+    [] () => kinds::NONE.hint(), |(), sink| sink.owned(Value::NONE);
+    [] bool => kinds::BOOL.hint(), |value, sink| sink.owned(value.into());
+    [] f64 => kinds::FLOAT.hint(), |value, sink| sink.owned(value.into());
+    [] f32 => kinds::FLOAT.hint(), |value, sink| f64::from(value).into_value(sink);
+    [] &bool => kinds::BOOL.hint(), |value, sink| (*value).into_value(sink);
+    [] &f64 => kinds::FLOAT.hint(), |value, sink| (*value).into_value(sink);
+    [] &f32 => kinds::FLOAT.hint(), |value, sink| (*value).into_value(sink);
 }

@@ -1,7 +1,6 @@
 //! Supertraits that keep public traits closed, so that those can change.
 //!
-//! The Python side implements one of them, which is why the module is public. `dlbridge` does not
-//! re-export it.
+//! The Python side implements one of them, which `dlbridge` does not re-export.
 
 /// Closes [`Source`](crate::Source) and [`Sink`](crate::Sink).
 pub trait Converter {}

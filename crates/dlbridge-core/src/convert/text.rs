@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use super::{FromValue, Mismatch, Read, Source, into_value};
+use crate::convert::{Hint, hint_kinds as kinds};
 use crate::value::Unpacked;
 use crate::{Bytes, DataType, Device, Pointer};
 
@@ -18,11 +19,19 @@ impl<'a: 'b, 'b> FromValue<'a> for &'b str {
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         source.str()?.ok_or_else(|| source.mismatch("a str"))
     }
+
+    fn input_hint() -> Hint {
+        kinds::STR.hint()
+    }
 }
 
 impl<'a> FromValue<'a> for String {
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         <&str>::from_value(source).map(Self::from)
+    }
+
+    fn input_hint() -> Hint {
+        kinds::STR.hint()
     }
 }
 
@@ -31,17 +40,29 @@ impl<'a: 'b, 'b> FromValue<'a> for &'b [u8] {
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         source.bytes()?.ok_or_else(|| source.mismatch("bytes"))
     }
+
+    fn input_hint() -> Hint {
+        kinds::BYTES.hint()
+    }
 }
 
 impl<'a> FromValue<'a> for Bytes {
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         <&[u8]>::from_value(source).map(|bytes| Self(bytes.into()))
     }
+
+    fn input_hint() -> Hint {
+        kinds::BYTES.hint()
+    }
 }
 
 impl<'a> FromValue<'a> for PathBuf {
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         source.path()?.ok_or_else(|| source.mismatch("a path"))
+    }
+
+    fn input_hint() -> Hint {
+        kinds::PATH.hint()
     }
 }
 
@@ -57,6 +78,10 @@ impl<'a> FromValue<'a> for DataType {
             _ => source.scalar_type()?.map_or_else(|| parse(source, "a dtype"), Ok),
         }
     }
+
+    fn input_hint() -> Hint {
+        kinds::DTYPE.hint()
+    }
 }
 
 impl<'a> FromValue<'a> for Device {
@@ -65,6 +90,10 @@ impl<'a> FromValue<'a> for Device {
             Unpacked::Device(device) => Ok(device),
             _ => parse(source, "a device"),
         }
+    }
+
+    fn input_hint() -> Hint {
+        kinds::DEVICE.hint()
     }
 }
 
@@ -75,20 +104,24 @@ impl<'a> FromValue<'a> for Pointer {
             _ => Err(source.mismatch("a ctypes.c_void_p")),
         }
     }
+
+    fn input_hint() -> Hint {
+        kinds::POINTER.hint()
+    }
 }
 
 into_value! {
-    [] &str, |text, sink| sink.str(text);
-    [] &String, |text, sink| sink.str(text);
-    [] String, |text, sink| sink.str(&text);
-    [] Cow<'_, str>, |text, sink| sink.str(&text);
-    [] &[u8], |bytes, sink| sink.bytes(bytes);
-    [] &Bytes, |bytes, sink| sink.bytes(&bytes.0);
-    [] Bytes, |bytes, sink| sink.bytes(&bytes.0);
-    [] &Path, |path, sink| sink.path(path);
-    [] &PathBuf, |path, sink| sink.path(path);
-    [] PathBuf, |path, sink| sink.path(&path);
-    [] DataType, |dtype, sink| sink.owned(dtype.into());
-    [] Device, |device, sink| sink.owned(device.into());
-    [] Pointer, |pointer, sink| sink.owned(pointer.into());
+    [] &str => kinds::STR.hint(), |text, sink| sink.str(text);
+    [] &String => kinds::STR.hint(), |text, sink| sink.str(text);
+    [] String => kinds::STR.hint(), |text, sink| sink.str(&text);
+    [] Cow<'_, str> => kinds::STR.hint(), |text, sink| sink.str(&text);
+    [] &[u8] => kinds::BYTES.hint(), |bytes, sink| sink.bytes(bytes);
+    [] &Bytes => kinds::BYTES.hint(), |bytes, sink| sink.bytes(&bytes.0);
+    [] Bytes => kinds::BYTES.hint(), |bytes, sink| sink.bytes(&bytes.0);
+    [] &Path => kinds::PATH.hint(), |path, sink| sink.path(path);
+    [] &PathBuf => kinds::PATH.hint(), |path, sink| sink.path(path);
+    [] PathBuf => kinds::PATH.hint(), |path, sink| sink.path(&path);
+    [] DataType => kinds::DTYPE.hint(), |dtype, sink| sink.owned(dtype.into());
+    [] Device => kinds::DEVICE.hint(), |device, sink| sink.owned(device.into());
+    [] Pointer => kinds::POINTER.hint(), |pointer, sink| sink.owned(pointer.into());
 }

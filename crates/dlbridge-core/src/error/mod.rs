@@ -4,6 +4,7 @@ mod from_std;
 mod logging;
 mod object;
 mod panic;
+mod reason;
 mod status;
 
 use std::borrow::Cow;
@@ -12,6 +13,8 @@ use std::fmt;
 pub use self::from_std::set_error_adopter;
 use self::object::{Parts, Render, Text};
 pub use self::panic::catch_panic;
+pub(crate) use self::reason::Diagnosis;
+pub use self::reason::{Explanation, Reason};
 pub use self::status::Status;
 use crate::object::Object;
 
@@ -43,14 +46,7 @@ impl Error {
     /// other kind arrives as a `RuntimeError` whose message starts with the kind.
     #[cold]
     pub fn new(kind: &str, message: impl Into<Cow<'static, str>>) -> Self {
-        let text = Ok(Text { message: message.into(), backtrace: String::new() });
-        Self::from_parts(Parts {
-            kind,
-            status: Status::of_kind(kind),
-            text,
-            cause: None,
-            payload: None,
-        })
+        Self::from_parts(Parts::new(kind, message.into()))
     }
 
     /// A `ValueError`.
@@ -83,6 +79,7 @@ impl Error {
             text: Err(render),
             cause: None,
             payload: Some(payload),
+            diagnosis: Diagnosis::of(Reason::OTHER),
         })
     }
 
@@ -100,10 +97,20 @@ impl Error {
     }
 
     fn rebuilt(&self, status: Status, cause: Option<Self>) -> Self {
+        Self::from_parts(Parts { status, cause, ..self.parts() })
+    }
+
+    fn parts(&self) -> Parts<'_> {
         let text =
             Text { message: self.message().to_owned().into(), backtrace: self.traceback().into() };
-        let payload = self.payload().cloned();
-        Self::from_parts(Parts { kind: self.kind(), status, text: Ok(text), cause, payload })
+        Parts {
+            kind: self.kind(),
+            status: self.status(),
+            text: Ok(text),
+            cause: self.cause().cloned(),
+            payload: self.payload().cloned(),
+            diagnosis: self.diagnosis().unwrap_or(Diagnosis::of(Reason::UNKNOWN)),
+        }
     }
 
     /// Whether a callback failed only because Python is exiting. Clean-up code can ignore that.

@@ -9,9 +9,9 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 
 use dlbridge_abi::call::{BACKTRACE_APPEND, ByteArray, ErrorCell, ObjectHeader, type_index};
 
-use super::{Error, Status, catch_panic};
+use super::{Diagnosis, Error, Reason, Status, catch_panic};
 use crate::object::{Object, ObjectInfo};
-use crate::value::slice_or_empty;
+use crate::sys::c_types::slice_or_empty;
 
 /// What an error says.
 pub(super) struct Text {
@@ -28,6 +28,21 @@ pub(super) struct Parts<'a> {
     pub text: Result<Text, Render>,
     pub cause: Option<Error>,
     pub payload: Option<Object>,
+    pub diagnosis: Diagnosis,
+}
+
+impl<'a> Parts<'a> {
+    #[inline]
+    pub fn new(kind: &'a str, message: Cow<'static, str>) -> Self {
+        Self {
+            kind,
+            status: Status::of_kind(kind),
+            text: Ok(Text { message, backtrace: String::new() }),
+            cause: None,
+            payload: None,
+            diagnosis: Diagnosis::of(Reason::OTHER),
+        }
+    }
 }
 
 #[repr(C)]
@@ -39,6 +54,13 @@ struct Head {
     text: extern "C" fn(&Error) -> Rendered,
 }
 
+/// The start of the body, from revision 1 on.
+#[repr(C)]
+struct DiagnosedHead {
+    head: Head,
+    diagnosis: Diagnosis,
+}
+
 #[repr(C)]
 struct Rendered {
     message: ByteArray,
@@ -48,6 +70,7 @@ struct Rendered {
 #[repr(C)]
 struct Body {
     head: Head,
+    diagnosis: Diagnosis,
     wording: Wording,
     /// The backtrace after foreign callers have changed it.
     updated_backtrace: Mutex<Vec<u8>>,
@@ -65,7 +88,7 @@ fn byte_array(bytes: &[u8]) -> ByteArray {
 impl Error {
     #[inline(always)]
     pub(super) fn from_parts(parts: Parts<'_>) -> Self {
-        let Parts { kind, status, text, cause, payload } = parts;
+        let Parts { kind, status, text, cause, payload, diagnosis } = parts;
         let raw = |object: Option<Object>| object.map_or(ptr::null_mut(), Object::into_raw);
         let (message, backtrace) = text.as_ref().map_or(("", ""), |t| (&t.message, &t.backtrace));
         let (message, backtrace) =
@@ -90,6 +113,7 @@ impl Error {
                         logging: AtomicU8::new(0),
                         text: render_once,
                     },
+                    diagnosis,
                     wording: text.map_or_else(
                         |render| Wording::Lazy(render, OnceLock::new()),
                         Wording::Given,
@@ -120,6 +144,7 @@ impl Error {
             text: Ok(Text { message: message.into_owned().into(), backtrace: backtrace.into() }),
             cause: None,
             payload: None,
+            diagnosis: Diagnosis::of(Reason::UNKNOWN),
         })
     }
 
@@ -178,6 +203,12 @@ impl Error {
             (*(&raw const (*self.head().cell.get()).extra_context).cast::<Option<Object>>())
                 .as_ref()
         }
+    }
+
+    /// `None` for an error of revision 0.
+    pub(super) fn diagnosis(&self) -> Option<Diagnosis> {
+        // SAFETY: the revision says that the body starts with this head.
+        (self.0.revision() >= Some(1)).then(|| unsafe { self.0.body::<DiagnosedHead>() }.diagnosis)
     }
 
     /// How far the logging of this error has come.

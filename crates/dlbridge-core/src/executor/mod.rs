@@ -6,18 +6,12 @@
 mod queue;
 mod server;
 
-use std::cell::Cell;
 use std::marker::PhantomData;
 use std::time::Duration;
 
 use self::server::Request;
 use crate::process::shared::shared;
 use crate::{FromValue, Function, IntoArgs, Result, Value, ValueRef};
-
-pub(crate) extern "C" fn swap(executor: Option<Function>) -> Option<Function> {
-    thread_local!(static CURRENT: Cell<Option<Function>> = const { Cell::new(None) });
-    CURRENT.try_with(|current| current.replace(executor)).ok().flatten()
-}
 
 /// Runs submitted functions in the order of submission. Cloning shares it.
 ///

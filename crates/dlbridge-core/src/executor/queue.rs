@@ -2,7 +2,9 @@
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
-use std::thread::{self, ThreadId};
+use std::thread::{
+    ThreadId, {self},
+};
 use std::time::{Duration, Instant};
 
 use crate::{Error, Function, Result, Status, Value, check_interrupt};

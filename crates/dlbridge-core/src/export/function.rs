@@ -1,10 +1,11 @@
 //! What `#[export]` expands to, and its type-erased entry.
 
 use std::marker::PhantomData;
-use std::sync::OnceLock;
 
+use super::hint::FunctionHints;
+use super::signature::Signature;
 use crate::convert::Reader;
-use crate::function::{Args, Callee, Function, Reply, Signature};
+use crate::function::{Args, Callee, Function, Reply};
 use crate::sys::scratch::Scratch;
 use crate::{FromValue, IntoValue, Result, Source, Value};
 
@@ -13,18 +14,12 @@ pub trait Export: 'static {
     /// The function's name, documentation and parameters.
     const SIGNATURE: &'static Signature;
 
-    /// The Python class that the function's tensors go out as, if its author has named one.
-    #[inline(always)]
-    fn tensor_class() -> Option<&'static NamedClass> {
-        None
-    }
+    /// The types of its parameters and its result.
+    fn hints() -> FunctionHints;
 
     /// Reads the arguments from `call`, runs the function and converts its result.
     fn invoke<'a, C: Call<'a>>(call: C) -> Result<C::Output>;
 }
-
-/// A class of the host by its dotted path, and its address once the host has found it for good.
-pub struct NamedClass(pub &'static str, pub OnceLock<usize>);
 
 /// One call to an exported function, whose arguments have been matched to its parameters.
 pub trait Call<'a>: Sized {
@@ -115,7 +110,8 @@ impl<'a> Call<'a> for ErasedCall<'a> {
     }
 }
 
-pub(crate) fn call_erased<E: Export>(args: Args<'_>) -> Result<Value> {
+/// Calls `E` with type-erased arguments.
+pub fn call_erased<E: Export>(args: Args<'_>) -> Result<Value> {
     let signature = E::SIGNATURE;
     let given = args.values().len() - args.names().len();
     Scratch::with(|scratch| {

@@ -1,201 +1,92 @@
-//! Describes the types of an exported function, from which `dlbridge stubs` writes Python's.
-//!
-//! A hint is an array of a kind and its parts, such as `["list", ["int"]]`. Tools of any release
-//! read it, so a kind never changes; one that they do not know stands for any value.
+//! The types of an exported function, for stubs and for TVM FFI's tools.
 
-use std::any::type_name;
-use std::borrow::Cow;
-use std::collections::{BTreeMap, HashMap};
 use std::marker::PhantomData;
-use std::path::{Path, PathBuf};
 
-use crate::convert::for_each_tuple;
-use crate::layout::{Layout, Strided};
-use crate::place::{Host, Place};
-use crate::{
-    ANY_RANK, Array, Bytes, Class, Converted, DataType, Device, Dict, Element, Function, Handle,
-    List, Map, Move, Pointer, Result, Shape, Tensor, TensorMut, TensorRef, TensorView, Value,
-    ValueRef,
-};
+use super::function::Export;
+use crate::convert::hint_kinds as kinds;
+use crate::{Array, FromValue, Hint, IntoValue, Result, Value};
 
-/// The description of one type.
-pub type Hint = Result<Value>;
-
-/// The direction of parameters.
-pub enum Taken {}
-
-/// The direction of results.
-pub enum Given {}
-
-/// A type that can describe itself, as it crosses in the direction `D`.
-pub trait Hinted<D> {
-    /// The description.
-    fn hint(seen: &mut Seen) -> Hint;
+/// The hints of a function.
+pub struct FunctionHints {
+    /// One for each parameter.
+    pub params: Vec<Hint>,
+    /// That of the result.
+    pub result: Hint,
 }
 
-/// A hint of `kind`.
-pub fn node(kind: &str, parts: Vec<Hint>) -> Hint {
-    Ok(Array::new(std::iter::once(word(kind)).chain(parts))?.into())
-}
-
-/// Text as a part of a hint.
-pub fn word(text: &str) -> Hint {
-    Ok(text.into())
-}
-
-/// The hint of a function, or none if there is no memory for it.
-pub fn function(params: Vec<Hint>, result: Hint) -> Value {
-    node("function", std::iter::once(result).chain(params).collect()).unwrap_or_default()
-}
-
-/// A field of a record, whose key a caller may leave out if it `has_default`.
-pub fn field(name: &str, hint: Hint, has_default: bool) -> Hint {
-    node("field", vec![word(name), hint, Ok(has_default.into())])
-}
-
-/// The derived types that have been defined so far. They may be recursive.
-#[derive(Default)]
-pub struct Seen(Vec<&'static str>);
-
-impl Seen {
-    /// The path of `T`, followed the first time by its documentation and definition.
-    pub fn named<T>(&mut self, doc: &str, define: fn(&mut Self) -> Hint) -> Hint {
-        let path = type_name::<T>();
-        if self.0.contains(&path) {
-            return node("named", vec![word(path)]);
-        }
-        self.0.push(path);
-        node("named", vec![word(path), word(doc), define(self)])
+/// The hints of `E` as `["function", result, parameters…]`, or none if there is no memory.
+pub extern "C" fn encoded_hints<E: Export>() -> Value {
+    fn encode(FunctionHints { params, result }: FunctionHints) -> Result<Value> {
+        // A derived type has one definition as a result, and another as a parameter.
+        let (start, mut defined) =
+            ([Ok("function".into()), result.encode(&mut Vec::new())], Vec::new());
+        let params = params.iter().map(|param| param.encode(&mut defined));
+        Ok(Array::from_values(start.into_iter().chain(params))?.into())
     }
+    encode(E::hints()).unwrap_or_default()
 }
 
-/// Finds the hint of a type that need not have one, such as one with its own `FromValue`.
-///
-/// The inherent `hint` applies where it can, and otherwise that of [`Unhinted`].
-pub struct Probe<T, D>(PhantomData<fn() -> (T, D)>);
-
-impl<T, D> Default for Probe<T, D> {
-    fn default() -> Self {
-        Self(PhantomData)
-    }
+/// The metadata of `E`, in the JSON that TVM FFI's tools read.
+pub fn tvm_metadata<E: Export>() -> String {
+    // Neither a schema nor a signature holds control characters.
+    let escape = |text: &str| text.replace('\\', r"\\").replace('"', r#"\""#);
+    let FunctionHints { params, result } = E::hints();
+    let types = std::iter::once(result).chain(params);
+    let function = if E::SIGNATURE.rest.is_some() {
+        kinds::CALLABLE.hint()
+    } else {
+        kinds::CALLABLE.of(types)
+    };
+    let schema = escape(&function.tvm_schema());
+    let signature = escape(E::SIGNATURE.summary.signature_and_doc().0);
+    format!(r#"{{"type_schema":"{schema}","signature":"{signature}"}}"#)
 }
 
-impl<T> Probe<T, Taken> {
-    /// Stands for an argument in a call that never runs, so that `T` is inferred.
+/// Stands for a type that the compiler infers, so that aliases, `Self` and `impl Trait` all work.
+pub struct Inferred<T>(PhantomData<fn() -> T>);
+
+impl<T> Inferred<T> {
+    /// The type is inferred from later uses.
+    pub const NEW: Self = Self(PhantomData);
+
+    /// An argument for a call that is compiled and never made.
     pub fn argument(&self) -> T {
         unreachable!("the call is only compiled")
     }
-}
 
-impl<T> Probe<T, Given> {
-    /// The probe for the result of a call, which is not made.
-    pub fn of_result(_: impl FnOnce() -> T) -> Self {
-        Self::default()
+    /// The type of a call's result. The call is not made.
+    pub fn result_of(_: impl FnOnce() -> T) -> Self {
+        Self::NEW
     }
 }
 
-impl<T: Hinted<D>, D> Probe<T, D> {
-    /// The hint of `T`.
-    pub fn hint(&self, seen: &mut Seen) -> Hint {
-        T::hint(seen)
+impl<'a, T: FromValue<'a>> Inferred<T> {
+    /// The hint of `T` as a parameter.
+    pub fn input_hint(&self) -> Hint {
+        T::input_hint()
     }
 }
 
-/// The fallback of [`Probe`].
-pub trait Unhinted {
-    /// The hint for any value.
-    fn hint(&self, _: &mut Seen) -> Hint {
-        node("any", vec![])
+impl<T: IntoValue> Inferred<T> {
+    /// The hint of `T` as a result.
+    pub fn output_hint(&self) -> Hint {
+        T::output_hint()
     }
 }
 
-impl<T, D> Unhinted for Probe<T, D> {}
+/// Lets the hint of a type that cannot convert compile, so that the user sees that error only once.
+///
+/// The methods of [`Inferred`] itself come first wherever they apply.
+pub trait Inconvertible {
+    /// Any value.
+    fn input_hint(&self) -> Hint {
+        kinds::ANY.hint()
+    }
 
-/// The hint of a Rust class.
-pub fn class<T: Class>() -> Hint {
-    node("class", vec![word(T::info().name())])
+    /// Any value.
+    fn output_hint(&self) -> Hint {
+        kinds::ANY.hint()
+    }
 }
 
-fn tensor<T: Element, const N: usize, L: Layout, P: Place>(prefix: &str) -> Hint {
-    let rank = if N == ANY_RANK { String::new() } else { format!("{N}-d ") };
-    let place = if P::PHRASE == Host::PHRASE { "" } else { P::PHRASE };
-    node("tensor", vec![word(&format!("{prefix}{}{rank}{} tensor{place}", L::ADJECTIVE, T::DTYPE))])
-}
-
-macro_rules! hinted {
-    ($([$($generics:tt)*] $type:ty, |$seen:pat_param| $hint:expr;)*) => {$(
-        impl<D, $($generics)*> Hinted<D> for $type {
-            fn hint($seen: &mut Seen) -> Hint {
-                $hint
-            }
-        }
-    )*};
-}
-
-macro_rules! leaves {
-    ($($kind:literal: $($type:ty),*;)*) => {
-        hinted!($($([] $type, |_| node($kind, vec![]);)*)*);
-    };
-}
-
-leaves! {
-    "any": Value, ValueRef;
-    "none": ();
-    "bool": bool;
-    "int": i8, i16, i32, i64, i128, isize, u8, u16, u32, u64, u128, usize;
-    "float": f32, f64;
-    "str": str, String, Cow<'_, str>;
-    "bytes": [u8], Bytes;
-    "path": Path, PathBuf;
-    "dtype": DataType;
-    "device": Device;
-    "pointer": Pointer;
-    "shape": Shape;
-    "callable": Function;
-    "tensor": Tensor, TensorRef;
-    "Array": Array;
-    "List": List;
-    "Map": Map;
-    "Dict": Dict;
-}
-
-hinted! {
-    [T: Hinted<D> + ?Sized] &T, |seen| T::hint(seen);
-    [T: Hinted<D>] Box<T>, |seen| T::hint(seen);
-    [T: Hinted<D>] Move<T>, |seen| T::hint(seen);
-    [T: Hinted<D>, E] Result<T, E>, |seen| T::hint(seen);
-    [T: Class] Handle<T>, |_| class::<T>();
-    [T: Hinted<D>] Option<T>, |seen| node("optional", vec![T::hint(seen)]);
-    [T: Hinted<D>] Vec<T>, |seen| node("list", vec![T::hint(seen)]);
-    [T: Hinted<D>, const N: usize] [T; N], |seen| Vec::<T>::hint(seen);
-    [K: Hinted<D>, V: Hinted<D>] BTreeMap<K, V>, |seen| {
-        node("dict", vec![K::hint(seen), V::hint(seen)])
-    };
-    [K: Hinted<D>, V: Hinted<D>, H] HashMap<K, V, H>, |seen| BTreeMap::<K, V>::hint(seen);
-    [T: Element, const N: usize, L: Layout, P: Place] TensorView<'_, T, N, L, P>, |_| {
-        tensor::<T, N, L, P>("")
-    };
-    [T: Element, const N: usize, L: Layout, P: Place] TensorMut<'_, T, N, L, P>, |_| {
-        tensor::<T, N, L, P>("writable ")
-    };
-    [T: Element, const N: usize] Converted<'_, T, N>, |_| {
-        tensor::<T, N, Strided, Host>("converted to ")
-    };
-}
-
-#[cfg(feature = "ndarray")]
-hinted! {
-    [T: Element, Dim] ndarray::Array<T, Dim>, |_| tensor::<T, ANY_RANK, Strided, Host>("");
-}
-
-macro_rules! tuple {
-    ($($T:ident $index:tt),*) => {
-        impl<Direction, $($T: Hinted<Direction>),*> Hinted<Direction> for ($($T,)*) {
-            fn hint(seen: &mut Seen) -> Hint {
-                node("tuple", vec![$($T::hint(seen)),*])
-            }
-        }
-    };
-}
-
-for_each_tuple!(tuple);
+impl<T> Inconvertible for Inferred<T> {}

@@ -1,17 +1,14 @@
 //! What a plain shared library built on dlbridge tells its host. The loader reads the other end.
-#![allow(unsafe_code)]
 
-use std::ffi::c_int;
 use std::sync::{Mutex, PoisonError};
 
-use dlbridge_abi::call::{Any, ByteArray};
-
+use super::function::Export;
 use crate::error::catch_panic;
-use crate::function::Export;
 use crate::object::Object;
 use crate::process::error_slot;
 use crate::process::shared::{Shared, join};
-use crate::{Error, Function, Value};
+use crate::sys::c_types::StrRef;
+use crate::{Error, Function};
 
 /// The version of the `dlbridge_*` and `__dlbridge_*` symbols. New symbols do not change it.
 pub const ABI_VERSION: u32 = 1;
@@ -20,15 +17,15 @@ pub const ABI_VERSION: u32 = 1;
 #[repr(C)]
 pub struct LibraryFunction {
     pub(crate) function: Function,
-    /// Static text, and empty if the function names no class for its tensors.
-    pub(crate) tensor_class: ByteArray,
+    /// Empty if the function names no class for its tensors.
+    pub(crate) tensor_class: StrRef<'static>,
 }
 
 impl LibraryFunction {
-    /// The offer of `E`.
+    /// What a library offers of `E`.
     pub fn of<E: Export>() -> Self {
-        let class = E::tensor_class().map_or("", |named| named.0);
-        let tensor_class = ByteArray { data: class.as_ptr(), size: class.len() };
+        let class = E::SIGNATURE.summary.tensor_class();
+        let tensor_class = StrRef::new(class.map_or("", |class| class.path()));
         Self { function: Function::from_export::<E>(), tensor_class }
     }
 }
@@ -39,16 +36,6 @@ pub fn join_loader(table: &'static Shared) -> Option<Object> {
     static JOINING: Mutex<()> = Mutex::new(());
     let _alone = JOINING.lock().unwrap_or_else(PoisonError::into_inner);
     catch_panic(|| join(table)).err().map(Error::into_rendered)
-}
-
-/// Ends a safe call with `text` as its result.
-///
-/// # Safety
-/// `result` must be the result slot of a safe call.
-pub unsafe fn reply_with_text(text: &str, result: *mut Any) -> c_int {
-    // SAFETY: the caller provides a slot that holds nothing to release.
-    unsafe { result.write(Value::from(text).into_raw()) };
-    0
 }
 
 /// The error of this thread's last failed safe call, with its cell filled in.

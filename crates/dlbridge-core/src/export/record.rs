@@ -3,7 +3,7 @@
 use crate::convert::{FromValue, Mismatch, Read, Segment, Source};
 
 /// Reads nothing.
-pub struct Ignored;
+struct Ignored;
 
 impl<'a> FromValue<'a> for Ignored {
     fn from_value<S: Source<'a>>(_: &S) -> Read<Self> {

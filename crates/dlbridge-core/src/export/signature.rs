@@ -4,54 +4,9 @@ use std::ops::Range;
 
 use smallvec::{SmallVec, smallvec};
 
-use crate::value::StaticStr;
-use crate::{Error, Mismatch, Result, Value};
-
-/// What every copy of dlbridge may know of an exported function.
-#[repr(C)]
-pub struct Summary {
-    name: StaticStr,
-    doc: StaticStr,
-    hold_gil: bool,
-    /// Describes the types of the parameters and the result, for stubs.
-    pub hints: Option<extern "C" fn() -> Value>,
-    /// For a member of a class, the entry through which Python skips the erased values.
-    pub direct: Option<unsafe extern "C" fn()>,
-}
-
-impl Summary {
-    /// `doc` starts with the signature, in the form that CPython reads from builtins.
-    pub const fn new(
-        name: &'static std::ffi::CStr,
-        doc: &'static std::ffi::CStr,
-        hold_gil: bool,
-    ) -> Self {
-        let (name, doc) = (StaticStr::new(name), StaticStr::new(doc));
-        Self { name, doc, hold_gil, hints: None, direct: None }
-    }
-
-    /// The name; for a method, `Class.method`.
-    pub fn name(&self) -> &'static str {
-        self.name.as_str()
-    }
-
-    /// The parameter list with its parentheses, and the doc comment.
-    pub fn signature_and_doc(&self) -> (&'static str, &'static str) {
-        let (header, doc) = self.doc.as_str().split_once("\n--\n\n").unwrap_or_default();
-        (&header[header.find('(').unwrap_or(0)..], doc)
-    }
-
-    /// The name and the whole documentation as C strings.
-    pub const fn c_strings(&self) -> [*const std::ffi::c_char; 2] {
-        [self.name.as_ptr(), self.doc.as_ptr()]
-    }
-
-    /// Whether the function keeps the GIL.
-    #[inline]
-    pub const fn hold_gil(&self) -> bool {
-        self.hold_gil
-    }
-}
+use crate::error::{Diagnosis, Reason};
+use crate::function::Summary;
+use crate::{Error, Mismatch, Result};
 
 /// A named parameter.
 pub struct Param {
@@ -99,7 +54,12 @@ impl Signature {
         let fail = |problem| Err(Error::type_error(format!("{}() {problem}", self.summary.name())));
         if given > self.positional && self.rest.is_none() {
             let (most, s) = (self.positional, if self.positional == 1 { "" } else { "s" });
-            return fail(format!("takes at most {most} positional argument{s}, got {given}"));
+            let name = self.summary.name();
+            let message =
+                format!("{name}() takes at most {most} positional argument{s}, got {given}");
+            let refused_by = Some(self.summary.name);
+            let diagnosis = Diagnosis { refused_by, ..Diagnosis::of(Reason::TOO_MANY_ARGUMENTS) };
+            return Err(Error::diagnosed("TypeError", message, diagnosis));
         }
         let mut binding: Binding = smallvec![None; self.params.len()];
         for (index, slot) in binding.iter_mut().take(given.min(self.positional)).enumerate() {
@@ -137,6 +97,8 @@ impl Signature {
     }
 
     fn named_error(&self, name: &str, mismatch: Mismatch) -> Error {
-        mismatch.about(format_args!("{}(): argument '{name}'", self.summary.name()))
+        let refused_by = (name != "self").then_some(self.summary.name);
+        mismatch
+            .into_error(format_args!("{}(): argument '{name}'", self.summary.name()), refused_by)
     }
 }

@@ -113,6 +113,10 @@ impl<T: IntoValue> IntoValue for Move<T> {
     {
         sink.moved(Value::new(self.0)?)
     }
+
+    fn output_hint() -> crate::Hint {
+        T::output_hint()
+    }
 }
 
 /// The caller's slot behind an rvalue reference.

@@ -3,16 +3,16 @@
 mod args;
 mod closure;
 mod object;
+mod summary;
 
 use std::fmt;
 
 pub(crate) use self::args::Packed;
 pub use self::args::{Args, IntoArgs, Move, MoveSlot, RawArgs};
 pub use self::closure::TypedClosure;
-pub use self::object::{Callee, Reply, call_symbol};
+pub use self::object::{Callee, Reply, SharedCallee, answer_safe_call};
+pub use self::summary::{DirectEntry, NamedClass, Summary};
 use crate::convert::Reader;
-pub use crate::export::function::{Call, Export, NamedClass};
-pub use crate::export::signature::{Param, Signature, Summary};
 use crate::object::Object;
 use crate::sys::scratch::Scratch;
 use crate::{Error, FromValue, IntoValue, Result, Value};

@@ -6,27 +6,35 @@
 
 use std::ffi::{c_int, c_void};
 use std::mem::ManuallyDrop;
-use std::ptr;
+use std::ptr::{
+    NonNull, {self},
+};
 
 use dlbridge_abi::call::{Any, FunctionCell, ObjectHeader, Payload, type_index};
 
-use super::{Args, Export, Function, Summary};
+use super::{Args, Function, Summary};
 use crate::error::catch_panic;
-use crate::export::function as export;
 use crate::object::{Object, ObjectInfo, Role};
 use crate::process::error_slot;
-use crate::value::slice_or_empty;
+use crate::sys::c_types::slice_or_empty;
 use crate::{Error, Result, Value, ValueRef, tvm};
 
 /// What a function object runs.
 pub trait Callee: Send + Sync + 'static {
-    /// What kind of function this makes.
-    const ROLE: Role = Role::PLAIN;
     /// Whether dropping it can run a user's destructor.
     const DROP_MAY_BLOCK: bool = true;
 
     /// Handles one call.
     fn call(&self, args: Args<'_>, reply: Reply<'_>) -> Result<()>;
+}
+
+/// A callee that every copy of dlbridge can recognise and read.
+///
+/// # Safety
+/// `ROLE` must not be `PLAIN`. In every release, only a type of this layout may have it.
+pub unsafe trait SharedCallee: Callee {
+    /// What marks its functions.
+    const ROLE: Role;
 }
 
 /// The place of a call's result, which is `None` until one is sent.
@@ -65,7 +73,8 @@ type CallEntry = unsafe extern "C" fn(
 struct Head {
     cell: FunctionCell,
     entry: CallEntry,
-    summary: Option<&'static Summary>,
+    /// A static, which is as long as the revision of the function's maker says.
+    summary: Option<NonNull<Summary>>,
 }
 
 #[repr(C)]
@@ -78,13 +87,26 @@ impl Function {
     /// A function that runs `callee`.
     #[doc(hidden)]
     pub fn from_callee<C: Callee>(callee: C, summary: Option<&'static Summary>) -> Self {
+        Self::with_role(Role::PLAIN, callee, summary)
+    }
+
+    /// Like [`Function::from_callee`], for a callee that [`Function::downcast`] can find again.
+    #[doc(hidden)]
+    pub fn from_shared_callee<C: SharedCallee>(
+        callee: C,
+        summary: Option<&'static Summary>,
+    ) -> Self {
+        Self::with_role(C::ROLE, callee, summary)
+    }
+
+    fn with_role<C: Callee>(role: Role, callee: C, summary: Option<&'static Summary>) -> Self {
         let kind = ObjectInfo {
-            role: C::ROLE,
+            role,
             may_block: C::DROP_MAY_BLOCK,
             ..ObjectInfo::plain(type_index::FUNCTION)
         };
         let cell = FunctionCell { safe_call: safe_call::<C>, cpp_call: ptr::null_mut() };
-        let head = Head { cell, entry: enter::<C>, summary };
+        let head = Head { cell, entry: enter::<C>, summary: summary.map(NonNull::from) };
         // SAFETY: the body starts with the cell, and a callee is `Send + Sync`.
         Self(unsafe { Object::build(kind, 0, |_| Body { head, callee }) })
     }
@@ -97,18 +119,18 @@ impl Function {
 
     /// The name and documentation of an exported function.
     #[doc(hidden)]
-    pub fn summary(&self) -> Option<&'static Summary> {
-        self.head()?.summary
+    #[inline]
+    pub fn summary(&self) -> Option<Summary> {
+        let (summary, revision) = (self.head()?.summary?, self.0.revision()?);
+        // SAFETY: a copy of dlbridge only gives its functions summaries of its own revision.
+        Some(unsafe { Summary::read(summary, revision) })
     }
 
-    /// The callee, if the function has the role of `C`.
-    ///
-    /// # Safety
-    /// Every callee of that role, in any copy of dlbridge, must have the layout of `C`.
+    /// The callee, if any copy of dlbridge made the function from a `C`.
     #[doc(hidden)]
     #[inline]
-    pub unsafe fn callee<C: Callee>(&self) -> Option<&C> {
-        // SAFETY: the caller's promise.
+    pub fn downcast<C: SharedCallee>(&self) -> Option<&C> {
+        // SAFETY: `SharedCallee` promises that every callee of this role has the layout of `C`.
         (self.0.role() == Some(C::ROLE)).then(|| unsafe { &self.0.body::<Body<C>>().callee })
     }
 
@@ -215,7 +237,7 @@ unsafe extern "C" fn safe_call<C: Callee>(
     // SAFETY: the ABI passes the function object itself, which the caller keeps alive, and valid
     // arguments. `from_callee` pairs this entry with this body.
     unsafe {
-        serve(args, count, result, |args| {
+        answer_safe_call(args, count, result, |args| {
             if this.is_null() {
                 return Err(Error::value_error("a function was called without its handle"));
             }
@@ -226,24 +248,18 @@ unsafe extern "C" fn safe_call<C: Callee>(
     }
 }
 
-/// The body of an exported function's `__tvm_ffi_<name>` symbol.
+/// The body of every C entry that follows the call ABI: it runs `body`, stops panics, and
+/// delivers the result or the error.
 ///
 /// # Safety
-/// The arguments must be those of a safe call.
-pub unsafe fn call_symbol<E: Export>(args: *const Any, count: i32, result: *mut Any) -> c_int {
-    crate::sys::library::stay_loaded();
-    // SAFETY: the caller's promise.
-    unsafe { serve(args, count, result, export::call_erased::<E>) }
-}
-
-/// # Safety
 /// The first three arguments must be those of a safe call.
-unsafe fn serve(
+pub unsafe fn answer_safe_call(
     args: *const Any,
     count: i32,
     result: *mut Any,
     body: impl FnOnce(Args<'_>) -> Result<Value>,
 ) -> c_int {
+    crate::sys::library::stay_loaded();
     // SAFETY: the caller lends `count` valid values.
     let values = unsafe { ValueRef::from_raw_slice(slice_or_empty(args, count.max(0) as usize)) };
     let translate = |value: Value| {

@@ -1,7 +1,6 @@
 //! Loads shared libraries that speak the call ABI, and never unloads them.
 
 mod listing;
-mod open;
 mod search;
 mod symbols;
 mod tvm;
@@ -12,9 +11,10 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
 use self::listing::Listing;
-use self::open::Opened;
 pub use self::search::Search;
-use crate::export::class::{ClassInfo, MemberKind};
+use crate::function::NamedClass;
+use crate::sys::library::SharedLibrary;
+use crate::value::instance::{ClassInfo, MemberKind};
 use crate::{Error, Function, Result};
 
 /// A loaded library: one built with dlbridge's `library` feature, or any other on TVM FFI's C ABI.
@@ -44,8 +44,8 @@ pub struct LoadedFunction {
     pub doc: String,
     /// For a function that is not ours, the JSON that describes its types, or nothing.
     pub metadata: String,
-    /// The dotted path of the Python class that its tensors go out as.
-    pub tensor_class: Option<&'static str>,
+    /// The Python class that its tensors go out as.
+    pub tensor_class: Option<&'static NamedClass>,
 }
 
 impl Module {
@@ -140,7 +140,7 @@ impl Module {
 }
 
 impl Contents {
-    fn of(library: &Opened, listing: Listing) -> Result<Self> {
+    fn of(library: &SharedLibrary, listing: Listing) -> Result<Self> {
         symbols::share_state(library).map_err(|error| refusal(&listing.path, &error))?;
         if listing.has_context {
             tvm::fill_context(&listing.path).map_err(|error| refusal(&listing.path, &error))?;

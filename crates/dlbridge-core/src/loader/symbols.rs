@@ -2,22 +2,23 @@
 #![allow(unsafe_code)]
 
 use std::collections::BTreeSet;
+use std::path::Path;
 use std::ptr;
 use std::sync::atomic::AtomicU64;
 
 use dlbridge_abi::call::{AllocHeader, FunctionCell, ObjectHeader, SafeCall, type_index};
 
 use super::LoadedFunction;
-use super::open::Opened;
-use crate::export::class::ClassInfo;
 use crate::export::library::{ABI_VERSION, LibraryFunction};
+use crate::function::NamedClass;
 use crate::object::Object;
 use crate::process::shared::{Shared, shared};
-use crate::value::slice_or_empty;
+use crate::sys::library::SharedLibrary;
+use crate::value::instance::ClassInfo;
 use crate::{Error, Function, Result, Value};
 
 /// Hands the process's table to a library that is built on dlbridge.
-pub(super) fn share_state(library: &Opened) -> Result<()> {
+pub(super) fn share_state(library: &SharedLibrary) -> Result<()> {
     // SAFETY: this symbol has the same type in every version.
     let version = unsafe { library.symbol::<extern "C" fn() -> u32>("dlbridge_abi_version") };
     let Some(version) = version.map(|get| get()) else { return Ok(()) };
@@ -36,7 +37,7 @@ pub(super) fn share_state(library: &Opened) -> Result<()> {
 }
 
 /// The library must have been through [`share_state`].
-pub(super) fn class(library: &Opened, name: &str) -> Option<&'static ClassInfo> {
+pub(super) fn class(library: &SharedLibrary, name: &str) -> Option<&'static ClassInfo> {
     type Describe = extern "C" fn() -> &'static ClassInfo;
     // SAFETY: the library's version fixes the type.
     unsafe { library.symbol::<Describe>(&format!("__dlbridge_class_{name}")) }.map(|get| get())
@@ -44,7 +45,7 @@ pub(super) fn class(library: &Opened, name: &str) -> Option<&'static ClassInfo> 
 
 /// A function that has only the call ABI's symbols.
 pub(super) fn foreign_function(
-    library: &Opened,
+    library: &SharedLibrary,
     name: &str,
     texts: &BTreeSet<String>,
 ) -> Option<LoadedFunction> {
@@ -62,23 +63,21 @@ pub(super) fn foreign_function(
 }
 
 /// The library must have been through [`share_state`].
-pub(super) fn offered_function(library: &Opened, name: &str) -> Option<LoadedFunction> {
+pub(super) fn offered_function(library: &SharedLibrary, name: &str) -> Option<LoadedFunction> {
     let symbol = format!("__dlbridge_function_{name}");
     // SAFETY: the library's version fixes the type.
     let offer = unsafe { library.symbol::<extern "C" fn() -> LibraryFunction>(&symbol) }?;
     let LibraryFunction { function, tensor_class } = offer();
-    // SAFETY: the text is static in a library that is never unloaded.
-    let tensor_class = unsafe { slice_or_empty(tensor_class.data, tensor_class.size) };
     Some(LoadedFunction {
         doc: function.summary().map_or("", |summary| summary.signature_and_doc().1).into(),
         metadata: String::new(),
-        tensor_class: str::from_utf8(tensor_class).ok().filter(|path| !path.is_empty()),
+        tensor_class: NamedClass::leak(tensor_class.get()),
         function,
     })
 }
 
 /// The symbol `__tvm_ffi_<name>` as another library's function object, which is never freed.
-fn safe_call(library: &Opened, name: &str) -> Option<Function> {
+fn safe_call(library: &SharedLibrary, name: &str) -> Option<Function> {
     #[repr(C)]
     struct Immortal {
         alloc: AllocHeader,
@@ -102,4 +101,39 @@ fn safe_call(library: &Opened, name: &str) -> Option<Function> {
     }));
     // SAFETY: that is a function object, and an exported symbol ignores the handle that it gets.
     Value::from(unsafe { Object::steal(&raw mut (*object).header) }?).get().ok()
+}
+
+/// Loads `libtvm_ffi` from `path`, and unloads it again if its version is not supported.
+pub(super) fn load_tvm_ffi(path: &Path) -> Result<()> {
+    let library = SharedLibrary::load(path)
+        .map_err(|why| Error::new("OSError", format!("libtvm_ffi failed to load: {why}")))?;
+    if let Err(error) = check_tvm_ffi_version(&library, &path.display().to_string()) {
+        // SAFETY: only its version was read. Left loaded, it would be taken for the error slot.
+        unsafe { library.close() };
+        return Err(error);
+    }
+    Ok(())
+}
+
+/// An error calls the library `name`.
+pub(super) fn check_tvm_ffi_version(library: &SharedLibrary, name: &str) -> Result<()> {
+    /// The major and minor version whose layouts are ours.
+    const SUPPORTED: [u32; 2] = [0, 1];
+
+    let refuse = |why: String| Err(Error::new("ImportError", why));
+    // SAFETY: `c_api.h` promises this signature for every version.
+    let get = unsafe { library.symbol::<extern "C" fn(&mut [u32; 3])>("TVMFFIGetVersion") };
+    let Some(get) = get else {
+        return refuse(format!("{name} has no TVMFFIGetVersion: it is too old, or not libtvm_ffi"));
+    };
+    let mut version = [0; 3];
+    get(&mut version);
+    let ([major, minor, patch], [our_major, our_minor]) = (version, SUPPORTED);
+    if [major, minor] == SUPPORTED {
+        return Ok(());
+    }
+    refuse(format!(
+        "{name} has the ABI version {major}.{minor}.{patch}, \
+         and dlbridge supports {our_major}.{our_minor}"
+    ))
 }

@@ -1,21 +1,18 @@
 //! Brings in `libtvm_ffi`, and TVM's runtime, for the libraries that need them.
-#![allow(unsafe_code)]
 
 use std::path::Path;
 
 use libloading::library_filename;
 
 use super::listing::Listing;
-use super::open::Opened;
 use super::search::{Search, VARIABLE};
+use super::symbols::{check_tvm_ffi_version, load_tvm_ffi};
 use super::{cannot_load, refusal};
+use crate::sys::library::SharedLibrary;
 use crate::{Error, Result, Value};
 
-/// The major and minor version whose layouts are ours.
-const SUPPORTED: [u32; 2] = [0, 1];
-
 /// Opens the library, after whatever of TVM it needs.
-pub(super) fn open_with_dependencies(listing: &Listing, search: &Search) -> Result<Opened> {
+pub(super) fn open_with_dependencies(listing: &Listing, search: &Search) -> Result<SharedLibrary> {
     let path = &listing.path;
     let provide_ffi = || provide_ffi(search).map_err(|error| refusal(path, &error));
     let without_ffi = || {
@@ -34,13 +31,13 @@ pub(super) fn open_with_dependencies(listing: &Listing, search: &Search) -> Resu
     if listing.needs_tvm_runtime && has_ffi {
         provide_runtime(search).map_err(|error| refusal(path, &error))?;
     }
-    let library = match Opened::load(path) {
+    let library = match SharedLibrary::load(path) {
         Err(why) if !has_ffi && (why.contains("libtvm_ffi.") || why.contains(" TVMFFI")) => {
             // The need may be a dependency's, which the listing does not show.
             if !provide_ffi()? {
                 return Err(without_ffi());
             }
-            Opened::load(path)
+            SharedLibrary::load(path)
         }
         outcome => outcome,
     };
@@ -56,42 +53,17 @@ pub(super) fn open_with_dependencies(listing: &Listing, search: &Search) -> Resu
 
 /// Makes a supported `libtvm_ffi` visible to libraries. Says whether there is one.
 fn provide_ffi(search: &Search) -> Result<bool> {
-    if let Some(loaded) = Opened::publish(&library_filename("tvm_ffi")) {
-        return check_version(&loaded, "the libtvm_ffi in this process").map(|()| true);
+    if let Some(loaded) = SharedLibrary::find_file(&library_filename("tvm_ffi"), true) {
+        return check_tvm_ffi_version(&loaded, "the libtvm_ffi in this process").map(|()| true);
     }
     let Some(path) = search.tvm_ffi() else { return Ok(false) };
     let path = std::path::absolute(path)?;
-    let library = Opened::load(&path)
-        .map_err(|why| Error::new("OSError", format!("libtvm_ffi failed to load: {why}")))?;
-    if let Err(error) = check_version(&library, &path.display().to_string()) {
-        // SAFETY: only its version was read. Left loaded, it would be taken for the error slot.
-        unsafe { library.close() };
-        return Err(error);
-    }
-    Ok(Opened::publish(path.as_os_str()).is_some())
-}
-
-fn check_version(library: &Opened, name: &str) -> Result<()> {
-    let refuse = |why: String| Err(Error::new("ImportError", why));
-    // SAFETY: `c_api.h` promises this signature for every version.
-    let get = unsafe { library.symbol::<extern "C" fn(&mut [u32; 3])>("TVMFFIGetVersion") };
-    let Some(get) = get else {
-        return refuse(format!("{name} has no TVMFFIGetVersion: it is too old, or not libtvm_ffi"));
-    };
-    let mut version = [0; 3];
-    get(&mut version);
-    let ([major, minor, patch], [our_major, our_minor]) = (version, SUPPORTED);
-    if [major, minor] == SUPPORTED {
-        return Ok(());
-    }
-    refuse(format!(
-        "{name} has the ABI version {major}.{minor}.{patch}, \
-         and dlbridge supports {our_major}.{our_minor}"
-    ))
+    load_tvm_ffi(&path)?;
+    Ok(SharedLibrary::find_file(path.as_os_str(), true).is_some())
 }
 
 fn provide_runtime(search: &Search) -> Result<()> {
-    if Opened::publish(&library_filename("tvm_runtime")).is_some() {
+    if SharedLibrary::find_file(&library_filename("tvm_runtime"), true).is_some() {
         return Ok(());
     }
     let path = search.tvm_runtime().ok_or_else(|| {
@@ -99,16 +71,16 @@ fn provide_runtime(search: &Search) -> Result<()> {
                    or put the file beside libtvm_ffi";
         Error::new("ImportError", why)
     })?;
-    Opened::load(&path)
+    SharedLibrary::load(&path)
         .map_err(|why| Error::new("OSError", format!("libtvm_runtime failed to load: {why}")))?;
-    Opened::publish(path.as_os_str());
+    SharedLibrary::find_file(path.as_os_str(), true);
     Ok(())
 }
 
 /// Has `libtvm_ffi` load a generated kernel too, which fills its pointers into the runtime.
 pub(super) fn fill_context(path: &Path) -> Result<()> {
     const LOADER: &str = "ffi.Module.load_from_file.so";
-    let loader = crate::tvm::globals::get(LOADER)
+    let loader = crate::tvm::global_function(LOADER)
         .ok_or_else(|| Error::runtime_error(format!("libtvm_ffi lacks {LOADER}")))?;
     let path = path.to_str().ok_or_else(|| Error::value_error("TVM needs a path in UTF-8"))?;
     // The kernel points at this module, so it is never freed either.

@@ -4,10 +4,16 @@
 //! that the ABI prescribes, and the tail holds data of variable size.
 #![allow(unsafe_code)]
 
-use std::alloc::{self, Layout};
+mod typed;
+
+use std::alloc::{
+    Layout, {self},
+};
 use std::ffi::{c_int, c_void};
 use std::mem::{ManuallyDrop, offset_of};
-use std::ptr::{self, NonNull};
+use std::ptr::{
+    NonNull, {self},
+};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering, fence};
 
 use dlbridge_abi::call::{AllocHeader, DELETE_STRONG, DELETE_WEAK, Deleter, ObjectHeader};
@@ -72,14 +78,25 @@ struct Prefix {
 }
 
 #[repr(C)]
-struct Head {
+struct Allocation {
     drop_body: unsafe fn(*mut u8),
     size: usize,
     prefix: Prefix,
     header: ObjectHeader,
 }
 
-const _: () = assert!(size_of::<Head>().is_multiple_of(ALIGN));
+const _: () = assert!(size_of::<Allocation>().is_multiple_of(ALIGN));
+
+/// What a dead object had in its wrapper slot. The host must free it.
+#[repr(transparent)]
+pub struct OrphanedWrapper(NonNull<c_void>);
+
+impl OrphanedWrapper {
+    /// The word that the host had put into the slot.
+    pub fn into_raw(self) -> NonNull<c_void> {
+        self.0
+    }
+}
 
 /// A strong reference to an object, which any library may have made.
 #[repr(transparent)]
@@ -108,7 +125,7 @@ impl Object {
         body: impl FnOnce(*mut ObjectHeader, *mut u8) -> B,
     ) -> Option<Self> {
         const { assert!(align_of::<B>() <= ALIGN, "box a body that is over-aligned") };
-        let tail_offset = size_of::<Head>() + size_of::<B>().next_multiple_of(8);
+        let tail_offset = size_of::<Allocation>() + size_of::<B>().next_multiple_of(8);
         let size = tail_offset.checked_add(tail)?;
         let layout = Layout::from_size_align(size, ALIGN).ok()?;
         let lazily_zeroed = zeroed && size > SMALL;
@@ -116,11 +133,11 @@ impl Object {
         unsafe {
             let start =
                 if lazily_zeroed { alloc::alloc_zeroed(layout) } else { alloc::alloc(layout) };
-            let head = NonNull::new(start)?.cast::<Head>().as_ptr();
+            let head = NonNull::new(start)?.cast::<Allocation>().as_ptr();
             if zeroed && !lazily_zeroed {
                 start.add(tail_offset).write_bytes(0, tail);
             }
-            head.write(Head {
+            head.write(Allocation {
                 drop_body: |body| body.cast::<B>().drop_in_place(),
                 size,
                 prefix: Prefix {
@@ -230,9 +247,18 @@ impl Object {
         self.is_local() || self.header().deleter.and_then(shared::copy_with).is_some()
     }
 
+    /// The [revision](shared::REVISION) of the copy of dlbridge that made the object, if one did.
+    #[inline]
+    pub fn revision(&self) -> Option<u32> {
+        if self.is_local() {
+            return Some(shared::REVISION);
+        }
+        Some(shared::copy_with(self.header().deleter?)?.revision)
+    }
+
     /// How the copy of dlbridge that made the object lets the host's lock go, if that is another.
-    pub fn makers_detach(&self) -> Option<shared::Detach> {
-        shared::copy_with(self.header().deleter.filter(|_| !self.is_local())?)?.detach()
+    pub fn makers_detach(&self) -> Option<crate::sys::c_types::Detach> {
+        shared::copy_with(self.header().deleter.filter(|_| !self.is_local())?)?.detach.load()
     }
 
     #[inline]
@@ -303,11 +329,11 @@ impl Object {
 
 /// The deleter of every object that this copy makes.
 pub(crate) unsafe extern "C" fn delete(header: *mut ObjectHeader, flags: c_int) {
-    let head = header.wrapping_byte_sub(offset_of!(Head, header)).cast::<Head>();
+    let head = header.wrapping_byte_sub(offset_of!(Allocation, header)).cast::<Allocation>();
     // SAFETY: `try_build` made this object, and the ABI asks for each step once, in this order,
     // when no reference of that strength is left.
     unsafe {
-        let Head { drop_body, size, .. } = *head;
+        let Allocation { drop_body, size, .. } = *head;
         if flags & DELETE_STRONG != 0 {
             // A deleter cannot report failure; the panic hook has shown the message.
             let _ = catch_panic(|| {
@@ -315,7 +341,7 @@ pub(crate) unsafe extern "C" fn delete(header: *mut ObjectHeader, flags: c_int) 
                 Ok(())
             });
             if let Some(wrapper) = NonNull::new((*head).prefix.wrapper.load(Ordering::Acquire)) {
-                host::free_wrapper(wrapper);
+                host::free_wrapper(OrphanedWrapper(wrapper));
             }
         }
         if flags & DELETE_WEAK != 0 {

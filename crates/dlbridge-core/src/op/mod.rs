@@ -4,6 +4,7 @@ pub mod xla;
 
 use smallvec::SmallVec;
 
+use crate::error::{Explanation, Reason};
 use crate::function::{Args, Callee, Reply, Summary};
 use crate::object::Role;
 use crate::value::Unpacked;
@@ -25,7 +26,7 @@ impl Kernel {
     pub fn into_function(self) -> Function {
         // Not the function's own summary, whose direct entry would lead past the kernel.
         static HOLDS_GIL: Summary = Summary::new(c"kernel", c"", true);
-        let holds_gil = self.is_callback() || self.0.summary().is_some_and(Summary::hold_gil);
+        let holds_gil = self.is_callback() || self.0.summary().is_some_and(|it| it.hold_gil());
         Function::from_callee(self, holds_gil.then_some(&HOLDS_GIL))
     }
 
@@ -49,24 +50,20 @@ impl Kernel {
     /// The usual words are no help when it is the op that passes the arguments.
     #[cold]
     fn explain(&self, error: Error) -> Error {
-        if error.payload().is_some() {
-            return error;
-        }
-        let message = error.message();
-        if let Some((subject, _)) = message.split_once(" is to be written but overlaps") {
-            return Error::value_error(format!(
+        let Explanation { reason, subject, refused_by } = error.explanation();
+        let own_name = self.0.summary().map(|summary| summary.name());
+        match reason {
+            Reason::WRITE_CONFLICT => Error::value_error(format!(
                 "{subject} is written, but it is an input of the op; outputs come after the \
                  inputs, and an output cannot alias an input"
-            ));
+            )),
+            Reason::TOO_MANY_ARGUMENTS if refused_by == own_name => Error::type_error(format!(
+                "{}; an op passes its inputs and then its outputs, which the function must \
+                 take as `TensorMut`s and fill",
+                error.message()
+            )),
+            _ => error,
         }
-        let after_name = self.0.summary().and_then(|it| message.strip_prefix(it.name()));
-        if after_name.is_some_and(|rest| rest.starts_with("() takes at most")) {
-            return Error::type_error(format!(
-                "{message}; an op passes its inputs and then its outputs, which the function must \
-                 take as `TensorMut`s and fill"
-            ));
-        }
-        error
     }
 
     /// Calls the function with tensors that it may keep. `rest` holds outputs and attributes.

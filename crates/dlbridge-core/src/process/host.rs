@@ -1,14 +1,10 @@
 //! What the core asks of the language that hosts it, without knowing its types.
-#![allow(unsafe_code)]
-
-use std::ffi::c_void;
-use std::ptr::{self, NonNull};
-use std::sync::atomic::Ordering;
-
-use dlbridge_abi::call::ByteArray;
 
 use crate::function::{Args, RawArgs, typed_result};
+use crate::object::OrphanedWrapper;
 use crate::process::shared::shared;
+use crate::sys::c_types::StrRef;
+use crate::value::HostObject;
 use crate::{DataType, Error, FromValue, Function, IntoArgs, Result, Value, ValueRef};
 
 /// The host's services. All copies of dlbridge share one; fields are only appended.
@@ -19,11 +15,11 @@ pub struct HostHooks {
     /// Runs pending signal handlers.
     pub check_interrupt: extern "C" fn() -> Option<Error>,
     /// Frees what a dead object had in its wrapper slot. Any thread may call it.
-    pub free_wrapper: unsafe extern "C" fn(NonNull<c_void>),
+    pub free_wrapper: extern "C" fn(OrphanedWrapper),
     /// Reads an attribute of a live host object, and sets the flag if it has one.
     pub attribute:
-        unsafe extern "C" fn(*mut c_void, ByteArray, &mut Value, &mut bool) -> Option<Error>,
-    /// The trampoline: calls the function whose token is the first argument.
+        extern "C" fn(HostObject<'_>, StrRef<'_>, &mut Value, &mut bool) -> Option<Error>,
+    /// Calls the function whose token is the first argument.
     pub call_by_token: extern "C" fn(RawArgs<'_>, &mut Value) -> Option<Error>,
     /// Gives the dtype of a function that is a host's class such as `numpy.float32`, or else none.
     pub scalar_type: extern "C" fn(&Function, &mut Value) -> Option<Error>,
@@ -34,13 +30,12 @@ pub struct HostHooks {
 impl HostHooks {
     /// Makes this the process's host.
     pub fn install(&'static self) {
-        shared().host.store(ptr::from_ref(self).cast_mut(), Ordering::Release);
+        shared().host.store(Some(self));
     }
 }
 
 fn host() -> Option<&'static HostHooks> {
-    // SAFETY: only `install` stores here, and it takes a `&'static HostHooks`.
-    unsafe { shared().host.load(Ordering::Acquire).as_ref() }
+    shared().host.load()
 }
 
 /// Fails with `KeyboardInterrupt` once the user has pressed Ctrl-C.
@@ -73,12 +68,9 @@ pub fn call_by_token<R: for<'a> FromValue<'a>>(token: &str, args: impl IntoArgs)
     }))
 }
 
-/// # Safety
-/// `wrapper` must come from the wrapper slot of an object that has just died.
-pub(crate) unsafe fn free_wrapper(wrapper: NonNull<c_void>) {
+pub(crate) fn free_wrapper(wrapper: OrphanedWrapper) {
     if let Some(host) = host() {
-        // SAFETY: the caller's promise.
-        unsafe { (host.free_wrapper)(wrapper) }
+        (host.free_wrapper)(wrapper);
     }
 }
 
@@ -94,14 +86,10 @@ pub(crate) fn scalar_type(function: &Function) -> Result<Option<DataType>> {
         .map_or_else(|| dtype.get(), Err)
 }
 
-/// # Safety
-/// `object` must be a live object of the host.
-pub(crate) unsafe fn attribute(object: *mut c_void, name: &str) -> Result<Option<Value>> {
+pub(crate) fn attribute(object: HostObject<'_>, name: &str) -> Result<Option<Value>> {
     let Some(host) = host() else { return Ok(None) };
-    let name = ByteArray { data: name.as_ptr(), size: name.len() };
     let (mut value, mut found) = (Value::NONE, false);
-    // SAFETY: the caller's promise.
-    match unsafe { (host.attribute)(object, name, &mut value, &mut found) } {
+    match (host.attribute)(object, StrRef::new(name), &mut value, &mut found) {
         Some(error) => Err(error),
         None => Ok(found.then_some(value)),
     }

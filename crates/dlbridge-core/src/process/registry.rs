@@ -4,8 +4,7 @@ use std::sync::OnceLock;
 
 use crate::process::shared::shared;
 use crate::sys::fork::at_fork;
-use crate::tvm::globals as theirs;
-use crate::{Dict, Error, Function, Result, Value};
+use crate::{Dict, Error, Function, Result, Value, tvm};
 
 static LOCAL: OnceLock<Dict> = OnceLock::new();
 
@@ -57,10 +56,10 @@ pub(crate) fn hand_over() -> Result<()> {
 /// # dlbridge::Result::<()>::Ok(())
 /// ```
 pub fn register_global_func(name: &str, function: Function) -> Result<()> {
-    if theirs::get(name).is_none()
+    if tvm::global_function(name).is_none()
         && globals().insert_new(&Value::from(name), &Value::from(function.clone()))
     {
-        theirs::replace(name, &function);
+        tvm::replace_global(name, &function);
         return Ok(());
     }
     Err(taken(name))
@@ -72,18 +71,18 @@ fn taken(name: &str) -> Error {
 
 /// Like [`register_global_func`], but takes the name over and returns what had it.
 pub fn replace_global_func(name: &str, function: Function) -> Option<Function> {
-    let foreign = theirs::replace(name, &function);
+    let foreign = tvm::replace_global(name, &function);
     as_function(globals().insert(name, function)).or(foreign)
 }
 
 /// The function registered as `name`, here or else with `libtvm_ffi`.
 pub fn get_global_func(name: &str) -> Option<Function> {
-    as_function(globals().get(name)).or_else(|| theirs::get(name))
+    as_function(globals().get(name)).or_else(|| tvm::global_function(name))
 }
 
 /// Unregisters `name` and returns what had it.
 pub fn remove_global_func(name: &str) -> Option<Function> {
-    let foreign = theirs::remove(name);
+    let foreign = tvm::remove_global(name);
     as_function(globals().remove(name)).or(foreign)
 }
 
@@ -91,7 +90,7 @@ pub fn remove_global_func(name: &str) -> Option<Function> {
 pub fn list_global_funcs() -> Vec<String> {
     let entries = globals().entries();
     let mut names: Vec<_> = entries.iter().filter_map(|(name, _)| name.get().ok()).collect();
-    names.extend(theirs::names().unwrap_or_default());
+    names.extend(tvm::global_names().unwrap_or_default());
     names.sort_unstable();
     names.dedup();
     names

@@ -2,29 +2,34 @@
 //!
 //! Every extension links its own copy of this crate. Each starts on its own table, and [`join`]s
 //! the table of the first copy when it meets a host.
-#![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::ffi::c_void;
 use std::ptr;
-use std::sync::atomic::{AtomicPtr, Ordering};
 
 use dlbridge_abi::call::Deleter;
 
 use super::{error_slot, registry};
 use crate::process::host::HostHooks;
+use crate::sys::c_types::{AtomicRef, Detach};
 use crate::tensor::{borrow, stream};
-use crate::{Device, Dict, Error, Function, Result, TensorRef, executor, object};
+use crate::{Device, Dict, Error, Function, Result, TensorRef, object};
 
 /// Changes only if a field is ever changed rather than appended.
 const VERSION: u32 = 1;
+
+/// Counts the releases that have appended fields to shared structs.
+///
+/// Revision 1 added an error's `diagnosis` and a function summary's `tensor_class`.
+pub(crate) const REVISION: u32 = 1;
 
 /// The shared C table. Fields are only appended; a reader checks `size` before using a later one.
 #[repr(C)]
 pub struct Shared {
     version: u32,
     size: u32,
-    copies: AtomicPtr<LinkedCopy>,
-    pub(crate) host: AtomicPtr<HostHooks>,
+    copies: AtomicRef<Option<&'static LinkedCopy>>,
+    pub(crate) host: AtomicRef<Option<&'static HostHooks>>,
     pub(crate) own_slots: extern "C" fn() -> *const borrow::OwnSlots,
     pub(crate) borrow: extern "C" fn(&TensorRef, write: bool) -> Option<&'static borrow::Slot>,
     pub(crate) end_borrow: extern "C" fn(&borrow::Slot),
@@ -35,54 +40,54 @@ pub struct Shared {
     pub(crate) globals: extern "C" fn() -> &'static Dict,
 }
 
-/// A C function and, by convention, its one argument.
-pub type Work = unsafe extern "C" fn(*mut c_void);
-/// Runs work without the host's lock, which the calling thread must hold.
-pub type Detach = unsafe extern "C" fn(Work, *mut c_void);
-
 /// One copy of dlbridge. Its objects are known by their deleter.
 #[repr(C)]
 pub(crate) struct LinkedCopy {
     /// Which of the appended fields this copy's objects and tables have.
-    revision: u32,
+    pub revision: u32,
     pub deleter: Deleter,
-    /// A [`Detach`], or null in a copy without Python.
-    detach: AtomicPtr<()>,
-    next: AtomicPtr<LinkedCopy>,
+    /// A copy without Python has none.
+    pub detach: AtomicRef<Option<Detach>>,
+    next: AtomicRef<Option<&'static LinkedCopy>>,
     /// The table that the copy uses, which changes when that table's owner joins another.
-    current: &'static AtomicPtr<Shared>,
+    current: &'static AtomicRef<&'static Shared>,
 }
 
 pub(crate) static THIS_COPY: LinkedCopy = LinkedCopy {
-    revision: 0,
+    revision: REVISION,
     deleter: object::delete,
-    detach: AtomicPtr::new(ptr::null_mut()),
-    next: AtomicPtr::new(ptr::null_mut()),
+    detach: AtomicRef::new(None),
+    next: AtomicRef::new(None),
     current: &CURRENT,
 };
 
 static LOCAL: Shared = Shared {
     version: VERSION,
     size: size_of::<Shared>() as u32,
-    copies: AtomicPtr::new((&raw const THIS_COPY).cast_mut()),
-    host: AtomicPtr::new(ptr::null_mut()),
+    copies: AtomicRef::new(Some(&THIS_COPY)),
+    host: AtomicRef::new(None),
     own_slots: borrow::table::own_slots,
     borrow: borrow::table::borrow,
     end_borrow: borrow::table::end_borrow,
     stream: stream::current,
     swap_stream: stream::swap,
     swap_error: error_slot::swap,
-    swap_executor: executor::swap,
+    swap_executor: swap_executor,
     globals: registry::local_globals,
 };
 
-static CURRENT: AtomicPtr<Shared> = AtomicPtr::new((&raw const LOCAL).cast_mut());
+static CURRENT: AtomicRef<&'static Shared> = AtomicRef::new(&LOCAL);
+
+/// Replaces this thread's current executor.
+extern "C" fn swap_executor(executor: Option<Function>) -> Option<Function> {
+    thread_local!(static CURRENT: Cell<Option<Function>> = const { Cell::new(None) });
+    CURRENT.try_with(|current| current.replace(executor)).ok().flatten()
+}
 
 /// The table in use.
 #[inline]
 pub fn shared() -> &'static Shared {
-    // SAFETY: `CURRENT` only ever holds `&'static Shared`s.
-    unsafe { &*CURRENT.load(Ordering::Acquire) }
+    CURRENT.load()
 }
 
 /// Whether this copy still uses its own table.
@@ -115,35 +120,25 @@ pub fn join(table: &'static Shared) -> Result<()> {
     }
     // This copy is the last of them, so a borrow that it passes on also ends in the new table.
     let moving: Vec<_> = copies().collect();
-    let _ = table.copies.fetch_update(Ordering::AcqRel, Ordering::Acquire, |first| {
-        THIS_COPY.next.store(first, Ordering::Release);
-        Some(ptr::from_ref(moving[0]).cast_mut())
-    });
-    for copy in moving {
-        copy.current.store(ptr::from_ref(table).cast_mut(), Ordering::Release);
+    loop {
+        let first = table.copies.load();
+        THIS_COPY.next.store(first);
+        if table.copies.replace_if(first, Some(moving[0])) {
+            break;
+        }
     }
+    moving.iter().for_each(|copy| copy.current.store(table));
     registry::hand_over()
 }
 
 /// Says how this copy lets the host's lock go.
 pub fn set_detach(detach: Detach) {
-    THIS_COPY.detach.store(detach as *mut (), Ordering::Release);
-}
-
-impl LinkedCopy {
-    pub fn detach(&self) -> Option<Detach> {
-        // SAFETY: only `set_detach` stores here, and null is `None`.
-        unsafe {
-            std::mem::transmute::<*mut (), Option<Detach>>(self.detach.load(Ordering::Acquire))
-        }
-    }
+    THIS_COPY.detach.store(Some(detach));
 }
 
 /// The copies that use this copy's table, newest first.
 fn copies() -> impl Iterator<Item = &'static LinkedCopy> {
-    // SAFETY: the list holds statics of libraries that are never unloaded.
-    let follow = |link: &AtomicPtr<LinkedCopy>| unsafe { link.load(Ordering::Acquire).as_ref() };
-    std::iter::successors(follow(&shared().copies), move |copy| follow(&copy.next))
+    std::iter::successors(shared().copies.load(), |copy| copy.next.load())
 }
 
 /// The copy whose objects have this deleter.

@@ -1,38 +1,91 @@
-//! Finds and keeps libraries that something else has loaded.
+//! The system's loader of shared libraries.
 #![allow(unsafe_code)]
 
 use std::ffi::{OsStr, c_void};
 use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use libloading::{Library, library_filename};
+use libloading::library_filename;
+#[cfg(unix)]
+use libloading::os::unix::Library;
+#[cfg(windows)]
+use libloading::os::windows::Library;
 
-/// A library in the process. It is never unloaded, so its symbols stay valid.
-pub struct SharedLibrary(ManuallyDrop<Library>);
+/// A library in the process. Dropping this does not unload it, so its symbols stay valid.
+pub struct SharedLibrary {
+    library: ManuallyDrop<Library>,
+    #[cfg_attr(not(feature = "loader"), expect(dead_code))]
+    identity: usize,
+}
 
 impl SharedLibrary {
-    /// The library with this name, less `lib` and `.so`, if it is loaded already.
-    pub fn find(name: &str) -> Option<Self> {
-        Self::find_file(&library_filename(name))
+    fn new(library: Library) -> Self {
+        let handle = library.into_raw();
+        // SAFETY: the handle has just come from `into_raw`.
+        let library = ManuallyDrop::new(unsafe { Library::from_raw(handle) });
+        Self { library, identity: handle as usize }
     }
 
-    /// The library with this file name, if it is loaded already.
-    pub fn find_file(file: &OsStr) -> Option<Self> {
+    /// The library with this name, less `lib` and `.so`, if it is loaded already.
+    pub fn find(name: &str) -> Option<Self> {
+        Self::find_file(&library_filename(name), false)
+    }
+
+    /// The library with this file name or path, if it is loaded already.
+    ///
+    /// With `publish`, libraries that load later see its symbols without naming it as a dependency,
+    /// which generated kernels rely on. Windows has no such thing.
+    pub(crate) fn find_file(file: &OsStr, publish: bool) -> Option<Self> {
         #[cfg(unix)]
-        // SAFETY: `RTLD_NOLOAD` loads nothing, so no initialiser runs.
-        let library = unsafe {
-            libloading::os::unix::Library::open(Some(file), libc::RTLD_LAZY | libc::RTLD_NOLOAD)
+        let library = {
+            let scope = if publish { libc::RTLD_GLOBAL } else { 0 };
+            // SAFETY: `RTLD_NOLOAD` loads nothing, so no initialiser runs.
+            unsafe { Library::open(Some(file), libc::RTLD_LAZY | libc::RTLD_NOLOAD | scope) }
         };
         #[cfg(windows)]
-        let library = libloading::os::windows::Library::open_already_loaded(file);
-        Some(Self(ManuallyDrop::new(library.ok()?.into())))
+        let (library, _) = (Library::open_already_loaded(file), publish);
+        library.ok().map(Self::new)
     }
 
     /// # Safety
     /// `F` must be the function pointer type of the symbol.
     pub unsafe fn symbol<F: Copy>(&self, name: &str) -> Option<F> {
         // SAFETY: the caller's promise.
-        unsafe { self.0.get::<F>(name) }.ok().map(|symbol| *symbol)
+        unsafe { self.library.get::<F>(name) }.ok().map(|symbol| *symbol)
+    }
+}
+
+#[cfg(feature = "loader")]
+impl SharedLibrary {
+    /// Binds every symbol at once, so that a missing one is an error here and not a crash later.
+    pub(crate) fn load(path: &std::path::Path) -> Result<Self, String> {
+        use std::error::Error as _;
+        #[cfg(unix)]
+        // SAFETY: the initialisers are code that the user has chosen to run; see `Module::load`.
+        let library = unsafe { Library::open(Some(path), libc::RTLD_NOW | libc::RTLD_LOCAL) };
+        #[cfg(windows)]
+        // SAFETY: as above. Dependencies are looked for where Python looks for an extension's.
+        let library = unsafe {
+            use libloading::os::windows::{
+                LOAD_LIBRARY_SEARCH_DEFAULT_DIRS as USUAL,
+                LOAD_LIBRARY_SEARCH_DLL_LOAD_DIR as BESIDE,
+            };
+            Library::load_with_flags(path, USUAL | BESIDE)
+        };
+        library
+            .map(Self::new)
+            .map_err(|error| error.source().map_or_else(|| error.to_string(), |it| it.to_string()))
+    }
+
+    /// A number that is the same for every path that leads to the library.
+    pub(crate) fn identity(&self) -> usize {
+        self.identity
+    }
+
+    /// # Safety
+    /// Nothing that came from the library may be used again.
+    pub(crate) unsafe fn close(self) {
+        drop(ManuallyDrop::into_inner(self.library));
     }
 }
 

@@ -2,10 +2,10 @@
 #![allow(unsafe_code)]
 
 use std::cell::{Cell, UnsafeCell};
-use std::mem::{self, MaybeUninit};
+use std::mem::{
+    MaybeUninit, {self},
+};
 use std::ptr;
-
-use crate::tensor::borrow::CachedSlots;
 
 type Word = MaybeUninit<u64>;
 
@@ -16,7 +16,8 @@ const INLINE_WORDS: usize = 200;
 pub struct Scratch {
     used: Cell<usize>,
     cleanups: Cell<*mut Cleanup>,
-    pub(crate) block: CachedSlots,
+    /// A word in which the borrow table saves a thread-local lookup for the rest of the call.
+    pub(crate) cached_slots: Cell<*const ()>,
     inline: UnsafeCell<MaybeUninit<[Word; INLINE_WORDS]>>,
 }
 
@@ -42,7 +43,7 @@ impl Scratch {
         let scratch = unsafe {
             (&raw mut (*this).used).write(Cell::new(0));
             (&raw mut (*this).cleanups).write(Cell::new(ptr::null_mut()));
-            (&raw mut (*this).block).write(CachedSlots::default());
+            (&raw mut (*this).cached_slots).write(Cell::new(ptr::null()));
             &*this
         };
         let _unwind = Unwind(scratch);

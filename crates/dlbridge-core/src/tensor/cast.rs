@@ -4,12 +4,8 @@ use std::ops::Deref;
 
 use super::element::{Bool, Complex, bf16, f16};
 use crate::convert::Read;
-use crate::tensor::view::layout::{COrder, Strided};
-use crate::tensor::view::place::Host;
-use crate::tensor::view::requirements::{Refusal, Requirements};
-use crate::{
-    ANY_RANK, DataType, Element, FromValue, Mismatch, Result, Source, Tensor, TensorRef, TensorView,
-};
+use crate::tensor::view::layout::COrder;
+use crate::{ANY_RANK, DataType, Element, Mismatch, Result, Tensor, TensorRef, TensorView};
 
 /// An element of any numeric type, exactly.
 #[derive(Clone, Copy, Debug)]
@@ -173,7 +169,9 @@ impl Number {
 /// # dlbridge::Result::<()>::Ok(())
 /// ```
 #[derive(Debug)]
-pub struct Converted<'a, T: Element, const N: usize = ANY_RANK>(TensorView<'a, T, N, COrder>);
+pub struct Converted<'a, T: Element, const N: usize = ANY_RANK>(
+    pub(crate) TensorView<'a, T, N, COrder>,
+);
 
 impl<'a, T: Element, const N: usize> Deref for Converted<'a, T, N> {
     type Target = TensorView<'a, T, N, COrder>;
@@ -192,24 +190,8 @@ impl<'v, T: Element, const N: usize> IntoIterator for &'v Converted<'_, T, N> {
     }
 }
 
-impl<'a: 'b, 'b, T: Numeric, const N: usize> FromValue<'a> for Converted<'b, T, N> {
-    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
-        let required = &const { Requirements::of::<T, N, Strided, Host>(false) };
-        let tensor = source.tensor_ref()?.ok_or_else(|| source.mismatch(required))?;
-        let refuse = |refusal: Refusal| refusal.into_mismatch(tensor, &source.type_name());
-        match TensorView::try_new(tensor) {
-            Ok(view) => return Ok(Self(view)),
-            Err(Refusal::Unfit(_))
-                if tensor.device().is_host() && (N == ANY_RANK || tensor.rank() == N) => {}
-            Err(Refusal::Unfit(_)) => return Err(refuse(Refusal::Unfit(required))),
-            Err(refusal) => return Err(refuse(refusal)),
-        }
-        let copy = convert::<T>(tensor)?.ok_or_else(|| refuse(Refusal::Unfit(required)))?;
-        Ok(Self(TensorView::from_tensor(&copy)?))
-    }
-}
-
-fn convert<T: Numeric>(tensor: &TensorRef) -> Result<Option<Tensor>, Mismatch> {
+/// A C-contiguous copy of `tensor` with elements of type `T`. `None` if its dtype is not numeric.
+pub(crate) fn cast<T: Numeric>(tensor: &TensorRef) -> Result<Option<Tensor>, Mismatch> {
     if tensor.dtype() == T::DTYPE {
         return Ok(Some(tensor.copy()?));
     }

@@ -40,8 +40,7 @@ impl TensorRef {
     /// Writes those elements of `after` into this tensor that differ from `before`.
     ///
     /// Both must be copies of this tensor. Memory that nobody meant to change is not touched.
-    #[doc(hidden)]
-    pub fn write_changes(&self, before: &Tensor, after: &Tensor) -> Result<()> {
+    pub(super) fn write_changes(&self, before: &Tensor, after: &Tensor) -> Result<()> {
         let item = self.check_copyable()?;
         let is_copy = |copy: &Tensor| (copy.pitch(), copy.shape()) == (self.pitch(), self.shape());
         assert!(is_copy(before) && is_copy(after) && !self.is_read_only());
@@ -62,6 +61,18 @@ impl TensorRef {
             unsafe {
                 ptr::copy_nonoverlapping(new.as_ptr(), self.data_ptr().offset(offset).cast(), item)
             };
+        }
+        Ok(())
+    }
+
+    /// Overwrites a C-contiguous tensor on the host with zeros, without reading it.
+    pub(crate) fn fill_with_zeros(&self) -> Result<()> {
+        assert!(self.is_c_contiguous() && self.device().is_host());
+        let _guard =
+            BorrowGuard::take(self, true).ok_or_else(|| Refusal::InUse.into_error(self))?;
+        if !self.is_empty() && !self.is_read_only() {
+            // SAFETY: these are the tensor's own bytes, and the borrow keeps all views away.
+            unsafe { self.data_ptr().write_bytes(0, self.nbytes()) };
         }
         Ok(())
     }

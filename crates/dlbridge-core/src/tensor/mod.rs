@@ -9,9 +9,12 @@ mod dlpack;
 pub mod element;
 mod literal;
 mod owned;
+mod redescribe;
+#[cfg(feature = "op")]
 mod reserve;
 mod view;
 
+pub(crate) use self::cast::cast;
 pub use self::cast::{Converted, Number};
 pub use self::descriptor::dtype::DataType;
 pub use self::descriptor::geometry::MAX_RANK;
@@ -19,10 +22,13 @@ pub use self::descriptor::{ProducerHooks, RawDescriptor, TensorRef};
 pub use self::device::Device;
 pub(crate) use self::device::stream;
 pub use self::device::stream::{Stream, StreamGuard};
-pub use self::dlpack::{ExportId, Exported, Managed};
+pub(crate) use self::dlpack::allocate_on_cpu;
+pub use self::dlpack::{ALLOCATOR, Allocator, ExportId, Exported, Lending, LentTensor, Managed};
 pub use self::element::Element;
 pub use self::owned::Tensor;
+pub use self::redescribe::DenseLayout;
 pub use self::view::iter::{Iter, IterMut};
+pub(crate) use self::view::requirements::{Refusal, Requirements};
 pub use self::view::{ANY_RANK, TensorMut, TensorView, layout, place};
 
 /// Keeps the marker traits closed, since unsafe code relies on them.

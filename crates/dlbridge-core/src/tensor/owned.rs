@@ -1,15 +1,14 @@
 //! Tensors that keep their memory alive.
 #![allow(unsafe_code)]
 
-use std::fmt;
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ops::Deref;
-use std::ptr;
+use std::{fmt, ptr};
 
 use dlbridge_abi::call::{Any, Payload, type_index};
-use dlbridge_abi::dlpack::{DLTensor, FLAG_READ_ONLY};
+use dlbridge_abi::dlpack::DLTensor;
 
-use super::{ProducerHooks, RawDescriptor};
+use super::RawDescriptor;
 use crate::convert::Read;
 use crate::object::{Object, ObjectInfo};
 use crate::tensor::descriptor::geometry::MAX_RANK;
@@ -33,12 +32,12 @@ const ALIGN: usize = 64;
 /// ```
 #[repr(transparent)]
 #[derive(Clone)]
-pub struct Tensor(pub(super) Object);
+pub struct Tensor(pub(crate) Object);
 
 #[repr(C)]
-struct Body<O> {
+pub(super) struct Body<O> {
     description: MaybeUninit<TensorRef>,
-    owner: O,
+    pub owner: O,
 }
 
 /// Where a new tensor's elements are.
@@ -242,55 +241,6 @@ impl Tensor {
         self.owns_memory && self.0.is_unique()
     }
 
-    /// A tensor on the same memory that cannot be written through.
-    pub fn to_read_only(&self) -> Result<Self> {
-        if self.is_read_only() {
-            return Ok(self.clone());
-        }
-        let raw = self.raw();
-        let flags = raw.flags | FLAG_READ_ONLY;
-        // SAFETY: the elements are the same.
-        unsafe { self.alias(RawDescriptor { flags, origin: ptr::null_mut(), ..raw }) }
-    }
-
-    /// The bytes of a C-contiguous tensor, as a 1-d `uint8` tensor on the same memory.
-    ///
-    /// This reaches elements that no Rust type stands for, such as packed 4-bit floats.
-    pub fn to_bytes(&self) -> Result<Self> {
-        if !self.is_c_contiguous() {
-            return Err(Error::value_error("only a C-contiguous tensor can be seen as bytes"));
-        }
-        let (mut raw, mut size) = (self.raw(), self.nbytes() as i64);
-        raw.dl = DLTensor {
-            ndim: 1,
-            dtype: u8::DTYPE.into(),
-            shape: &raw mut size,
-            strides: ptr::null_mut(),
-            ..raw.dl
-        };
-        // SAFETY: these are the bytes of the elements.
-        unsafe { self.alias(RawDescriptor { origin: ptr::null_mut(), ..raw }) }
-    }
-
-    /// Another description of this tensor's memory, whose writes this tensor's producer hears of.
-    ///
-    /// # Safety
-    /// `raw` must be truthful and lie within this tensor, with its origin or none.
-    #[doc(hidden)]
-    pub unsafe fn alias(&self, raw: RawDescriptor) -> Result<Self> {
-        static FORWARD: ProducerHooks = ProducerHooks { share, on_write: Some(on_write) };
-        extern "C" fn share(_: &TensorRef, _: &mut Option<Tensor>) -> Option<Error> {
-            None
-        }
-        unsafe extern "C" fn on_write(alias: &Tensor) {
-            // SAFETY: only an alias has these hooks, since `raw` hands out no owned tensor's.
-            unsafe { alias.0.body::<Body<Tensor>>() }.owner.note_write();
-        }
-        // SAFETY: the clone keeps the memory and the origin alive.
-        unsafe { Self::wrap(RawDescriptor { hooks: Some(&FORWARD), ..raw }, self.clone()) }
-            .map_err(|mismatch| mismatch.about("the tensor"))
-    }
-
     /// The tensor as an object of the call ABI.
     #[doc(hidden)]
     #[inline]
@@ -311,7 +261,7 @@ impl Tensor {
 
     /// Takes `value` over if it holds one of our tensors.
     #[inline]
-    pub(super) fn take_over(value: Value) -> Result<Self, Value> {
+    pub(crate) fn take_over(value: Value) -> Result<Self, Value> {
         let Unpacked::Tensor(tensor) = value.unpack() else { return Err(value) };
         // SAFETY: the value is forgotten, so its reference moves to the result.
         let tensor = unsafe { ptr::read(tensor) };

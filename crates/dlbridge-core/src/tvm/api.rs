@@ -9,7 +9,6 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use dlbridge_abi::call::{ByteArray, ObjectHeader};
 use dlbridge_abi::dlpack::DLTensor;
 
-use super::allocator::Allocator;
 use super::maps::MapFunctions;
 use super::reflection::{AttrColumn, TypeInfo};
 use crate::function::Args;
@@ -17,7 +16,8 @@ use crate::object::Object;
 use crate::process::error_slot;
 use crate::process::shared::shared;
 use crate::sys::library::SharedLibrary;
-use crate::{Device, Error, FromValue, Function, IntoArgs, Result, Value};
+use crate::tensor::{ALLOCATOR, Allocator};
+use crate::{DataType, Device, Error, FromValue, Function, IntoArgs, Result, Value};
 
 type GetGlobal = unsafe extern "C" fn(&ByteArray, *mut *mut ObjectHeader) -> c_int;
 
@@ -30,11 +30,10 @@ pub(crate) struct Api {
     pub(super) type_index: unsafe extern "C" fn(&ByteArray, &mut i32) -> c_int,
     pub(super) type_info: unsafe extern "C" fn(i32) -> *const TypeInfo,
     pub(super) attr_column: unsafe extern "C" fn(&ByteArray) -> *const AttrColumn,
-    pub(super) get_allocator: Option<unsafe extern "C" fn() -> Option<Allocator>>,
-    pub(super) set_allocator:
+    get_allocator: Option<unsafe extern "C" fn() -> Option<Allocator>>,
+    set_allocator:
         Option<unsafe extern "C" fn(Option<Allocator>, c_int, *mut Option<Allocator>) -> c_int>,
-    pub(super) allocate:
-        Option<unsafe extern "C" fn(&mut DLTensor, *mut *mut ObjectHeader) -> c_int>,
+    allocate: Option<unsafe extern "C" fn(&mut DLTensor, *mut *mut ObjectHeader) -> c_int>,
     pub(super) map: MapFunctions,
     pub(super) dict: Option<MapFunctions>,
     pub(super) has_lists: bool,
@@ -171,6 +170,48 @@ impl Api {
         unsafe { (self.set_global)(&byte_array(name), function.as_object().as_raw(), 1) };
     }
 
+    /// A new tensor object from the allocator that this thread's caller has lent, if there is one.
+    pub(super) fn allocate(
+        &self,
+        dtype: DataType,
+        shape: &[usize],
+        device: Device,
+    ) -> Result<Option<Value>> {
+        // SAFETY: the getter only reads the thread's context.
+        let is_lent = self.get_allocator.and_then(|get| unsafe { get() }).is_some();
+        let Some(allocate) = self.allocate.filter(|_| is_lent) else { return Ok(None) };
+        let mut sizes =
+            shape.iter().map(|&size| size.try_into()).collect::<Result<Vec<i64>, _>>()?;
+        let mut prototype = DLTensor {
+            data: ptr::null_mut(),
+            device: device.into(),
+            ndim: shape.len().try_into()?,
+            dtype: dtype.into(),
+            shape: sizes.as_mut_ptr(),
+            strides: ptr::null_mut(),
+            byte_offset: 0,
+        };
+        let mut object = ptr::null_mut();
+        // SAFETY: the prototype is valid, and on success we get one reference.
+        unsafe {
+            check(allocate(&mut prototype, &raw mut object))?;
+            Ok(Some(Object::steal(object).map_or(Value::NONE, Value::from)))
+        }
+    }
+
+    /// Gives the library our allocator unless it has one. Its kernels need one to return tensors.
+    pub(super) fn offer_allocator(&self) {
+        let (Some(get), Some(set)) = (self.get_allocator, self.set_allocator) else { return };
+        // SAFETY: both only touch the context, and our allocator is never unloaded.
+        unsafe {
+            if get().is_none() {
+                set(Some(ALLOCATOR), 1, ptr::null_mut());
+                // That has set this thread's too, which would hide a later global one.
+                set(None, 0, ptr::null_mut());
+            }
+        }
+    }
+
     /// The library, if it is loaded and can keep a stream for `device`.
     #[inline]
     pub fn for_streams_of(device: Device) -> Option<&'static Self> {
@@ -190,5 +231,47 @@ impl Api {
     pub fn set_stream(&self, device: Device, stream: *mut c_void) {
         // SAFETY: the function only stores the handle.
         unsafe { (self.set_stream)(device.device_type(), device.index(), stream, ptr::null_mut()) };
+    }
+}
+
+/// The thread-local slot in which the library keeps the error of a failed call.
+///
+/// It is apart from [`Api`], so that it also works with releases that lack the rest.
+#[derive(Clone, Copy)]
+pub(crate) struct TvmErrorSlot {
+    set: unsafe extern "C" fn(*mut ObjectHeader),
+    take: unsafe extern "C" fn(*mut *mut ObjectHeader),
+}
+
+impl TvmErrorSlot {
+    /// Absence is not remembered, because the library may be loaded at any time.
+    pub fn find() -> Option<Self> {
+        static FOUND: OnceLock<TvmErrorSlot> = OnceLock::new();
+        FOUND.get().copied().or_else(|| Self::look_up().map(|slot| *FOUND.get_or_init(|| slot)))
+    }
+
+    fn look_up() -> Option<Self> {
+        let library = SharedLibrary::find("tvm_ffi")?;
+        // SAFETY: these are the signatures in `c_api.h`.
+        unsafe {
+            Some(Self {
+                set: library.symbol("TVMFFIErrorSetRaised")?,
+                take: library.symbol("TVMFFIErrorMoveFromRaised")?,
+            })
+        }
+    }
+
+    pub fn set(self, error: Error) {
+        // SAFETY: the function takes its own reference to a valid error object.
+        unsafe { (self.set)(error.into_rendered().as_raw()) }
+    }
+
+    pub fn take(self) -> Option<Error> {
+        let mut raised = ptr::null_mut();
+        // SAFETY: the function hands over one reference, or null.
+        unsafe {
+            (self.take)(&raw mut raised);
+            Object::steal(raised).as_ref().map(Error::from_object)
+        }
     }
 }

@@ -6,7 +6,7 @@ use dlbridge_abi::call::type_index;
 
 use super::reflection::{Field, Type};
 use super::{Api, globals};
-use crate::convert::{Read, object_into_value};
+use crate::convert::{Read, hint_kinds as kinds, object_into_value};
 use crate::object::Object;
 use crate::{Error, FromValue, Function, IntoArgs, IntoValue, Result, Source, Value, ValueRef};
 
@@ -59,12 +59,12 @@ impl ForeignClass {
         let init = own.map(|method| method.function).or_else(|| self.0.attribute(INIT));
         let refuse = |why| Error::type_error(format!("{} {why}", self.key()));
         args.lend(|positional| {
-            let (function, marker) = match (init, globals::get("ffi.GetKwargsObject")) {
+            let (function, marker) = match (init, globals::global_function("ffi.GetKwargsObject")) {
                 (Some(init), _) if named.is_empty() => return init.call(positional),
                 (Some(init), Some(marker)) => (init, marker.call(())?),
                 (None, Some(_)) => return Err(refuse("has no constructor")),
                 // Older releases generate no constructors, but can fill in fields by name.
-                (_, None) => match globals::get("ffi.MakeObjectFromPackedArgs") {
+                (_, None) => match globals::global_function("ffi.MakeObjectFromPackedArgs") {
                     Some(make) if positional.is_empty() => (make, Value::from(self.key())),
                     _ => return Err(refuse("takes its fields by name only")),
                 },
@@ -153,7 +153,7 @@ impl<'a> FromValue<'a> for ForeignObject {
     }
 }
 
-object_into_value!([] ForeignObject, |instance| instance.object);
+object_into_value!([] ForeignObject => kinds::ANY.hint(), |instance| instance.object);
 
 impl fmt::Debug for ForeignClass {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

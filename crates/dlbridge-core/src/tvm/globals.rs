@@ -4,13 +4,13 @@ use super::api::{Api, call, exclusively};
 use crate::process::shared::shared;
 use crate::{Function, Result};
 
-pub(crate) fn get(name: &str) -> Option<Function> {
+pub(crate) fn global_function(name: &str) -> Option<Function> {
     let api = Api::find()?;
     exclusively(|| api.global(name))
 }
 
 /// Sets `name`, and returns what had it.
-pub(crate) fn replace(name: &str, function: &Function) -> Option<Function> {
+pub(crate) fn replace_global(name: &str, function: &Function) -> Option<Function> {
     let api = Api::find()?;
     exclusively(|| {
         let old = api.global(name);
@@ -20,13 +20,15 @@ pub(crate) fn replace(name: &str, function: &Function) -> Option<Function> {
 }
 
 /// Unregisters `name`, and returns what had it.
-pub(crate) fn remove(name: &str) -> Option<Function> {
-    let (api, remove) = (Api::find()?, get("ffi.FunctionRemoveGlobal")?);
+pub(crate) fn remove_global(name: &str) -> Option<Function> {
+    let (api, remove) = (Api::find()?, global_function("ffi.FunctionRemoveGlobal")?);
     exclusively(|| api.global(name).inspect(|_| drop(call::<()>(&remove, (name,)))))
 }
 
-pub(crate) fn names() -> Result<Vec<String>> {
-    let Some(list) = get("ffi.FunctionListGlobalNamesFunctor") else { return Ok(Vec::new()) };
+pub(crate) fn global_names() -> Result<Vec<String>> {
+    let Some(list) = global_function("ffi.FunctionListGlobalNamesFunctor") else {
+        return Ok(Vec::new());
+    };
     // The functor has a snapshot. It gives its length for a negative index.
     let name_at: Function = exclusively(|| call(&list, ()))?;
     (0..call::<i64>(&name_at, (-1,))?).map(|index| call(&name_at, (index,))).collect()

@@ -6,15 +6,27 @@
 mod allocator;
 mod api;
 mod class;
-pub(crate) mod globals;
-pub(crate) mod maps;
+mod globals;
+mod maps;
 mod outbound;
-pub(crate) mod reflection;
+mod reflection;
 
 pub use self::allocator::allocate;
-pub(crate) use self::api::{Api, exclusively};
+pub(crate) use self::api::{Api, TvmErrorSlot, exclusively};
 pub use self::class::{ForeignClass, ForeignObject};
+pub(crate) use self::globals::{global_function, global_names, remove_global, replace_global};
 pub(crate) use self::outbound::{call_translated, give_away, may_need_translation};
+pub use self::reflection::{Method as ForeignMethod, Type as ForeignType};
+
+/// The operations of the library's own maps and dicts.
+pub(crate) mod foreign_map {
+    pub(crate) use super::maps::{entries, get, insert, len, remove};
+}
+
+/// Whether `libtvm_ffi` is in the process.
+pub(crate) fn is_loaded() -> bool {
+    Api::find().is_some()
+}
 
 /// Meets `libtvm_ffi` if it is in the process, and says whether it is.
 ///
@@ -23,6 +35,6 @@ pub(crate) use self::outbound::{call_translated, give_away, may_need_translation
 pub fn attach_tvm_ffi() -> bool {
     Api::find()
         .inspect(|api| globals::publish_all(api))
-        .inspect(|api| allocator::offer(api))
+        .inspect(|api| api.offer_allocator())
         .is_some()
 }

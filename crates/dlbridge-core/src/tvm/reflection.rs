@@ -10,7 +10,7 @@ use dlbridge_abi::call::{Any, ByteArray, type_index};
 use super::api::{Api, byte_array, call, check, exclusively};
 use super::{give_away, globals};
 use crate::object::Object;
-use crate::value::slice_or_empty;
+use crate::sys::c_types::slice_or_empty;
 use crate::{Error, Function, Result, Value, ValueRef};
 
 const WRITABLE: i64 = 1 << 0;
@@ -119,7 +119,8 @@ impl Type {
         let index = Some(object.type_index()).filter(|&it| it >= type_index::DYN_OBJECT_BEGIN)?;
         let (api, is_assigned) = (Api::find()?, || exclusively(|| assigned().contains(&index)));
         if !is_assigned() {
-            let keys: Vec<String> = call(&globals::get("ffi.GetRegisteredTypeKeys")?, ()).ok()?;
+            let keys: Vec<String> =
+                call(&globals::global_function("ffi.GetRegisteredTypeKeys")?, ()).ok()?;
             let all: Vec<_> = keys.iter().filter_map(|key| Self::named(api, key)).collect();
             exclusively(|| assigned().extend(all.into_iter().map(Self::index)));
         }

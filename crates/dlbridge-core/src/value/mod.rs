@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 pub(crate) mod container;
+pub(crate) mod instance;
 mod make;
 mod unpack;
 
@@ -12,11 +13,9 @@ use std::ops::Deref;
 
 use dlbridge_abi::call::{Any, Payload, type_index};
 
-pub use self::unpack::Unpacked;
-pub(crate) use self::unpack::slice_or_empty;
+pub use self::unpack::{HostObject, Unpacked};
 use crate::convert::{Packer, Reader};
 use crate::object::Object;
-pub(crate) use crate::sys::c_types::StaticStr;
 use crate::sys::scratch::Scratch;
 use crate::{Error, FromValue, IntoValue, Result};
 
@@ -132,9 +131,7 @@ impl ValueRef {
             Unpacked::Str(text) => Ok(Value::text(text)),
             Unpacked::Bytes(bytes) => Ok(Value::bytes(bytes)),
             Unpacked::Moved(slot) => slot.take(),
-            Unpacked::LentTensor(_) => Err(Error::type_error(
-                "a tensor that is only lent for this call cannot be kept; copy it",
-            )),
+            Unpacked::LentTensor(_) => Err(Error::keeps_lent_tensor()),
             Unpacked::Unknown(index) => Err(Unpacked::unknown(index)),
             Unpacked::None => Ok(Value::NONE),
             _ => Ok(Value(Self(self.0))),
@@ -197,8 +194,7 @@ impl Value {
     /// Reads an attribute of the host object that the value wraps, if it wraps one.
     pub(crate) fn attribute(value: &ValueRef, name: &str) -> Result<Option<Self>> {
         match value.unpack() {
-            // SAFETY: the value keeps its host object alive.
-            Unpacked::Opaque(object) => unsafe { crate::process::host::attribute(object, name) },
+            Unpacked::Opaque(object) => crate::process::host::attribute(object, name),
             _ => Ok(None),
         }
     }

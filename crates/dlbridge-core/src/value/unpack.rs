@@ -2,16 +2,18 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_void};
-use std::slice;
+use std::marker::PhantomData;
 
 use dlbridge_abi::call::{BigIntCell, ByteArray, OpaqueCell, ShapeCell, type_index as index};
 use dlbridge_abi::dlpack::DLTensor;
 
-use crate::export::class::class_of;
+use super::instance::class_of;
 use crate::function::MoveSlot;
 use crate::object::{Object, Role};
-use crate::tvm::Api;
-use crate::tvm::reflection::Type;
+use crate::sys::c_types::slice_or_empty;
+use crate::tvm::{
+    ForeignType, {self},
+};
 use crate::{Array, DataType, Device, Error, Function, List, Map, Pointer, Tensor, ValueRef};
 
 /// What a value holds. The forms of one type, such as small and heap strings, are merged.
@@ -41,10 +43,21 @@ pub enum Unpacked<'a> {
     List(&'a List),
     Map(&'a Map),
     Error(&'a Object),
-    /// A `PyObject*`.
-    Opaque(*mut c_void),
+    Opaque(HostObject<'a>),
     Object(&'a Object),
     Unknown(i32),
+}
+
+/// A `PyObject*` that stays alive for `'a`. Another library may have left it null.
+#[repr(transparent)]
+#[derive(Clone, Copy)]
+pub struct HostObject<'a>(*mut c_void, PhantomData<&'a Object>);
+
+impl HostObject<'_> {
+    /// The object's address.
+    pub fn as_ptr(self) -> *mut c_void {
+        self.0
+    }
 }
 
 impl Unpacked<'_> {
@@ -53,14 +66,6 @@ impl Unpacked<'_> {
     pub fn unknown(type_index: i32) -> Error {
         Error::value_error(format!("a value has the unknown type index {type_index}"))
     }
-}
-
-/// # Safety
-/// Unless `len` is 0, `data` must point at `len` values that stay unchanged for `'a`.
-#[inline]
-pub(crate) unsafe fn slice_or_empty<'a, T>(data: *const T, len: usize) -> &'a [T] {
-    // SAFETY: the caller's promise. C lets an empty range be null, which Rust does not.
-    if len == 0 { &[] } else { unsafe { slice::from_raw_parts(data, len) } }
 }
 
 /// # Safety
@@ -152,7 +157,7 @@ impl ValueRef {
             Unpacked::Opaque(_) => "Python object",
             Unpacked::Object(object) => match class_of(object) {
                 Some(class) => class.name(),
-                None => Type::of(object).map_or("object", Type::key),
+                None => ForeignType::of(object).map_or("object", ForeignType::key),
             },
             Unpacked::Unknown(index) => return format!("a value of unknown type index {index}"),
         };
@@ -187,11 +192,11 @@ fn unpack_object(object: &Object) -> Unpacked<'_> {
             (index::ARRAY, _) => Unpacked::Array(typed(object)),
             (index::LIST, _) => Unpacked::List(typed(object)),
             (index::OBJECT, Some(Role::MAP | Role::DICT)) => Unpacked::Map(typed(object)),
-            (index::MAP | index::DICT, None) if Api::find().is_some() => {
-                Unpacked::Map(typed(object))
-            }
+            (index::MAP | index::DICT, None) if tvm::is_loaded() => Unpacked::Map(typed(object)),
             (index::ERROR, _) => Unpacked::Error(object),
-            (index::OPAQUE_PY_OBJECT, _) => Unpacked::Opaque(object.body::<OpaqueCell>().handle),
+            (index::OPAQUE_PY_OBJECT, _) => {
+                Unpacked::Opaque(HostObject(object.body::<OpaqueCell>().handle, PhantomData))
+            }
             _ => Unpacked::Object(object),
         }
     }

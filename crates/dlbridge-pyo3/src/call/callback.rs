@@ -1,36 +1,24 @@
 //! Python callables as functions that Rust can call from any thread.
-#![allow(unsafe_code)]
 
 use std::ptr;
-use std::sync::atomic::{AtomicPtr, Ordering};
 
-use dlbridge_core::internal::{Args, Callee, RawArgs, Reply, Role};
-use dlbridge_core::{Function, Mismatch, Result, Value, ValueRef};
+use dlbridge_core::for_python::{Args, Callee, Lending, Reply};
+use dlbridge_core::{Function, Mismatch, Result, ValueRef};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use pyo3::{Borrowed, ffi};
 
-use crate::Obj;
-use crate::classes::lent::{Loans, is_lent};
-use crate::convert::{Frame, TensorClass, is_number, number_to_object, read_object, to_object};
-use crate::cpython::CallArgs;
-use crate::error::{Exception, OrError};
-use crate::runtime::{StrongRef, check_stack, with_python};
-use crate::runtime::{init, runtime};
-use crate::tensor::check_producible;
-use crate::tensor::fast_path;
+use crate::call::PythonCallee;
+use crate::classes::lent::{is_lent, wrap_lent};
+use crate::convert::{Frame, is_number, number_to_object, read_object, to_object};
+use crate::cpython::{CallArgs, OrError};
+use crate::error::Exception;
+use crate::runtime::{OnceClass, StrongRef, check_stack, init, runtime, with_python};
+use crate::tensor::{check_producible, fast_path};
+use crate::{Obj, TensorClass};
 
+/// The most arguments that take the short way for numbers.
 const FEW: usize = 8;
-
-/// Every copy of dlbridge reads this layout.
-#[repr(C)]
-pub(crate) struct PythonCallee {
-    callable: StrongRef,
-    /// What Python gets when the function comes back; without it, a `dlbridge.Function`.
-    origin: Option<StrongRef>,
-    /// The class of tensor arguments. It owns its reference, and is set at most once.
-    tensor_class: AtomicPtr<ffi::PyObject>,
-}
 
 impl PythonCallee {
     pub fn function(
@@ -42,16 +30,15 @@ impl PythonCallee {
         let callback = Self {
             callable: hold(callable),
             origin: origin.map(hold),
-            tensor_class: AtomicPtr::default(),
+            tensor_class: OnceClass::new(),
         };
         callback.adopt_class(class);
-        Function::from_callee(callback, None)
+        Function::from_shared_callee(callback, None)
     }
 
     #[inline]
     pub fn of(function: &Function) -> Option<&Self> {
-        // SAFETY: every copy of dlbridge gives this role to this layout alone.
-        unsafe { function.callee() }
+        function.downcast()
     }
 
     pub fn callable<'py>(&self, py: Python<'py>) -> &Obj<'py> {
@@ -64,31 +51,18 @@ impl PythonCallee {
 
     #[inline]
     pub fn tensor_class<'py>(&self, py: Python<'py>) -> TensorClass<'_, 'py> {
-        // SAFETY: the field is null or a class that it keeps alive for as long as `self`.
-        unsafe {
-            Borrowed::from_ptr_or_opt(py, self.tensor_class.load(Ordering::Acquire))
-                .map(|class| class.cast_unchecked())
-        }
+        self.tensor_class.get(py)
     }
 
     /// Sets the class of tensor arguments, unless there is one.
     pub fn adopt_class(&self, class: TensorClass<'_, '_>) {
-        let Some(class) = class.map(Borrowed::to_owned) else { return };
-        let set = self.tensor_class.compare_exchange(
-            ptr::null_mut(),
-            class.as_ptr(),
-            Ordering::AcqRel,
-            Ordering::Acquire,
-        );
-        if set.is_ok() {
-            std::mem::forget(class);
-        }
+        class.inspect(|class| self.tensor_class.set(Borrowed::to_owned(*class)));
     }
 
     /// The objects that this owns a reference to, or nulls.
     pub fn references(&self) -> [*mut ffi::PyObject; 3] {
         let origin = self.origin.as_ref().map_or(ptr::null_mut(), StrongRef::as_ptr);
-        [self.callable.as_ptr(), origin, self.tensor_class.load(Ordering::Acquire)]
+        [self.callable.as_ptr(), origin, self.tensor_class.as_ptr()]
     }
 
     /// Handles a call with a few numbers, which needs next to none of what others do.
@@ -122,15 +96,10 @@ impl PythonCallee {
     ) -> Result<()> {
         let (callable, class, args) =
             (self.callable(py), self.tensor_class(py), Args::new(values, names));
-        if self.is_py_func(py) {
-            return reply.send(run_py_func(callable, class, args));
+        if runtime().is_py_func(self.callable(py)) {
+            return reply.send(runtime().run_py_func(callable, class, args));
         }
         invoke(callable, class, args, |result| self.deliver(result?, reply))
-    }
-
-    #[inline(always)]
-    fn is_py_func(&self, py: Python<'_>) -> bool {
-        self.callable(py).get_type_ptr() == runtime().py_func_class.load(Ordering::Relaxed)
     }
 
     #[inline(always)]
@@ -150,34 +119,26 @@ pub(crate) fn invoke<'py, R>(
     args: Args<'_>,
     finish: impl FnOnce(Result<Obj<'py>>) -> Result<R>,
 ) -> Result<R> {
-    let (py, mut loans) = (callable.py(), Loans::new());
-    let outcome = CallArgs::with(args.values().len(), |list| {
-        for value in args.values() {
-            list.push(if is_lent(value) {
-                // SAFETY: the loans end before this call does.
-                unsafe { loans.lend(py, value) }?
-            } else {
-                to_object(py, value, class)?
-            });
-        }
-        let names = if args.names().is_empty() { None } else { Some(name_tuple(py, args)?) };
-        let outcome = list.pass_to(callable, names.as_ref());
-        class.inspect(|class| fast_path::recycle(list, class));
-        outcome
-    });
-    let result = finish(outcome);
-    let ended = loans.end();
-    result.and_then(|value| ended.map(|()| value))
-}
-
-#[inline(never)]
-fn run_py_func(operation: &Obj<'_>, class: TensorClass<'_, '_>, args: Args<'_>) -> Result<Value> {
-    let (class, mut result) = (class.map_or(ptr::null_mut(), |class| class.as_ptr()), Value::NONE);
-    // SAFETY: the thread is attached, and the caller has compared the operation's class.
-    let error = unsafe {
-        (runtime().run_py_func)(operation.as_ptr(), class, RawArgs::new(args), &mut result)
-    };
-    error.map_or(Ok(result), Err)
+    let py = callable.py();
+    Lending::during(
+        #[inline(always)]
+        |lending| {
+            finish(CallArgs::with(args.values().len(), |list| {
+                for value in args.values() {
+                    list.push(if is_lent(value) {
+                        wrap_lent(py, lending.lend(value)?)?
+                    } else {
+                        to_object(py, value, class)?
+                    });
+                }
+                let names =
+                    if args.names().is_empty() { None } else { Some(name_tuple(py, args)?) };
+                let outcome = list.pass_to(callable, names.as_ref());
+                class.inspect(|class| fast_path::recycle(list, class));
+                outcome
+            }))
+        },
+    )
 }
 
 /// A Python callable as a [`Function`] whose tensor arguments arrive as `tensor_cls`.
@@ -235,7 +196,6 @@ fn name_tuple<'py>(py: Python<'py>, args: Args<'_>) -> Result<Bound<'py, PyTuple
 }
 
 impl Callee for PythonCallee {
-    const ROLE: Role = Role::CALLBACK;
     const DROP_MAY_BLOCK: bool = false;
 
     #[inline(always)]
@@ -246,23 +206,12 @@ impl Callee for PythonCallee {
         with_python(
             #[inline(always)]
             move |py| {
-                if is_simple && !self.is_py_func(py) {
+                if is_simple && !runtime().is_py_func(self.callable(py)) {
                     self.call_with_numbers(py, values, reply)
                 } else {
                     self.call_with_any(py, values, names, reply)
                 }
             },
         )
-    }
-}
-
-impl Drop for PythonCallee {
-    fn drop(&mut self) {
-        // SAFETY: `StrongRef` is transparent over a pointer that owns its reference, as this one does.
-        drop(unsafe {
-            std::mem::transmute::<*mut ffi::PyObject, Option<StrongRef>>(
-                *self.tensor_class.get_mut(),
-            )
-        });
     }
 }

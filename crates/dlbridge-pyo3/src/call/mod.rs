@@ -1,7 +1,24 @@
 //! Calls from Python to native code, and back.
 
-pub(crate) mod callback;
-pub(crate) mod direct;
-pub(crate) mod exported;
-pub(crate) mod operators;
+mod builtins;
+mod callback;
+mod erased;
+mod exported;
+mod interrupt;
+mod operators;
+mod prologue;
 pub(crate) mod py_func;
+mod shared_layouts;
+
+pub(crate) use self::builtins::BUILTINS;
+#[cfg(feature = "package")]
+pub(crate) use self::builtins::register_builtin;
+pub use self::callback::convert_func;
+pub(crate) use self::erased::CallWrapper;
+#[cfg(feature = "package")]
+pub(crate) use self::erased::call_function;
+pub use self::exported::{Builtin, direct_entry};
+pub(crate) use self::interrupt::check_interrupt;
+#[cfg(feature = "package")]
+pub(crate) use self::prologue::Options;
+pub(crate) use self::shared_layouts::{BuiltinCallee, PythonCallee};

@@ -1,6 +1,8 @@
 //! What Python expects of the special methods that take another operand.
 
-use dlbridge_core::{Error, Function, Result};
+use dlbridge_core::for_macros::Summary;
+use dlbridge_core::for_python::{Explanation, Reason};
+use dlbridge_core::{Error, Result};
 use pyo3::prelude::*;
 
 use crate::Obj;
@@ -21,16 +23,30 @@ fn is_operator(name: &str) -> bool {
     })
 }
 
-/// `NotImplemented` if `error` says that an operator's operand did not convert, so that Python
-/// asks the other one. What the operator itself raised stays an error.
+/// `NotImplemented` if `member` is an operator that refused its operand, so that Python asks the
+/// other one. What the operator itself raised stays an error.
 #[cold]
-pub(crate) fn decline<'py>(py: Python<'py>, member: &Function, error: Error) -> Result<Obj<'py>> {
-    let name = member.summary().map(|summary| summary.name()).filter(|name| is_operator(name));
-    let blamed = name.and_then(|name| error.message().strip_prefix(name));
-    let blamed = blamed.and_then(|rest| rest.strip_prefix("(): argument '"));
+pub(super) fn decline<'py>(py: Python<'py>, member: &Summary, error: Error) -> Result<Obj<'py>> {
+    let is_declined = refuses_operand(member, &error.explanation());
+    if is_declined { Ok(py.NotImplemented().into_bound(py)) } else { Err(error) }
+}
+
+/// Like [`decline`], for the exception that a direct entry of revision 0 has raised.
+#[cold]
+pub(super) fn decline_for_revision_0<'py>(
+    py: Python<'py>,
+    member: &Summary,
+    error: Error,
+) -> Result<Obj<'py>> {
     // With a traceback, it is the error of a call that a callback made.
-    if blamed.is_some_and(|name| !name.starts_with("self'")) && error.traceback().is_empty() {
-        return Ok(py.NotImplemented().into_bound(py));
-    }
-    Err(error)
+    let is_declined = is_operator(member.name())
+        && error.traceback().is_empty()
+        && refuses_operand(member, &Explanation::of_revision_0(error.message()));
+    if is_declined { Ok(py.NotImplemented().into_bound(py)) } else { Err(error) }
+}
+
+fn refuses_operand(member: &Summary, explanation: &Explanation<'_>) -> bool {
+    explanation.refused_by == Some(member.name())
+        && explanation.reason != Reason::TOO_MANY_ARGUMENTS
+        && is_operator(member.name())
 }

@@ -2,16 +2,17 @@
 
 use std::fmt::Display;
 
-use dlbridge_core::internal::catch_panic;
 use dlbridge_core::{DataType, Device, Error, FromValue, Function, IntoValue, Result, Value};
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 
 use super::{Definition, comparison, define_no_copies, into_python, read_object, wrapped};
 use crate::TypeObj;
-use crate::call::callback::PythonCallee;
+use crate::call::PythonCallee;
 use crate::convert::Route;
-use crate::error::{OrError, is_ordinary};
+use crate::cpython::OrError;
+use crate::cpython::entry::returning_error;
+use crate::error::is_ordinary;
 use crate::runtime::with_python;
 use crate::tensor::frameworks::numpy;
 use crate::wrapper::Behaviour;
@@ -20,7 +21,7 @@ use crate::wrapper::Behaviour;
 pub(crate) extern "C" fn scalar_type(function: &Function, dtype: &mut Value) -> Option<Error> {
     let callback = PythonCallee::of(function)?;
     let find = |py: Python<'_>| Value::new(numpy::dtype_of_scalar_type(callback.callable(py))?);
-    catch_panic(|| with_python(find)).map(|found| *dtype = found).err()
+    returning_error(dtype, || with_python(find))
 }
 
 /// The methods of a small value that has a name, and equals whatever converts to it.

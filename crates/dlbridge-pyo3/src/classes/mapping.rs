@@ -1,6 +1,6 @@
 //! `dlbridge.Map` and `dlbridge.Dict`. A value is converted only when it is read.
 
-use dlbridge_core::internal::Unpacked;
+use dlbridge_core::for_python::Unpacked;
 use dlbridge_core::{Dict, Error, Map, Result, Value};
 use pyo3::exceptions::PyKeyError;
 use pyo3::prelude::*;
@@ -8,8 +8,10 @@ use pyo3::types::PyDict;
 
 use super::{Definition, discard, element_into_python, into_python, read_object, wrapped};
 use crate::convert::Route;
-use crate::error::OrError;
-use crate::wrapper::{self, Behaviour};
+use crate::cpython::OrError;
+use crate::wrapper::{
+    Behaviour, {self},
+};
 use crate::{Obj, TypeObj};
 
 /// The map itself even if it is a dict, where [`wrapped`] would take a snapshot.

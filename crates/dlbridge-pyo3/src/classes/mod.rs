@@ -1,29 +1,30 @@
 //! The Python classes of native values.
 
+pub(crate) mod builder;
 mod define;
 pub(crate) mod dtype_and_device;
-pub(crate) mod function;
+mod function;
 pub(crate) mod instance;
 pub(crate) mod lent;
 mod mapping;
 pub(crate) mod moved;
 mod panic;
+pub(crate) mod pickling;
 mod reflected;
 mod sequence;
 pub(crate) mod tensor;
 
-use dlbridge_core::internal::{ForeignType, Unpacked, class_of};
+use dlbridge_core::for_python::{ForeignType, Unpacked, class_of};
 use dlbridge_core::{Error, FromValue, IntoValue, Result, Value, ValueRef};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyDict;
 
 use self::define::Definition;
-use crate::call::exported as builtin;
+use crate::call::BUILTINS;
+use crate::call::py_func::PyFunc;
 use crate::convert::{PySink, read_object, type_name};
-use crate::cpython::arguments::Arguments;
-use crate::error::OrError;
-use crate::package::pickle;
+use crate::cpython::{Arguments, OrError};
 use crate::runtime::{StrongRef, check_stack};
 use crate::tensor::frameworks::tvm_ffi;
 use crate::{Obj, TypeObj, cpython, wrapper};
@@ -65,10 +66,12 @@ pub(crate) fn define_all(namespace: &Bound<'_, PyDict>) -> Result<()> {
     let base = define_object(py)?;
     publish(moved::define(&base)?)?;
     publish(panic::define(py)?)?;
-    namespace.set_item(builtin::REGISTRY, PyDict::new(py)).or_error(py)?;
+    namespace.set_item(BUILTINS, PyDict::new(py)).or_error(py)?;
     let get_class = wrap_pyfunction!(reflected::get_class, py).or_error(py)?;
     get_class.setattr("__module__", "dlbridge").or_error(py)?;
     namespace.set_item("get_class", get_class).or_error(py)?;
+    namespace.set_item("PyFunc", py.get_type::<PyFunc>()).or_error(py)?;
+    namespace.set_item(crate::error::REGISTRY, PyDict::new(py)).or_error(py)?;
     tvm_ffi::watch(py)?;
     let classes = Classes {
         tensor: publish(tensor::define(&base)?)?,
@@ -111,13 +114,19 @@ fn define_object(py: Python<'_>) -> Result<TypeObj<'_>> {
 /// Leaves a method of one argument to the function `name` of `dlbridge._pickle`.
 fn ask_package<'py>(name: &str, this: &Obj<'py>, arguments: Arguments<'py>) -> Result<Obj<'py>> {
     let ([argument], py) = (arguments.exactly()?, this.py());
-    pickle::format(py).and_then(|format| format.call_method1(name, (this, argument))).or_error(py)
+    pickling::format(py).and_then(|format| format.call_method1(name, (this, argument))).or_error(py)
 }
 
 /// Makes the `copy` module give back the object itself.
 fn define_no_copies(class: &Definition<'_>) -> Result<()> {
     class.method(c"__copy__", c"", |this, _| Ok(this.clone()))?;
     class.method(c"__deepcopy__", c"", |this, _| Ok(this.clone()))
+}
+
+/// Whether `object` is a method of a native class.
+pub(crate) fn is_method(object: &Obj<'_>) -> Result<bool> {
+    let py = object.py();
+    Ok(cpython::class_of(object).is(classes(py)?.method.bind(py)))
 }
 
 /// The class that wraps `value`.

@@ -1,12 +1,14 @@
 //! `dlbridge.Moved`. Its value waits in a list, from which exactly one callee can pop it.
 
-use dlbridge_core::internal::Object;
+use dlbridge_core::for_python::Object;
 use dlbridge_core::{Error, List, Result, Value};
 
 use super::{Definition, wrapped};
 use crate::convert::Frame;
-use crate::error::OrError;
-use crate::wrapper::{self, Behaviour};
+use crate::cpython::OrError;
+use crate::wrapper::{
+    Behaviour, {self},
+};
 use crate::{Obj, TypeObj, tensor};
 
 pub(super) fn define<'py>(base: &TypeObj<'py>) -> Result<TypeObj<'py>> {

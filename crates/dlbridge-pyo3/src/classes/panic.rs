@@ -6,8 +6,8 @@ use pyo3::prelude::*;
 
 use super::Definition;
 use crate::TypeObj;
-use crate::cpython::class_of;
-use crate::error::{OrError, STATUS_ATTRIBUTE, is_ordinary};
+use crate::cpython::{OrError, class_of};
+use crate::error::{STATUS_ATTRIBUTE, is_ordinary};
 
 pub(super) fn define(py: Python<'_>) -> Result<TypeObj<'_>> {
     let doc = c"Rust code panicked. Unlike PyO3's PanicException, `except Exception` catches it.";

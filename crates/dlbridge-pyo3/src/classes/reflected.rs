@@ -1,20 +1,14 @@
 //! The Python classes of what other libraries describe to `libtvm_ffi`, each built when needed.
 
-use std::ffi::{CStr, CString};
-
-use dlbridge_core::internal::{Args, Callee, ForeignMethod, ForeignType, Reply, Summary};
+use dlbridge_core::for_macros::{MemberKind, Summary};
+use dlbridge_core::for_python::{Args, Callee, ForeignMethod, ForeignType, Reply};
 use dlbridge_core::tvm_ffi::ForeignClass;
 use dlbridge_core::{Error, Function, Result, Value, ValueRef};
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyTuple};
 
-use super::{Definition, as_class, classes, function};
-use crate::error::{Exception, OrError};
-use crate::wrapper::{self, Behaviour};
-use crate::{Obj, TypeObj};
-
-/// The attribute in which a class keeps its constructor.
-const CONSTRUCTOR: &str = "_dlbridge_new";
+use super::builder::{Blueprint, known_or_built, leak_text};
+use crate::TypeObj;
+use crate::error::Exception;
 
 /// The class that a library has registered with libtvm_ffi under a key such as "mylib.Config".
 ///
@@ -26,14 +20,7 @@ pub(super) fn get_class<'py>(py: Python<'py>, key: &str) -> Result<TypeObj<'py>,
 
 pub(super) fn class_for(py: Python<'_>, foreign: ForeignType) -> Result<TypeObj<'_>> {
     // Rust classes are there by address, so the keys cannot clash.
-    let known = classes(py)?.instances.bind(py).cast::<PyDict>().or_error(py)?;
-    let class = match known.get_item(foreign.key()).or_error(py)? {
-        Some(class) => class,
-        None => {
-            known.call_method1("setdefault", (foreign.key(), define(py, foreign)?)).or_error(py)?
-        }
-    };
-    class.cast_into().or_error(py)
+    known_or_built(py, foreign.key(), || describe(py, foreign))
 }
 
 /// A function that takes its arguments as they come.
@@ -45,20 +32,13 @@ impl<F: Fn(Args<'_>) -> Result<Value> + Send + Sync + 'static> Callee for Member
     }
 }
 
-/// Classes are never freed, and neither is their text.
-fn leak(text: &str) -> &'static CStr {
-    Box::leak(CString::new(text.replace('\0', "")).unwrap_or_default().into_boxed_c_str())
-}
-
-fn member<'py>(
-    py: Python<'py>,
+fn member(
     (owner, name, doc): (ForeignType, &str, &str),
     body: impl Fn(Args<'_>) -> Result<Value> + Send + Sync + 'static,
-) -> Result<Obj<'py>> {
-    let doc = leak(&format!("{name}(*args, **kwargs)\n--\n\n{doc}"));
-    let summary = Summary::new(leak(&format!("{}.{name}", owner.key())), doc, false);
-    let function = Function::from_callee(Member(body), Some(Box::leak(Box::new(summary))));
-    wrapper::wrap_method(&as_class(py, &classes(py)?.method)?, function)
+) -> Function {
+    let doc = leak_text(&format!("{name}(*args, **kwargs)\n--\n\n{doc}"));
+    let summary = Summary::new(leak_text(&format!("{}.{name}", owner.key())), doc, false);
+    Function::from_callee(Member(body), Some(Box::leak(Box::new(summary))))
 }
 
 fn exactly<const N: usize>(args: Args<'_>) -> Result<&[ValueRef; N]> {
@@ -73,41 +53,37 @@ fn construct(class: ForeignClass, args: Args<'_>) -> Result<Value> {
     )
 }
 
-fn define<'py>(py: Python<'py>, foreign: ForeignType) -> Result<TypeObj<'py>> {
-    let base = match foreign.parent() {
-        Some(parent) => class_for(py, parent)?,
-        None => as_class(py, &classes(py)?.object)?,
-    };
-    // Python takes what precedes the last dot for the module, and wants one.
-    let prefix = if foreign.key().contains('.') { "" } else { "dlbridge." };
-    let name = leak(&format!("{prefix}{}", foreign.key()));
-    let class = Definition::new(&base, name, leak(foreign.doc()), Behaviour::Base)?;
-    let builtin = |name, arguments: &[Obj<'py>]| {
-        let call = || py.import("builtins")?.call_method1(name, PyTuple::new(py, arguments)?);
-        call().or_error(py)
-    };
+fn describe(py: Python<'_>, foreign: ForeignType) -> Result<Blueprint<'_>> {
     // Special names are the other runtime's hooks, and would mean something else here.
     let is_plain = |name: &str| !name.starts_with("__");
-
+    let mut members = Vec::new();
     for field in foreign.own_fields().into_iter().filter(|field| is_plain(field.name)) {
         let about = (foreign, field.name, field.doc);
-        let get = member(py, about, move |args| field.get(&exactly::<1>(args)?[0]))?;
-        let set = member(py, about, move |args| {
+        let get = member(about, move |args| field.get(&exactly::<1>(args)?[0]));
+        let set = member(about, move |args| {
             let [instance, value] = exactly(args)?;
             field.set(instance, value.to_value()?).map(|()| Value::NONE)
-        })?;
-        class.set(field.name, builtin("property", &[get, set])?)?;
+        });
+        members.extend([(MemberKind::GETTER, get), (MemberKind::SETTER, set)]);
     }
     let methods = foreign.own_methods().into_iter().filter(|method| is_plain(method.name));
     for ForeignMethod { name, doc, is_static, function } in methods {
-        let method =
-            member(py, (foreign, name, doc), move |args| function.call_erased(args, true))?;
-        class.set(name, if is_static { builtin("staticmethod", &[method])? } else { method })?;
+        let kind = if is_static { MemberKind::STATIC } else { MemberKind::METHOD };
+        members.push((
+            kind,
+            member((foreign, name, doc), move |args| function.call_erased(args, true)),
+        ));
     }
     let new = move |args: Args<'_>| construct(ForeignClass::named(foreign.key())?, args);
-    class.set(CONSTRUCTOR, member(py, (foreign, "__new__", ""), new)?)?;
-    class.constructor(|class, arguments| {
-        function::call(&class.getattr(CONSTRUCTOR).or_error(class.py())?, arguments.without_first())
-    })?;
-    Ok(class.finish())
+    members.push((MemberKind::CONSTRUCTOR, member((foreign, "__new__", ""), new)));
+
+    // Python takes what precedes the last dot for the module, and wants one.
+    let prefix = if foreign.key().contains('.') { "" } else { "dlbridge." };
+    Ok(Blueprint {
+        path: format!("{prefix}{}", foreign.key()),
+        doc: foreign.doc(),
+        base: foreign.parent().map(|parent| class_for(py, parent)).transpose()?,
+        is_base: true,
+        members,
+    })
 }

@@ -1,6 +1,6 @@
 //! `dlbridge.Array` and `dlbridge.List`. An element is converted only when it is read.
 
-use dlbridge_core::internal::Unpacked;
+use dlbridge_core::for_python::Unpacked;
 use dlbridge_core::{Error, List, Result, Value};
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PySlice, PyTuple};
@@ -8,8 +8,10 @@ use pyo3::types::{PyList, PySlice, PyTuple};
 use super::{
     Definition, comparison, discard, element_into_python, into_python, read_object, wrapped,
 };
-use crate::error::OrError;
-use crate::wrapper::{self, Behaviour};
+use crate::cpython::OrError;
+use crate::wrapper::{
+    Behaviour, {self},
+};
 use crate::{Obj, TypeObj};
 
 fn length(object: &Obj<'_>) -> Option<usize> {

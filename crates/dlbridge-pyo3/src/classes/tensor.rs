@@ -1,18 +1,21 @@
 //! `dlbridge.Tensor`.
-#![allow(unsafe_code)]
 
 use dlbridge_abi::dlpack::{VERSION, device_type};
-use dlbridge_core::internal::{Signature, Unpacked};
+use dlbridge_core::for_macros::Signature;
+use dlbridge_core::for_python::Unpacked;
 use dlbridge_core::{Device, Error, Result, Shape, Stream, Tensor};
 use pyo3::prelude::*;
 
 use super::{Definition, into_python};
-use crate::cpython::arguments::{Arguments, optional, signature};
-use crate::error::OrError;
-use crate::tensor::capsule::{self, Form};
+use crate::cpython::{Arguments, OrError, optional, signature};
+use crate::tensor::capsule::{
+    Form, {self},
+};
 use crate::tensor::frameworks::numpy;
-use crate::tensor::{dunder, exchange, own_table, unfit_for};
-use crate::wrapper::{self, Behaviour};
+use crate::tensor::{exchange, own_table, stream_named_by, unfit_for};
+use crate::wrapper::{
+    Behaviour, {self},
+};
 use crate::{Obj, TypeObj};
 
 const ARRAY: Signature = signature(c"__array__", &[optional("dtype"), optional("copy")], 2);
@@ -29,15 +32,11 @@ pub(crate) fn tensor_of<'a>(object: &'a Obj<'_>) -> Result<&'a Tensor> {
     }
 }
 
-pub(super) fn shape_of(sizes: &[usize]) -> Shape {
-    Shape(sizes.iter().map(|&size| size as i64).collect())
-}
-
 pub(super) fn define<'py>(base: &TypeObj<'py>) -> Result<TypeObj<'py>> {
     let doc = c"A tensor that native code holds. Any framework can take it without a copy.";
     let class = Definition::new(base, c"dlbridge.Tensor", doc, Behaviour::Buffer)?;
     class.property(c"shape", c"The size of each axis.", |this| {
-        into_python(this.py(), shape_of(tensor_of(this)?.shape()))
+        into_python(this.py(), Shape::from(tensor_of(this)?.shape()))
     })?;
     class.property(c"strides", c"The step of each axis, in elements.", |this| {
         into_python(
@@ -122,10 +121,7 @@ fn dlpack<'a>(this: &'a Obj<'a>, arguments: Arguments<'a>) -> Result<Obj<'a>> {
     } else if wanted == tensor.device() {
         tensor.clone()
     } else {
-        let mut raw = tensor.raw();
-        raw.dl.device = wanted.into();
-        // SAFETY: the elements are the same, and the CPU can read them.
-        unsafe { tensor.alias(raw) }?
+        tensor.as_cpu()?
     };
     if !is_versioned {
         capsule::check_flagless(&tensor)?;
@@ -140,7 +136,9 @@ fn dlpack<'a>(this: &'a Obj<'a>, arguments: Arguments<'a>) -> Result<Obj<'a>> {
 /// Makes the consumer's stream wait for the tensor, as the protocol asks.
 fn order_stream(tensor: &Tensor, number: Option<&Obj<'_>>) -> Result<()> {
     let device = tensor.device();
-    let number = number.map(|number| number.extract::<i64>().or_error(number.py())).transpose()?;
+    let named = number
+        .map(|object| Ok::<_, Error>((object, object.extract::<i64>().or_error(object.py())?)))
+        .transpose()?;
     let is_reserved = |number| {
         if device.device_type() == device_type::ROCM {
             matches!(number, 1 | 2)
@@ -148,14 +146,13 @@ fn order_stream(tensor: &Tensor, number: Option<&Obj<'_>>) -> Result<()> {
             number == 0
         }
     };
-    let consumer = match number {
-        Some(-1) => return Ok(()),
+    let consumer = match named {
+        Some((_, -1)) => return Ok(()),
         None => Stream::DEFAULT,
-        Some(number) if !device.has_streams() || number < 0 || is_reserved(number) => {
+        Some((_, number)) if !device.has_streams() || number < 0 || is_reserved(number) => {
             return Err(Error::value_error(format!("{number} is not a stream on {device}")));
         }
-        // SAFETY: the protocol has the consumer name one of its streams.
-        Some(number) => unsafe { dunder::stream_of_number(number as usize, device) },
+        Some((number, _)) => stream_named_by(number, device)?,
     };
     consumer.wait_for(tensor.stream(), device)
 }

@@ -6,7 +6,7 @@
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 
-use dlbridge_core::internal::Read;
+use dlbridge_core::for_python::Read;
 use dlbridge_core::layout::{Layout, Strided};
 use dlbridge_core::place::{Host, Place};
 use dlbridge_core::{ANY_RANK, Element, FromValue, IntoValue, Tensor, TensorMut, TensorView};
@@ -15,9 +15,10 @@ use pyo3::prelude::*;
 
 use crate::convert::{Frame, PySink, PySource};
 use crate::error::Exception;
-use crate::runtime::StrongRef;
-use crate::runtime::init;
-use crate::tensor::capsule::{self, Form};
+use crate::runtime::{StrongRef, init};
+use crate::tensor::capsule::{
+    Form, {self},
+};
 use crate::{Obj, tensor};
 
 /// The class that a tensor goes to Python as. With none, it is a `dlbridge.Tensor`.

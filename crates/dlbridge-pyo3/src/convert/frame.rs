@@ -1,27 +1,24 @@
 //! What the conversions of one call have in common.
-#![allow(unsafe_code)]
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 
-use dlbridge_core::internal::{Read, Scratch};
+use dlbridge_core::for_python::{Read, Scratch};
 use dlbridge_core::{Device, FromValue, Function, Stream, Value, ValueRef};
+use pyo3::Borrowed;
 use pyo3::prelude::*;
 use pyo3::types::PyType;
-use pyo3::{Borrowed, ffi};
 
-use super::{PySource, TensorClass};
-use crate::Obj;
-use crate::call::callback::PythonCallee;
-use crate::runtime::StrongRef;
-use crate::wrapper::Kept;
+use super::PySource;
+use crate::call::PythonCallee;
+use crate::runtime::{AttachedScratch, StrongRef, release_value, with_python_even_at_exit};
+use crate::{Obj, TensorClass};
 
 /// The state of one call from Python, or of reading one callback's result.
 pub(crate) struct Frame<'a> {
-    py: Python<'a>,
-    scratch: &'a Scratch,
-    /// The class of the first tensor, which the scratch space or its static nature keeps alive.
-    tensor_class: Cell<*mut ffi::PyObject>,
+    scratch: AttachedScratch<'a>,
+    /// The class of the first tensor.
+    tensor_class: Cell<TensorClass<'a, 'a>>,
     /// The frame is part of a call in progress, whose streams hold.
     continues_call: Cell<bool>,
     rare: Cell<Option<&'a RareState>>,
@@ -36,82 +33,72 @@ struct RareState {
     /// Containers by address, each with the object, so that the address is not reused.
     converted: RefCell<HashMap<usize, (StrongRef, Value)>>,
     /// A second reference to each moved value, until the call is sure to happen.
-    moved: RefCell<Vec<Kept>>,
+    moved: RefCell<Vec<Value>>,
 }
 
 impl<'a> Frame<'a> {
     #[inline(always)]
     pub fn with<R>(py: Python<'_>, body: impl for<'f> FnOnce(&'f Frame<'f>) -> R) -> R {
-        Scratch::with(|scratch| {
-            body(&Frame {
-                py,
-                scratch,
-                tensor_class: Cell::new(std::ptr::null_mut()),
-                continues_call: Cell::new(false),
-                rare: Cell::new(None),
-            })
-        })
+        AttachedScratch::with(
+            py,
+            #[inline(always)]
+            |scratch| body(&Frame::new(scratch)),
+        )
+    }
+
+    #[inline(always)]
+    pub fn new(scratch: AttachedScratch<'a>) -> Self {
+        Self {
+            scratch,
+            tensor_class: Cell::new(None),
+            continues_call: Cell::new(false),
+            rare: Cell::new(None),
+        }
     }
 
     #[inline(always)]
     pub fn py(&self) -> Python<'a> {
-        self.py
+        self.scratch.py()
     }
 
     #[inline(always)]
     pub fn scratch(&self) -> &'a Scratch {
-        self.scratch
+        self.scratch.scratch()
     }
 
     /// Converts `object` to an owned Rust type.
     #[inline]
     pub fn read<T: FromValue<'a>>(&'a self, object: &Obj<'_>) -> Read<T> {
-        T::from_value(&PySource::temporary(object.as_unbound().bind(self.py), self, 0))
+        T::from_value(&PySource::temporary(object.as_unbound().bind(self.py()), self, 0))
     }
 
     /// Keeps `object` alive until the frame ends.
     #[inline]
     pub fn keep(&self, object: &Obj<'_>) -> &'a Obj<'a> {
-        /// Needs no check for the GIL when dropped, since a frame ends where it began.
-        struct Kept(std::ptr::NonNull<ffi::PyObject>);
-        impl Drop for Kept {
-            fn drop(&mut self) {
-                // SAFETY: the reference is ours, and the frame's thread is attached.
-                unsafe { ffi::Py_DECREF(self.0.as_ptr()) }
-            }
-        }
-        // SAFETY: a `Bound` is transparent over a pointer that is not null.
-        unsafe {
-            let kept = self
-                .scratch
-                .keep(Kept(std::ptr::NonNull::new_unchecked(object.clone().into_ptr())));
-            &*(&raw const kept.0).cast()
-        }
+        self.scratch.keep(object)
     }
 
     /// Keeps `value` alive until the frame ends.
     #[inline]
     pub fn keep_value(&self, value: Value) -> &'a ValueRef {
-        // SAFETY: a frame ends on the attached thread where it began.
-        self.scratch.keep(unsafe { Kept::new(value) }).value()
+        self.scratch.keep_value(value)
     }
 
     /// Sees to it that a failed conversion does not run the destructor of `value` under the GIL.
     pub fn guard_moved(&self, value: &Value) {
-        // SAFETY: a frame is only used, and ends, on an attached thread.
-        self.rare().moved.borrow_mut().push(unsafe { Kept::new(value.clone()) });
+        self.rare().moved.borrow_mut().push(value.clone());
     }
 
     /// Leaves the moved values to the callee alone, once all arguments are converted.
     #[inline(always)]
     pub fn hand_over(&self) {
         if let Some(rare) = self.rare.get() {
-            rare.moved.take();
+            rare.release_moved(self.py());
         }
     }
 
     fn rare(&self) -> &'a RareState {
-        let rare = self.rare.get().unwrap_or_else(|| self.scratch.keep(RareState::default()));
+        let rare = self.rare.get().unwrap_or_else(|| self.scratch().keep(RareState::default()));
         self.rare.set(Some(rare));
         rare
     }
@@ -119,31 +106,24 @@ impl<'a> Frame<'a> {
     /// The class of the call's first tensor so far.
     #[inline(always)]
     pub fn tensor_class(&self) -> TensorClass<'a, 'a> {
-        // SAFETY: only classes that outlive the frame are stored.
-        unsafe {
-            Borrowed::from_ptr_or_opt(self.py, self.tensor_class.get())
-                .map(|class| class.cast_unchecked())
-        }
+        self.tensor_class.get()
     }
 
     /// Records the class of a tensor argument, if it is the first.
     #[inline(always)]
     pub fn note_tensor_class(&self, class: TensorClass<'_, '_>) {
-        if self.tensor_class.get().is_null()
+        if self.tensor_class.get().is_none()
             && let Some(class) = class
         {
-            // SAFETY: it is the same object.
-            self.note_lasting_tensor_class(
-                unsafe { self.keep(&class).cast_unchecked() }.as_borrowed(),
-            );
+            self.note_lasting_tensor_class(self.scratch.keep(&class).as_borrowed());
         }
     }
 
     /// Like [`Frame::note_tensor_class`], for a class that outlives the frame.
     #[inline(always)]
-    pub fn note_lasting_tensor_class(&self, class: Borrowed<'a, '_, PyType>) {
-        if self.tensor_class.get().is_null() {
-            self.tensor_class.set(class.as_ptr());
+    pub fn note_lasting_tensor_class(&self, class: Borrowed<'a, 'a, PyType>) {
+        if self.tensor_class.get().is_none() {
+            self.tensor_class.set(Some(class));
             if let Some(rare) = self.rare.get() {
                 rare.tell_waiting(self.tensor_class());
             }
@@ -175,7 +155,7 @@ impl<'a> Frame<'a> {
         let inherited = || Stream::entered(device).filter(|_| self.continues_call.get());
         agreed.or_else(inherited).unwrap_or_else(|| {
             rare.streams.borrow_mut().push((device, proposed));
-            self.scratch.keep(proposed.enter(device));
+            self.scratch().keep(proposed.enter(device));
             proposed
         })
     }
@@ -200,7 +180,21 @@ impl<'a> Frame<'a> {
     }
 }
 
+impl Drop for RareState {
+    fn drop(&mut self) {
+        if !self.moved.get_mut().is_empty() {
+            // A frame ends with the GIL, so this cannot be refused.
+            let _ = with_python_even_at_exit(|py| self.release_moved(py));
+        }
+    }
+}
+
 impl RareState {
+    #[cold]
+    fn release_moved(&self, py: Python<'_>) {
+        self.moved.take().into_iter().for_each(|value| release_value(py, value));
+    }
+
     #[cold]
     fn tell_waiting(&self, class: TensorClass<'_, '_>) {
         self.waiting

@@ -1,35 +1,27 @@
 //! Any Python object as a type-erased value.
-#![allow(unsafe_code)]
 
-use dlbridge_core::internal::{Object, Read, Segment, Unpacked};
+use dlbridge_core::for_python::{Object, Read, Segment, Unpacked};
 use dlbridge_core::{Array, Function, Map, Result, Source, Value};
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyBytes, PyInt};
 
 use super::{PySource, Route};
-use crate::call::callback::PythonCallee;
-use crate::call::exported::BuiltinCallee;
+use crate::call::{BuiltinCallee, PythonCallee};
 use crate::classes::moved;
-use crate::cpython::{class_of, exact_int, owned};
-use crate::error::{OrError, is_ordinary};
+use crate::cpython::{OrError, class_of, exact_int};
+use crate::error::is_ordinary;
 use crate::runtime::{StrongRef, delaying_exit};
-use crate::tensor::{self, buffer, capsule};
+use crate::tensor::{
+    buffer, capsule, {self},
+};
 use crate::{Obj, wrapper};
-
-/// A value that carries `object` as it is.
-#[inline]
-pub(crate) fn opaque(object: Obj<'_>) -> Value {
-    // SAFETY: the owner keeps that very object alive.
-    unsafe { Value::opaque(object.as_ptr().cast(), StrongRef::new(object)) }
-}
 
 pub(crate) fn integer(object: &Obj<'_>) -> Result<Value> {
     if let Some(small) = exact_int(object) {
         return Ok(small.into());
     }
     let py = object.py();
-    // SAFETY: the call returns a new reference to an exact int, or raises.
-    let int = unsafe { owned(py, pyo3::ffi::PyNumber_Index(object.as_ptr())) }?;
+    let int = crate::cpython::index(object)?;
     if let Some(small) = exact_int(&int) {
         return Ok(small.into());
     }
@@ -63,17 +55,19 @@ impl PySource<'_, '_> {
             Route::Mapping => self.container(|| self.mapping())?,
             Route::Wrapper => self.wrapped()?,
             Route::Moved => moved::take(object, frame)?,
-            Route::Tensor(_) if capsule::is_other_capsule(object) => opaque(object.clone()),
+            Route::Tensor(_) if capsule::is_other_capsule(object) => {
+                StrongRef::opaque(object.clone())
+            }
             Route::Tensor(adapter) => tensor::import(adapter, object, frame)?.into(),
             Route::Buffer => match tensor::import(&buffer::ADAPTER, object, frame) {
                 Ok(tensor) => tensor.into(),
                 Err(mismatch) => match mismatch.about("a buffer") {
-                    error if is_ordinary(frame.py(), &error) => opaque(object.clone()),
+                    error if is_ordinary(frame.py(), &error) => StrongRef::opaque(object.clone()),
                     error => return Err(error.into()),
                 },
             },
             Route::Callable => self.callable()?.into(),
-            Route::Opaque => opaque(object.clone()),
+            Route::Opaque => StrongRef::opaque(object.clone()),
         })
     }
 
@@ -84,7 +78,9 @@ impl PySource<'_, '_> {
 
     pub(super) fn wrapped(&self) -> Read<Value> {
         let (object, frame) = (self.object(), self.frame());
-        let Some(value) = wrapper::value_of(object) else { return Ok(opaque(object.clone())) };
+        let Some(value) = wrapper::value_of(object) else {
+            return Ok(StrongRef::opaque(object.clone()));
+        };
         match value.unpack() {
             Unpacked::Tensor(_) => {
                 frame.note_tensor_class(Some(class_of(object)));

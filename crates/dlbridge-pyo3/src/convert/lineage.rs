@@ -3,8 +3,7 @@
 use dlbridge_core::Result;
 use pyo3::prelude::*;
 
-use crate::cpython::{loaded_module, optional_attribute};
-use crate::error::OrError;
+use crate::cpython::{OrError, loaded_module, optional_attribute};
 use crate::{Obj, TypeObj};
 
 /// A class, with the top-level package and the name of each of its ancestors.

@@ -12,16 +12,13 @@ mod to_object;
 use dlbridge_core::{FromValue, Result};
 
 pub(crate) use self::frame::Frame;
-pub(crate) use self::from_object::{integer, opaque, real};
+pub(crate) use self::from_object::{integer, real};
 pub(crate) use self::lineage::{Lineage, module_of, package_of, type_name};
 pub(crate) use self::route::{Route, Rule};
 pub(crate) use self::sink::PySink;
 pub(crate) use self::source::PySource;
 pub(crate) use self::to_object::{into_object, is_number, number_to_object, to_object};
 use crate::Obj;
-
-/// The class that tensors come out as. With none, they are `dlbridge.Tensor`.
-pub(crate) type TensorClass<'a, 'py> = Option<pyo3::Borrowed<'a, 'py, pyo3::types::PyType>>;
 
 /// Converts one object on its own. An error calls it `subject`.
 pub(crate) fn read_object<T: for<'a> FromValue<'a>>(object: &Obj<'_>, subject: &str) -> Result<T> {

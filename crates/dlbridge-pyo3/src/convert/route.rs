@@ -12,10 +12,10 @@ use pyo3::types::{
 
 use super::Lineage;
 use super::from_object::{integer, real};
-use crate::cpython::{class_of, instances_are_buffers, instances_are_callable, version_tag};
-use crate::error::OrError;
-use crate::runtime::delaying_exit;
-use crate::runtime::runtime;
+use crate::cpython::{
+    OrError, class_of, instances_are_buffers, instances_are_callable, version_tag,
+};
+use crate::runtime::{delaying_exit, runtime};
 use crate::tensor::frameworks::{arrow, jax, mlx, numpy, tensorflow, torch, tvm_ffi};
 use crate::tensor::{Adapter, buffer, capsule, dunder, exchange};
 use crate::{Obj, TypeObj, wrapper};

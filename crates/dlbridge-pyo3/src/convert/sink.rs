@@ -2,14 +2,14 @@
 
 use std::path::Path;
 
-use dlbridge_core::internal::Object;
+use dlbridge_core::for_python::Object;
 use dlbridge_core::{Result, Sink, TensorRef, Value, ValueRef};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyList, PyString, PyTuple};
 
-use super::{TensorClass, into_object, to_object};
-use crate::Obj;
-use crate::error::OrError;
+use super::{into_object, to_object};
+use crate::cpython::OrError;
+use crate::{Obj, TensorClass};
 
 /// The [`Sink`] for Python objects. Rust's collections become Python's own.
 #[derive(Clone, Copy)]

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::path::PathBuf;
 
-use dlbridge_core::internal::{MAX_DEPTH, Read, Reader, Scratch, Segment, too_deep};
+use dlbridge_core::for_python::{MAX_DEPTH, Read, Reader, Scratch, Segment, too_deep};
 use dlbridge_core::{
     DataType, Error, FromValue, Function, Mismatch, Source, Tensor, TensorRef, Value, ValueRef,
 };
@@ -13,8 +13,7 @@ use pyo3::types::{PyBool, PyByteArray, PyBytes, PyDict, PyFloat, PyList, PyStrin
 use smallvec::SmallVec;
 
 use super::{Frame, Route, type_name};
-use crate::cpython::{class_of, exact_int, optional_attribute, utf8};
-use crate::error::OrError;
+use crate::cpython::{OrError, class_of, exact_int, optional_attribute, utf8};
 use crate::runtime::check_stack;
 use crate::tensor::fast_path;
 use crate::tensor::frameworks::numpy;
@@ -311,7 +310,7 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
 
     #[inline(always)]
     fn leading_ints<T: FromValue<'a>>(&self, items: &mut Vec<T>) {
-        crate::cpython::extend_with_ints(self.object, items, dlbridge_core::internal::plain_int);
+        crate::cpython::extend_with_ints(self.object, items, dlbridge_core::for_python::plain_int);
     }
 
     fn entries<K: FromValue<'a>, V: FromValue<'a>>(

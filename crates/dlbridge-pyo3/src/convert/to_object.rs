@@ -1,19 +1,16 @@
 //! Any type-erased value as a Python object.
-#![allow(unsafe_code)]
 
 use dlbridge_abi::call::type_index;
-use dlbridge_core::internal::Unpacked;
+use dlbridge_core::for_python::Unpacked;
 use dlbridge_core::{Error, FromValue, Result, Tensor, Value, ValueRef};
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes, PyInt, PyTuple};
-use pyo3::{Borrowed, ffi};
 
-use super::TensorClass;
-use crate::call::callback::PythonCallee;
-use crate::call::exported::BuiltinCallee;
-use crate::cpython::{call_with, owned};
-use crate::error::{OrError, to_exception};
-use crate::{Obj, tensor, wrapper};
+use crate::call::{BuiltinCallee, PythonCallee};
+use crate::cpython::{OrError, call_with, host_object, new_float, new_int, new_str};
+use crate::error::to_exception;
+use crate::runtime::runtime;
+use crate::{Obj, TensorClass, tensor};
 
 /// Like [`to_object`], but a tensor hands its reference over.
 #[inline(always)]
@@ -54,14 +51,13 @@ pub(crate) fn is_number(value: &ValueRef) -> bool {
 /// [`to_object`] for an int or a float. Two comparisons are quicker than a jump through a table.
 #[inline(always)]
 pub(crate) fn number_to_object<'py>(py: Python<'py>, value: &ValueRef) -> Option<Result<Obj<'py>>> {
-    let any = value.as_raw();
-    // SAFETY: the type index says which part is set. The calls return a new reference or raise.
-    unsafe {
-        match any.type_index {
-            type_index::INT => Some(owned(py, ffi::PyLong_FromLongLong(any.payload.int))),
-            type_index::FLOAT => Some(owned(py, ffi::PyFloat_FromDouble(any.payload.float))),
+    match value.as_raw().type_index {
+        type_index::INT | type_index::FLOAT => match value.unpack() {
+            Unpacked::Int(int) => Some(new_int(py, int)),
+            Unpacked::Float(float) => Some(new_float(py, float)),
             _ => None,
-        }
+        },
+        _ => None,
     }
 }
 
@@ -87,10 +83,7 @@ fn rare_to_object<'py>(
                 &signed,
             )
         }
-        // SAFETY: the call checks and copies the bytes, and returns a new reference or raises.
-        Unpacked::Str(text) => unsafe {
-            owned(py, ffi::PyUnicode_FromStringAndSize(text.as_ptr().cast(), text.len() as _))
-        },
+        Unpacked::Str(text) => new_str(py, text),
         Unpacked::Bytes(bytes) => Ok(PyBytes::new(py, bytes).into_any()),
         Unpacked::Pointer(pointer) => py
             .import("ctypes")
@@ -108,19 +101,17 @@ fn rare_to_object<'py>(
                 .or_else(builtin)
             {
                 Some(origin) => Ok(origin.clone()),
-                None => wrapper::wrap(py, value, None),
+                None => runtime().wrap(py, value, None),
             }
         }
         Unpacked::Array(_) | Unpacked::List(_) | Unpacked::Map(_) => {
-            wrapper::wrap(py, value, class)
+            runtime().wrap(py, value, class)
         }
         Unpacked::DataType(_) | Unpacked::Device(_) | Unpacked::Object(_) => {
-            wrapper::wrap(py, value, None)
+            runtime().wrap(py, value, None)
         }
         Unpacked::Error(error) => Ok(to_exception(py, &Error::from_object(error))?.into_any()),
-        // SAFETY: an opaque value keeps its Python object alive.
-        Unpacked::Opaque(object) => Ok(unsafe { Borrowed::from_ptr_or_opt(py, object.cast()) }
-            .map_or_else(|| py.None().into_bound(py), Borrowed::to_owned)),
+        Unpacked::Opaque(object) => Ok(host_object(py, object)),
         Unpacked::Unknown(index) => Err(Unpacked::unknown(index)),
     }
 }

@@ -2,31 +2,33 @@
 #![allow(unsafe_code)]
 
 use std::ffi::CStr;
+use std::slice;
 
-use dlbridge_core::internal::{Param, Signature, Summary};
+use dlbridge_core::for_macros::{Param, Signature, Summary};
+use dlbridge_core::for_python::Scratch;
 use dlbridge_core::{Error, Result};
 use pyo3::prelude::*;
 use pyo3::types::{PyString, PyTuple};
 use pyo3::{Borrowed, ffi};
 
 use crate::Obj;
-use crate::cpython::{borrowed_slice, call_with, utf8};
-use crate::error::OrError;
+use crate::cpython::{OrError, borrowed_slice, call_with, utf8};
 
 #[derive(Clone, Copy)]
-pub(crate) struct Arguments<'a> {
+pub struct Arguments<'a> {
+    pub py: Python<'a>,
     /// The positional ones, and then those with `names`.
     pub values: &'a [Obj<'a>],
     pub names: &'a [Obj<'a>],
 }
 
 /// A parameter that defaults to `None`.
-pub(crate) const fn optional(name: &'static str) -> Param {
+pub const fn optional(name: &'static str) -> Param {
     Param { name, optional: true }
 }
 
 /// The signature of one of our own methods, of which the first `positional` need no keyword.
-pub(crate) const fn signature(
+pub const fn signature(
     name: &'static CStr,
     params: &'static [Param],
     positional: usize,
@@ -50,7 +52,7 @@ impl<'a> Arguments<'a> {
                 let names = names.cast_unchecked::<PyTuple>();
                 borrowed_slice(py, names.as_slice().as_ptr().cast(), names.len())
             });
-            Self { values: borrowed_slice(py, args, positional + names.len()), names }
+            Self { py, values: borrowed_slice(py, args, positional + names.len()), names }
         }
     }
 
@@ -85,6 +87,40 @@ impl<'a> Arguments<'a> {
         Ok(std::array::from_fn(|index| {
             Some(&self.values[binding[index]? as usize]).filter(|value| !value.is_none())
         }))
+    }
+
+    /// The argument for each parameter of `signature`, unless it was left out.
+    #[inline(always)]
+    pub fn bind(
+        self,
+        signature: &Signature,
+        scratch: &'a Scratch,
+    ) -> Result<&'a [Option<Obj<'a>>]> {
+        let count = signature.params.len();
+        if self.names.is_empty() && signature.binds_directly(self.values.len()) {
+            // SAFETY: an object is laid out as its `Option` is, and there is one for each parameter.
+            return Ok(unsafe { slice::from_raw_parts(self.values.as_ptr().cast(), count) });
+        }
+        Ok(&self.bind_by_name(signature, scratch)?[..count])
+    }
+
+    #[inline(never)]
+    fn bind_by_name(
+        self,
+        signature: &Signature,
+        scratch: &'a Scratch,
+    ) -> Result<&'a [Option<Obj<'a>>]> {
+        let binding = signature.bind(self.positional(), self.name_texts())?;
+        let room = scratch.room::<*mut ffi::PyObject>(binding.len());
+        // SAFETY: the room is fresh, fits the binding, and lasts for `'a`, as the arguments do. An
+        // `Option` of an object is its address or null.
+        unsafe {
+            for (parameter, index) in binding.iter().enumerate() {
+                let argument = index.map(|index| self.values[index as usize].as_ptr());
+                room.add(parameter).write(argument.unwrap_or_default());
+            }
+            Ok(slice::from_raw_parts(room.cast(), binding.len()))
+        }
     }
 
     pub fn pass_to(self, callable: &Obj<'a>) -> Result<Obj<'a>> {

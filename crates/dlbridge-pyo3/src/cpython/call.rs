@@ -10,13 +10,15 @@ use std::mem::{MaybeUninit, transmute};
 use std::ptr;
 
 use dlbridge_core::Result;
-use pyo3::ffi::{self, PyObject};
+use pyo3::ffi::{
+    PyObject, {self},
+};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString, PyTuple};
 
 use super::{borrowed_slice, owned};
 use crate::Obj;
-use crate::error::OrError;
+use crate::cpython::OrError;
 
 /// The arguments of a call, which it owns, behind the spare slot that a callee may borrow.
 pub struct CallArgs<'room, 'py> {

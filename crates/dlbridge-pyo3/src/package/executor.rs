@@ -11,7 +11,7 @@ use pyo3::types::{PyDict, PyTuple, PyType};
 use pyo3::{PyTraverseError, PyVisit};
 
 use crate::Obj;
-use crate::call::callback::PythonCallee;
+use crate::call::PythonCallee;
 use crate::convert::{Frame, to_object};
 use crate::cpython::sparing_exception;
 use crate::error::{Exception, is_ordinary, to_exception};
@@ -116,7 +116,7 @@ impl Executor {
     }
 
     fn __reduce__(&self) -> PyResult<()> {
-        crate::package::pickle::refuse("Executor", "runs the tasks of this process")
+        crate::classes::pickling::refuse("Executor", "runs the tasks of this process")
     }
 
     fn __repr__(&self) -> String {
@@ -251,7 +251,7 @@ impl Future {
     }
 
     fn __reduce__(&self) -> PyResult<()> {
-        crate::package::pickle::refuse(
+        crate::classes::pickling::refuse(
             "Future",
             "waits for a task of this process; pickle its result",
         )

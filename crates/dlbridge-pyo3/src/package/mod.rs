@@ -1,10 +1,10 @@
 //! The native half of the `dlbridge` Python package.
 
 mod executor;
-#[cfg(feature = "loader")]
 mod loader;
 mod op;
-pub(crate) mod pickle;
+mod pickle;
+mod routes;
 
 use dlbridge_core::{Error, Function, Result, Status, Tensor, Value};
 use pyo3::exceptions::PyBaseException;
@@ -12,10 +12,9 @@ use pyo3::prelude::*;
 use pyo3::types::{PyModule, PyType};
 
 use crate::convert::read_object;
-use crate::error::{self as exception, Exception};
-use crate::runtime::release_value;
-use crate::runtime::{init, runtime};
-use crate::{Obj, tensor, to_python, wrapper};
+use crate::error::Exception;
+use crate::runtime::{init, release_value, runtime};
+use crate::{Obj, tensor, to_python};
 
 const CLASSES: [&str; 12] = [
     "Array",
@@ -40,12 +39,11 @@ pub fn fill_package(module: &Bound<'_, PyModule>) -> PyResult<()> {
         module.add(name, runtime().get(py, name).map_err(Exception::from)?)?;
     }
     module.add("get_class", runtime().get(py, "get_class").map_err(Exception::from)?)?;
-    crate::package::op::add_to(module)?;
+    op::add_to(module)?;
     module.add_class::<executor::Executor>()?;
     module.add_class::<executor::Future>()?;
-    #[cfg(feature = "loader")]
-    module.add_class::<crate::package::loader::Library>()?;
-    crate::package::pickle::add_to(module)?;
+    module.add_class::<loader::Library>()?;
+    pickle::add_to(module)?;
     module.add_function(wrap_pyfunction!(executor::submit, module)?)?;
     module.add_function(wrap_pyfunction!(register_error, module)?)?;
     module.add_function(wrap_pyfunction!(status_of, module)?)?;
@@ -54,6 +52,7 @@ pub fn fill_package(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(convert_func, module)?)?;
     module.add_function(wrap_pyfunction!(move_value, module)?)?;
     module.add_function(wrap_pyfunction!(hints_of, module)?)?;
+    module.add_function(wrap_pyfunction!(hint_kinds, module)?)?;
     module.add_function(wrap_pyfunction!(set_global, module)?)?;
     module.add_function(wrap_pyfunction!(get_global, module)?)?;
     module.add_function(wrap_pyfunction!(remove_global, module)?)?;
@@ -69,7 +68,7 @@ fn from_dlpack<'py>(x: &Obj<'py>) -> Result<Obj<'py>, Exception> {
 /// The name of the way by which the tensor x reaches Rust.
 #[pyfunction]
 fn _route_of(x: &Obj<'_>) -> Result<&'static str, Exception> {
-    Ok(tensor::route_of(x)?)
+    Ok(routes::route_of(x)?)
 }
 
 /// Wraps a callable as a Function.
@@ -82,7 +81,7 @@ fn convert_func<'py>(f: &Obj<'py>, tensor_cls: Option<&Obj<'py>>) -> Result<Obj<
     if tensor_cls.is_none() && f.get_type().is(&runtime().get(f.py(), "Function")?) {
         return Ok(f.clone());
     }
-    Ok(wrapper::wrap(f.py(), &Value::from(crate::convert_func(f, tensor_cls)?), None)?)
+    Ok(runtime().wrap(f.py(), &Value::from(crate::convert_func(f, tensor_cls)?), None)?)
 }
 
 /// Marks a value to be moved into the one call that it is passed to.
@@ -98,7 +97,21 @@ fn move_value<'py>(value: &Obj<'py>) -> Result<Obj<'py>, Exception> {
 #[pyfunction]
 fn hints_of<'py>(f: &Obj<'py>) -> Result<Obj<'py>, Exception> {
     let summary = read_object::<Function>(f, "the function")?.summary();
-    Ok(to_python(f.py(), summary.and_then(|summary| summary.hints).map(|hints| hints()))?)
+    Ok(to_python(f.py(), summary.and_then(|summary| summary.hints()))?)
+}
+
+/// The annotations of a kind of hint: as a result, as a parameter, and as a library's result.
+type Annotations = (&'static str, &'static str, &'static str);
+
+/// Each kind of hint, with its names in TVM FFI's schemas and its annotations.
+#[pyfunction]
+fn hint_kinds() -> Vec<(&'static str, Vec<&'static str>, Annotations)> {
+    let rows = dlbridge_core::for_macros::hint_kinds::ALL.iter().map(|kind| {
+        let [parameter, library_result] =
+            [kind.parameter, kind.library_result].map(|it| it.unwrap_or(kind.result));
+        (kind.name, kind.tvm_names.to_vec(), (kind.result, parameter, library_result))
+    });
+    rows.collect()
 }
 
 #[pyfunction]
@@ -147,12 +160,12 @@ fn register_error(cls: &Bound<'_, PyType>, status: &str) -> Result<(), Exception
             Error::value_error(format!("the status must be one of {}", names.join(", "))).into()
         );
     };
-    cls.setattr(exception::STATUS_ATTRIBUTE, status as i32)?;
-    Ok(runtime().get(cls.py(), exception::REGISTRY)?.set_item(cls.name()?, cls)?)
+    cls.setattr(crate::error::STATUS_ATTRIBUTE, status as i32)?;
+    Ok(runtime().get(cls.py(), crate::error::REGISTRY)?.set_item(cls.name()?, cls)?)
 }
 
 /// The canonical status code that Rust sees for an exception, such as "INVALID_ARGUMENT".
 #[pyfunction]
 fn status_of(exception: &Bound<'_, PyBaseException>) -> &'static str {
-    exception::status_of(exception).name()
+    crate::error::status_of(exception).name()
 }

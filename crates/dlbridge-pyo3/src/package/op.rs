@@ -1,15 +1,12 @@
 //! What the package's `op` needs from native code.
-#![allow(unsafe_code)]
-
-use std::ffi::c_void;
-use std::ptr;
 
 use dlbridge_abi::xla::Handler;
-use dlbridge_core::internal::{Kernel, xla};
+use dlbridge_core::for_python::{Kernel, xla};
 use dlbridge_core::{DataType, Tensor};
 use pyo3::prelude::*;
 
 use crate::convert::read_object;
+use crate::cpython::function_capsule;
 use crate::error::Exception;
 use crate::{Obj, PyTensor, extract, to_python};
 
@@ -53,10 +50,7 @@ fn xla_bind(key: i64, function: &Obj<'_>, attributes: &Obj<'_>) -> PyResult<()> 
 /// The name of each of XLA's platforms, and a capsule of the handler for it.
 #[pyfunction]
 fn xla_handlers(py: Python<'_>) -> PyResult<[(&'static str, Obj<'_>); 2]> {
-    // SAFETY: the thread is attached, and a capsule with no name or destructor borrows nothing.
-    let capsule = |handler: Handler| unsafe {
-        let capsule = pyo3::ffi::PyCapsule_New(handler as *mut c_void, ptr::null(), None);
-        Bound::from_owned_ptr_or_err(py, capsule)
-    };
+    let capsule =
+        |handler: Handler| function_capsule(py, handler as *const ()).map_err(Exception::from);
     Ok([("cpu", capsule(xla::CPU_HANDLER)?), ("CUDA", capsule(xla::CUDA_HANDLER)?)])
 }

@@ -2,41 +2,19 @@
 //!
 //! The format is the package's alone, since the classes may come from an extension of another
 //! release. The parts that come back are checked like any other input.
-#![allow(unsafe_code)]
 
-use std::ptr;
-
-use dlbridge_abi::dlpack::{DLTensor, FLAG_IS_SUBBYTE_TYPE_PADDED, FLAG_READ_ONLY};
-use dlbridge_core::internal::RawDescriptor;
-use dlbridge_core::{DataType, Device, Error, Function, Result, Tensor, Value};
-use pyo3::exceptions::{PyImportError, PyTypeError};
+use dlbridge_abi::dlpack::FLAG_IS_SUBBYTE_TYPE_PADDED;
+use dlbridge_core::for_python::DenseLayout;
+use dlbridge_core::{DataType, Device, Error, Function, Result, Value};
 use pyo3::prelude::*;
 use pyo3::types::PyModule;
 
-use crate::call::callback::PythonCallee;
-use crate::call::exported::BuiltinCallee;
+use crate::call::{BuiltinCallee, PythonCallee};
 use crate::classes::tensor::tensor_of;
 use crate::convert::{Frame, read_object, to_object};
 use crate::error::Exception;
 use crate::tensor::{as_native, buffer};
 use crate::{Obj, to_python, wrapper};
-
-/// The module that knows the format. An extension can run without it.
-pub(crate) fn format(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
-    py.import("dlbridge._pickle").map_err(|error| {
-        if !error.is_instance_of::<PyImportError>(py) {
-            return error;
-        }
-        let refusal = PyTypeError::new_err("pickling a native object needs the dlbridge package");
-        refusal.set_cause(py, Some(error));
-        refusal
-    })
-}
-
-/// The error of a `__reduce__` that refuses. Python's own refusal misses protocols 0 and 1.
-pub(crate) fn refuse(class: &str, why: &str) -> PyResult<()> {
-    Err(PyTypeError::new_err(format!("cannot pickle a dlbridge.{class}, which {why}")))
-}
 
 pub(crate) fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(tensor_parts, module)?)?;
@@ -45,15 +23,6 @@ pub(crate) fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(dtype_of_parts, module)?)?;
     module.add_function(wrap_pyfunction!(device_of_parts, module)?)?;
     module.add_function(wrap_pyfunction!(frozen, module)?)
-}
-
-/// Whether the elements fill a range of memory, with the axes in any order.
-fn is_dense(tensor: &Tensor) -> bool {
-    let axes = tensor.strides().iter().zip(tensor.shape()).filter(|(_, size)| **size > 1);
-    let mut axes: Vec<_> = axes.map(|(&stride, &size)| (stride, size as isize)).collect();
-    axes.sort_unstable();
-    let follow = |expected, (stride, size)| (stride == expected).then(|| expected * size);
-    tensor.is_empty() || axes.into_iter().try_fold(1, follow).is_some()
 }
 
 /// The bytes of a tensor, its strides unless those are C order's, and whether it is padded.
@@ -65,58 +34,36 @@ fn tensor_parts<'py>(tensor: &Obj<'py>) -> Result<(Obj<'py>, Option<Vec<isize>>,
         let message = format!("cannot pickle or copy a tensor ({}); move it to the CPU", **tensor);
         return Err(Error::type_error(message).into());
     }
-    let dense = if is_dense(tensor) { tensor.clone() } else { tensor.copy()? };
-    let (raw, mut size) = (dense.raw(), dense.nbytes() as i64);
-    let (dtype, strides) = (DataType::of::<u8>().into(), ptr::null_mut());
-    let dl = DLTensor { ndim: 1, dtype, shape: &raw mut size, strides, ..raw.dl };
-    // SAFETY: the elements of a dense tensor are just these bytes.
-    let bytes = unsafe { dense.alias(RawDescriptor::new(dl, raw.flags & FLAG_READ_ONLY)) }?;
+    let dense = if tensor.is_dense() { tensor.clone() } else { tensor.copy()? };
     let strides = (!dense.is_c_contiguous()).then(|| dense.strides().to_vec());
-    Ok((as_native(py, &bytes)?, strides, raw.flags & FLAG_IS_SUBBYTE_TYPE_PADDED != 0))
+    let is_padded = dense.raw().flags & FLAG_IS_SUBBYTE_TYPE_PADDED != 0;
+    Ok((as_native(py, &dense.dense_bytes()?)?, strides, is_padded))
 }
 
 /// A tensor on the buffer `data`, or on a copy if that is misaligned or wrongly read-only.
 #[pyfunction]
 fn tensor_of_parts<'py>(
     dtype: &Obj<'py>,
-    mut shape: Vec<i64>,
-    mut strides: Option<Vec<i64>>,
+    shape: Vec<i64>,
+    strides: Option<Vec<i64>>,
     read_only: bool,
     padded: bool,
     data: &Obj<'py>,
 ) -> Result<Obj<'py>, Exception> {
     const SUBJECT: &str = "the pickled tensor";
-    let corrupt = |fault: &str| Err(Error::value_error(format!("{SUBJECT} {fault}")).into());
     let dtype: DataType = read_object(dtype, "the pickled tensor's dtype")?;
-    if strides.as_ref().is_some_and(|strides| strides.len() != shape.len()) {
-        return corrupt("has not one stride for each axis");
-    }
     let mut bytes = buffer::import(data).map_err(|mismatch| mismatch.about(SUBJECT))?;
     let width = usize::from(dtype.bits()) * usize::from(dtype.lanes());
     let is_aligned = crate::tensor::is_aligned(&bytes, (width / 8).min(64));
     if !is_aligned || !bytes.is_c_contiguous() || (bytes.is_read_only() && !read_only) {
         bytes = bytes.copy()?;
     }
-    let dl = DLTensor {
-        ndim: shape.len().try_into().unwrap_or(i32::MAX),
-        dtype: dtype.into(),
-        shape: shape.as_mut_ptr(),
-        strides: strides.as_mut().map_or(ptr::null_mut(), |strides| strides.as_mut_ptr()),
-        ..*bytes.as_dlpack()
-    };
-    let flag = |is_set, flag| if is_set { flag } else { 0 };
-    let flags = flag(read_only, FLAG_READ_ONLY) | flag(padded, FLAG_IS_SUBBYTE_TYPE_PADDED);
-    let size = bytes.nbytes();
-    // SAFETY: making a tensor touches no element, and it leaves here only if its elements are just
-    // the bytes that it keeps alive.
-    let tensor = unsafe { Tensor::wrap(RawDescriptor::new(dl, flags), bytes) };
-    let tensor = tensor.map_err(|mismatch| mismatch.about(SUBJECT))?;
-    if !is_dense(&tensor) {
-        return corrupt("has strides that leave gaps or overlap");
+    if read_only {
+        bytes = bytes.to_read_only()?;
     }
-    if tensor.nbytes() != size {
-        return corrupt(&format!("({}) needs {} bytes, got {size}", *tensor, tensor.nbytes()));
-    }
+    let layout =
+        DenseLayout { dtype, shape: &shape, strides: strides.as_deref(), is_padded: padded };
+    let tensor = bytes.reinterpret(&layout).map_err(|mismatch| mismatch.about(SUBJECT))?;
     Ok(as_native(data.py(), &tensor)?)
 }
 

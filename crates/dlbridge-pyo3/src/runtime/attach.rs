@@ -9,7 +9,9 @@ use std::cell::Cell;
 use dlbridge_core::{Error, Result};
 use pyo3::{Python, ffi};
 
-use super::gate_shards::{self, GateToken};
+use super::gate_shards::{
+    GateToken, {self},
+};
 use super::release;
 use crate::runtime::{Runtime, runtime};
 
@@ -173,4 +175,13 @@ pub(crate) fn with_python<R>(body: impl for<'py> FnOnce(Python<'py>) -> Result<R
     let py = unsafe { Python::assume_attached() };
     release::drain_if_pending(py, runtime);
     body(py)
+}
+
+/// Like [`with_python`], but a thread that has the GIL is not refused during the exit.
+pub(crate) fn with_python_even_at_exit<R>(body: impl FnOnce(Python<'_>) -> R) -> Result<R> {
+    if is_attached() {
+        // SAFETY: the thread is attached.
+        return Ok(body(unsafe { Python::assume_attached() }));
+    }
+    with_python(|py| Ok(body(py)))
 }

@@ -4,10 +4,11 @@
 use std::ffi::c_void;
 
 use dlbridge_core::Value;
-use dlbridge_core::internal::{Object, Work, set_detach};
+use dlbridge_core::for_python::{Object, Work, set_detach};
 use pyo3::Python;
 
 use super::release::draining_after;
+use crate::cpython::entry::attached;
 use crate::cpython::sparing_exception;
 
 /// Runs `body` without the GIL, and then releases what was dropped meanwhile.
@@ -22,8 +23,7 @@ pub(crate) fn lend_detach() {
         let argument = argument.expose_provenance();
         // SAFETY: `without_gil_for` calls this with the GIL, and with work for this thread.
         unsafe {
-            Python::assume_attached()
-                .detach(|| work(std::ptr::with_exposed_provenance_mut(argument)))
+            attached(|py| py.detach(|| work(std::ptr::with_exposed_provenance_mut(argument))))
         }
     }
     set_detach(detach);

@@ -1,42 +1,33 @@
-//! Reaching Python from any thread, up to and past its exit.
+//! The state that all copies of dlbridge share on the Python side: the GIL, the exit, and releases.
 
 mod attach;
 mod detach;
+mod exit;
 mod gate;
 mod gate_shards;
 mod queue;
-pub(crate) mod release;
+mod release;
+mod services;
 mod stack;
 mod strong_ref;
 mod table;
 
+// `gate` and `queue` take their atomics from here, so that a test can give them loom's.
+use std::sync::atomic;
+
+use self::attach::{Attachment, is_attached};
 pub(crate) use self::attach::{
-    Attachment, attach, delaying_exit, detach, enter_gate, is_attached, is_python_thread,
-    leave_gate, with_python,
+    delaying_exit, is_python_thread, with_python, with_python_even_at_exit,
 };
 pub(crate) use self::detach::{lend_detach, release_value, without_gil, without_gil_for};
+pub(crate) use self::exit::watch_exit_and_fork;
+pub(crate) use self::release::when_attached;
+pub(crate) use self::services::{Services, ThisCopy, init};
 pub(crate) use self::stack::check_stack;
-pub(crate) use self::strong_ref::{DropAttached, StrongRef, StrongRefPair};
-pub(crate) use self::table::{Runtime, init, runtime, tensor_class, this_thread};
-
-use std::sync::atomic;
-use std::time::{Duration, Instant};
-
-use pyo3::Python;
-
-/// Refuses all later callbacks, and lets those in flight finish.
-pub(crate) fn close_gate(py: Python<'_>) {
-    /// A callback may be blocked for good, and the exit must not be.
-    const PATIENCE: Duration = Duration::from_secs(3);
-    let start = Instant::now();
-    let pause = || {
-        std::thread::sleep(Duration::from_micros(200));
-        start.elapsed() < PATIENCE
-    };
-    without_gil(py, || gate_shards::close(pause));
-}
-
-pub(crate) extern "C" fn reset_after_fork() {
-    gate_shards::reset_after_fork();
-    release::reset_after_fork();
-}
+pub(crate) use self::strong_ref::{
+    AttachedScratch, DropAttached, OnceClass, StrongRef, StrongRefPair, run_when_attached,
+};
+use self::table::this_thread;
+pub(crate) use self::table::{
+    Runtime, is_native_tensor_class, is_published, publish_or_join, runtime, set_namespace,
+};

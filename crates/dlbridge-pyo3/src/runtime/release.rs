@@ -9,7 +9,7 @@ use std::ffi::{c_int, c_void};
 use std::ptr;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering};
 
-use dlbridge_core::internal::Work;
+use dlbridge_core::for_python::Work;
 use pyo3::{Python, ffi};
 
 use super::queue::Queue;
@@ -104,7 +104,7 @@ pub(super) unsafe fn when_attached_and_release(
 
 /// # Safety
 /// As for [`when_attached`].
-pub(crate) unsafe extern "C" fn defer(deferred: Deferred) {
+pub(super) unsafe extern "C" fn defer(deferred: Deferred) {
     // The main thread could not run a scheduled drain any sooner than its own.
     if WILL_DRAIN.get() && MAIN_THREAD.load(Ordering::Relaxed) == this_thread() {
         return PENDING.push_unscheduled(deferred);
@@ -128,7 +128,7 @@ extern "C" fn on_main_thread(_: *mut c_void) -> c_int {
 
 /// # Safety
 /// The thread must be attached.
-pub(crate) unsafe extern "C" fn drain() {
+pub(super) unsafe extern "C" fn drain() {
     // SAFETY: the caller's promise.
     PENDING.drain(|deferred| unsafe { deferred.run() });
 }

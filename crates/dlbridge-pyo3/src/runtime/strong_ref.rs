@@ -3,14 +3,22 @@
 
 use std::ffi::c_void;
 use std::mem::ManuallyDrop;
-use std::ptr::NonNull;
+use std::ptr::{
+    NonNull, {self},
+};
+use std::sync::atomic::{AtomicPtr, Ordering};
 
-use dlbridge_core::internal::catch_panic;
-use pyo3::{Python, ffi};
+use dlbridge_core::for_python::{Scratch, catch_panic};
+use dlbridge_core::{Value, ValueRef};
+use pyo3::prelude::*;
+use pyo3::types::PyType;
+use pyo3::{Borrowed, ffi};
 
 use super::release::{when_attached, when_attached_and_release};
-use crate::Obj;
+use crate::cpython::entry::{argument, attached};
 use crate::cpython::sparing_exception;
+use crate::runtime::release_value;
+use crate::{Obj, TypeObj};
 
 /// A strong reference. Unlike PyO3's `Py`, it is released promptly by any extension's next call.
 #[repr(transparent)]
@@ -32,6 +40,13 @@ impl StrongRef {
     pub fn bind<'py>(&self, _: Python<'py>) -> &Obj<'py> {
         // SAFETY: `Bound` is transparent over the same pointer, and the thread is attached.
         unsafe { &*std::ptr::from_ref(self).cast() }
+    }
+
+    /// Makes a value that carries `object` as it is.
+    #[inline]
+    pub fn opaque(object: Obj<'_>) -> Value {
+        // SAFETY: the owner keeps that very object alive.
+        unsafe { Value::opaque(object.as_ptr().cast(), Self::new(object)) }
     }
 
     #[inline]
@@ -86,17 +101,125 @@ impl<T: Send> Drop for DropAttached<T> {
     fn drop(&mut self) {
         unsafe extern "C" fn release_box<T>(value: *mut c_void) {
             // SAFETY: the box was ours, and the thread is attached.
-            let (py, value) =
-                unsafe { (Python::assume_attached(), Box::from_raw(value.cast::<T>())) };
-            let release = || {
-                drop(value);
-                Ok(())
-            };
-            let _ = sparing_exception(py, || catch_panic(release));
+            unsafe { attached(|py| quietly(py, || drop(Box::from_raw(value.cast::<T>())))) }
         }
         // SAFETY: the box is not used again, and its contents are `Send`.
         unsafe {
             when_attached(release_box::<T>, Box::into_raw(ManuallyDrop::take(&mut self.0)).cast())
         }
+    }
+}
+
+/// Runs `work` with the GIL: now if the thread has it, else soon, and after Python's exit never.
+pub(crate) fn run_when_attached<F: FnOnce(Python<'_>) + Send + 'static>(work: F) {
+    unsafe extern "C" fn run<F: FnOnce(Python<'_>)>(work: *mut c_void) {
+        // SAFETY: the box is ours, and the thread is attached.
+        unsafe { attached(|py| quietly(py, || Box::from_raw(work.cast::<F>())(py))) }
+    }
+    // SAFETY: `run` matches its argument, which is `Send`.
+    unsafe { when_attached(run::<F>, Box::into_raw(Box::new(work)).cast()) }
+}
+
+/// Runs clean-up code, which must neither panic into C nor disturb an exception that is pending.
+fn quietly(py: Python<'_>, body: impl FnOnce()) {
+    let body = || {
+        body();
+        Ok(())
+    };
+    let _ = sparing_exception(py, || catch_panic(body));
+}
+
+/// A strong reference to a class that is set at most once. It has the layout of a pointer.
+#[repr(transparent)]
+#[derive(Default)]
+pub(crate) struct OnceClass(AtomicPtr<ffi::PyObject>);
+
+impl OnceClass {
+    pub const fn new() -> Self {
+        Self(AtomicPtr::new(ptr::null_mut()))
+    }
+
+    #[inline]
+    pub fn get<'py>(&self, py: Python<'py>) -> Option<Borrowed<'_, 'py, PyType>> {
+        // SAFETY: the word is null or a class that it keeps alive for as long as `self`.
+        unsafe { Some(Borrowed::from_ptr_or_opt(py, self.as_ptr())?.cast_unchecked()) }
+    }
+
+    /// Sets the class, unless there is one.
+    pub fn set(&self, class: TypeObj<'_>) {
+        let set = self.0.compare_exchange(
+            ptr::null_mut(),
+            class.as_ptr(),
+            Ordering::AcqRel,
+            Ordering::Acquire,
+        );
+        if set.is_ok() {
+            std::mem::forget(class);
+        }
+    }
+
+    #[inline]
+    pub fn as_ptr(&self) -> *mut ffi::PyObject {
+        self.0.load(Ordering::Acquire)
+    }
+}
+
+impl Drop for OnceClass {
+    fn drop(&mut self) {
+        drop(NonNull::new(*self.0.get_mut()).map(StrongRef));
+    }
+}
+
+/// A call's scratch space, which begins and ends on an attached thread.
+///
+/// What it keeps can therefore be released at its end without asking whether the GIL is held.
+#[derive(Clone, Copy)]
+pub(crate) struct AttachedScratch<'a>(Python<'a>, &'a Scratch);
+
+impl<'a> AttachedScratch<'a> {
+    #[inline(always)]
+    pub fn with<R>(py: Python<'_>, body: impl FnOnce(AttachedScratch<'_>) -> R) -> R {
+        Scratch::with(
+            #[inline(always)]
+            |scratch| body(AttachedScratch(py, scratch)),
+        )
+    }
+
+    #[inline(always)]
+    pub fn py(self) -> Python<'a> {
+        self.0
+    }
+
+    #[inline(always)]
+    pub fn scratch(self) -> &'a Scratch {
+        self.1
+    }
+
+    /// Keeps `object` alive until the end.
+    #[inline]
+    pub fn keep<T>(self, object: &Bound<'_, T>) -> &'a Bound<'a, T> {
+        struct KeptObject(*mut ffi::PyObject);
+        impl Drop for KeptObject {
+            fn drop(&mut self) {
+                // SAFETY: the reference is ours, and the scratch space ends on an attached thread.
+                unsafe { ffi::Py_DECREF(self.0) }
+            }
+        }
+        // SAFETY: it is the same object, which the scratch space keeps for `'a`.
+        unsafe { argument(self.0, &self.1.keep(KeptObject(object.clone().into_ptr())).0) }
+    }
+
+    /// Keeps `value` alive until the end, and then drops it through [`release_value`].
+    #[inline]
+    pub fn keep_value(self, value: Value) -> &'a ValueRef {
+        struct KeptValue(Value);
+        impl Drop for KeptValue {
+            #[inline]
+            fn drop(&mut self) {
+                // SAFETY: the scratch space ends on an attached thread.
+                unsafe { attached(|py| release_value(py, std::mem::take(&mut self.0))) }
+            }
+        }
+        &self.1.keep(KeptValue(value)).0
     }
 }

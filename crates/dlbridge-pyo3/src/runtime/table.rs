@@ -1,29 +1,25 @@
-//! The Python state that all copies of dlbridge in a process share.
+//! The table of the Python state that all copies of dlbridge in a process share, behind safe methods.
 //!
-//! The first copy to start builds the classes and publishes this table in the interpreter's
+//! The first copy to start builds the classes and publishes its table in the interpreter's
 //! dictionary. The later ones use that table, so no extension needs the `dlbridge` package.
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, CString, c_char};
 use std::ptr;
 use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
 
-use dlbridge_core::internal::{
-    ClassInfo, RawArgs, Shared, catch_panic, join, set_error_adopter, shared,
-};
+use dlbridge_core::for_macros::ClassInfo;
+use dlbridge_core::for_python::{Args, AtomicRef, RawArgs, Shared, join};
 use dlbridge_core::{Error, Result, Tensor, Value, ValueRef};
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
-use pyo3::types::PyDict;
+use pyo3::types::{PyCapsule, PyDict, PyType};
 use pyo3::{Borrowed, ffi};
 
-use crate::call::py_func;
-use crate::cpython::{capsule_pointer, check_digits, static_capsule};
-use crate::error::{self as exception, OrError};
-use crate::runtime::{self as thread, Attachment, release};
-use crate::tensor::capsule;
-use crate::{Obj, classes, start as host, wrapper};
+use super::services::{Services, ThisCopy};
+use super::{Attachment, OnceClass, attach, release};
+use crate::cpython::{OrError, capsule_pointer, interpreter_dict, owned, static_capsule, utf8};
+use crate::{Obj, TensorClass, TypeObj};
 
 const KEY: &CStr = c"dlbridge.runtime";
 /// Changes only if a field is ever changed rather than appended.
@@ -37,30 +33,34 @@ pub(crate) struct Runtime {
     core: extern "C" fn() -> &'static Shared,
     /// A dict of the classes and tables, by name.
     namespace: AtomicPtr<ffi::PyObject>,
-    /// The thread that closed the gate, or 0 while it is open.
+    /// The thread that closed the exit's gate, or 0 while it is open.
     closed_by: AtomicU64,
-    pub attach: unsafe extern "C" fn() -> Attachment,
-    pub detach: unsafe extern "C" fn(Attachment),
-    pub enter_gate: extern "C" fn() -> Attachment,
-    pub leave_gate: extern "C" fn(Attachment),
-    pub defer: unsafe extern "C" fn(release::Deferred),
+    /// Takes the GIL, and `detach` lets it go again.
+    pub(super) attach: unsafe extern "C" fn() -> Attachment,
+    pub(super) detach: unsafe extern "C" fn(Attachment),
+    /// Makes the exit wait for a thread that has the GIL already, until `leave_gate`.
+    pub(super) enter_gate: extern "C" fn() -> Attachment,
+    pub(super) leave_gate: extern "C" fn(Attachment),
+    /// Queues work that needs the GIL.
+    pub(super) defer: unsafe extern "C" fn(release::Deferred),
     /// This thread's flag that says it will drain the deferred work itself.
-    pub will_drain: extern "C" fn() -> *const Cell<bool>,
+    pub(super) will_drain: extern "C" fn() -> *const Cell<bool>,
     /// Not null while there is deferred work.
-    pub pending: &'static AtomicPtr<release::Node>,
-    pub drain: unsafe extern "C" fn(),
+    pub(super) pending: &'static AtomicPtr<release::Node>,
+    /// Runs the deferred work.
+    pub(super) drain: unsafe extern "C" fn(),
     /// The wrapper of a value, given the class for tensors in it or null.
-    pub wrap: unsafe extern "C" fn(&ValueRef, *mut ffi::PyObject) -> *mut ffi::PyObject,
+    wrap: unsafe extern "C" fn(&ValueRef, *mut ffi::PyObject) -> *mut ffi::PyObject,
     /// `dlbridge.Tensor`.
-    pub tensor_class: AtomicPtr<ffi::PyTypeObject>,
+    tensor_class: OnceClass,
     /// A wrapper of a tensor: the one that it remembers if the flag is set, and otherwise a new one.
-    pub wrap_tensor: unsafe extern "C" fn(Tensor, bool) -> *mut ffi::PyObject,
+    wrap_tensor: unsafe extern "C" fn(Tensor, bool) -> *mut ffi::PyObject,
     /// The class of a Rust struct, given the name of its module.
-    pub instance_class:
-        unsafe extern "C" fn(&'static ClassInfo, *const c_char) -> *mut ffi::PyObject,
+    instance_class: unsafe extern "C" fn(&'static ClassInfo, *const c_char) -> *mut ffi::PyObject,
     /// The class of the callables that `run_py_func` runs.
-    pub py_func_class: AtomicPtr<ffi::PyTypeObject>,
-    pub run_py_func: unsafe extern "C" fn(
+    py_func_class: OnceClass,
+    /// Runs a `py_func`, given the caller's tensor class or null.
+    run_py_func: unsafe extern "C" fn(
         *mut ffi::PyObject,
         *mut ffi::PyObject,
         RawArgs<'_>,
@@ -69,62 +69,57 @@ pub(crate) struct Runtime {
     /// Wrappers are known by their destructor.
     pub wrapper_dealloc: ffi::destructor,
     /// A capsule of a tensor, given whether it is versioned and whether it is a copy.
-    pub export_capsule: unsafe extern "C" fn(Tensor, bool, bool) -> *mut ffi::PyObject,
-    /// Whether a capsule is such a one, and its deleter has run.
-    pub is_released: unsafe extern "C" fn(*mut ffi::PyObject) -> bool,
+    export_capsule: unsafe extern "C" fn(Tensor, bool, bool) -> *mut ffi::PyObject,
+    /// Whether a capsule came from `export_capsule`, and its deleter has run.
+    is_released: unsafe extern "C" fn(*mut ffi::PyObject) -> bool,
 }
 
-extern "C" fn core() -> &'static Shared {
-    shared()
-}
-
+/// This copy's table, which is used if it is the first to start.
 static LOCAL: Runtime = Runtime {
     version: VERSION,
     size: size_of::<Runtime>() as u32,
-    core,
+    core: entries::core,
     namespace: AtomicPtr::new(ptr::null_mut()),
     closed_by: AtomicU64::new(0),
-    attach: thread::attach,
-    detach: thread::detach,
-    enter_gate: thread::enter_gate,
-    leave_gate: thread::leave_gate,
+    attach: attach::attach,
+    detach: attach::detach,
+    enter_gate: attach::enter_gate,
+    leave_gate: attach::leave_gate,
     defer: release::defer,
     will_drain: release::will_drain,
     pending: &release::PENDING.newest,
     drain: release::drain,
-    wrap: wrapper::wrap_entry,
-    tensor_class: AtomicPtr::new(ptr::null_mut()),
-    wrap_tensor: wrapper::wrap_tensor_entry,
-    instance_class: classes::instance::class_entry,
-    py_func_class: AtomicPtr::new(ptr::null_mut()),
-    run_py_func: py_func::run_entry,
-    wrapper_dealloc: wrapper::dealloc,
-    export_capsule: capsule::export_entry,
-    is_released: capsule::is_released,
+    wrap: entries::wrap,
+    tensor_class: OnceClass::new(),
+    wrap_tensor: entries::wrap_tensor,
+    instance_class: entries::instance_class,
+    py_func_class: OnceClass::new(),
+    run_py_func: entries::run_py_func,
+    wrapper_dealloc: ThisCopy::WRAPPER_DEALLOC,
+    export_capsule: entries::export_capsule,
+    is_released: entries::is_released,
 };
 
-static CURRENT: AtomicPtr<Runtime> = AtomicPtr::new((&raw const LOCAL).cast_mut());
+static CURRENT: AtomicRef<&Runtime> = AtomicRef::new(&LOCAL);
 
-static STARTED: PyOnceLock<()> = PyOnceLock::new();
+/// Caches `Runtime::tensor_class`, to save a pointer load in each call.
+static TENSOR_CLASS: AtomicPtr<ffi::PyObject> = AtomicPtr::new(ptr::null_mut());
 
-static TENSOR_CLASS: AtomicPtr<ffi::PyTypeObject> = AtomicPtr::new(ptr::null_mut());
-
-/// The table in use. Every way into this crate calls [`init`] first.
+/// The table in use. Every way into this crate calls [`init`](super::init) first.
 #[inline]
 pub(crate) fn runtime() -> &'static Runtime {
-    // SAFETY: `CURRENT` only ever holds `&'static Runtime`s.
-    unsafe { &*CURRENT.load(Ordering::Acquire) }
+    CURRENT.load()
 }
 
-/// The table's `tensor_class`, one load closer.
+/// Whether `class` is `dlbridge.Tensor`.
 #[inline(always)]
-pub(crate) fn tensor_class() -> *mut ffi::PyTypeObject {
-    TENSOR_CLASS.load(Ordering::Relaxed)
+pub(crate) fn is_native_tensor_class(class: &TypeObj<'_>) -> bool {
+    class.as_ptr() == TENSOR_CLASS.load(Ordering::Relaxed)
 }
 
 /// A number that no other live thread has, and that is not 0.
 #[inline]
-pub(crate) fn this_thread() -> u64 {
+pub(super) fn this_thread() -> u64 {
     // The address of a thread-local that all copies share. PyO3 0.29 lacks Python's own number.
     (runtime().will_drain)().addr() as u64
 }
@@ -157,65 +152,197 @@ impl Runtime {
     pub fn get<'py>(&self, py: Python<'py>, name: &str) -> Result<Obj<'py>> {
         self.namespace(py)?.as_any().get_item(name).or_error(py)
     }
-}
 
-/// Starts this copy of dlbridge, if it has not started.
-#[inline]
-pub(crate) fn init(py: Python<'_>) -> Result<()> {
-    if STARTED.get(py).is_some() { Ok(()) } else { start_once(py) }
-}
-
-#[cold]
-fn start_once(py: Python<'_>) -> Result<()> {
-    thread_local!(static IS_STARTING: Cell<bool> = const { Cell::new(false) });
-    // Python may run a destructor or a signal handler meanwhile, which would wait for itself.
-    if IS_STARTING.replace(true) {
-        return Err(Error::runtime_error("dlbridge was called while it was starting"));
+    /// `dlbridge.Tensor`.
+    #[inline]
+    pub fn tensor_class<'py>(&self, py: Python<'py>) -> Option<Borrowed<'_, 'py, PyType>> {
+        self.tensor_class.get(py)
     }
-    let started = catch_panic(|| STARTED.get_or_try_init(py, || start(py)).copied());
-    IS_STARTING.set(false);
-    started
+
+    /// Whether `callable` is one that [`Runtime::run_py_func`] runs.
+    #[inline(always)]
+    pub fn is_py_func(&self, callable: &Obj<'_>) -> bool {
+        callable.get_type_ptr().cast() == self.py_func_class.as_ptr()
+    }
+
+    /// The wrapper of `value`. Tensors in a container come out of it as `class`.
+    #[inline]
+    pub fn wrap<'py>(
+        &self,
+        py: Python<'py>,
+        value: &ValueRef,
+        class: TensorClass<'_, '_>,
+    ) -> Result<Obj<'py>> {
+        // SAFETY: the thread is attached, and the entry returns a new reference or raises.
+        unsafe { owned(py, (self.wrap)(value, or_null(class))) }
+    }
+
+    /// The wrapper that `tensor` remembers, or if not `is_remembered` a new one that it will not.
+    #[inline(always)]
+    pub fn wrap_tensor<'py>(
+        &self,
+        py: Python<'py>,
+        tensor: Tensor,
+        is_remembered: bool,
+    ) -> Result<Obj<'py>> {
+        // SAFETY: as in `wrap`.
+        unsafe { owned(py, (self.wrap_tensor)(tensor, is_remembered)) }
+    }
+
+    /// The Python class of a Rust struct. If it is new, it says that it lives in `module`.
+    pub fn instance_class<'py>(
+        &self,
+        info: &'static ClassInfo,
+        module: &Bound<'py, PyModule>,
+    ) -> Result<Obj<'py>> {
+        let py = module.py();
+        let name = CString::new(utf8(&module.name().or_error(py)?)?).map_err(Error::from_std)?;
+        // SAFETY: as in `wrap`, and the name is a C string.
+        unsafe { owned(py, (self.instance_class)(info, name.as_ptr())) }
+    }
+
+    /// Runs the `py_func` `operation` for a caller whose tensors are of `class`.
+    pub fn run_py_func(
+        &self,
+        operation: &Obj<'_>,
+        class: TensorClass<'_, '_>,
+        args: Args<'_>,
+    ) -> Result<Value> {
+        assert!(self.is_py_func(operation));
+        let mut result = Value::NONE;
+        // SAFETY: the thread is attached, and the operation has the class that the entry expects.
+        let error = unsafe {
+            (self.run_py_func)(operation.as_ptr(), or_null(class), RawArgs::new(args), &mut result)
+        };
+        error.map_or(Ok(result), Err)
+    }
+
+    /// A DLPack capsule of `tensor`.
+    pub fn export_capsule<'py>(
+        &self,
+        py: Python<'py>,
+        tensor: Tensor,
+        is_versioned: bool,
+        is_copy: bool,
+    ) -> Result<Obj<'py>> {
+        // SAFETY: as in `wrap`.
+        unsafe { owned(py, (self.export_capsule)(tensor, is_versioned, is_copy)) }
+    }
+
+    /// Whether `capsule` came from [`Runtime::export_capsule`], and its deleter has run.
+    pub fn is_released(&self, capsule: &Bound<'_, PyCapsule>) -> bool {
+        // SAFETY: the thread is attached, and it is a capsule.
+        unsafe { (self.is_released)(capsule.as_ptr()) }
+    }
 }
 
-fn start(py: Python<'_>) -> Result<()> {
-    // SAFETY: the thread is attached, and the interpreter keeps its dictionary.
-    let state = unsafe {
-        Bound::from_borrowed_ptr_or_opt(
-            py,
-            ffi::PyInterpreterState_GetDict(ffi::PyInterpreterState_Get()),
-        )
-    };
-    let state = state.ok_or_else(|| Error::new("MemoryError", ""))?;
-    let key = KEY.to_str()?;
-    if !state.contains(key).or_error(py)? {
-        check_digits(py)?;
-        let namespace = PyDict::new(py);
-        classes::define_all(&namespace)?;
-        let tensor_class = namespace.as_any().get_item("Tensor").or_error(py)?;
-        LOCAL.tensor_class.store(tensor_class.into_ptr().cast(), Ordering::Release);
-        let py_func_class = py.get_type::<py_func::PyFunc>();
-        LOCAL.py_func_class.store(py_func_class.as_type_ptr(), Ordering::Release);
-        namespace.set_item("PyFunc", py_func_class).or_error(py)?;
-        namespace.set_item(exception::REGISTRY, PyDict::new(py)).or_error(py)?;
-        LOCAL.namespace.store(namespace.into_ptr(), Ordering::Release);
-        host::install(py)?;
-    }
-    // Another copy may have come first even so; what was prepared above then lies unused.
-    let published =
-        state.call_method1("setdefault", (key, static_capsule(py, &LOCAL, KEY)?)).or_error(py)?;
-    let table = capsule_pointer(&published, Some(KEY)).map(|table| table.cast::<Runtime>());
-    // SAFETY: a capsule of that name holds a static table, whose version comes first.
-    let Some(table) = table.filter(|table| unsafe { table.cast::<u32>().read() } == VERSION) else {
-        return Err(Error::new(
-            "ImportError",
-            "this process already uses an incompatible dlbridge",
-        ));
-    };
-    // SAFETY: the version says that the table has at least our fields.
-    join((unsafe { table.as_ref() }.core)())?;
-    CURRENT.store(table.as_ptr(), Ordering::Release);
-    TENSOR_CLASS.store(runtime().tensor_class.load(Ordering::Acquire), Ordering::Relaxed);
-    set_error_adopter(exception::adopt);
-    thread::lend_detach();
+fn or_null(class: TensorClass<'_, '_>) -> *mut ffi::PyObject {
+    class.map_or(ptr::null_mut(), |class| class.as_ptr())
+}
+
+/// Whether a copy of dlbridge has published its table in this interpreter.
+pub(crate) fn is_published(py: Python<'_>) -> Result<bool> {
+    interpreter_dict(py)?.contains(KEY.to_str()?).or_error(py)
+}
+
+/// Gives this copy's table the classes that [`Services`] makes instances of.
+pub(crate) fn set_namespace(namespace: Bound<'_, PyDict>) -> Result<()> {
+    let py = namespace.py();
+    let class = |name| namespace.as_any().get_item(name).or_error(py)?.cast_into().or_error(py);
+    LOCAL.tensor_class.set(class("Tensor")?);
+    LOCAL.py_func_class.set(class("PyFunc")?);
+    LOCAL.namespace.store(namespace.into_ptr(), Ordering::Release);
     Ok(())
+}
+
+/// Publishes this copy's table, or else switches to the one that another copy has published.
+pub(crate) fn publish_or_join(py: Python<'_>) -> Result<()> {
+    let entry = (KEY.to_str()?, static_capsule(py, &LOCAL, KEY)?);
+    let published = interpreter_dict(py)?.call_method1("setdefault", entry).or_error(py)?;
+    let table = capsule_pointer(&published, Some(KEY)).map(|table| table.cast::<Runtime>());
+    // SAFETY: a capsule of that name holds a static table, whose version comes first. This version
+    // says that the table has at least our fields.
+    let table = table.and_then(|table| unsafe {
+        (table.cast::<u32>().read() == VERSION).then(|| table.as_ref())
+    });
+    let table = table.ok_or_else(|| {
+        Error::new("ImportError", "this process already uses an incompatible dlbridge")
+    })?;
+    join((table.core)())?;
+    CURRENT.store(table);
+    TENSOR_CLASS.store(table.tensor_class.as_ptr(), Ordering::Relaxed);
+    Ok(())
+}
+
+/// The C forms of the [`Services`]. The safe methods of [`Runtime`] are their only callers, and
+/// those pass live objects of the right classes on an attached thread.
+mod entries {
+    use dlbridge_core::for_python::shared;
+    use pyo3::ffi::PyObject;
+
+    use super::*;
+    use crate::cpython::entry::{argument, attached, returning_error, returning_object};
+
+    /// # Safety
+    /// `class` must be null or a class that lives for `'a`.
+    unsafe fn tensor_class<'a>(py: Python<'a>, class: *mut PyObject) -> TensorClass<'a, 'a> {
+        // SAFETY: the caller's promise.
+        unsafe { Some(Borrowed::from_ptr_or_opt(py, class)?.cast_unchecked()) }
+    }
+
+    pub extern "C" fn core() -> &'static Shared {
+        shared()
+    }
+
+    pub unsafe extern "C" fn wrap(value: &ValueRef, class: *mut PyObject) -> *mut PyObject {
+        // SAFETY: see the module's comment.
+        unsafe { returning_object(|py| ThisCopy::wrap(py, value, tensor_class(py, class))) }
+    }
+
+    pub unsafe extern "C" fn wrap_tensor(tensor: Tensor, is_remembered: bool) -> *mut PyObject {
+        // SAFETY: see the module's comment.
+        unsafe { returning_object(|py| ThisCopy::wrap_tensor(py, tensor, is_remembered)) }
+    }
+
+    pub unsafe extern "C" fn instance_class(
+        info: &'static ClassInfo,
+        module: *const c_char,
+    ) -> *mut PyObject {
+        // SAFETY: see the module's comment. The name is a C string.
+        unsafe {
+            returning_object(|py| {
+                ThisCopy::instance_class(py, info, CStr::from_ptr(module).to_str()?)
+            })
+        }
+    }
+
+    pub unsafe extern "C" fn run_py_func(
+        operation: *mut PyObject,
+        class: *mut PyObject,
+        args: RawArgs<'_>,
+        result: &mut Value,
+    ) -> Option<Error> {
+        // SAFETY: see the module's comment.
+        returning_error(result, || unsafe {
+            attached(|py| {
+                ThisCopy::run_py_func(argument(py, &operation), tensor_class(py, class), args.get())
+            })
+        })
+    }
+
+    pub unsafe extern "C" fn export_capsule(
+        tensor: Tensor,
+        is_versioned: bool,
+        is_copy: bool,
+    ) -> *mut PyObject {
+        // SAFETY: see the module's comment.
+        unsafe {
+            returning_object(|py| ThisCopy::export_capsule(py, tensor, is_versioned, is_copy))
+        }
+    }
+
+    pub unsafe extern "C" fn is_released(capsule: *mut PyObject) -> bool {
+        // SAFETY: see the module's comment.
+        unsafe { attached(|py| ThisCopy::is_released(argument(py, &capsule))) }
+    }
 }

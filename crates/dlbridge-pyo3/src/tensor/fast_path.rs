@@ -3,12 +3,13 @@
 //! The table of routes would lead to the same functions, through a chain of loads that costs as
 //! much as reading the array does. Any other class is left to it, and so is a first use.
 
-use dlbridge_core::internal::{Read, Scratch};
+use dlbridge_core::for_python::{Read, Scratch};
 use dlbridge_core::{DataType, Result, Tensor, TensorRef, ValueRef};
 
 use super::frameworks::{jax, numpy, torch};
 use crate::convert::Frame;
 use crate::cpython::{CallArgs, class_of};
+use crate::runtime::is_native_tensor_class;
 use crate::{Obj, TypeObj, wrapper};
 
 /// Like [`borrow`], in line, for a plain tensor. It is quickest with the dtype and rank expected.
@@ -60,7 +61,7 @@ pub(crate) fn export<'py>(
         Ok(numpy::to_array(py, tensor))
     } else if torch::is_tensor_class(class) {
         Ok(torch::to_tensor(py, tensor))
-    } else if wrapper::is_tensor_class(class) {
+    } else if is_native_tensor_class(class) {
         Ok(wrapper::wrap_tensor(py, tensor))
     } else {
         Err(tensor)

@@ -1,24 +1,22 @@
 //! Tensors in from Python and out to it. Each framework and protocol has an [`Adapter`].
-#![allow(unsafe_code)]
 
 pub(crate) mod fast_path;
 pub(crate) mod frameworks;
 pub(crate) mod protocols;
+mod trusted;
 
-pub(crate) use self::protocols::{buffer, capsule, dunder, exchange, own_table};
 use std::sync::OnceLock;
 
-use dlbridge_core::internal::{RawDescriptor, Read, Unpacked, catch_panic};
+use dlbridge_core::for_python::{Read, Unpacked};
 use dlbridge_core::{Error, Result, Tensor, TensorRef, Value, ValueRef};
-use pyo3::Borrowed;
 use pyo3::prelude::*;
 
-use crate::convert::{Frame, Route, TensorClass, type_name};
-use crate::cpython::class_of;
-use crate::error::OrError;
-use crate::runtime::runtime;
-use crate::runtime::{delaying_exit, with_python};
-use crate::{Obj, TypeObj, wrapper};
+pub(crate) use self::protocols::{buffer, capsule, dunder, exchange, own_table};
+pub(crate) use self::trusted::{origin, share_with, stream_named_by, tvm_object_in};
+use crate::convert::{Frame, Route, type_name};
+use crate::cpython::{OrError, class_of};
+use crate::runtime::{delaying_exit, runtime};
+use crate::{Obj, TensorClass, TypeObj, wrapper};
 
 type BorrowFn = for<'a> fn(&'a Obj<'a>, &Frame<'a>) -> Read<Option<&'a TensorRef>>;
 type ImportFn = fn(&Obj<'_>, &Frame<'_>) -> Read<Tensor>;
@@ -28,8 +26,9 @@ type ExportFn = for<'py> fn(&Tensor, &TypeObj<'py>) -> Result<Option<Obj<'py>>>;
 pub(crate) struct Adapter {
     /// The framework's package, if all of its classes count as one kind of tensor.
     pub package: Option<&'static str>,
-    /// The name of the way in that this object takes.
-    pub route: fn(&Obj<'_>) -> Result<&'static str>,
+    /// The name of the way in that this object takes, for `dlbridge doctor`.
+    #[cfg(feature = "package")]
+    pub way_in: fn(&Obj<'_>) -> Result<&'static str>,
     /// Describes a tensor without allocating. `None` leaves it to `import`.
     pub borrow: BorrowFn,
     pub import: ImportFn,
@@ -46,7 +45,8 @@ impl Adapter {
     pub const fn importing(import: ImportFn) -> Self {
         Self {
             package: None,
-            route: |_| Ok(dunder::ROUTE),
+            #[cfg(feature = "package")]
+            way_in: |_| Ok(dunder::WAY_IN),
             borrow: |_, _| Ok(None),
             import,
             export: |_, _| Ok(None),
@@ -62,15 +62,6 @@ pub(crate) fn tuned_routes_allowed() -> bool {
     *ALLOWED.get_or_init(|| {
         std::env::var_os("DLBRIDGE_PORTABLE").is_none_or(|set| set.is_empty() || set == "0")
     })
-}
-
-/// The name of the way in that the tensor `object` takes.
-pub(crate) fn route_of(object: &Obj<'_>) -> Result<&'static str> {
-    match Route::of(object)?.adapter() {
-        Some(adapter) => (adapter.route)(object),
-        None if wrapper::tensor_of(object).is_some() => Ok("native"),
-        None => Err(Error::type_error(format!("{} is no tensor", type_name(&class_of(object))))),
-    }
 }
 
 pub(crate) fn import(adapter: &Adapter, object: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
@@ -89,34 +80,7 @@ pub(crate) fn order_before_call(value: Value, frame: &Frame<'_>) -> Read<Value> 
     if stream == ready_on {
         return Ok(value);
     }
-    stream.wait_for(ready_on, device)?;
-    // SAFETY: the elements are the same, and are now ready on that stream.
-    Ok(unsafe { tensor.alias(RawDescriptor { stream, ..tensor.raw() }) }?.into())
-}
-
-/// The Python object that `tensor` came from.
-#[inline]
-pub(crate) fn origin<'a, 'py>(
-    py: Python<'py>,
-    tensor: &'a TensorRef,
-) -> Option<Borrowed<'a, 'py, PyAny>> {
-    // SAFETY: a tensor keeps its origin alive.
-    unsafe { Borrowed::from_ptr_or_opt(py, tensor.origin().cast()) }
-}
-
-/// The body of a hook that makes an owned tensor of a borrowed one, given an owner for its origin.
-pub(crate) fn share_with<O: Send + Sync + 'static>(
-    tensor: &TensorRef,
-    shared: &mut Option<Tensor>,
-    owner: fn(&Obj<'_>, &TensorRef) -> Result<O>,
-) -> Option<Error> {
-    let share = |py: Python<'_>| {
-        let origin = origin(py, tensor).expect("a borrowed tensor has an origin");
-        // SAFETY: the owner keeps the origin, and so its memory, alive.
-        unsafe { Tensor::wrap(tensor.raw(), owner(&origin, tensor)?) }
-            .map_err(|mismatch| mismatch.about("the tensor"))
-    };
-    catch_panic(|| with_python(share)).map(|tensor| *shared = Some(tensor)).err()
+    Ok(tensor.ready_on(stream)?.into())
 }
 
 /// The error for a borrowed tensor that can no longer be shared.

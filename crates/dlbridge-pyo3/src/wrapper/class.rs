@@ -6,16 +6,15 @@ use std::mem::offset_of;
 use std::ptr;
 
 use dlbridge_core::Result;
-use dlbridge_core::internal::Unpacked;
+use dlbridge_core::for_python::Unpacked;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use super::Wrapper;
 use crate::TypeObj;
-use crate::call::callback::PythonCallee;
-use crate::cpython::owned;
-use crate::error::OrError;
+use crate::call::PythonCallee;
+use crate::cpython::{OrError, owned};
 use crate::runtime::runtime;
 
 /// Shows the collector a callback's objects, if this wrapper is all that keeps the callback.

@@ -7,19 +7,22 @@
 
 use std::ffi::c_void;
 use std::mem::ManuallyDrop;
-use std::ptr::{self, NonNull};
+use std::ptr::{
+    NonNull, {self},
+};
 use std::sync::atomic::{AtomicPtr, Ordering};
 
+use dlbridge_core::for_python::OrphanedWrapper;
 use dlbridge_core::{Result, Value};
 use pyo3::ffi;
 use pyo3::prelude::*;
 
 use super::Wrapper;
+use crate::call::CallWrapper;
+use crate::cpython::entry::{attached, vectorcall};
 use crate::cpython::{FreeList, owned};
-use crate::runtime::release::when_attached;
-use crate::runtime::release_value;
-use crate::runtime::runtime;
-use crate::{Obj, TypeObj, classes};
+use crate::runtime::{release_value, runtime, when_attached};
+use crate::{Obj, TensorClass, TypeObj};
 
 /// Marks an address in a wrapper slot as parked memory rather than a live wrapper.
 const PARKED: usize = 1;
@@ -30,12 +33,12 @@ static SPARE_MEMORY: FreeList<ffi::PyObject, 16> = FreeList::new();
 /// The wrapper that `value` remembers, or else a new one, which it will.
 ///
 /// # Safety
-/// `class` must be the wrapper class of `value`, and `tensor_class` null or a class.
+/// `class` must be the wrapper class of `value`.
 #[inline(always)]
 pub(super) unsafe fn remembered_or_new<'py>(
     class: &TypeObj<'py>,
     value: Value,
-    tensor_class: *mut ffi::PyObject,
+    tensor_class: TensorClass<'_, '_>,
 ) -> Result<Obj<'py>> {
     let py = class.py();
     // SAFETY: the caller's promise. Only this module uses the slot, and `free_parked` frees what it
@@ -47,9 +50,10 @@ pub(super) unsafe fn remembered_or_new<'py>(
         };
         let memory = match with_slots_locked(|| claim(py, slot)) {
             Ok(live)
-                if tensor_class.is_null()
+                if tensor_class.is_none()
                     || !value.as_object().is_some_and(|native| native.may_hold_tensors())
-                    || (*live.as_ptr().cast::<Wrapper>()).tensor_class == tensor_class =>
+                    || (*live.as_ptr().cast::<Wrapper>()).tensor_class
+                        == tensor_class.map_or(ptr::null_mut(), |class| class.as_ptr()) =>
             {
                 return Ok(live);
             }
@@ -74,7 +78,7 @@ pub(super) unsafe fn remembered_or_new<'py>(
 /// Orders all changes to wrapper slots. With a GIL, that does.
 #[inline]
 fn with_slots_locked<R>(section: impl FnOnce() -> R) -> R {
-    static LOCK: dlbridge_core::internal::SpinLock = dlbridge_core::internal::SpinLock::new();
+    static LOCK: dlbridge_core::for_python::SpinLock = dlbridge_core::for_python::SpinLock::new();
     if cfg!(Py_GIL_DISABLED) { LOCK.with(section) } else { section() }
 }
 
@@ -108,13 +112,13 @@ unsafe fn claim<'py>(
 }
 
 /// # Safety
-/// `class` must be a wrapper class, `tensor_class` null or a class, and `memory` that of a dead
+/// `class` must be a wrapper class, and `memory` that of a dead
 /// wrapper of `class`.
 #[inline(always)]
 pub(super) unsafe fn build<'py>(
     class: &TypeObj<'py>,
     value: Value,
-    tensor_class: *mut ffi::PyObject,
+    tensor_class: TensorClass<'_, '_>,
     memory: Option<NonNull<ffi::PyObject>>,
 ) -> Result<Obj<'py>> {
     // SAFETY: the caller's promise. Every field is written before the collector sees the object.
@@ -129,10 +133,10 @@ pub(super) unsafe fn build<'py>(
         };
         let object = owned(py, object)?;
         let wrapper = object.as_ptr().cast::<Wrapper>();
-        ffi::Py_XINCREF(tensor_class);
         (&raw mut (*wrapper).value).write(ManuallyDrop::new(value));
-        (*wrapper).tensor_class = tensor_class;
-        (*wrapper).vectorcall = Some(classes::function::vectorcall);
+        (*wrapper).tensor_class =
+            tensor_class.map_or(ptr::null_mut(), |class| class.to_owned().into_ptr());
+        (*wrapper).vectorcall = Some(vectorcall::<CallWrapper>);
         (*wrapper).weak_references = ptr::null_mut();
         #[cfg(Py_GIL_DISABLED)]
         ffi::PyUnstable_EnableTryIncRef(object.as_ptr());
@@ -152,28 +156,33 @@ unsafe extern "C" fn free(memory: *mut c_void) {
         if ffi::PyType_IS_GC(ffi::Py_TYPE(memory.cast())) != 0 {
             ffi::PyObject_GC_Del(memory)
         } else if let Some(memory) = NonNull::new(memory.cast())
-            && !SPARE_MEMORY.push(Python::assume_attached(), memory)
+            && !attached(|py| SPARE_MEMORY.push(py, memory))
         {
             ffi::PyObject_Free(memory.as_ptr().cast())
         }
     }
 }
 
-/// # Safety
-/// `word` must come from the slot of a dead object, where it can only have been parked.
-pub(crate) unsafe extern "C" fn free_parked(word: NonNull<c_void>) {
-    // SAFETY: the caller's promise.
-    unsafe { when_attached(free, word.as_ptr().map_addr(|address| address & !PARKED)) }
+pub(crate) extern "C" fn free_parked(word: OrphanedWrapper) {
+    // SAFETY: a live wrapper keeps its object alive, so a dead object's word is parked memory.
+    unsafe { when_attached(free, word.into_raw().as_ptr().map_addr(|address| address & !PARKED)) }
 }
 
 pub(crate) unsafe extern "C" fn dealloc(object: *mut ffi::PyObject) {
     // SAFETY: Python calls this once, with the GIL, on a wrapper that `build` filled.
+    unsafe { attached(|py| destroy(py, object)) }
+}
+
+/// # Safety
+/// `object` must be a wrapper whose count has fallen to zero.
+#[inline(always)]
+unsafe fn destroy(py: Python<'_>, object: *mut ffi::PyObject) {
+    // SAFETY: the caller's promise.
     unsafe {
-        let (py, class, wrapper) =
-            (Python::assume_attached(), ffi::Py_TYPE(object), object.cast::<Wrapper>());
+        let (class, wrapper) = (ffi::Py_TYPE(object), object.cast::<Wrapper>());
         let (value, tensor_class) =
             (ManuallyDrop::take(&mut (*wrapper).value), (*wrapper).tensor_class);
-        let is_tensor = class == runtime().tensor_class.load(Ordering::Relaxed);
+        let is_tensor = runtime().tensor_class(py).is_some_and(|it| it.as_type_ptr() == class);
         let slot = value.as_object().and_then(|native| {
             if is_tensor { Some(native.own_wrapper_slot()) } else { native.wrapper_slot() }
         });

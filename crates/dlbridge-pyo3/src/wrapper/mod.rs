@@ -5,7 +5,9 @@ mod class;
 mod life;
 
 use std::mem::ManuallyDrop;
-use std::ptr::{self, NonNull};
+use std::ptr::{
+    NonNull, {self},
+};
 use std::sync::atomic::Ordering;
 
 use dlbridge_core::{Function, Result, Tensor, Value, ValueRef};
@@ -15,12 +17,9 @@ use pyo3::{Borrowed, ffi};
 pub(crate) use self::class::{Behaviour, freeze, new_class};
 use self::life::{build, remembered_or_new};
 pub(crate) use self::life::{dealloc, free_parked};
-use crate::convert::TensorClass;
-use crate::cpython::{class_of, is_sole_reference, owned};
-use crate::error::entry;
-use crate::runtime::release_value;
-use crate::runtime::runtime;
-use crate::{Obj, TypeObj, classes};
+use crate::cpython::{class_of, is_sole_reference};
+use crate::runtime::{is_native_tensor_class, runtime};
+use crate::{Obj, TensorClass, TypeObj, classes};
 
 /// Every copy of dlbridge knows the fields up to `weak_references`.
 #[repr(C)]
@@ -51,16 +50,11 @@ pub(crate) fn value_of<'a>(object: &'a Obj<'_>) -> Option<&'a Value> {
     fields(object).map(|wrapper| unsafe { &*(*wrapper).value })
 }
 
-#[inline(always)]
-pub(crate) fn is_tensor_class(class: &TypeObj<'_>) -> bool {
-    class.as_type_ptr() == crate::runtime::tensor_class()
-}
-
 /// The tensor of `object`, if it is a `dlbridge.Tensor`.
 #[inline(always)]
 pub(crate) fn tensor_of<'a>(object: &'a Obj<'_>) -> Option<&'a Tensor> {
     // SAFETY: an instance that Python can reach holds a tensor of ours, which does not change.
-    is_tensor_class(&class_of(object))
+    is_native_tensor_class(&class_of(object))
         .then(|| unsafe { Tensor::in_value(&(*object.as_ptr().cast::<Wrapper>()).value) })
 }
 
@@ -84,66 +78,44 @@ pub(crate) fn tensor_class_of<'a, 'py>(object: &'a Obj<'py>) -> TensorClass<'a, 
     }
 }
 
-/// The wrapper of `value`. Tensors in a container come out of it as `class`.
-#[inline]
-pub(crate) fn wrap<'py>(
+/// What the first copy of dlbridge does for [`Runtime::wrap`](crate::runtime::Runtime::wrap).
+pub(crate) fn make_wrapper<'py>(
     py: Python<'py>,
     value: &ValueRef,
-    class: TensorClass<'_, 'py>,
+    tensor_class: TensorClass<'_, '_>,
 ) -> Result<Obj<'py>> {
-    // SAFETY: the thread is attached, and the entry returns a new reference or raises.
-    unsafe {
-        owned(py, (runtime().wrap)(value, class.map_or(ptr::null_mut(), |class| class.as_ptr())))
-    }
+    // SAFETY: the class is the value's.
+    unsafe { remembered_or_new(&classes::class_for(py, value)?, value.to_value()?, tensor_class) }
 }
 
-/// # Safety
-/// The thread must be attached, and `tensor_class` must be null or a class.
-pub(crate) unsafe extern "C" fn wrap_entry(
-    value: &ValueRef,
-    tensor_class: *mut ffi::PyObject,
-) -> *mut ffi::PyObject {
-    // SAFETY: the caller's promise.
-    let py = unsafe { Python::assume_attached() };
-    // SAFETY: the caller's promise, and the class is the value's.
-    entry(py, || unsafe {
-        remembered_or_new(&classes::class_for(py, value)?, value.to_value()?, tensor_class)
-    })
+/// What it does for [`Runtime::wrap_tensor`](crate::runtime::Runtime::wrap_tensor).
+#[inline(always)]
+pub(crate) fn make_tensor_wrapper(
+    py: Python<'_>,
+    tensor: Tensor,
+    is_remembered: bool,
+) -> Result<Obj<'_>> {
+    let class = runtime().tensor_class(py).expect("dlbridge has started");
+    // SAFETY: the class is that of tensors.
+    unsafe {
+        if is_remembered {
+            remembered_or_new(&class, tensor.into(), None)
+        } else {
+            build(&class, tensor.into(), None, None)
+        }
+    }
 }
 
 /// The wrapper of `tensor`.
 #[inline(always)]
 pub(crate) fn wrap_tensor(py: Python<'_>, tensor: Tensor) -> Result<Obj<'_>> {
-    // SAFETY: the thread is attached, and the entry returns a new reference or raises.
-    unsafe { owned(py, (runtime().wrap_tensor)(tensor, true)) }
+    runtime().wrap_tensor(py, tensor, true)
 }
 
 /// A wrapper that `tensor` does not remember, to own it on behalf of another object.
 #[inline(always)]
 pub(crate) fn wrap_tensor_anew(py: Python<'_>, tensor: Tensor) -> Result<Obj<'_>> {
-    // SAFETY: as in `wrap_tensor`.
-    unsafe { owned(py, (runtime().wrap_tensor)(tensor, false)) }
-}
-
-/// # Safety
-/// The thread must be attached.
-pub(crate) unsafe extern "C" fn wrap_tensor_entry(
-    tensor: Tensor,
-    is_remembered: bool,
-) -> *mut ffi::PyObject {
-    // SAFETY: the caller's promise. The class is that of tensors, and is never freed.
-    unsafe {
-        let (py, class) =
-            (Python::assume_attached(), runtime().tensor_class.load(Ordering::Relaxed));
-        entry(py, || {
-            let class = Borrowed::from_ptr(py, class.cast()).cast_unchecked();
-            if is_remembered {
-                remembered_or_new(&class, tensor.into(), ptr::null_mut())
-            } else {
-                build(&class, tensor.into(), ptr::null_mut(), None)
-            }
-        })
-    }
+    runtime().wrap_tensor(py, tensor, false)
 }
 
 /// A wrapper of a class that is not the value's usual one, which the value does not remember.
@@ -154,7 +126,7 @@ pub(crate) fn wrap_as<'py>(
 ) -> Result<Obj<'py>> {
     assert!(is_wrapper_class(class));
     // SAFETY: the class has the layout of a wrapper.
-    unsafe { build(class, value, tensor_class.map_or(ptr::null_mut(), |it| it.as_ptr()), None) }
+    unsafe { build(class, value, tensor_class, None) }
 }
 
 /// The wrapper of a new function, as an instance of the callable `class`, which it remembers.
@@ -203,28 +175,5 @@ impl TensorHolder {
     pub unsafe fn put(object: NonNull<ffi::PyObject>, tensor: Tensor) {
         // SAFETY: the caller's promise.
         unsafe { (*object.cast::<Wrapper>().as_ptr()).value = ManuallyDrop::new(tensor.into()) }
-    }
-}
-
-/// A value that is dropped through [`release_value`].
-pub(crate) struct Kept(Value);
-
-impl Kept {
-    /// # Safety
-    /// The result must be dropped on an attached thread.
-    pub unsafe fn new(value: Value) -> Self {
-        Self(value)
-    }
-
-    pub fn value(&self) -> &ValueRef {
-        &self.0
-    }
-}
-
-impl Drop for Kept {
-    #[inline]
-    fn drop(&mut self) {
-        // SAFETY: the promise made to `new`.
-        release_value(unsafe { Python::assume_attached() }, std::mem::take(&mut self.0));
     }
 }

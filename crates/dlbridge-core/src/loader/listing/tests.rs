@@ -1,7 +1,9 @@
 //! Damaged libraries are only listed here, since loading one would run it.
 
 use std::path::{Path, PathBuf};
-use std::process::{self, Command};
+use std::process::{
+    Command, {self},
+};
 use std::{env, fs};
 
 use proptest::collection::vec;

@@ -5,6 +5,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::buffers::{fill, lend};
+use crate::error::Reason;
 use crate::function::Args;
 use crate::op::Kernel;
 use crate::sys::scratch::Scratch;
@@ -74,9 +75,8 @@ impl Site {
         if !(self.needs_copies.load(Ordering::Relaxed) && on_host()) {
             let values = lend(buffers, &self.attributes, scratch);
             let outcome = self.kernel.run(inputs, Args::new(values, Value::as_refs(&self.names)));
-            // No signature says whether a function takes owned tensors. An op has no side effects,
-            // so it can be tried again, and a real `TypeError` comes a second time.
-            if !matches!(&outcome, Err(error) if error.kind() == "TypeError" && on_host()) {
+            // No signature says whether a function needs owned tensors, so its first refusal does.
+            if !matches!(&outcome, Err(error) if may_need_owned_tensors(error) && on_host()) {
                 return outcome;
             }
         }
@@ -95,4 +95,15 @@ impl Site {
         self.kernel.run_owned(&inputs, &rest, Value::as_refs(&self.names))?;
         outputs.iter().zip(&copies).try_for_each(|(output, copy)| fill(output, copy))
     }
+}
+
+#[cold]
+fn may_need_owned_tensors(error: &Error) -> bool {
+    let mut chain = std::iter::successors(Some(error), |error| error.cause());
+    chain.any(|error| match error.explanation().reason {
+        Reason::NEEDS_OWNED_TENSOR => true,
+        // C++ refuses a bare `DLTensor*` for a `Tensor` parameter with this kind and nothing more.
+        Reason::UNKNOWN => error.kind() == "TypeError",
+        _ => false,
+    })
 }

@@ -15,7 +15,9 @@ pub(crate) mod table;
 use std::cell::Cell;
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
-use std::ptr::{self, NonNull};
+use std::ptr::{
+    NonNull, {self},
+};
 use std::sync::atomic::Ordering::{Acquire, SeqCst};
 use std::sync::atomic::{compiler_fence, fence};
 
@@ -23,6 +25,7 @@ pub(crate) use self::slot::Slot;
 pub(crate) use self::table::OwnSlots;
 use self::table::{THREADED, ThreadSlots};
 use crate::process::shared::shared;
+use crate::sys::scratch::Scratch;
 use crate::tensor::borrow::footprint::Bounds;
 use crate::{Tensor, TensorRef};
 
@@ -30,10 +33,6 @@ thread_local! {
     /// Where the table keeps this thread's block. Null until the thread has asked.
     static OWN_SLOTS: Cell<*const OwnSlots> = const { Cell::new(ptr::null()) };
 }
-
-/// This thread's block, remembered for the length of one call.
-#[derive(Default)]
-pub(crate) struct CachedSlots(OwnSlots);
 
 #[inline(always)]
 fn own_slots() -> Option<&'static ThreadSlots> {
@@ -51,7 +50,7 @@ const FLAGS: usize = WRITES | EMPTY | OWNS;
 const _: () = assert!(align_of::<Slot>() > FLAGS);
 
 /// A live borrow on a tensor. It is two words, so that a view is passed in registers.
-pub(super) struct BorrowGuard<'a> {
+pub(crate) struct BorrowGuard<'a> {
     tensor: NonNull<TensorRef>,
     slot: *const Slot,
     borrowed: PhantomData<&'a TensorRef>,
@@ -86,13 +85,16 @@ impl<'a> BorrowGuard<'a> {
     ///
     /// `call` is given for the borrow of an argument, which ends with that call.
     #[inline(always)]
-    pub fn read_plain(tensor: &'a TensorRef, call: Option<&CachedSlots>) -> Option<Self> {
+    pub fn read_plain(tensor: &'a TensorRef, call: Option<&Scratch>) -> Option<Self> {
         let bounds = Bounds::of_plain(tensor)?;
         let state = slot::state_of(false, call.is_some() || tensor.is_borrowed());
-        let block = call.and_then(|call| call.0.get()).or_else(|| {
-            let block = own_slots();
-            call.inspect(|call| call.0.set(block));
-            block
+        // SAFETY: only this function writes the word, with null or a block, which is never freed.
+        let cached =
+            |call: &Scratch| unsafe { call.cached_slots.get().cast::<ThreadSlots>().as_ref() };
+        let block = call.and_then(cached).or_else(|| {
+            let block = own_slots()?;
+            call.inspect(|call| call.cached_slots.set(ptr::from_ref(block).cast()));
+            Some(block)
         })?;
         let (slot, writers_and_flags) = (block.free_slot()?, block.writers_and_flags);
         slot.publish(bounds, block.number(state));

@@ -16,8 +16,8 @@ use dlbridge_abi::dlpack::{DLTensor, FLAG_IS_SUBBYTE_TYPE_PADDED, FLAG_READ_ONLY
 
 pub use self::validate::RawDescriptor;
 use crate::object::Object;
+use crate::sys::c_types::slice_or_empty;
 use crate::tensor::owned::Tensor;
-use crate::value::slice_or_empty;
 use crate::{DataType, Device, Error, Result, Stream};
 
 /// A borrowed tensor of any dtype, rank and device, always seen as `&TensorRef`.
@@ -181,6 +181,17 @@ impl TensorRef {
             })
     }
 
+    /// Whether the elements fill a range of memory that starts at the first, with the axes in any order.
+    #[doc(hidden)]
+    pub fn is_dense(&self) -> bool {
+        let axes = self.strides().iter().zip(self.shape()).filter(|(_, size)| **size > 1);
+        let mut axes: smallvec::SmallVec<[_; 8]> =
+            axes.map(|(&stride, &size)| (stride, size as isize)).collect();
+        axes.sort_unstable();
+        let follow = |expected, (stride, size)| (stride == expected).then(|| expected * size);
+        self.is_empty() || axes.into_iter().try_fold(1, follow).is_some()
+    }
+
     /// The address of the first element, or on some devices an opaque handle.
     #[inline]
     pub fn data_ptr(&self) -> *mut c_void {
@@ -263,11 +274,7 @@ impl TensorRef {
         // SAFETY: the hooks came with this description.
         match self.hooks.and_then(|hooks| unsafe { (hooks.share)(self, &mut shared) }) {
             Some(error) => Err(error),
-            None => shared.ok_or_else(|| {
-                Error::type_error(
-                    "a tensor that is only lent for this call cannot be kept; copy it",
-                )
-            }),
+            None => shared.ok_or_else(Error::keeps_lent_tensor),
         }
     }
 }

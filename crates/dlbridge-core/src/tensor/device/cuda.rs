@@ -19,7 +19,7 @@ pub(in crate::tensor) fn order(device: Device, earlier: Stream, later: Stream) -
         let streams = format!("stream {:p} wait for stream {:p}", later.as_raw(), earlier.as_raw());
         Error::new("BufferError", format!("cannot make {streams} on {device}: {why}"))
     };
-    let driver = SharedLibrary::find_file(DRIVER.as_ref())
+    let driver = SharedLibrary::find_file(DRIVER.as_ref(), false)
         .filter(|_| Cuda::accepts(device))
         .ok_or_else(|| fail("that takes the CUDA driver; use one stream".into()))?;
 

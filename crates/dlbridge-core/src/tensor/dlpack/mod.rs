@@ -1,7 +1,12 @@
 //! Tensors to and from other libraries, through DLPack's C structs.
 
+mod allocator;
 mod export_id;
+mod lent;
 mod managed;
 
+pub(crate) use self::allocator::allocate_on_cpu;
+pub use self::allocator::{ALLOCATOR, Allocator};
 pub use self::export_id::ExportId;
+pub use self::lent::{Lending, LentTensor};
 pub use self::managed::{Exported, Managed};

@@ -8,13 +8,13 @@ mod ndarray;
 pub mod place;
 pub(super) mod requirements;
 
-use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Deref, Index, IndexMut};
 use std::ptr::NonNull;
-use std::slice;
+use std::{fmt, slice};
 
-use crate::tensor::borrow::{BorrowGuard, CachedSlots};
+use crate::sys::scratch::Scratch;
+use crate::tensor::borrow::BorrowGuard;
 use crate::tensor::view::layout::{Dense, Layout, Strided};
 use crate::tensor::view::place::{Host, Place};
 use crate::tensor::view::requirements::{Refusal, Requirements};
@@ -89,12 +89,12 @@ impl<'a, T: Element, const N: usize, L: Layout, P: Place> TensorView<'a, T, N, L
         Self::try_from_tensor(tensor).map_err(|refusal| refusal.into_error(tensor))
     }
 
-    pub(in crate::tensor) fn try_from_tensor(tensor: &Tensor) -> Result<Self, Refusal> {
+    pub(crate) fn try_from_tensor(tensor: &Tensor) -> Result<Self, Refusal> {
         Ok(Self::on(TensorView::<T, N, L, P>::try_new(tensor)?.borrow.owning(tensor)))
     }
 
     #[inline(always)]
-    pub(in crate::tensor) fn try_new(tensor: &'a TensorRef) -> Result<Self, Refusal> {
+    pub(crate) fn try_new(tensor: &'a TensorRef) -> Result<Self, Refusal> {
         match Self::try_quickly(tensor, None) {
             Some(view) => Ok(view),
             None => const { &Requirements::of::<T, N, L, P>(false) }.grant(tensor).map(Self::on),
@@ -103,10 +103,7 @@ impl<'a, T: Element, const N: usize, L: Layout, P: Place> TensorView<'a, T, N, L
 
     /// A view of a plain tensor. `None` leaves the answer to `try_new`.
     #[inline(always)]
-    pub(in crate::tensor) fn try_quickly(
-        tensor: &'a TensorRef,
-        call: Option<&CachedSlots>,
-    ) -> Option<Self> {
+    pub(crate) fn try_quickly(tensor: &'a TensorRef, call: Option<&Scratch>) -> Option<Self> {
         if Self::has_type(tensor) {
             BorrowGuard::read_plain(tensor, call).map(Self::on)
         } else {
@@ -260,23 +257,20 @@ impl<'a, T: Element, const N: usize, L: Layout, P: Place> TensorMut<'a, T, N, L,
         Self::try_from_tensor(tensor).map_err(|refusal| refusal.into_error(tensor))
     }
 
-    pub(in crate::tensor) fn try_from_tensor(tensor: &Tensor) -> Result<Self, Refusal> {
+    pub(crate) fn try_from_tensor(tensor: &Tensor) -> Result<Self, Refusal> {
         let borrow = TensorMut::<T, N, L, P>::try_new(tensor)?.view.borrow;
         Ok(Self { view: TensorView::on(borrow.owning(tensor)) })
     }
 
     #[inline(always)]
-    pub(in crate::tensor) fn try_new(tensor: &'a TensorRef) -> Result<Self, Refusal> {
+    pub(crate) fn try_new(tensor: &'a TensorRef) -> Result<Self, Refusal> {
         let borrow = const { &Requirements::of::<T, N, L, P>(true) }.grant(tensor)?;
         Ok(Self { view: TensorView::on(borrow) })
     }
 
     /// A view of a plain tensor. `None` leaves the answer to `try_new`.
     #[inline(always)]
-    pub(in crate::tensor) fn try_quickly(
-        tensor: &'a TensorRef,
-        _: Option<&CachedSlots>,
-    ) -> Option<Self> {
+    pub(crate) fn try_quickly(tensor: &'a TensorRef, _: Option<&Scratch>) -> Option<Self> {
         let fits = tensor.is_plain() && TensorView::<T, N, L, P>::has_type(tensor);
         let borrow =
             BorrowGuard::take(Some(tensor).filter(|_| fits && !tensor.is_read_only())?, true)?;

@@ -99,7 +99,3 @@ impl<T: Element, D: Dimension> TryFrom<Array<T, D>> for Tensor {
         unsafe { Self::own(raw, elements) }
     }
 }
-
-crate::convert::into_value! {
-    [T: Element, D: Dimension] Array<T, D>, |array, sink| Tensor::try_from(array)?.into_value(sink);
-}

@@ -1,19 +1,16 @@
-//! Tensors as parameters and results, and the words for one that does not fit.
+//! What a view asks of a tensor, and the words for one that does not fit.
 
 use std::fmt;
 
-use crate::convert::{Read, into_value, object_into_value};
+use crate::error::Reason;
 use crate::tensor::borrow::BorrowGuard;
 use crate::tensor::descriptor::geometry::may_overlap_itself;
 use crate::tensor::view::layout::Layout;
 use crate::tensor::view::place::Place;
-use crate::{
-    ANY_RANK, DataType, Device, Element, Error, FromValue, Mismatch, Result, Source, Tensor,
-    TensorMut, TensorRef, TensorView, Value,
-};
+use crate::{ANY_RANK, DataType, Device, Element, Error, Mismatch, Result, TensorRef};
 
 /// What a view's type asks of a tensor.
-pub(in crate::tensor) struct Requirements {
+pub(crate) struct Requirements {
     writable: bool,
     dtype: DataType,
     align: usize,
@@ -107,7 +104,7 @@ impl fmt::Display for Requirements {
 }
 
 /// Why a view was not made.
-pub(in crate::tensor) enum Refusal {
+pub(crate) enum Refusal {
     Unfit(&'static Requirements),
     OverlapsItself,
     BeingWritten,
@@ -133,7 +130,9 @@ impl Refusal {
                 "overlaps a tensor that is borrowed for writing; pass separate memory"
             }
             Self::InUse => {
-                "is to be written but overlaps a tensor that is borrowed; pass separate memory"
+                let predicate =
+                    "is to be written but overlaps a tensor that is borrowed; pass separate memory";
+                return Mismatch::with_reason("ValueError", Reason::WRITE_CONFLICT, predicate);
             }
         };
         Mismatch::new("ValueError", predicate)
@@ -143,78 +142,4 @@ impl Refusal {
     pub fn into_error(self, tensor: &TensorRef) -> Error {
         self.into_mismatch(tensor, "tensor").about("the tensor")
     }
-}
-
-macro_rules! view_parameter {
-    ($View:ident, $writable:literal) => {
-        impl<'a: 'b, 'b, T: Element, const N: usize, L: Layout, P: Place> FromValue<'a>
-            for $View<'b, T, N, L, P>
-        {
-            #[inline(always)]
-            fn read_quickly<S: Source<'a>>(source: &S) -> Option<Self> {
-                let rank = (N != ANY_RANK).then_some(N);
-                let (tensor, scratch) = source.quick_tensor(T::DTYPE, rank)?;
-                Self::try_quickly(tensor, Some(&scratch.block))
-            }
-
-            #[inline(never)]
-            fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
-                let Some(tensor) = source.tensor_ref()? else {
-                    return Err(
-                        source.mismatch(&const { Requirements::of::<T, N, L, P>($writable) })
-                    );
-                };
-                Self::try_new(tensor)
-                    .map_err(|refusal| refusal.into_mismatch(tensor, &source.type_name()))
-            }
-        }
-
-        impl<T: Element, const N: usize, L: Layout, P: Place> $View<'static, T, N, L, P> {
-            /// Reads a view that keeps its tensor alive itself.
-            #[doc(hidden)]
-            pub fn read_owned<'a>(source: &impl Source<'a>) -> Read<Self> {
-                let required = const { Requirements::of::<T, N, L, P>($writable) };
-                let tensor = source.tensor()?.ok_or_else(|| source.mismatch(required))?;
-                Self::try_from_tensor(&tensor)
-                    .map_err(|refusal| refusal.into_mismatch(&tensor, &source.type_name()))
-            }
-        }
-
-        into_value! {
-            [T: Element, const N: usize, L: Layout, P: Place] $View<'_, T, N, L, P>, |view, sink| {
-                sink.owned(view.tensor().share()?.into())
-            };
-            [T: Element, const N: usize, L: Layout, P: Place] &$View<'_, T, N, L, P>, |view, sink| {
-                sink.tensor(view.tensor())
-            };
-        }
-    };
-}
-
-view_parameter!(TensorView, false);
-view_parameter!(TensorMut, true);
-
-impl<'a: 'b, 'b> FromValue<'a> for &'b TensorRef {
-    #[inline]
-    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
-        source.tensor_ref()?.ok_or_else(|| source.mismatch("a tensor"))
-    }
-}
-
-impl<'a> FromValue<'a> for Tensor {
-    #[inline]
-    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
-        source.tensor()?.ok_or_else(|| source.mismatch("a tensor"))
-    }
-
-    #[inline]
-    fn take(value: Value) -> Result<Self, Value> {
-        Self::take_over(value)
-    }
-}
-
-object_into_value!([] Tensor, |tensor| tensor.0);
-
-into_value! {
-    [] &TensorRef, |tensor, sink| sink.tensor(tensor);
 }

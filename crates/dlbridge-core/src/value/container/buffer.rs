@@ -11,8 +11,8 @@ use dlbridge_abi::call::{SeqCell, type_index};
 
 use super::nesting::{drop_values, info_around, mutable};
 use crate::object::{Object, ObjectInfo};
+use crate::sys::c_types::slice_or_empty;
 use crate::sys::lock::SpinLock;
-use crate::value::slice_or_empty;
 use crate::{Array, Error, List, Result, Value};
 
 /// A growable run of owned values.
@@ -117,7 +117,7 @@ impl Drop for Buffer {
 }
 
 #[repr(C)]
-struct ListBody {
+pub(crate) struct ListHead {
     buffer: UnsafeCell<Buffer>,
     lock: SpinLock,
 }
@@ -137,20 +137,17 @@ impl Array {
 
 impl List {
     pub(super) fn from_buffer(buffer: Buffer) -> Self {
-        let body = ListBody { buffer: buffer.into(), lock: SpinLock::new() };
-        // SAFETY: the body starts with the cell, which the lock guards.
-        Self(unsafe { Object::build(mutable(ObjectInfo::plain(type_index::LIST)), 0, |_| body) })
+        let head = ListHead { buffer: buffer.into(), lock: SpinLock::new() };
+        Self(Object::new(mutable(ObjectInfo::plain(type_index::LIST)), head, ()))
     }
 
     /// Runs `section` under the list's lock. It must not drop the last reference to a value.
     pub(super) fn locked<R>(&self, section: impl FnOnce(&mut Buffer) -> R) -> R {
-        if !self.0.is_ours() {
+        let Some(head) = self.0.downcast::<ListHead>() else {
             // SAFETY: every list has the cell, and the lock keeps our other threads out of it.
             return crate::tvm::exclusively(|| section(unsafe { &mut *self.0.body_ptr() }));
-        }
-        // SAFETY: a copy of dlbridge made the list.
-        let body = unsafe { self.0.body::<ListBody>() };
+        };
         // SAFETY: the lock makes this the only reference.
-        body.lock.with(|| section(unsafe { &mut *body.buffer.get() }))
+        head.lock.with(|| section(unsafe { &mut *head.buffer.get() }))
     }
 }

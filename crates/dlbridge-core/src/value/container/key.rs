@@ -55,7 +55,7 @@ fn leaf(value: &ValueRef) -> Leaf<'_> {
         Unpacked::Pointer(pointer) => Leaf::Pointer(pointer),
         Unpacked::DataType(dtype) => Leaf::DataType(dtype),
         Unpacked::Device(device) => Leaf::Device(device),
-        Unpacked::Opaque(host_object) => Leaf::Identity(host_object.addr()),
+        Unpacked::Opaque(host_object) => Leaf::Identity(host_object.as_ptr().addr()),
         _ => Leaf::Identity(object),
     }
 }

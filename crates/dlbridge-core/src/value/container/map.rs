@@ -5,10 +5,10 @@ use std::fmt;
 use dlbridge_abi::call::type_index;
 
 use super::nesting::prepare_insert;
-use crate::convert::object_into_value;
+use crate::convert::{hint_kinds as kinds, object_into_value};
 use crate::object::{Object, Role};
 use crate::sys::lock::SpinLock;
-use crate::tvm::maps as foreign;
+use crate::tvm::foreign_map;
 use crate::{FromValue, IntoValue, Result, Value};
 
 /// An immutable map of values, in the order of insertion. Cloning shares it.
@@ -44,7 +44,7 @@ impl Map {
     pub fn len(&self) -> usize {
         match self.operations() {
             Some(operations) => (operations.len)(self),
-            None => foreign::len(&self.0).unwrap_or(0),
+            None => foreign_map::len(&self.0).unwrap_or(0),
         }
     }
 
@@ -59,7 +59,9 @@ impl Map {
     }
 
     pub(crate) fn lookup(&self, key: &Value) -> Option<Value> {
-        let Some(operations) = self.operations() else { return foreign::get(&self.0, key).ok()? };
+        let Some(operations) = self.operations() else {
+            return foreign_map::get(&self.0, key).ok()?;
+        };
         let mut found = Value::NONE;
         (operations.get)(self, key, &mut found).then_some(found)
     }
@@ -117,7 +119,7 @@ impl Dict {
         let (key, value) = (Value::new(key)?, Value::new(value)?);
         let (key, mut value) = (prepare_insert(&self.0.0, key)?, prepare_insert(&self.0.0, value)?);
         let Some(operations) = self.0.operations() else {
-            return foreign::insert(&self.0.0, &key, &value);
+            return foreign_map::insert(&self.0.0, &key, &value);
         };
         Ok((operations.insert)(&self.0, &key, &mut value, false).then_some(value))
     }
@@ -130,7 +132,9 @@ impl Dict {
     /// Removes `key`, and returns its value.
     pub fn remove(&self, key: impl IntoValue) -> Result<Option<Value>> {
         let (key, mut removed) = (Value::new(key)?, Value::NONE);
-        let Some(operations) = self.0.operations() else { return foreign::remove(&self.0.0, &key) };
+        let Some(operations) = self.0.operations() else {
+            return foreign_map::remove(&self.0.0, &key);
+        };
         Ok((operations.remove)(&self.0, &key, &mut removed).then_some(removed))
     }
 
@@ -163,5 +167,5 @@ impl fmt::Debug for Map {
     }
 }
 
-object_into_value!([] Map, |map| map.0);
-object_into_value!([] Dict, |dict| dict.0.0);
+object_into_value!([] Map => kinds::SHARED_MAP.hint(), |map| map.0);
+object_into_value!([] Dict => kinds::SHARED_DICT.hint(), |dict| dict.0.0);

@@ -4,7 +4,6 @@
 //! which every copy of dlbridge reaches the hash table of the copy that made it.
 #![allow(unsafe_code)]
 
-use std::cell::UnsafeCell;
 use std::hash::RandomState;
 
 use dlbridge_abi::call::type_index;
@@ -31,16 +30,13 @@ pub(super) struct Operations {
 }
 
 #[repr(C)]
-struct Head {
+pub(crate) struct MapHead {
     operations: &'static Operations,
     lock: SpinLock,
 }
 
-#[repr(C)]
-struct Body {
-    head: Head,
-    table: UnsafeCell<Table>,
-}
+/// The entries of a map, in the order of insertion.
+pub(crate) struct MapTable(Table);
 
 static OPERATIONS: Operations = Operations { len, get, insert, remove, entries };
 
@@ -63,15 +59,13 @@ impl Map {
         for (key, value) in entries {
             table.replace(Key(key), value);
         }
-        let head = Head { operations: &OPERATIONS, lock: SpinLock::new() };
-        // SAFETY: the body starts with the head that the role promises; the lock guards the table.
-        Self(unsafe { Object::build(kind, 0, |_| Body { head, table: table.into() }) })
+        let head = MapHead { operations: &OPERATIONS, lock: SpinLock::new() };
+        Self(Object::new(kind, head, MapTable(table).into()))
     }
 
     /// A map of `libtvm_ffi` has a type index of its own, and no head.
-    fn head(&self) -> Option<&Head> {
-        // SAFETY: any other `Map` holds an object with the role of a map or a dict.
-        (self.0.type_index() == type_index::OBJECT).then(|| unsafe { self.0.body() })
+    fn head(&self) -> Option<&MapHead> {
+        self.0.downcast()
     }
 
     pub(super) fn operations(&self) -> Option<&Operations> {
@@ -85,7 +79,7 @@ impl Map {
     /// The entries as they are now, in the order of insertion.
     pub fn entries(&self) -> Vec<(Value, Value)> {
         let Some(operations) = self.operations() else {
-            return crate::tvm::maps::entries(&self.0).unwrap_or_default();
+            return crate::tvm::foreign_map::entries(&self.0).unwrap_or_default();
         };
         let mut room = Vec::<[Value; 2]>::new();
         loop {
@@ -103,10 +97,10 @@ impl Map {
 
 /// Runs `section` under the lock. It must not drop the last reference to a value.
 fn locked<R>(map: &Map, section: impl FnOnce(&mut Table) -> R) -> R {
-    // SAFETY: only this copy's maps point at this copy's operations.
-    let body = unsafe { map.0.body::<Body>() };
+    let (head, table) =
+        map.0.downcast_local::<MapHead>().expect("only this copy's maps have its operations");
     // SAFETY: the lock makes this the only reference.
-    body.head.lock.with(|| section(unsafe { &mut *body.table.get() }))
+    head.lock.with(|| section(unsafe { &mut (*table.get()).0 }))
 }
 
 extern "C" fn len(map: &Map) -> usize {
@@ -147,8 +141,8 @@ unsafe extern "C" fn entries(map: &Map, room: *mut [Value; 2], capacity: usize) 
     })
 }
 
-impl Drop for Body {
+impl Drop for MapTable {
     fn drop(&mut self) {
-        drop_values(self.table.get_mut().drain().flat_map(|(key, value)| [key.0, value]));
+        drop_values(self.0.drain().flat_map(|(key, value)| [key.0, value]));
     }
 }

@@ -5,7 +5,7 @@ use std::ops::Deref;
 
 use super::buffer::Buffer;
 use super::nesting::prepare_insert;
-use crate::convert::object_into_value;
+use crate::convert::{hint_kinds as kinds, object_into_value};
 use crate::object::Object;
 use crate::{Error, FromValue, IntoValue, Result, Value};
 
@@ -173,5 +173,5 @@ impl fmt::Debug for List {
     }
 }
 
-object_into_value!([] Array, |array| array.0);
-object_into_value!([] List, |list| list.0);
+object_into_value!([] Array => kinds::SHARED_ARRAY.hint(), |array| array.0);
+object_into_value!([] List => kinds::SHARED_LIST.hint(), |list| list.0);

@@ -1,28 +1,28 @@
 //! Python functions as operations of a native engine, with declared and checked outputs.
 //!
 //! The `Function` that users get is an ordinary callback around a [`PyFunc`]. A callback that
-//! finds one as its callable runs it through [`run_entry`], so nothing is converted twice.
-#![allow(unsafe_code)]
+//! finds one as its callable runs it through [`run`], so nothing is converted twice.
 
 mod outputs;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use dlbridge_core::internal::{Args, RawArgs, Unpacked, catch_panic};
+use dlbridge_core::for_python::{Args, RawArgs, Unpacked};
 use dlbridge_core::{
     Array, Error, Executor, IntoArgs, Map, Result, Status, Tensor, TensorRef, Value, ValueRef,
 };
 use pyo3::prelude::*;
 use pyo3::types::PyType;
-use pyo3::{Borrowed, PyTraverseError, PyVisit, ffi};
+use pyo3::{PyTraverseError, PyVisit};
 
 use self::outputs::Output;
-use crate::Obj;
-use crate::call::callback::invoke;
-use crate::convert::{TensorClass, read_object};
-use crate::error::{self as exception, Exception, OrError};
-use crate::runtime::runtime;
-use crate::runtime::{check_stack, with_python, without_gil};
+use super::callback::invoke;
+use crate::convert::read_object;
+use crate::cpython::OrError;
+use crate::cpython::entry::returning_error;
+use crate::error::Exception;
+use crate::runtime::{check_stack, runtime, with_python, without_gil};
+use crate::{Obj, TensorClass};
 
 /// The shared `WeakValueDictionary` from tokens to operations. It is made with the first one.
 const TABLE: &str = "py_funcs";
@@ -90,7 +90,7 @@ impl PyFunc {
         };
         let class = self.tensor_class.as_ref().filter(|_| eager);
         let fields = ("py_func", &self.function, outputs, class, eager, asynchronous);
-        crate::package::pickle::format(py)?.call_method1("record", fields)
+        crate::classes::pickling::format(py)?.call_method1("record", fields)
     }
 
     fn __repr__(&self, py: Python<'_>) -> PyResult<String> {
@@ -147,14 +147,15 @@ impl PyFunc {
     /// Asks the engine to log `error`, unless it is routine or has been logged further in.
     #[cold]
     fn report(&self, py: Python<'_>, mut error: Error) -> Error {
-        if error.kind() == "SystemError"
-            && error.message().contains("without")
-            && error.message().contains("exception")
-        {
-            let message = format!("{} failed without raising an exception", self.token);
-            error = Error::new("SystemError", message).with_status(Status::Internal);
+        if error.kind() == "SystemError" {
+            // With no Python frame, it is a C function that returned null and raised nothing.
+            if error.traceback().is_empty() {
+                let message = format!("{} failed without raising an exception", self.token);
+                error = Error::new("SystemError", message).with_cause(error);
+            }
+            error = error.with_status(Status::Internal);
         }
-        if error.is_worth_logging() && !exception::was_logged(py, &error) {
+        if error.is_worth_logging() && !crate::error::was_logged(py, &error) {
             error.request_logging();
         }
         error
@@ -173,7 +174,7 @@ fn read_only(value: &ValueRef) -> Result<Value> {
                     TensorRef::lent(value, scratch).map_err(|m| m.about("a tensor"))?.copy(),
                 )
             };
-            dlbridge_core::internal::Scratch::with(copy)??.to_read_only()?.into()
+            dlbridge_core::for_python::Scratch::with(copy)??.to_read_only()?.into()
         }
         Unpacked::Moved(slot) => read_only(&*slot.take()?)?,
         Unpacked::Array(array) => {
@@ -186,28 +187,17 @@ fn read_only(value: &ValueRef) -> Result<Value> {
     })
 }
 
-/// Runs the operation `this` for any copy of dlbridge.
-///
-/// # Safety
-/// The thread must be attached, `this` a [`PyFunc`], and `class` null or a class.
-pub(crate) unsafe extern "C" fn run_entry(
-    this: *mut ffi::PyObject,
-    class: *mut ffi::PyObject,
-    args: RawArgs<'_>,
-    result: &mut Value,
-) -> Option<Error> {
-    // SAFETY: the caller's promise.
-    let (this, class) = unsafe {
-        let py = Python::assume_attached();
-        (
-            Borrowed::from_ptr(py, this).cast_unchecked::<PyFunc>(),
-            Borrowed::from_ptr_or_opt(py, class).map(|class| class.cast_unchecked()),
-        )
-    };
-    catch_panic(|| this.get().run(this.py(), args.get(), class)).map(|value| *result = value).err()
+/// What the first copy of dlbridge does for [`Runtime::run_py_func`](crate::runtime::Runtime::run_py_func).
+pub(crate) fn run(
+    operation: &Obj<'_>,
+    class: TensorClass<'_, '_>,
+    args: Args<'_>,
+) -> Result<Value> {
+    let py = operation.py();
+    operation.cast_exact::<PyFunc>().or_error(py)?.get().run(py, args, class)
 }
 
-/// The trampoline: runs the operation whose token is the first of `args`.
+/// Runs the operation whose token is the first of `args`.
 pub(crate) extern "C" fn call_by_token(args: RawArgs<'_>, result: &mut Value) -> Option<Error> {
     let call = |py: Python<'_>| {
         let (token, args) =
@@ -224,7 +214,5 @@ pub(crate) extern "C" fn call_by_token(args: RawArgs<'_>, result: &mut Value) ->
             ))),
         }
     };
-    catch_panic(|| check_stack().and_then(|()| with_python(call)))
-        .map(|value| *result = value)
-        .err()
+    returning_error(result, || check_stack().and_then(|()| with_python(call)))
 }

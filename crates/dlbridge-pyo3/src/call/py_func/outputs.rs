@@ -1,9 +1,11 @@
 //! Holds a function's results against its declared outputs.
 
-use std::fmt::{self, Display};
+use std::fmt::{
+    Display, {self},
+};
 
 use dlbridge_core::element::Complex;
-use dlbridge_core::internal::{MAX_RANK, Number, Read};
+use dlbridge_core::for_python::{MAX_RANK, Number, Read};
 use dlbridge_core::{
     Array, DataType, Error, FromValue, IntoValue, Mismatch, Result, Sink, Source, Status, Tensor,
     Value,
@@ -13,8 +15,8 @@ use pyo3::types::{PyBytes, PyComplex, PyList, PyString, PyTuple};
 
 use crate::Obj;
 use crate::convert::{Frame, Route, type_name};
-use crate::cpython::{class_of, item, optional_attribute};
-use crate::error::{OrError, is_ordinary};
+use crate::cpython::{OrError, class_of, item, optional_attribute};
+use crate::error::is_ordinary;
 
 /// What a `dlbridge.Spec` declares.
 pub(super) enum Output {
@@ -97,7 +99,9 @@ pub(super) fn check(token: &str, outputs: &[Output], result: &Obj<'_>) -> Result
         let convert = |(index, output): (usize, &Output)| {
             let object = length.map_or_else(|| Some(result.clone()), |_| item(result, index));
             let object = object.ok_or_else(|| Error::value_error("the list of results shrank"))?;
-            output.convert(&object, frame).map_err(|mismatch| blame(py, mismatch, token, index))
+            output
+                .convert(&object, frame)
+                .map_err(|mismatch| output_error(py, mismatch, token, index))
         };
         match outputs {
             [] => Ok(Value::NONE),
@@ -108,11 +112,11 @@ pub(super) fn check(token: &str, outputs: &[Output], result: &Obj<'_>) -> Result
 }
 
 #[cold]
-fn blame(py: Python<'_>, mismatch: Mismatch, token: &str, index: usize) -> Error {
+fn output_error(py: Python<'_>, mismatch: Mismatch, token: &str, index: usize) -> Error {
     let subject = format!("{token}: output {index}");
+    let is_passed_on = mismatch.is_passed_on();
     let error = mismatch.about(&subject);
-    let is_worded =
-        error.status() == Status::InvalidArgument && error.message().starts_with(&subject);
+    let is_worded = error.status() == Status::InvalidArgument && !is_passed_on;
     if is_worded || !is_ordinary(py, &error) || error.status() == Status::ResourceExhausted {
         return error;
     }
@@ -207,7 +211,7 @@ impl Output {
 }
 
 fn number<'a>(object: &Obj<'_>, frame: &'a Frame<'a>) -> Read<Option<Number>> {
-    use dlbridge_core::internal::Unpacked;
+    use dlbridge_core::for_python::Unpacked;
     if !matches!(Route::of(object)?, Route::Leaf(_) | Route::Opaque) {
         return Ok(None);
     }

@@ -1,13 +1,12 @@
 //! PyArrow.
 
-use dlbridge_core::internal::Read;
+use dlbridge_core::for_python::Read;
 use dlbridge_core::{Result, Tensor};
 use pyo3::prelude::*;
 
 use super::{force_read_only, lookup};
 use crate::convert::{Frame, Lineage, Route, Rule};
-use crate::cpython::optional_attribute;
-use crate::error::OrError;
+use crate::cpython::{OrError, optional_attribute};
 use crate::tensor::{Adapter, buffer, capsule, copy_unless, dunder, has_negative_stride};
 use crate::{Obj, TypeObj};
 

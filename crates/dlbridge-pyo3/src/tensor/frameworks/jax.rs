@@ -3,15 +3,15 @@
 use std::ops::Deref;
 
 use dlbridge_abi::dlpack::type_code;
-use dlbridge_core::internal::Read;
+use dlbridge_core::for_python::Read;
 use dlbridge_core::{Mismatch, Result, Tensor, TensorRef};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
 use super::{force_read_only, lookup};
 use crate::convert::{Frame, Lineage, Route, Rule, type_name};
-use crate::cpython::{call_method, class_of, optional_attribute};
-use crate::error::{OrError, is_ordinary};
+use crate::cpython::{OrError, call_method, class_of, optional_attribute};
+use crate::error::is_ordinary;
 use crate::runtime::{StrongRef, delaying_exit};
 use crate::tensor::{Adapter, buffer, capsule, copy_unless, dunder, unfit_for};
 use crate::{Obj, TypeObj};
@@ -33,11 +33,12 @@ pub(crate) static ARRAY: Rule = Rule {
 
 static ADAPTER: Adapter = Adapter {
     package: Some("jax"),
-    route: |array| {
+    #[cfg(feature = "package")]
+    way_in: |array| {
         Ok(if or_refused(array, buffer::import(array)).is_ok_and(|it| it.is_some()) {
-            buffer::ROUTE
+            buffer::WAY_IN
         } else {
-            dunder::ROUTE
+            dunder::WAY_IN
         })
     },
     borrow: |array, frame| {

@@ -10,12 +10,12 @@ pub(crate) mod tvm_ffi;
 
 use dlbridge_abi::dlpack::FLAG_READ_ONLY;
 use dlbridge_core::Result;
-use dlbridge_core::internal::RawDescriptor;
+use dlbridge_core::for_python::RawDescriptor;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
 use crate::Obj;
-use crate::error::OrError;
+use crate::cpython::OrError;
 
 /// The object at a dotted `path` in `module`, which is imported if need be.
 fn lookup<'py>(py: Python<'py>, module: &str, path: &str) -> Result<Obj<'py>> {

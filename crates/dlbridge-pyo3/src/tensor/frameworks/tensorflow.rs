@@ -1,14 +1,15 @@
 //! TensorFlow.
 
-use dlbridge_core::internal::Read;
+use dlbridge_core::for_python::Read;
 use dlbridge_core::{Mismatch, Result, Stream, Tensor};
 use pyo3::prelude::*;
 
 use super::{force_read_only, lookup};
 use crate::convert::{Frame, Lineage, Route, Rule};
-use crate::cpython::{call_with, class_of, optional_attribute};
-use crate::error::OrError;
-use crate::tensor::capsule::{self, Form};
+use crate::cpython::{OrError, call_with, class_of, optional_attribute};
+use crate::tensor::capsule::{
+    Form, {self},
+};
 use crate::tensor::{Adapter, copy_unless, dunder, is_aligned, unfit_for};
 use crate::{Obj, TypeObj};
 

@@ -1,13 +1,11 @@
 //! The Python objects of `apache-tvm-ffi`, and what it asks of ours.
 //!
 //! Its tensors come by the exchange protocol, and its strings and shapes are builtin types.
-#![allow(unsafe_code)]
 
 use std::cell::Cell;
-use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use dlbridge_core::internal::{Object, attach_tvm_ffi};
+use dlbridge_core::for_python::attach_tvm_ffi;
 use dlbridge_core::{
     DataType, Device, Error, Function, Result, Value, register_global_func, remove_global_func,
 };
@@ -18,9 +16,10 @@ use pyo3::types::{PyDict, PyTuple, PyType};
 
 use super::{get_or_load, lookup};
 use crate::convert::{Route, Rule};
-use crate::error::{Exception, OrError};
-use crate::runtime::StrongRef;
-use crate::runtime::runtime;
+use crate::cpython::OrError;
+use crate::error::Exception;
+use crate::runtime::{StrongRef, runtime};
+use crate::tensor::tvm_object_in;
 use crate::{Obj, wrapper};
 
 const PACKAGE: &str = "tvm_ffi";
@@ -30,7 +29,7 @@ pub(crate) static OBJECT: Rule = Rule {
         let is_object = class.inherits(PACKAGE, "CObject") || class.inherits(PACKAGE, "Object");
         Ok(is_object && class.has("__chandle__")? && !class.inherits(PACKAGE, "Tensor"))
     },
-    route: Route::Foreign(object),
+    route: Route::Foreign(tvm_object_in),
 };
 
 /// It derives from `str`, so this rule must come before that of strings.
@@ -51,16 +50,6 @@ pub(crate) static DEVICE: Rule = Rule {
         Ok(read().or_error(device.py())?.into())
     }),
 };
-
-fn object(object: &Obj<'_>) -> Result<Value> {
-    let handle = object.call_method0(pyo3::intern!(object.py(), "__chandle__"));
-    let address: usize = handle.and_then(|handle| handle.extract()).or_error(object.py())?;
-    // SAFETY: the handle is null or an object that the Python object keeps alive. Its reference is
-    // only borrowed.
-    let borrowed =
-        ManuallyDrop::new(unsafe { Object::steal(std::ptr::with_exposed_provenance_mut(address)) });
-    Ok(Option::clone(&borrowed).map_or(Value::NONE, Value::from))
-}
 
 /// `value` as an object of `tvm_ffi`, which makes those only of the results of its calls.
 fn export<'py>(py: Python<'py>, value: Value) -> Result<Obj<'py>> {

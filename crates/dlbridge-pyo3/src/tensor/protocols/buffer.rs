@@ -8,24 +8,28 @@ use std::ptr;
 use dlbridge_abi::dlpack::{
     DLTensor, FLAG_IS_SUBBYTE_TYPE_PADDED, FLAG_READ_ONLY, type_code as code,
 };
-use dlbridge_core::internal::{ProducerHooks, RawDescriptor, Read, catch_panic};
+use dlbridge_core::for_python::{ProducerHooks, RawDescriptor, Read};
 use dlbridge_core::{DataType, Device, Error, Mismatch, Result, Tensor, TensorRef};
-use pyo3::prelude::*;
-use pyo3::{Borrowed, ffi};
+use pyo3::ffi;
 use smallvec::SmallVec;
 
 use crate::Obj;
 use crate::classes::tensor::tensor_of;
 use crate::convert::Frame;
-use crate::error::{fetch, raise};
+use crate::cpython::AsException;
+use crate::cpython::entry::{argument, returning_status};
 use crate::runtime::{DropAttached, StrongRef};
 use crate::tensor::{Adapter, given_other_memory, share_with, unfit_for};
 use crate::wrapper::is_remembered;
 
-pub(crate) const ROUTE: &str = "buffer protocol";
+#[cfg(feature = "package")]
+pub(crate) const WAY_IN: &str = "buffer protocol";
 
-pub(crate) static ADAPTER: Adapter =
-    Adapter { route: |_| Ok(ROUTE), ..Adapter::importing(|object, _| import(object)) };
+pub(crate) static ADAPTER: Adapter = Adapter {
+    #[cfg(feature = "package")]
+    way_in: |_| Ok(WAY_IN),
+    ..Adapter::importing(|object, _| import(object))
+};
 
 /// Formats of the `struct` module. The first that fits a dtype is the one that we export.
 const FORMATS: [(&CStr, u8, u8); 16] = [
@@ -127,7 +131,7 @@ impl Requested {
         // SAFETY: the object is alive, and the struct is ready to be filled.
         let &ffi::Py_buffer { buf, itemsize, readonly, ndim, format, shape, strides, .. } = unsafe {
             if ffi::PyObject_GetBuffer(object.as_ptr(), self.0.get(), flags) != 0 {
-                return Err(fetch(object.py()).into());
+                return Err(Error::fetch(object.py()).into());
             }
             &*self.0.get()
         };
@@ -245,44 +249,35 @@ pub(crate) unsafe extern "C" fn get_buffer(
     view: *mut ffi::Py_buffer,
     flags: c_int,
 ) -> c_int {
-    // SAFETY: Python calls this with the GIL and a live object.
-    let (py, object) = unsafe {
-        (Python::assume_attached(), Borrowed::from_ptr(Python::assume_attached(), object))
+    // SAFETY: Python calls this with the GIL, a live object and a struct to fill. On failure that
+    // stays empty, which tells Python that there is no buffer.
+    unsafe {
+        view.write(ffi::Py_buffer::new());
+        returning_status(view, |py| describe(argument(py, &object), flags))
+    }
+}
+
+fn describe(object: &Obj<'_>, flags: c_int) -> Result<ffi::Py_buffer> {
+    let tensor = tensor_of(object)?;
+    let format = check_export(tensor, flags, !is_remembered(object, tensor))?;
+    let if_asked = |flag, pointer: *const isize| {
+        if flags & flag == flag && tensor.rank() > 0 { pointer.cast_mut() } else { ptr::null_mut() }
     };
-    let describe = || -> Result<_, Error> {
-        let tensor = tensor_of(&object)?;
-        let format = check_export(tensor, flags, !is_remembered(&object, tensor))?;
-        let if_asked = |flag, pointer: *const isize| {
-            if flags & flag == flag && tensor.rank() > 0 {
-                pointer.cast_mut()
-            } else {
-                ptr::null_mut()
-            }
-        };
-        let strides = Box::new(byte_strides(tensor).collect::<Vec<_>>());
-        let mut view = ffi::Py_buffer::new();
-        view.buf =
-            if tensor.is_empty() { ptr::dangling_mut::<u128>().cast() } else { tensor.data_ptr() };
-        view.len = tensor.nbytes() as isize;
-        view.itemsize = tensor.pitch() as isize / 8;
-        view.readonly = tensor.is_read_only().into();
-        view.ndim = if flags & ffi::PyBUF_ND == 0 { 1 } else { tensor.rank() as c_int };
-        view.format = if flags & ffi::PyBUF_FORMAT == 0 {
-            ptr::null_mut()
-        } else {
-            format.as_ptr().cast_mut()
-        };
-        view.shape = if_asked(ffi::PyBUF_ND, tensor.shape().as_ptr().cast());
-        view.strides = if_asked(ffi::PyBUF_STRIDES, strides.as_ptr());
-        view.internal = Box::into_raw(strides).cast();
-        view.obj = object.to_owned().into_ptr();
-        Ok(view)
-    };
-    let described = catch_panic(describe).map_err(|error| raise(py, error));
-    let outcome = if described.is_ok() { 0 } else { -1 };
-    // SAFETY: Python passes a struct to fill. An empty one tells it that there is no buffer.
-    unsafe { view.write(described.unwrap_or(ffi::Py_buffer::new())) };
-    outcome
+    let strides = Box::new(byte_strides(tensor).collect::<Vec<_>>());
+    let mut view = ffi::Py_buffer::new();
+    view.buf =
+        if tensor.is_empty() { ptr::dangling_mut::<u128>().cast() } else { tensor.data_ptr() };
+    view.len = tensor.nbytes() as isize;
+    view.itemsize = tensor.pitch() as isize / 8;
+    view.readonly = tensor.is_read_only().into();
+    view.ndim = if flags & ffi::PyBUF_ND == 0 { 1 } else { tensor.rank() as c_int };
+    view.format =
+        if flags & ffi::PyBUF_FORMAT == 0 { ptr::null_mut() } else { format.as_ptr().cast_mut() };
+    view.shape = if_asked(ffi::PyBUF_ND, tensor.shape().as_ptr().cast());
+    view.strides = if_asked(ffi::PyBUF_STRIDES, strides.as_ptr());
+    view.internal = Box::into_raw(strides).cast();
+    view.obj = object.clone().into_ptr();
+    Ok(view)
 }
 
 pub(crate) unsafe extern "C" fn release_buffer(_: *mut ffi::PyObject, view: *mut ffi::Py_buffer) {

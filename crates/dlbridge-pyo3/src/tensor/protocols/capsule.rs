@@ -5,19 +5,18 @@ use std::ffi::CStr;
 use std::num::NonZero;
 use std::ptr::{fn_addr_eq, without_provenance_mut};
 
-use dlbridge_core::internal::{ExportId, Exported, Managed, RawDescriptor, Read};
+use dlbridge_core::for_python::{ExportId, Exported, Managed, RawDescriptor, Read};
 use dlbridge_core::{Device, Mismatch, Result, Stream, Tensor};
+use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::sync::critical_section::with_critical_section;
 use pyo3::types::PyCapsule;
-use pyo3::{Borrowed, ffi};
 
 use crate::Obj;
 use crate::convert::{Frame, type_name};
+use crate::cpython::entry::{argument, attached};
 use crate::cpython::{capsule_pointer, class_of, owned, sparing_exception};
-use crate::error::entry;
-use crate::runtime::runtime;
-use crate::runtime::{DropAttached, StrongRef};
+use crate::runtime::{DropAttached, StrongRef, runtime};
 use crate::tensor::{Adapter, unfit_for};
 
 const LEGACY: &CStr = c"dltensor";
@@ -26,7 +25,8 @@ const USED_LEGACY: &CStr = c"used_dltensor";
 const USED_VERSIONED: &CStr = c"used_dltensor_versioned";
 
 pub(crate) static ADAPTER: Adapter = Adapter {
-    route: |_| Ok("capsule"),
+    #[cfg(feature = "package")]
+    way_in: |_| Ok("capsule"),
     ..Adapter::importing(|capsule, frame| adopt(take(capsule)?, frame, None, |_| {}))
 };
 
@@ -47,10 +47,10 @@ pub(crate) fn take(capsule: &Obj<'_>) -> Read<Managed> {
         // SAFETY: it is a valid capsule, and the new name is static.
         unsafe {
             ffi::PyCapsule_SetName(capsule.as_ptr(), used.as_ptr());
-            (!(runtime().is_released)(capsule.as_ptr())).then_some(pointer)
+            (!runtime().is_released(capsule.cast_unchecked())).then_some(pointer)
         }
     };
-    // SAFETY: the name says what the capsule holds, unless a export id says that it is gone, and the
+    // SAFETY: the name says what the capsule holds, unless an export id says that it is gone, and the
     // renaming made it ours. Callers drop it with the GIL.
     let managed = with_critical_section(capsule, || unsafe {
         let versioned =
@@ -140,23 +140,11 @@ pub(crate) fn check_flagless(tensor: &Tensor) -> Result<()> {
 /// One copy of dlbridge makes all of them, so that it has every export id.
 pub(crate) fn export(py: Python<'_>, tensor: Tensor, form: Form) -> Result<Obj<'_>> {
     let (is_versioned, is_copy) = (form != Form::Legacy, form == Form::Versioned { is_copy: true });
-    // SAFETY: the thread is attached, and the entry returns a new reference or raises.
-    unsafe { owned(py, (runtime().export_capsule)(tensor, is_versioned, is_copy)) }
+    runtime().export_capsule(py, tensor, is_versioned, is_copy)
 }
 
-/// # Safety
-/// The thread must be attached.
-pub(crate) unsafe extern "C" fn export_entry(
-    tensor: Tensor,
-    is_versioned: bool,
-    is_copy: bool,
-) -> *mut ffi::PyObject {
-    // SAFETY: the caller's promise.
-    let py = unsafe { Python::assume_attached() };
-    entry(py, || new_capsule(py, tensor, is_versioned, is_copy))
-}
-
-fn new_capsule(
+/// What the first copy of dlbridge does for [`export`].
+pub(crate) fn new_capsule(
     py: Python<'_>,
     tensor: Tensor,
     is_versioned: bool,
@@ -186,11 +174,9 @@ fn new_capsule(
 }
 
 /// Whether `capsule` is from [`export`] and its deleter has run, whatever its name says.
-///
-/// # Safety
-/// It must be a capsule, and the thread attached.
-pub(crate) unsafe extern "C" fn is_released(capsule: *mut ffi::PyObject) -> bool {
-    // SAFETY: the caller's promise.
+pub(crate) fn is_released(capsule: &Bound<'_, PyCapsule>) -> bool {
+    let capsule = capsule.as_ptr();
+    // SAFETY: it is a capsule, and the thread is attached.
     let (destructor, context) =
         unsafe { (ffi::PyCapsule_GetDestructor(capsule), ffi::PyCapsule_GetContext(capsule)) };
     destructor.is_some_and(|it| fn_addr_eq(it, DESTRUCTOR))
@@ -204,14 +190,15 @@ unsafe extern "C" fn destroy(capsule: *mut ffi::PyObject) {
     // SAFETY: Python destroys the capsule with the GIL, and its name and export id say whether it
     // still owns its tensor. The borrowed handle leaves the capsule's count, which is 0, alone.
     unsafe {
-        let py = Python::assume_attached();
-        let capsule = Borrowed::from_ptr(py, capsule);
-        let unused =
-            |name| capsule_pointer(&capsule, Some(name)).filter(|_| !is_released(capsule.as_ptr()));
-        let versioned = unused(VERSIONED).map(|managed| Managed::versioned(managed.cast()));
-        let legacy = || unused(LEGACY).map(|managed| Managed::legacy(managed.cast()));
-        if let Some(managed) = versioned.or_else(legacy) {
-            sparing_exception(py, || drop(managed));
-        }
+        attached(|py| {
+            let capsule = argument::<PyCapsule>(py, &capsule);
+            let unused =
+                |name| capsule_pointer(capsule, Some(name)).filter(|_| !is_released(capsule));
+            let versioned = unused(VERSIONED).map(|managed| Managed::versioned(managed.cast()));
+            let legacy = || unused(LEGACY).map(|managed| Managed::legacy(managed.cast()));
+            if let Some(managed) = versioned.or_else(legacy) {
+                sparing_exception(py, || drop(managed));
+            }
+        })
     }
 }

@@ -1,19 +1,18 @@
 //! The `__dlpack__` protocol, which serves every framework that has no better route.
-#![allow(unsafe_code)]
 
 use dlbridge_abi::dlpack::{VERSION, device_type};
-use dlbridge_core::internal::{Managed, Read};
+use dlbridge_core::for_python::{Managed, Read};
 use dlbridge_core::{Device, Error, Result, Stream, Tensor};
 use pyo3::prelude::*;
 use pyo3::types::PyInt;
 
 use crate::convert::{Frame, module_of, package_of};
-use crate::cpython::{call_method, call_with, loaded_module, optional_attribute};
-use crate::error::OrError;
-use crate::tensor::{Adapter, as_native, capsule};
+use crate::cpython::{OrError, call_method, call_with, loaded_module, optional_attribute};
+use crate::tensor::{Adapter, as_native, capsule, stream_named_by};
 use crate::{Obj, TypeObj};
 
-pub(crate) const ROUTE: &str = "__dlpack__";
+#[cfg(feature = "package")]
+pub(crate) const WAY_IN: &str = "__dlpack__";
 
 pub(crate) static ADAPTER: Adapter = Adapter {
     export,
@@ -65,12 +64,8 @@ fn advertised_stream(object: &Obj<'_>, device: Device) -> Result<Option<Stream>>
         let Some(interface) = optional_attribute(object, "__cuda_array_interface__")? else {
             return Ok(None);
         };
-        let number = interface
-            .call_method1("get", ("stream",))
-            .and_then(|number| number.extract())
-            .or_error(py)?;
-        // SAFETY: the interface promises a valid stream.
-        Ok(Option::map(number, |number| unsafe { stream_of_number(number, device) }))
+        let number = interface.call_method1("get", ("stream",)).or_error(py)?;
+        (!number.is_none()).then(|| stream_named_by(&number, device)).transpose()
     };
     // Producers refuse the interface for tensors that DLPack can carry, such as bfloat16 ones.
     read().or_else(
@@ -81,19 +76,9 @@ fn advertised_stream(object: &Obj<'_>, device: Device) -> Result<Option<Stream>>
 }
 
 /// The protocol calls CUDA's default stream 1, since 0 would be ambiguous there.
-fn stream_number(stream: Stream, device: Device) -> usize {
+pub(in crate::tensor) fn stream_number(stream: Stream, device: Device) -> usize {
     let is_cuda = device.device_type() != device_type::ROCM;
     if is_cuda && stream == Stream::DEFAULT { 1 } else { stream.as_raw().expose_provenance() }
-}
-
-/// # Safety
-/// `number` must name a valid stream of `device`.
-pub(crate) unsafe fn stream_of_number(number: usize, device: Device) -> Stream {
-    if number == stream_number(Stream::DEFAULT, device) {
-        return Stream::DEFAULT;
-    }
-    // SAFETY: the caller's promise.
-    unsafe { Stream::from_raw(std::ptr::with_exposed_provenance_mut(number)) }
 }
 
 /// The class's own `from_dlpack`, or that of the nearest module of its package that has one.

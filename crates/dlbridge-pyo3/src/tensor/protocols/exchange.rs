@@ -2,28 +2,31 @@
 #![allow(unsafe_code)]
 
 use std::ffi::CStr;
-use std::ptr::{self, NonNull};
+use std::ptr::{
+    NonNull, {self},
+};
 
 use dlbridge_abi::dlpack::{
     DLManagedTensorVersioned, DLPackExchangeAPI, DLPackExchangeAPIHeader, VERSION,
 };
-use dlbridge_core::internal::{Exported, Managed, Read};
+use dlbridge_core::for_python::{Exported, Managed, Read};
 use dlbridge_core::{Device, Error, Mismatch, Result, Stream, Tensor};
 use pyo3::prelude::*;
 
 use crate::convert::{Frame, Lineage};
-use crate::cpython::{capsule_pointer, class_of, optional_attribute, owned};
-use crate::error::fetch;
+use crate::cpython::{AsException, capsule_pointer, class_of, optional_attribute, owned};
 use crate::tensor::{Adapter, capsule, dunder};
 use crate::{Obj, TypeObj};
 
 pub(crate) const ATTRIBUTE: &str = "__dlpack_c_exchange_api__";
 pub(crate) const CAPSULE_NAME: &CStr = c"dlpack_exchange_api";
 
-pub(crate) const ROUTE: &str = "exchange table";
+#[cfg(feature = "package")]
+pub(crate) const WAY_IN: &str = "exchange table";
 
 pub(crate) static ADAPTER: Adapter = Adapter {
-    route: |_| Ok(ROUTE),
+    #[cfg(feature = "package")]
+    way_in: |_| Ok(WAY_IN),
     export: |tensor, class| match Table::of(class)?.filter(Table::can_export) {
         Some(table) => table.export(class.py(), tensor.clone()).map(Some),
         None => dunder::export(tensor, class),
@@ -84,7 +87,7 @@ impl Table {
             if ask(device.device_type(), device.index(), &raw mut handle) == 0 {
                 Ok(Stream::from_raw(handle))
             } else {
-                Err(fetch(py))
+                Err(Error::fetch(py))
             }
         }
     }
@@ -99,7 +102,7 @@ impl Table {
         // SAFETY: the function takes instances of its class, and hands over a tensor or raises.
         let managed = unsafe {
             if export(object.as_ptr().cast(), &raw mut managed) != 0 {
-                return Err(fetch(py).into());
+                return Err(Error::fetch(py).into());
             }
             NonNull::new(managed).map(|managed| Managed::versioned(managed))
         };
@@ -137,7 +140,7 @@ impl Table {
                 Some(import) if import(managed.as_ptr(), &raw mut object) == 0 => {
                     return owned(py, object.cast());
                 }
-                Some(_) => fetch(py),
+                Some(_) => Error::fetch(py),
                 None => Error::type_error("the exchange table cannot make tensors"),
             };
             exported.reclaim();

@@ -1,22 +1,23 @@
 //! The C exchange table of `dlbridge.Tensor`.
 #![allow(unsafe_code)]
 
-use std::ffi::{CString, c_int, c_void};
-use std::ptr::{self, NonNull};
+use std::ffi::{c_int, c_void};
+use std::ptr::{
+    NonNull, {self},
+};
 
 use dlbridge_abi::dlpack::{
-    DLManagedTensorVersioned, DLPackExchangeAPI, DLPackExchangeAPIHeader, DLTensor, SetError,
-    VERSION,
+    DLManagedTensorVersioned, DLPackExchangeAPI, DLPackExchangeAPIHeader, DLTensor, VERSION,
 };
-use dlbridge_core::internal::{MAX_RANK, Managed, catch_panic};
-use dlbridge_core::{Device, Error, Result, Stream, Tensor};
+use dlbridge_core::for_python::{ALLOCATOR, Managed};
+use dlbridge_core::{Device, Result, Stream, Tensor};
 use pyo3::{Borrowed, Python};
 
 use crate::Obj;
 use crate::classes::tensor::tensor_of;
 use crate::convert::Frame;
+use crate::cpython::entry::returning_status;
 use crate::cpython::static_capsule;
-use crate::error::raise;
 use crate::tensor::{as_native, capsule, exchange};
 
 #[repr(transparent)]
@@ -27,7 +28,7 @@ unsafe impl Sync for Table {}
 
 static TABLE: Table = Table(DLPackExchangeAPI {
     header: DLPackExchangeAPIHeader { version: VERSION, prev_api: ptr::null_mut() },
-    managed_tensor_allocator: Some(allocate),
+    managed_tensor_allocator: Some(ALLOCATOR),
     managed_tensor_from_py_object_no_sync: Some(export),
     managed_tensor_to_py_object_no_sync: Some(import),
     dltensor_from_py_object_no_sync: Some(describe),
@@ -36,21 +37,6 @@ static TABLE: Table = Table(DLPackExchangeAPI {
 
 pub(crate) fn table_capsule(py: Python<'_>) -> Result<Obj<'_>> {
     static_capsule(py, &TABLE, exchange::CAPSULE_NAME)
-}
-
-/// Writes the result of `body` to `out`, or raises.
-///
-/// # Safety
-/// The thread must be attached, and `out` writable.
-unsafe fn answer<T>(out: *mut T, body: impl FnOnce(Python<'_>) -> Result<T>) -> c_int {
-    // SAFETY: the caller's promise.
-    unsafe {
-        let py = Python::assume_attached();
-        catch_panic(|| body(py))
-            .map(|result| out.write(result))
-            .map_err(|error| raise(py, error))
-            .map_or(-1, |()| 0)
-    }
 }
 
 /// The tensor of `object`, ready on the stream that `current_stream` reports.
@@ -66,12 +52,12 @@ unsafe fn ready(py: Python<'_>, object: *mut c_void) -> Result<Tensor> {
 
 unsafe extern "C" fn export(object: *mut c_void, out: *mut *mut DLManagedTensorVersioned) -> c_int {
     // SAFETY: the protocol passes a live object and room for the result, with the GIL.
-    unsafe { answer(out, |py| Ok(ready(py, object)?.into_dlpack().as_ptr())) }
+    unsafe { returning_status(out, |py| Ok(ready(py, object)?.into_dlpack().as_ptr())) }
 }
 
 unsafe extern "C" fn describe(object: *mut c_void, out: *mut DLTensor) -> c_int {
     // SAFETY: as in `export`. The object keeps the shape and strides alive.
-    unsafe { answer(out, |py| Ok(*ready(py, object)?.as_dlpack())) }
+    unsafe { returning_status(out, |py| Ok(*ready(py, object)?.as_dlpack())) }
 }
 
 unsafe extern "C" fn import(
@@ -88,45 +74,11 @@ unsafe extern "C" fn import(
             .cast())
     };
     // SAFETY: the protocol passes room for the result, with the GIL.
-    unsafe { answer(out, wrap) }
+    unsafe { returning_status(out, wrap) }
 }
 
 unsafe extern "C" fn current_stream(device_type: i32, index: i32, out: *mut *mut c_void) -> c_int {
     // SAFETY: the protocol passes room for the result.
     unsafe { out.write(Stream::current(Device::new(device_type, index)).as_raw()) };
     0
-}
-
-unsafe extern "C" fn allocate(
-    prototype: *mut DLTensor,
-    out: *mut *mut DLManagedTensorVersioned,
-    context: *mut c_void,
-    set_error: Option<SetError>,
-) -> c_int {
-    let allocate = || {
-        // SAFETY: the protocol passes a valid prototype.
-        let DLTensor { device, ndim, dtype, shape, .. } = unsafe { *prototype };
-        if Device::from(device) != Device::CPU || !(0..=MAX_RANK as i32).contains(&ndim) {
-            return Err(Error::value_error(
-                "dlbridge allocates only CPU tensors of rank 64 or less",
-            ));
-        }
-        // SAFETY: the shape has `ndim` sizes.
-        let sizes = (0..ndim as usize).map(|axis| usize::try_from(unsafe { *shape.add(axis) }));
-        Tensor::zeros_of(dtype.into(), sizes.collect::<Result<Vec<_>, _>>()?)
-    };
-    match catch_panic(allocate) {
-        Ok(tensor) => {
-            // SAFETY: the protocol passes room for the result.
-            unsafe { out.write(tensor.into_dlpack().as_ptr()) };
-            0
-        }
-        Err(error) => {
-            let [kind, message] =
-                [error.kind(), error.message()].map(|text| CString::new(text).unwrap_or_default());
-            // SAFETY: the callback takes its context and two C strings.
-            set_error.inspect(|set| unsafe { set(context, kind.as_ptr(), message.as_ptr()) });
-            -1
-        }
-    }
 }

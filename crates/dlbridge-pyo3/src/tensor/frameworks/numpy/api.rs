@@ -6,7 +6,7 @@ use std::mem::{MaybeUninit, transmute};
 use std::ptr;
 use std::sync::atomic::Ordering;
 
-use dlbridge_core::internal::MAX_RANK;
+use dlbridge_core::for_python::MAX_RANK;
 use dlbridge_core::{DataType, Error, Result, Tensor};
 use pyo3::ffi::{PyObject, PyTypeObject};
 use pyo3::prelude::*;
@@ -14,8 +14,7 @@ use pyo3::sync::PyOnceLock;
 
 use super::layout::{Array, DTYPES, TYPE_COUNT, WRITEABLE, type_number};
 use super::{fields, spares};
-use crate::cpython::{capsule_pointer, loaded_module, owned};
-use crate::error::{OrError, fetch};
+use crate::cpython::{AsException, OrError, capsule_pointer, loaded_module, owned};
 use crate::runtime::StrongRef;
 use crate::tensor::buffer::byte_strides;
 use crate::tensor::frameworks::{get_or_load, lookup};
@@ -157,7 +156,7 @@ impl Api {
             if self.struct_is_known {
                 (*array.as_ptr().cast::<Array>()).base = base.into_ptr();
             } else if (self.set_base_object)(array.as_ptr(), base.into_ptr()) != 0 {
-                return Err(fetch(py));
+                return Err(Error::fetch(py));
             }
             Ok(array)
         }

@@ -6,7 +6,7 @@ use std::ptr;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
 use dlbridge_abi::dlpack::{DLTensor, FLAG_READ_ONLY};
-use dlbridge_core::internal::{MAX_RANK, ProducerHooks, RawDescriptor, Read, Scratch};
+use dlbridge_core::for_python::{MAX_RANK, ProducerHooks, RawDescriptor, Read, Scratch};
 use dlbridge_core::{DataType, Device, Error, Result, Tensor, TensorRef};
 use pyo3::ffi::PyTypeObject;
 use pyo3::prelude::*;
@@ -15,9 +15,11 @@ use super::Api;
 use super::layout::{Array, C_CONTIGUOUS, DTYPES, WARNS_ON_WRITE, WRITEABLE, type_number};
 use crate::Obj;
 use crate::convert::Frame;
-use crate::error::OrError;
+use crate::cpython::OrError;
 use crate::runtime::StrongRef;
-use crate::tensor::buffer::{self, element_stride};
+use crate::tensor::buffer::{
+    element_stride, {self},
+};
 use crate::tensor::frameworks::lookup;
 use crate::tensor::share_with;
 

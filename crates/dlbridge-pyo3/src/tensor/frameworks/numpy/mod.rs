@@ -5,7 +5,7 @@ mod fields;
 mod layout;
 mod spares;
 
-use dlbridge_core::internal::Read;
+use dlbridge_core::for_python::Read;
 use dlbridge_core::{DataType, Error, Mismatch, Result, Tensor, Value};
 use pyo3::prelude::*;
 use pyo3::types::PyType;
@@ -13,10 +13,10 @@ use pyo3::types::PyType;
 use self::api::Api;
 pub(in crate::tensor) use self::fields::Readable;
 use super::lookup;
-use crate::convert::{Frame, Lineage, Route, Rule, integer, opaque, real};
-use crate::cpython::{CallArgs, class_of};
-use crate::error::{OrError, is_ordinary};
-use crate::runtime::delaying_exit;
+use crate::convert::{Frame, Lineage, Route, Rule, integer, real};
+use crate::cpython::{CallArgs, OrError, class_of};
+use crate::error::is_ordinary;
+use crate::runtime::{StrongRef, delaying_exit};
 use crate::tensor::{Adapter, buffer, capsule, dunder, unfit_for};
 use crate::{Obj, TypeObj};
 
@@ -33,8 +33,9 @@ pub(crate) static MASKED_ARRAY: Rule = Rule {
 pub(crate) static ARRAY: Rule = Rule {
     claims: |class| Ok(class.inherits("numpy", "ndarray") && class.has_from("numpy", "__dlpack__")?),
     route: Route::Tensor(&Adapter {
-        route: |array| {
-            Ok(if Readable::of(array)?.is_some() { "array struct" } else { dunder::ROUTE })
+        #[cfg(feature = "package")]
+        way_in: |array| {
+            Ok(if Readable::of(array)?.is_some() { "array struct" } else { dunder::WAY_IN })
         },
         borrow: |array, frame| Readable::of(array)?.map_or(Ok(None), |array| array.borrow(frame)),
         import,
@@ -52,7 +53,7 @@ pub(crate) static CUSTOM_ARRAY: Rule = Rule {
 pub(crate) static DTYPE: Rule = Rule {
     claims: |class| Ok(class.inherits("numpy", "dtype")),
     route: Route::Leaf(|dtype| {
-        Ok(dtype_of(dtype)?.map_or_else(|| opaque(dtype.clone()), Value::from))
+        Ok(dtype_of(dtype)?.map_or_else(|| StrongRef::opaque(dtype.clone()), Value::from))
     }),
 };
 
@@ -99,7 +100,7 @@ fn scalar(scalar: &Obj<'_>) -> Result<Value> {
         'i' | 'u' => integer(scalar),
         'f' => real(scalar),
         _ if name()?.contains("float") => real(scalar),
-        _ => Ok(opaque(scalar.clone())),
+        _ => Ok(StrongRef::opaque(scalar.clone())),
     }
 }
 

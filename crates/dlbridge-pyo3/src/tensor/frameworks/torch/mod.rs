@@ -3,7 +3,7 @@
 mod hooks;
 mod shim;
 
-use dlbridge_core::internal::{Exported, Read};
+use dlbridge_core::for_python::{Exported, Read};
 use dlbridge_core::{Device, Mismatch, Result, Tensor, TensorRef, Value, ValueRef};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -12,11 +12,12 @@ use pyo3::types::PyBool;
 use self::shim::Shim;
 pub(in crate::tensor) use self::shim::{borrow, import as import_directly};
 use super::{get_or_load, lookup};
-use crate::convert::{Frame, Lineage, Route, Rule, opaque};
-use crate::cpython::{call, call_method, class_of};
-use crate::error::OrError;
+use crate::convert::{Frame, Lineage, Route, Rule};
+use crate::cpython::{OrError, call, call_method, class_of};
 use crate::runtime::{StrongRef, delaying_exit};
-use crate::tensor::exchange::{self, Table};
+use crate::tensor::exchange::{
+    Table, {self},
+};
 use crate::tensor::{
     Adapter, capsule, copy_unless, dunder, has_negative_stride, is_aligned, tuned_routes_allowed,
 };
@@ -28,8 +29,9 @@ pub(crate) static TENSOR: Rule = Rule {
             || (class.is("torch", "Parameter") && class.inherits("torch", "Tensor")))
     },
     route: Route::Tensor(&Adapter {
-        route: |tensor| {
-            if shim::can_read(tensor)? { Ok("C shim") } else { route_by_methods(tensor) }
+        #[cfg(feature = "package")]
+        way_in: |tensor| {
+            if shim::can_read(tensor)? { Ok("C shim") } else { way_in_by_methods(tensor) }
         },
         borrow,
         import,
@@ -49,7 +51,7 @@ pub(crate) static DTYPE: Rule = Rule {
     route: Route::Leaf(|dtype| {
         let name = dtype.str().or_error(dtype.py())?.to_string();
         let parsed = name.trim_start_matches("torch.").parse::<dlbridge_core::DataType>();
-        Ok(parsed.map_or_else(|_| opaque(dtype.clone()), Value::from))
+        Ok(parsed.map_or_else(|_| StrongRef::opaque(dtype.clone()), Value::from))
     }),
 };
 
@@ -58,7 +60,8 @@ pub(crate) static DEVICE: Rule =
 
 const CUSTOM_ADAPTER: Adapter = Adapter {
     package: Some("torch"),
-    route: route_by_methods,
+    #[cfg(feature = "package")]
+    way_in: way_in_by_methods,
     export: |tensor, class| to_tensor(class.py(), tensor.clone()).map(Some),
     produces: |class| Ok(Lineage::of(class).is("torch", "Tensor")),
     ..Adapter::importing(import_by_methods)
@@ -165,10 +168,11 @@ fn import(tensor: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
     shim::import(tensor)?.map_or_else(|| delaying_exit(|| import_by_methods(tensor, frame)), Ok)
 }
 
-fn route_by_methods(tensor: &Obj<'_>) -> Result<&'static str> {
+#[cfg(feature = "package")]
+fn way_in_by_methods(tensor: &Obj<'_>) -> Result<&'static str> {
     let torch = Torch::get(tensor.py())?;
     let has_table = torch.table.is_some() && !torch.is_overridden(tensor)?;
-    Ok(if has_table { exchange::ROUTE } else { dunder::ROUTE })
+    Ok(if has_table { crate::tensor::exchange::WAY_IN } else { dunder::WAY_IN })
 }
 
 fn import_by_methods(tensor: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
@@ -304,5 +308,5 @@ fn device(device: &Obj<'_>) -> Result<Value> {
     if !lookup(py, "torch", "version.hip")?.is_none() {
         name = name.replace("cuda", "rocm");
     }
-    Ok(name.parse::<Device>().map_or_else(|_| opaque(device.clone()), Value::from))
+    Ok(name.parse::<Device>().map_or_else(|_| StrongRef::opaque(device.clone()), Value::from))
 }

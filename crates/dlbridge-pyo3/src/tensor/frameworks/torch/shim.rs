@@ -6,16 +6,19 @@
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
+use std::ptr::NonNull;
 
 use dlbridge_abi::dlpack::DLTensor;
-use dlbridge_core::internal::{RawDescriptor, Read, SharedLibrary};
+use dlbridge_core::for_python::{RawDescriptor, Read, Scratch, SharedLibrary};
 use dlbridge_core::{DataType, Device, Result, Tensor, TensorRef};
 use pyo3::prelude::*;
 
 use super::{HiddenState, Torch, check_storage, hooks};
 use crate::Obj;
 use crate::convert::Frame;
-use crate::error::{OrError, is_ordinary};
+use crate::cpython::OrError;
+use crate::cpython::entry::attached;
+use crate::error::is_ordinary;
 use crate::runtime::StrongRefPair;
 
 /// An `at::Tensor*`, which points at a `TensorImpl*`.
@@ -192,6 +195,7 @@ fn describe(torch: &Torch, tensor: &Obj<'_>) -> Option<Described> {
     }
 }
 
+#[cfg(feature = "package")]
 pub(super) fn can_read(tensor: &Obj<'_>) -> Result<bool> {
     Ok(describe(Torch::get(tensor.py())?, tensor).is_some())
 }
@@ -208,7 +212,7 @@ pub(in crate::tensor) fn borrow<'a>(
     unsafe {
         let borrowed = TensorRef::borrow(&described.raw, frame.scratch())?;
         check_storage(borrowed, described.storage_offset, described.storage_size)?;
-        hooks::watch(borrowed, frame.scratch());
+        watch(borrowed, frame.scratch());
         Ok(Some(borrowed))
     }
 }
@@ -229,4 +233,25 @@ pub(in crate::tensor) fn import(tensor: &Obj<'_>) -> Read<Option<Tensor>> {
         unsafe { Tensor::wrap(described.raw, StrongRefPair::new(tensor.clone(), storage)) }?;
     check_storage(&imported, described.storage_offset, described.storage_size)?;
     Ok(Some(imported))
+}
+
+/// Advances the counter of a borrowed tensor when its call ends, if it was viewed mutably.
+///
+/// # Safety
+/// `tensor` must already lie in `scratch`, which must end on an attached thread.
+#[inline]
+unsafe fn watch(tensor: &TensorRef, scratch: &Scratch) {
+    struct Watch(NonNull<TensorRef>);
+    impl Drop for Watch {
+        #[inline]
+        fn drop(&mut self) {
+            // SAFETY: the scratch space drops this before what it already held.
+            unsafe {
+                if self.0.as_ref().was_written() {
+                    attached(|py| hooks::advance_version(py, self.0.as_ref()));
+                }
+            }
+        }
+    }
+    scratch.keep(Watch(tensor.into()));
 }

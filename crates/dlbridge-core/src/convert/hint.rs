@@ -1,0 +1,108 @@
+//! Descriptions of types, from which stubs and TVM FFI's type schemas are written.
+
+use super::hint_kinds::{
+    HintKind, {self as kinds},
+};
+use crate::{Array, Result, Value};
+
+/// How a type appears in stubs and in a library's metadata.
+///
+/// A type that converts through another one takes that one's hint:
+///
+/// ```
+/// use dlbridge::{FromValue, Hint, Mismatch, Source};
+///
+/// struct Probability(f64);
+///
+/// impl<'a> FromValue<'a> for Probability {
+///     fn from_value<S: Source<'a>>(source: &S) -> Result<Self, Mismatch> {
+///         f64::from_value(source).map(Self)
+///     }
+///
+///     fn input_hint() -> Hint {
+///         f64::input_hint()
+///     }
+/// }
+/// ```
+#[derive(Clone, Debug)]
+pub struct Hint(Node);
+
+#[derive(Clone, Debug)]
+enum Node {
+    Kind(&'static HintKind, Vec<Hint>),
+    Text(String),
+    Flag(bool),
+    /// A derived type. It may hold itself, so its definition is made only when it is needed.
+    Named {
+        path: &'static str,
+        doc: String,
+        define: fn() -> Hint,
+    },
+}
+
+impl HintKind {
+    /// The hint of a kind that has no parts.
+    pub fn hint(&'static self) -> Hint {
+        self.of([])
+    }
+
+    /// The hint of a kind with these parts, such as a list and the hint of its elements.
+    pub fn of(&'static self, parts: impl IntoIterator<Item = Hint>) -> Hint {
+        Hint(Node::Kind(self, parts.into_iter().collect()))
+    }
+}
+
+#[doc(hidden)]
+impl Hint {
+    /// Text as a part of a hint.
+    pub fn text(text: &str) -> Self {
+        Self(Node::Text(text.into()))
+    }
+
+    /// A field of a record, whose key a caller may leave out if it `has_default`.
+    pub fn field(name: &str, hint: Self, has_default: bool) -> Self {
+        kinds::FIELD.of([Self::text(name), hint, Self(Node::Flag(has_default))])
+    }
+
+    /// The derived type `T`.
+    pub fn named<T>(doc: &str, define: fn() -> Self) -> Self {
+        Self(Node::Named { path: std::any::type_name::<T>(), doc: doc.into(), define })
+    }
+}
+
+impl Hint {
+    /// An array of the kind's name and its parts, such as `["list", ["int"]]`.
+    ///
+    /// A derived type is defined where it first occurs. `defined` has the paths of those that have.
+    pub(crate) fn encode(&self, defined: &mut Vec<&'static str>) -> Result<Value> {
+        let items: Vec<Value> = match &self.0 {
+            Node::Text(text) => return Ok(text.as_str().into()),
+            &Node::Flag(flag) => return Ok(flag.into()),
+            Node::Kind(kind, parts) => {
+                let parts = parts.iter().map(|part| part.encode(defined));
+                std::iter::once(Ok(kind.name.into())).chain(parts).collect::<Result<_>>()?
+            }
+            Node::Named { path, doc, define } => {
+                let mut items = vec![Value::from("named"), Value::from(*path)];
+                if !defined.contains(path) {
+                    defined.push(path);
+                    items.extend([doc.as_str().into(), define().encode(defined)?]);
+                }
+                items
+            }
+        };
+        Ok(Array::new(items)?.into())
+    }
+
+    /// The type as JSON in TVM FFI's schema, where one that it has no name for is `Any`.
+    pub(crate) fn tvm_schema(&self) -> String {
+        let Node::Kind(HintKind { tvm_names: [name, ..], .. }, parts) = &self.0 else {
+            return r#"{"type":"Any"}"#.into();
+        };
+        let types = parts.iter().filter(|part| !matches!(part.0, Node::Text(_)));
+        match types.map(Self::tvm_schema).collect::<Vec<_>>().join(",").as_str() {
+            "" => format!(r#"{{"type":"{name}"}}"#),
+            arguments => format!(r#"{{"type":"{name}","args":[{arguments}]}}"#),
+        }
+    }
+}

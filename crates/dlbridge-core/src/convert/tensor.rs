@@ -1,0 +1,132 @@
+//! Tensors and their views as parameters and results.
+
+use super::{FromValue, Hint, Read, Source, hint_kinds as kinds, into_value, object_into_value};
+use crate::element::Numeric;
+use crate::layout::{Layout, Strided};
+use crate::place::{Host, Place};
+use crate::tensor::{Refusal, Requirements, cast};
+use crate::{
+    ANY_RANK, Converted, Element, Result, Tensor, TensorMut, TensorRef, TensorView, Value,
+};
+
+/// The hint of a view, whose words follow `prefix`.
+fn view_hint<T: Element, const N: usize, L: Layout, P: Place>(prefix: &str) -> Hint {
+    let rank = if N == ANY_RANK { String::new() } else { format!("{N}-d ") };
+    let place = if P::PHRASE == Host::PHRASE { "" } else { P::PHRASE };
+    let words = format!("{prefix}{}{rank}{} tensor{place}", L::ADJECTIVE, T::DTYPE);
+    kinds::TENSOR.of([Hint::text(&words)])
+}
+
+macro_rules! view_parameter {
+    ($View:ident, $writable:literal, $prefix:literal) => {
+        impl<'a: 'b, 'b, T: Element, const N: usize, L: Layout, P: Place> FromValue<'a>
+            for $View<'b, T, N, L, P>
+        {
+            #[inline(always)]
+            fn read_quickly<S: Source<'a>>(source: &S) -> Option<Self> {
+                let rank = (N != ANY_RANK).then_some(N);
+                let (tensor, scratch) = source.quick_tensor(T::DTYPE, rank)?;
+                Self::try_quickly(tensor, Some(scratch))
+            }
+
+            #[inline(never)]
+            fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
+                let Some(tensor) = source.tensor_ref()? else {
+                    return Err(
+                        source.mismatch(&const { Requirements::of::<T, N, L, P>($writable) })
+                    );
+                };
+                Self::try_new(tensor)
+                    .map_err(|refusal| refusal.into_mismatch(tensor, &source.type_name()))
+            }
+
+            fn input_hint() -> Hint {
+                view_hint::<T, N, L, P>($prefix)
+            }
+        }
+
+        impl<T: Element, const N: usize, L: Layout, P: Place> $View<'static, T, N, L, P> {
+            /// Reads a view that keeps its tensor alive itself.
+            #[doc(hidden)]
+            pub fn read_owned<'a>(source: &impl Source<'a>) -> Read<Self> {
+                let required = const { Requirements::of::<T, N, L, P>($writable) };
+                let tensor = source.tensor()?.ok_or_else(|| source.mismatch(required))?;
+                Self::try_from_tensor(&tensor)
+                    .map_err(|refusal| refusal.into_mismatch(&tensor, &source.type_name()))
+            }
+        }
+
+        into_value! {
+            [T: Element, const N: usize, L: Layout, P: Place] $View<'_, T, N, L, P> =>
+                view_hint::<T, N, L, P>($prefix), |view, sink| {
+                sink.owned(view.tensor().share()?.into())
+            };
+            [T: Element, const N: usize, L: Layout, P: Place] &$View<'_, T, N, L, P> =>
+                view_hint::<T, N, L, P>($prefix), |view, sink| {
+                sink.tensor(view.tensor())
+            };
+        }
+    };
+}
+
+view_parameter!(TensorView, false, "");
+view_parameter!(TensorMut, true, "writable ");
+
+impl<'a: 'b, 'b> FromValue<'a> for &'b TensorRef {
+    #[inline]
+    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
+        source.tensor_ref()?.ok_or_else(|| source.mismatch("a tensor"))
+    }
+
+    fn input_hint() -> Hint {
+        kinds::TENSOR.hint()
+    }
+}
+
+impl<'a> FromValue<'a> for Tensor {
+    #[inline]
+    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
+        source.tensor()?.ok_or_else(|| source.mismatch("a tensor"))
+    }
+
+    #[inline]
+    fn take(value: Value) -> Result<Self, Value> {
+        Self::take_over(value)
+    }
+
+    fn input_hint() -> Hint {
+        kinds::TENSOR.hint()
+    }
+}
+
+object_into_value!([] Tensor => kinds::TENSOR.hint(), |tensor| tensor.0);
+
+into_value! {
+    [] &TensorRef => kinds::TENSOR.hint(), |tensor, sink| sink.tensor(tensor);
+}
+
+impl<'a: 'b, 'b, T: Numeric, const N: usize> FromValue<'a> for Converted<'b, T, N> {
+    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
+        let required = &const { Requirements::of::<T, N, Strided, Host>(false) };
+        let tensor = source.tensor_ref()?.ok_or_else(|| source.mismatch(required))?;
+        let refuse = |refusal: Refusal| refusal.into_mismatch(tensor, &source.type_name());
+        match TensorView::try_new(tensor) {
+            Ok(view) => return Ok(Self(view)),
+            Err(Refusal::Unfit(_))
+                if tensor.device().is_host() && (N == ANY_RANK || tensor.rank() == N) => {}
+            Err(Refusal::Unfit(_)) => return Err(refuse(Refusal::Unfit(required))),
+            Err(refusal) => return Err(refuse(refusal)),
+        }
+        let copy = cast::<T>(tensor)?.ok_or_else(|| refuse(Refusal::Unfit(required)))?;
+        Ok(Self(TensorView::from_tensor(&copy)?))
+    }
+
+    fn input_hint() -> Hint {
+        view_hint::<T, N, Strided, Host>("converted to ")
+    }
+}
+
+#[cfg(feature = "ndarray")]
+into_value! {
+    [T: Element, D: ndarray::Dimension] ndarray::Array<T, D> => view_hint::<T, ANY_RANK, Strided, Host>(""), |array, sink| Tensor::try_from(array)?.into_value(sink);
+}

@@ -1,0 +1,157 @@
+//! What every copy of dlbridge may know of an exported function: its name, types and options.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, CString, c_void};
+use std::mem::{MaybeUninit, offset_of};
+use std::ptr::{
+    NonNull, {self},
+};
+use std::sync::atomic::{AtomicPtr, Ordering};
+
+use crate::Value;
+use crate::sys::c_types::StaticStr;
+
+/// The name, documentation and options of an exported function.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Summary {
+    pub(crate) name: StaticStr,
+    doc: StaticStr,
+    hold_gil: bool,
+    hints: Option<extern "C" fn() -> Value>,
+    direct: Option<DirectEntry>,
+    /// From revision 1 on.
+    tensor_class: Option<extern "C" fn() -> &'static NamedClass>,
+}
+
+impl Summary {
+    /// `doc` starts with the signature, in the form that CPython reads from builtins.
+    pub const fn new(name: &'static CStr, doc: &'static CStr, hold_gil: bool) -> Self {
+        let (name, doc) = (StaticStr::new(name), StaticStr::new(doc));
+        Self { name, doc, hold_gil, hints: None, direct: None, tensor_class: None }
+    }
+
+    /// Adds the function that describes the types of the parameters and the result.
+    pub const fn with_hints(self, hints: extern "C" fn() -> Value) -> Self {
+        Self { hints: Some(hints), ..self }
+    }
+
+    /// Adds the entry through which Python calls a member of a class.
+    pub const fn with_direct_entry(self, direct: Option<DirectEntry>) -> Self {
+        Self { direct, ..self }
+    }
+
+    /// Adds the Python class that the function's tensors go out as.
+    pub const fn with_tensor_class(self, class: extern "C" fn() -> &'static NamedClass) -> Self {
+        Self { tensor_class: Some(class), ..self }
+    }
+
+    /// Copies a summary that a copy of dlbridge of this revision has made.
+    ///
+    /// # Safety
+    /// `summary` must point at such a summary.
+    #[inline]
+    pub(super) unsafe fn read(summary: NonNull<Self>, revision: u32) -> Self {
+        let size = if revision == 0 { offset_of!(Self, tensor_class) } else { size_of::<Self>() };
+        let mut copy = MaybeUninit::<Self>::zeroed();
+        // SAFETY: the summary has at least `size` bytes, and a missing field is `None` when zeroed.
+        unsafe {
+            ptr::copy_nonoverlapping(summary.as_ptr().cast::<u8>(), copy.as_mut_ptr().cast(), size);
+            copy.assume_init()
+        }
+    }
+
+    /// The name; for a method, `Class.method`.
+    pub fn name(&self) -> &'static str {
+        self.name.as_str()
+    }
+
+    /// The parameter list with its parentheses, and the doc comment.
+    pub fn signature_and_doc(&self) -> (&'static str, &'static str) {
+        let (header, doc) = self.doc.as_str().split_once("\n--\n\n").unwrap_or_default();
+        (&header[header.find('(').unwrap_or(0)..], doc)
+    }
+
+    /// The name and the whole documentation as C strings.
+    pub const fn c_strings(&self) -> [&'static CStr; 2] {
+        [self.name.as_c_str(), self.doc.as_c_str()]
+    }
+
+    /// Whether the function keeps the GIL.
+    #[inline]
+    pub const fn hold_gil(&self) -> bool {
+        self.hold_gil
+    }
+
+    /// The types of the result and the parameters, as [`Hint`](crate::Hint)s are encoded.
+    pub fn hints(&self) -> Option<Value> {
+        self.hints.map(|hints| hints())
+    }
+
+    /// For a member of a class, the entry through which Python skips the type-erased values.
+    #[inline]
+    pub fn direct_entry(&self) -> Option<DirectEntry> {
+        self.direct
+    }
+
+    /// The Python class that the function's tensors go out as, if its author has named one.
+    #[inline]
+    pub fn tensor_class(&self) -> Option<&'static NamedClass> {
+        self.tensor_class.map(|class| class())
+    }
+}
+
+/// A C function of the host, whose real type this crate cannot name.
+#[repr(transparent)]
+#[derive(Clone, Copy)]
+pub struct DirectEntry(unsafe extern "C" fn());
+
+impl DirectEntry {
+    /// # Safety
+    /// `entry` must be a `PyCFunctionFastWithKeywords` that ignores its receiver.
+    pub const unsafe fn new(entry: unsafe extern "C" fn()) -> Self {
+        Self(entry)
+    }
+
+    /// The function that was given to [`DirectEntry::new`].
+    pub fn get(self) -> unsafe extern "C" fn() {
+        self.0
+    }
+}
+
+/// A class of the host by its dotted path, and its address once the host has found it.
+#[repr(C)]
+pub struct NamedClass {
+    path: StaticStr,
+    found: AtomicPtr<c_void>,
+}
+
+impl NamedClass {
+    /// The class at `path`, such as `numpy.ndarray`.
+    pub const fn new(path: &'static CStr) -> Self {
+        Self { path: StaticStr::new(path), found: AtomicPtr::new(ptr::null_mut()) }
+    }
+
+    /// Like [`NamedClass::new`], for a path that is known only at run time and may be empty.
+    pub fn leak(path: &str) -> Option<&'static Self> {
+        let path = CString::new(path).ok().filter(|path| !path.is_empty())?;
+        Some(Box::leak(Box::new(Self::new(Box::leak(path.into_boxed_c_str())))))
+    }
+
+    /// The dotted path.
+    pub fn path(&self) -> &'static str {
+        self.path.as_str()
+    }
+
+    /// What was given to [`NamedClass::remember`].
+    #[inline]
+    pub fn found(&self) -> Option<NonNull<c_void>> {
+        NonNull::new(self.found.load(Ordering::Acquire))
+    }
+
+    /// # Safety
+    /// `class` must be a Python class that is never freed.
+    pub unsafe fn remember(&self, class: NonNull<c_void>) {
+        self.found.store(class.as_ptr(), Ordering::Release);
+    }
+}

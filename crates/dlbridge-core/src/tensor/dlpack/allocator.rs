@@ -1,0 +1,61 @@
+//! dlbridge's allocator in the form that DLPack prescribes, for other libraries to call.
+#![allow(unsafe_code)]
+
+use std::ffi::{CString, c_int, c_void};
+
+use dlbridge_abi::dlpack::{DLManagedTensorVersioned, DLTensor, SetError};
+
+use crate::error::catch_panic;
+use crate::sys::c_types::slice_or_empty;
+use crate::tensor::RawDescriptor;
+use crate::{DataType, Device, Error, Result, Tensor};
+
+/// Takes a prototype, room for the result, and a way to report an error with its context.
+pub type Allocator = unsafe extern "C" fn(
+    *mut DLTensor,
+    *mut *mut DLManagedTensorVersioned,
+    *mut c_void,
+    Option<SetError>,
+) -> c_int;
+
+/// Makes tensors of zeros on the CPU.
+pub const ALLOCATOR: Allocator = allocate;
+
+/// A tensor of zeros, for a caller that has no allocator for `device`.
+pub(crate) fn allocate_on_cpu(dtype: DataType, shape: &[usize], device: Device) -> Result<Tensor> {
+    if device == Device::CPU {
+        return Tensor::zeros_of(dtype, shape);
+    }
+    Err(Error::runtime_error(format!("the caller lends no allocator for tensors on {device}")))
+}
+
+unsafe extern "C" fn allocate(
+    prototype: *mut DLTensor,
+    out: *mut *mut DLManagedTensorVersioned,
+    context: *mut c_void,
+    set_error: Option<SetError>,
+) -> c_int {
+    // SAFETY: DLPack's allocator gets a valid prototype, room for the result, and a function that
+    // copies two C strings.
+    unsafe {
+        let made = catch_panic(|| {
+            let DLTensor { dtype, device, shape, .. } = *prototype;
+            let rank =
+                RawDescriptor::new(*prototype, 0).rank().map_err(|m| m.about("the new tensor"))?;
+            let sizes = slice_or_empty(shape, rank).iter().map(|&size| size.try_into());
+            allocate_on_cpu(dtype.into(), &sizes.collect::<Result<Vec<usize>, _>>()?, device.into())
+        });
+        match made {
+            Ok(tensor) => {
+                out.write(tensor.into_dlpack().as_ptr());
+                0
+            }
+            Err(error) => {
+                let [kind, message] = [error.kind(), error.message()]
+                    .map(|text| CString::new(text).unwrap_or_default());
+                set_error.inspect(|set| set(context, kind.as_ptr(), message.as_ptr()));
+                -1
+            }
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! Calls from Python to a function whose types are not known here, with the call ABI's values.
+
+use dlbridge_core::for_macros::Summary;
+use dlbridge_core::for_python::{Args, Unpacked};
+use dlbridge_core::{
+    Error, Function, IntoArgs, IntoValue, Mismatch, Result, Sink, Value, ValueRef,
+};
+use pyo3::prelude::*;
+use smallvec::SmallVec;
+
+use super::operators;
+use super::prologue::{Invocation, Options, enter};
+use crate::call::PythonCallee;
+use crate::classes::is_method;
+use crate::convert::{Route, to_object};
+use crate::cpython::entry::{Handler, call_directly};
+use crate::cpython::{Arguments, class_of, exact_int};
+use crate::runtime::{check_stack, without_gil_for};
+use crate::{Obj, wrapper};
+
+/// Calls the function in a `dlbridge.Function`, or in a method of a native class.
+pub(crate) enum CallWrapper {}
+
+impl Handler for CallWrapper {
+    type Receiver = PyAny;
+
+    fn call<'a>(this: &'a Obj<'a>, arguments: Arguments<'a>) -> Result<Obj<'a>> {
+        let Some(Unpacked::Function(function)) =
+            wrapper::value_of(this).map(|value| value.unpack())
+        else {
+            return Err(Error::type_error("expected a dlbridge.Function"));
+        };
+        match function.summary() {
+            // A function that wraps a method may share its summary, and must not be skipped.
+            Some(summary) if is_method(this)? => call_method(function, &summary, arguments),
+            _ if PythonCallee::of(function).is_some() => call_callback(this, arguments),
+            // It stands for a native value, which names no Python class for its tensors.
+            summary => {
+                let hold_gil = summary.is_some_and(|summary| summary.hold_gil());
+                call_function(function, Options { hold_gil, tensor_class: None }, arguments)
+            }
+        }
+    }
+}
+
+fn call_method<'a>(
+    method: &Function,
+    summary: &Summary,
+    arguments: Arguments<'a>,
+) -> Result<Obj<'a>> {
+    let Some(entry) = summary.direct_entry() else {
+        return call_function(method, Options::of(summary), arguments)
+            .or_else(|error| operators::decline(arguments.py, summary, error));
+    };
+    check_stack()?;
+    call_directly(entry, arguments).or_else(|error| match method.as_object().revision() {
+        Some(0) => operators::decline_for_revision_0(arguments.py, summary, error),
+        _ => Err(error),
+    })
+}
+
+fn call_callback<'a>(this: &Obj<'a>, arguments: Arguments<'a>) -> Result<Obj<'a>> {
+    // It would only take the GIL back.
+    enter(arguments, Options { hold_gil: true, tensor_class: None }, |invocation| {
+        // Reading the callback gives it this call's tensor class.
+        let function =
+            invocation.frame.read(this).map_err(|mismatch| mismatch.about("the callee"))?;
+        convert_and_call(invocation, &function)
+    })
+}
+
+/// Calls `function` with the arguments as type-erased values.
+#[inline]
+pub(crate) fn call_function<'a>(
+    function: &Function,
+    options: Options,
+    arguments: Arguments<'a>,
+) -> Result<Obj<'a>> {
+    enter(
+        arguments,
+        options,
+        #[inline(always)]
+        |invocation| convert_and_call(invocation, function),
+    )
+}
+
+enum Argument {
+    Shared(Value),
+    Moved(Value),
+}
+
+impl IntoValue for Argument {
+    fn into_value<'a, S: Sink<'a>>(self, sink: S) -> Result<S::Output> {
+        match self {
+            Self::Shared(value) => sink.owned(value),
+            Self::Moved(value) => sink.moved(value),
+        }
+    }
+}
+
+/// Converts the arguments, calls `function` and converts its result. Scalars allocate nothing.
+#[inline]
+fn convert_and_call<'a>(invocation: Invocation<'a>, function: &Function) -> Result<Obj<'a>> {
+    let Invocation { frame, arguments, .. } = invocation;
+    check_stack()?;
+    let (mut values, mut moved) = (SmallVec::<[Value; 8]>::new(), Vec::new());
+    for (index, object) in arguments.values.iter().enumerate() {
+        if let Some(int) = exact_int(object) {
+            values.push(int.into());
+            continue;
+        }
+        // On the CPU it has no stream to agree on.
+        if let Some(tensor) = wrapper::tensor_of(object).filter(|tensor| tensor.is_plain()) {
+            frame.note_tensor_class(Some(class_of(object)));
+            values.push(tensor.clone().into());
+            continue;
+        }
+        let blame = |mismatch: Mismatch| mismatch.about(format_args!("argument {}", index + 1));
+        values.push(frame.read(object).map_err(blame)?);
+        if matches!(Route::of(object)?, Route::Moved) {
+            moved.push(index);
+        }
+    }
+    let result = if moved.is_empty() && arguments.names.is_empty() {
+        let call = |values: &[ValueRef]| function.call_erased(Args::positional(values), true);
+        run(invocation, function, || values.as_slice().lend(call))
+    } else {
+        call_with_extras(invocation, function, &mut values, &moved)
+    }?;
+    to_object(frame.py(), &result, frame.tensor_class())
+}
+
+/// The rest of a call that has keywords or moved arguments.
+#[inline(never)]
+fn call_with_extras(
+    invocation: Invocation<'_>,
+    function: &Function,
+    values: &mut SmallVec<[Value; 8]>,
+    moved: &[usize],
+) -> Result<Value> {
+    let names = invocation.arguments.name_texts().map(|name| name.map(Value::from));
+    let names = names.collect::<Result<SmallVec<[_; 4]>>>()?;
+    let call = |values: &[ValueRef]| {
+        names.as_slice().lend(|names| function.call_erased(Args::new(values, names), true))
+    };
+    // What is moved but not taken is dropped in here, where a destructor may wait.
+    run(invocation, function, || {
+        if moved.is_empty() {
+            return values.as_slice().lend(call);
+        }
+        let pass = |(index, value)| match moved.contains(&index) {
+            true => Argument::Moved(value),
+            false => Argument::Shared(value),
+        };
+        values.drain(..).enumerate().map(pass).collect::<Vec<_>>().lend(call)
+    })
+}
+
+/// Like [`Invocation::run`], but the extension that made `function` lets the GIL go.
+#[inline(always)]
+fn run(
+    invocation: Invocation<'_>,
+    function: &Function,
+    body: impl FnOnce() -> Result<Value> + Send,
+) -> Result<Value> {
+    if invocation.hold_gil || function.as_object().makers_detach().is_none() {
+        return invocation.run(body);
+    }
+    invocation.frame.hand_over();
+    without_gil_for(invocation.frame.py(), function.as_object().clone(), |_| body())
+}

@@ -1,0 +1,74 @@
+//! What every call from Python does first and last.
+//!
+//! There are four ways in: an extension's function, a method of its class, a loaded library's
+//! function, and a `dlbridge.Function`. Each states its [`Options`] and goes through [`enter`].
+
+use dlbridge_core::Result;
+use dlbridge_core::for_macros::{NamedClass, Summary};
+use pyo3::prelude::*;
+
+use crate::convert::Frame;
+use crate::cpython::{Arguments, OrError, named_class};
+use crate::runtime::{AttachedScratch, without_gil};
+use crate::tensor::check_producible;
+use crate::{Obj, TypeObj};
+
+/// What the author of a function, or whoever loaded it, has asked for.
+#[derive(Clone, Copy)]
+pub(crate) struct Options {
+    /// The function keeps the GIL.
+    pub hold_gil: bool,
+    /// The class that its tensors go out as, whatever came in.
+    pub tensor_class: Option<&'static NamedClass>,
+}
+
+impl Options {
+    #[inline(always)]
+    pub fn of(summary: &Summary) -> Self {
+        Self { hold_gil: summary.hold_gil(), tensor_class: summary.tensor_class() }
+    }
+}
+
+/// One call from Python, in progress.
+#[derive(Clone, Copy)]
+pub(crate) struct Invocation<'a> {
+    pub frame: &'a Frame<'a>,
+    pub arguments: Arguments<'a>,
+    pub hold_gil: bool,
+}
+
+impl Invocation<'_> {
+    /// Runs the function, once all its arguments are converted.
+    #[inline(always)]
+    pub fn run<R: Send>(self, body: impl FnOnce() -> R + Send) -> R {
+        self.frame.hand_over();
+        if self.hold_gil { body() } else { without_gil(self.frame.py(), body) }
+    }
+}
+
+/// Sets up a frame for `body`, which converts the arguments, runs the function and converts its result.
+#[inline(always)]
+pub(crate) fn enter<'py>(
+    arguments: Arguments<'py>,
+    options: Options,
+    body: impl for<'a> FnOnce(Invocation<'a>) -> Result<Obj<'a>>,
+) -> Result<Obj<'py>> {
+    AttachedScratch::with(
+        arguments.py,
+        #[inline(always)]
+        |scratch| {
+            let frame = &Frame::new(scratch);
+            if let Some(named) = options.tensor_class {
+                frame.note_lasting_tensor_class(named_class(frame.py(), named, import_class)?);
+            }
+            let result = body(Invocation { frame, arguments, hold_gil: options.hold_gil })?;
+            Ok(result.unbind().into_bound(arguments.py))
+        },
+    )
+}
+
+#[cold]
+fn import_class<'py>(py: Python<'py>, path: &str) -> Result<TypeObj<'py>> {
+    let (module, name) = path.rsplit_once('.').unwrap_or_default();
+    check_producible(&py.import(module).and_then(|module| module.getattr(name)).or_error(py)?)
+}

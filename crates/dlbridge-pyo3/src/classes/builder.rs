@@ -1,0 +1,104 @@
+//! Builds the Python class of a native class, be it a Rust struct or a class of another library.
+
+use std::ffi::{CStr, CString};
+
+use dlbridge_core::for_macros::MemberKind;
+use dlbridge_core::{Function, Result};
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyTuple};
+
+use super::{Definition, as_class, classes};
+use crate::call::CallWrapper;
+use crate::cpython::OrError;
+use crate::cpython::entry::Handler;
+use crate::wrapper::Behaviour;
+use crate::{Obj, TypeObj, wrapper};
+
+/// The attribute in which a class keeps its constructor.
+const CONSTRUCTOR: &str = "_dlbridge_new";
+
+/// What a class is built from.
+pub(super) struct Blueprint<'py> {
+    /// The module, a dot and the class's own name.
+    pub path: String,
+    pub doc: &'static str,
+    /// `None` stands for `dlbridge.Object`.
+    pub base: Option<TypeObj<'py>>,
+    /// Whether other native classes may derive from it.
+    pub is_base: bool,
+    /// Each has a summary, whose name ends in the member's.
+    pub members: Vec<(MemberKind, Function)>,
+}
+
+/// The class that is known by `key`, which is built from `describe` when it is first needed.
+pub(super) fn known_or_built<'py>(
+    py: Python<'py>,
+    key: impl IntoPyObject<'py> + Copy,
+    describe: impl FnOnce() -> Result<Blueprint<'py>>,
+) -> Result<TypeObj<'py>> {
+    let known = classes(py)?.instances.bind(py).cast::<PyDict>().or_error(py)?;
+    let class = match known.get_item(key).or_error(py)? {
+        Some(class) => class,
+        None => known.call_method1("setdefault", (key, build(py, describe()?)?)).or_error(py)?,
+    };
+    class.cast_into().or_error(py)
+}
+
+/// A C string that is never freed, as classes and builtins are not.
+pub(crate) fn leak_text(text: &str) -> &'static CStr {
+    Box::leak(CString::new(text.replace('\0', "")).unwrap_or_default().into_boxed_c_str())
+}
+
+fn short_name(member: &Function) -> &'static str {
+    member.summary().and_then(|summary| summary.name().rsplit('.').next()).unwrap_or_default()
+}
+
+fn build<'py>(py: Python<'py>, blueprint: Blueprint<'py>) -> Result<TypeObj<'py>> {
+    let Blueprint { path, doc, base, is_base, members } = blueprint;
+    let classes = classes(py)?;
+    let base = base.map_or_else(|| as_class(py, &classes.object), Ok)?;
+    let behaviour = if is_base { Behaviour::Base } else { Behaviour::None };
+    let class = Definition::new(&base, leak_text(&path), leak_text(doc), behaviour)?;
+
+    let method_class = as_class(py, &classes.method)?;
+    let wrap = |(kind, function)| {
+        Ok((kind, short_name(&function), wrapper::wrap_method(&method_class, function)?))
+    };
+    let members = members.into_iter().map(wrap).collect::<Result<Vec<_>>>()?;
+    let of_kind = |wanted| {
+        members
+            .iter()
+            .filter(move |(kind, ..)| *kind == wanted)
+            .map(|(_, name, method)| (*name, method))
+    };
+    let builtin = |name, arguments: &[&Obj<'py>]| {
+        let call = || py.import("builtins")?.call_method1(name, PyTuple::new(py, arguments)?);
+        call().or_error(py)
+    };
+
+    // Equal instances must hash alike, so a class with its own `__eq__` needs its own `__hash__`.
+    if of_kind(MemberKind::METHOD).any(|(name, _)| name == "__eq__") {
+        class.set("__hash__", py.None())?;
+    }
+    for (name, method) in of_kind(MemberKind::METHOD) {
+        class.set(name, method)?;
+    }
+    for (name, method) in of_kind(MemberKind::STATIC) {
+        class.set(name, builtin("staticmethod", &[method])?)?;
+    }
+    for (name, getter) in of_kind(MemberKind::GETTER) {
+        let setter = of_kind(MemberKind::SETTER).find(|setter| setter.0 == name);
+        let accessors: Vec<_> = [getter].into_iter().chain(setter.map(|setter| setter.1)).collect();
+        class.set(name, builtin("property", &accessors)?)?;
+    }
+    for (_, constructor) in of_kind(MemberKind::CONSTRUCTOR) {
+        class.set(CONSTRUCTOR, constructor)?;
+        class.constructor(|class, arguments| {
+            let constructor = class.getattr(CONSTRUCTOR).or_error(class.py())?;
+            Ok(CallWrapper::call(&constructor, arguments.without_first())?
+                .unbind()
+                .into_bound(class.py()))
+        })?;
+    }
+    Ok(class.finish())
+}

@@ -1,0 +1,117 @@
+//! The exception that Python is raising: how to take it, and how to set it.
+#![allow(unsafe_code)]
+
+#[cfg(not(Py_3_12))]
+use std::ptr;
+
+use dlbridge_core::{Error, Result};
+use pyo3::ffi;
+use pyo3::prelude::*;
+
+use crate::{Obj, TypeObj};
+
+/// Converts between errors and the exception that Python is raising.
+///
+/// Every layer needs this, but doing it takes the runtime. So it is declared here and implemented
+/// in `error`.
+pub trait AsException {
+    /// Takes the exception that is being raised.
+    fn fetch(py: Python<'_>) -> Self;
+    /// Raises the error in Python.
+    fn raise(self, py: Python<'_>);
+}
+
+/// Turns PyO3's results into ours.
+pub trait OrError<T> {
+    fn or_error(self, py: Python<'_>) -> Result<T>;
+}
+
+impl<T, E: Into<PyErr>> OrError<T> for Result<T, E> {
+    #[inline]
+    fn or_error(self, py: Python<'_>) -> Result<T> {
+        self.map_err(|error| from_pyerr(py, || error.into()))
+    }
+}
+
+/// The error for the `PyErr` that `error` makes.
+#[cold]
+pub fn from_pyerr(py: Python<'_>, error: impl FnOnce() -> PyErr) -> Error {
+    // Our entries skip PyO3's bookkeeping, without which it would not release what the error holds.
+    // SAFETY: the thread is attached.
+    unsafe { Python::attach_unchecked(|py| error().restore(py)) };
+    Error::fetch(py)
+}
+
+/// The exception that is being raised, if any, which this clears.
+#[inline]
+pub fn take_exception(py: Python<'_>) -> Option<Obj<'_>> {
+    #[cfg(Py_3_12)]
+    // SAFETY: the call returns a new reference or null.
+    return unsafe { Bound::from_owned_ptr_or_opt(py, ffi::PyErr_GetRaisedException()) };
+    #[cfg(not(Py_3_12))]
+    // SAFETY: the calls leave three new references or nulls.
+    unsafe {
+        let (mut class, mut value, mut traceback) =
+            (ptr::null_mut(), ptr::null_mut(), ptr::null_mut());
+        ffi::PyErr_Fetch(&raw mut class, &raw mut value, &raw mut traceback);
+        ffi::PyErr_NormalizeException(&raw mut class, &raw mut value, &raw mut traceback);
+        if !value.is_null() && !traceback.is_null() {
+            ffi::PyException_SetTraceback(value, traceback);
+        }
+        ffi::Py_XDECREF(class);
+        ffi::Py_XDECREF(traceback);
+        Bound::from_owned_ptr_or_opt(py, value)
+    }
+}
+
+/// Raises `exception` again as it is, without chaining it to the one being handled.
+pub fn restore_exception(exception: Bound<'_, pyo3::exceptions::PyBaseException>) {
+    #[cfg(Py_3_12)]
+    // SAFETY: the call takes over a reference to an exception.
+    unsafe {
+        ffi::PyErr_SetRaisedException(exception.into_ptr());
+    }
+    #[cfg(not(Py_3_12))]
+    // SAFETY: the call takes over references to an exception, its class and its traceback.
+    unsafe {
+        let traceback = ffi::PyException_GetTraceback(exception.as_ptr());
+        ffi::PyErr_Restore(exception.get_type().into_ptr(), exception.into_ptr(), traceback);
+    }
+}
+
+/// Runs `body` with no exception pending, and then puts back the one that was, if any.
+#[inline]
+pub fn sparing_exception<R>(py: Python<'_>, body: impl FnOnce() -> R) -> R {
+    let pending = take_exception(py);
+    let result = body();
+    drop(take_exception(py));
+    if let Some(pending) = pending {
+        // SAFETY: only exceptions are ever raised.
+        restore_exception(unsafe { pending.cast_into_unchecked() });
+    }
+    result
+}
+
+/// Raises `value`, or `class(value)` if it is no instance, chained to the exception being handled.
+#[inline]
+pub fn set_exception(class: &TypeObj<'_>, value: &Obj<'_>) {
+    // SAFETY: both are alive. Python itself refuses a class that is no exception's.
+    unsafe { ffi::PyErr_SetObject(class.as_ptr(), value.as_ptr()) }
+}
+
+/// Raises a `MemoryError` without allocating.
+pub fn set_memory_error(_: Python<'_>) {
+    // SAFETY: the thread is attached.
+    unsafe { ffi::PyErr_NoMemory() };
+}
+
+/// Whether `exception` or its class may have attributes that a builtin exception does not.
+#[inline(always)]
+pub fn can_have_attribute(exception: &Obj<'_>) -> bool {
+    // SAFETY: every exception has these fields. Others cannot be raised, but are checked for.
+    unsafe {
+        ffi::PyExceptionInstance_Check(exception.as_ptr()) != 0
+            && (!(*exception.as_ptr().cast::<ffi::PyBaseExceptionObject>()).dict.is_null()
+                || ffi::PyType_HasFeature(exception.get_type_ptr(), ffi::Py_TPFLAGS_HEAPTYPE) != 0)
+    }
+}

@@ -1,0 +1,306 @@
+//! Reads and makes plain objects, where PyO3 has no way to or its way is too slow for a call.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, c_void};
+use std::ptr::{
+    NonNull, {self},
+};
+
+use dlbridge_core::for_macros::NamedClass;
+use dlbridge_core::for_python::HostObject;
+use dlbridge_core::{Error, Result};
+use pyo3::prelude::*;
+use pyo3::types::{PyList, PyString, PyTuple, PyType};
+use pyo3::{Borrowed, ffi};
+
+use crate::cpython::{AsException, OrError, take_exception};
+use crate::{Obj, TypeObj};
+
+/// Takes over the result of a C API call, or its exception.
+///
+/// # Safety
+/// `result` must be a new reference, or null.
+#[inline]
+pub unsafe fn owned(py: Python<'_>, result: *mut ffi::PyObject) -> Result<Obj<'_>> {
+    // SAFETY: the caller's promise.
+    unsafe { Bound::from_owned_ptr_or_opt(py, result) }.ok_or_else(|| Error::fetch(py))
+}
+
+/// # Safety
+/// `objects` must be valid and not null for `'a`.
+#[inline]
+pub unsafe fn borrowed_slice<'a>(
+    _: Python<'a>,
+    objects: *const *mut ffi::PyObject,
+    len: usize,
+) -> &'a [Obj<'a>] {
+    // SAFETY: the caller's promise; `Bound` is transparent over the pointer.
+    if len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(objects.cast(), len) } }
+}
+
+/// The class of `object`, without touching its count.
+#[inline]
+pub fn class_of<'a, 'py>(object: &'a Obj<'py>) -> Borrowed<'a, 'py, PyType> {
+    // SAFETY: an object has a class, and keeps it alive.
+    unsafe {
+        let class = object.get_type_ptr();
+        std::hint::assert_unchecked(!class.is_null());
+        Borrowed::from_ptr(object.py(), class.cast()).cast_unchecked()
+    }
+}
+
+/// A number that is new whenever the class or a base changes, or 0 if it has none yet.
+#[inline]
+pub fn version_tag(class: &TypeObj<'_>) -> u32 {
+    // SAFETY: the class is alive, and CPython writes this aligned word atomically where it must.
+    let tag = unsafe {
+        std::sync::atomic::AtomicU32::from_ptr(&raw mut (*class.as_type_ptr()).tp_version_tag)
+    };
+    tag.load(std::sync::atomic::Ordering::Relaxed)
+}
+
+/// Whether `object` has no other strong reference. Without a GIL that cannot be told.
+#[inline(always)]
+pub fn is_sole_reference(object: &Obj<'_>) -> bool {
+    // SAFETY: the object is alive.
+    cfg!(not(Py_GIL_DISABLED)) && unsafe { ffi::Py_REFCNT(object.as_ptr()) } == 1
+}
+
+pub fn instances_are_callable(class: &TypeObj<'_>) -> bool {
+    // SAFETY: the class is alive.
+    unsafe { (*class.as_type_ptr()).tp_call.is_some() }
+}
+
+pub fn instances_are_buffers(class: &TypeObj<'_>) -> bool {
+    // SAFETY: the class is alive, and so are its slot tables.
+    unsafe { (*class.as_type_ptr()).tp_as_buffer.as_ref() }
+        .is_some_and(|slots| slots.bf_getbuffer.is_some())
+}
+
+/// Refuses a Python whose ints [`exact_int`] would misread.
+pub fn check_digits(py: Python<'_>) -> Result<()> {
+    let info = py.import("sys").and_then(|sys| sys.getattr("int_info"));
+    match info.and_then(|info| info.getattr("sizeof_digit")?.extract()).or_error(py)? {
+        4usize => Ok(()),
+        _ => Err(Error::new("ImportError", "dlbridge needs a Python with 30-bit digits")),
+    }
+}
+
+/// The value of an exact `int` that fits 64 bits.
+#[inline(always)]
+pub fn exact_int(object: &Obj<'_>) -> Option<i64> {
+    // SAFETY: the object is alive, and is read as an int only once it is known to be one.
+    unsafe {
+        if ffi::PyLong_CheckExact(object.as_ptr()) == 0 {
+            return None;
+        }
+        // What the header's inline `PyUnstable_Long_CompactValue` does: a tag with the digit
+        // count above three bits of which the low two are the sign, and then the digits.
+        #[cfg(all(Py_3_12, not(Py_3_15)))]
+        {
+            let tag = object.as_ptr().add(1).cast::<usize>();
+            if *tag < 2 << 3 {
+                return Some((1 - (*tag & 3) as i64) * i64::from(*tag.add(1).cast::<u32>()));
+            }
+        }
+        let mut overflow = 0;
+        let value = ffi::PyLong_AsLongLongAndOverflow(object.as_ptr(), &raw mut overflow);
+        (overflow == 0).then_some(value)
+    }
+}
+
+/// The text of a `str`, which fails for a lone surrogate.
+#[inline]
+pub fn utf8<'a>(text: &'a Bound<'_, PyString>) -> Result<&'a str> {
+    text.to_str().or_error(text.py())
+}
+
+/// The attribute, or `None` if there is no such attribute.
+pub fn optional_attribute<'py>(object: &Obj<'py>, name: &str) -> Result<Option<Obj<'py>>> {
+    let py = object.py();
+    // Interned, because only then does the lookup give a class its version tag.
+    let name = PyString::intern(py, name);
+    // SAFETY: both objects are alive, and the call returns a new reference or sets an exception.
+    unsafe {
+        let found = ffi::PyObject_GetAttr(object.as_ptr(), name.as_ptr());
+        if found.is_null() && ffi::PyErr_ExceptionMatches(ffi::PyExc_AttributeError) != 0 {
+            ffi::PyErr_Clear();
+            return Ok(None);
+        }
+        owned(py, found).map(Some)
+    }
+}
+
+/// The module, if something has imported it.
+pub fn loaded_module<'py>(py: Python<'py>, name: &str) -> Result<Option<Obj<'py>>> {
+    // SAFETY: the call returns a new reference, or null with or without an exception.
+    let module = unsafe {
+        Bound::from_owned_ptr_or_opt(py, ffi::PyImport_GetModule(PyString::new(py, name).as_ptr()))
+    };
+    if PyErr::occurred(py) {
+        Err(Error::fetch(py))
+    } else {
+        Ok(module.filter(|module| !module.is_none()))
+    }
+}
+
+/// The pointer in `object`, if that is a capsule with this name.
+pub fn capsule_pointer(object: &Obj<'_>, name: Option<&CStr>) -> Option<NonNull<c_void>> {
+    let name = name.map_or(ptr::null(), CStr::as_ptr);
+    // SAFETY: the check accepts any object, and once it has passed the getter cannot fail.
+    unsafe {
+        let is_valid = ffi::PyCapsule_IsValid(object.as_ptr(), name) != 0;
+        is_valid.then(|| NonNull::new(ffi::PyCapsule_GetPointer(object.as_ptr(), name)))?
+    }
+}
+
+/// A capsule around a static.
+pub fn static_capsule<'py, T: Sync>(
+    py: Python<'py>,
+    value: &'static T,
+    name: &'static CStr,
+) -> Result<Obj<'py>> {
+    // SAFETY: the pointer and the name outlive the capsule.
+    unsafe {
+        owned(py, ffi::PyCapsule_New(ptr::from_ref(value).cast_mut().cast(), name.as_ptr(), None))
+    }
+}
+
+/// An element of a list or tuple, or `None` past its end or for any other object.
+#[inline(always)]
+pub fn item<'py>(sequence: &Obj<'py>, index: usize) -> Option<Obj<'py>> {
+    if let Ok(list) = sequence.cast::<PyList>() {
+        #[cfg(Py_GIL_DISABLED)]
+        return list.get_item(index).or_error(list.py()).ok();
+        #[cfg(not(Py_GIL_DISABLED))]
+        // SAFETY: the index is in range, and the GIL keeps it so.
+        return (index < list.len()).then(|| unsafe { list.get_item_unchecked(index) });
+    }
+    sequence.cast::<PyTuple>().ok()?.as_slice().get(index).cloned()
+}
+
+/// Fills the room in `items` from the leading exact ints of a list, until `convert` refuses one.
+///
+/// `convert` must not run Python, since the elements are not counted.
+#[inline(always)]
+pub fn extend_with_ints<T>(list: &Obj<'_>, items: &mut Vec<T>, convert: impl Fn(i64) -> Option<T>) {
+    // Without a GIL another thread could free an element that is not counted.
+    let Some(list) = list.cast::<PyList>().ok().filter(|_| cfg!(not(Py_GIL_DISABLED))) else {
+        return;
+    };
+    let mut filled = items.len();
+    // SAFETY: the GIL keeps the list as it is, and each counted item has just been written.
+    unsafe {
+        let elements = borrowed_slice(
+            list.py(),
+            (*list.as_ptr().cast::<ffi::PyListObject>()).ob_item,
+            list.len(),
+        );
+        for (place, element) in items.spare_capacity_mut().iter_mut().zip(elements) {
+            let Some(item) = exact_int(element).and_then(&convert) else { break };
+            place.write(item);
+            filled += 1;
+        }
+        items.set_len(filled);
+    }
+}
+
+/// Whether `object` is an instance of `class`, without asking `__instancecheck__`.
+#[inline]
+pub fn is_instance(object: &Obj<'_>, class: &TypeObj<'_>) -> bool {
+    // SAFETY: both are alive.
+    unsafe { ffi::PyObject_TypeCheck(object.as_ptr(), class.as_type_ptr()) != 0 }
+}
+
+/// The last part of the name that C sees. Unlike `__name__`, reading it runs no Python.
+pub fn c_name(class: &TypeObj<'_>) -> String {
+    // SAFETY: the class is alive, and no Python runs before the name has been copied.
+    let name = unsafe { CStr::from_ptr((*class.as_type_ptr()).tp_name) }.to_string_lossy();
+    name.rsplit('.').next().unwrap_or_default().to_owned()
+}
+
+/// The attribute, found without a class's own `__getattr__` or `__getattribute__`.
+pub fn generic_attribute<'py>(object: &Obj<'py>, name: &Bound<'py, PyString>) -> Option<Obj<'py>> {
+    // SAFETY: both objects are alive, and the call returns a new reference or raises.
+    let found = unsafe {
+        Bound::from_owned_ptr_or_opt(
+            object.py(),
+            ffi::PyObject_GenericGetAttr(object.as_ptr(), name.as_ptr()),
+        )
+    };
+    drop(take_exception(object.py()));
+    found
+}
+
+/// A new `int`.
+#[inline(always)]
+pub fn new_int(py: Python<'_>, value: i64) -> Result<Obj<'_>> {
+    // SAFETY: the call returns a new reference or raises.
+    unsafe { owned(py, ffi::PyLong_FromLongLong(value)) }
+}
+
+/// A new `float`.
+#[inline(always)]
+pub fn new_float(py: Python<'_>, value: f64) -> Result<Obj<'_>> {
+    // SAFETY: the call returns a new reference or raises.
+    unsafe { owned(py, ffi::PyFloat_FromDouble(value)) }
+}
+
+/// A new `str`, or a `UnicodeDecodeError` if `text` is not UTF-8.
+pub fn new_str<'py>(py: Python<'py>, text: &[u8]) -> Result<Obj<'py>> {
+    // SAFETY: the call checks and copies the bytes, and returns a new reference or raises.
+    unsafe { owned(py, ffi::PyUnicode_FromStringAndSize(text.as_ptr().cast(), text.len() as _)) }
+}
+
+/// `operator.index(object)`, which is an exact `int`.
+pub fn index<'py>(object: &Obj<'py>) -> Result<Obj<'py>> {
+    // SAFETY: the call returns a new reference or raises.
+    unsafe { owned(object.py(), ffi::PyNumber_Index(object.as_ptr())) }
+}
+
+/// The Python object that an opaque value carries.
+pub fn host_object<'py>(py: Python<'py>, object: HostObject<'_>) -> Obj<'py> {
+    // SAFETY: a `HostObject` is null or a live Python object.
+    unsafe { Bound::from_borrowed_ptr_or_opt(py, object.as_ptr().cast()) }
+        .unwrap_or_else(|| py.None().into_bound(py))
+}
+
+/// The class that `named` names. The first use calls `find` with its path, and keeps the answer for good.
+#[inline]
+pub fn named_class<'py>(
+    py: Python<'py>,
+    named: &NamedClass,
+    find: fn(Python<'py>, &str) -> Result<TypeObj<'py>>,
+) -> Result<Borrowed<'static, 'py, PyType>> {
+    let class = match named.found() {
+        Some(class) => class,
+        None => {
+            let class = NonNull::new(find(py, named.path())?.into_ptr().cast())
+                .expect("an object is not null");
+            // SAFETY: it is a class, whose reference is never given up.
+            unsafe { named.remember(class) };
+            class
+        }
+    };
+    // SAFETY: whoever remembered the address promised a class that is never freed.
+    Ok(unsafe { Borrowed::from_ptr(py, class.as_ptr().cast()).cast_unchecked() })
+}
+
+/// The dict in which extensions keep their state for this interpreter.
+pub fn interpreter_dict(py: Python<'_>) -> Result<Obj<'_>> {
+    // SAFETY: the thread is attached, and the interpreter keeps its dictionary.
+    let dict = unsafe {
+        Bound::from_borrowed_ptr_or_opt(
+            py,
+            ffi::PyInterpreterState_GetDict(ffi::PyInterpreterState_Get()),
+        )
+    };
+    dict.ok_or_else(|| Error::new("MemoryError", ""))
+}
+
+/// A capsule without a name around the address of a C function.
+#[cfg(feature = "package")]
+pub fn function_capsule(py: Python<'_>, function: *const ()) -> Result<Obj<'_>> {
+    // SAFETY: a capsule with no name or destructor borrows nothing, and never follows its pointer.
+    unsafe { owned(py, ffi::PyCapsule_New(function.cast_mut().cast(), ptr::null(), None)) }
+}
