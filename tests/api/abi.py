@@ -13,15 +13,15 @@ from libraries.toolchain import ROOT, TARGET, cargo_env, run
 BUILD = TARGET.with_name("manual")
 CRATES = "dlbridge_core", "dlbridge_pyo3"
 # Other projects' layouts, and bodies of which only the head is shared.
-NOT_SHARED = re.compile(r"^(tvm|frameworks|loader|fork)::|::Body$")
+NOT_SHARED = re.compile(r"^(tvm|tensor::frameworks|loader|sys::fork)::|::(Body|Allocator)$")
 # Modules whose numbers all pass between copies.
-PROTOCOLS = "error::logging", "executor::server", "tensor::loans"
+PROTOCOLS = "error::logging", "executor::server", "tensor::borrow"
 
 STRUCT = re.compile(
     r"#\[repr\((?:C|transparent)\b.*?\bstruct (\w+)(<.*?>)? ?[{(](.*?)(?:\}|\);)", re.S
 )
 NUMBER = re.compile(
-    r"^\s*(?:pub\S* )?const (\w*VERSION|KEY|\w+(?=: Self = Self\(\d+\))):.* = (.*);", re.M
+    r"^\s*(?:pub\S* )?const (\w*VERSION|REVISION|KEY|\w+(?=: Self = Self\(\d+\))):.* = (.*);", re.M
 )
 ALIAS = re.compile(r"\btype (\w+) =\s*([^;]*extern \"C\"[^;]*);")
 ANY_NUMBER = re.compile(r"^(?:(?:pub\S* )?const | +)([A-Z]\w*)(?:: \w+)? = (\d.*)[;,]", re.M)
@@ -100,6 +100,8 @@ def symbols():
     facade = "".join(code_of(path) for path in sorted(ROOT.glob("crates/dlbridge/src/*.rs")))
     for name, signature in re.findall(r"#\[unsafe\((.*)\)\]\s*([^{]*)", facade):
         yield one_line(f"[{name}] {signature}")
+    for prefix in re.findall(r'__safe_call!\(\w+, (".*?")', facade):
+        yield f"prefix of a safe call: {prefix}"
 
 
 def listing():

@@ -34,7 +34,8 @@ assert_type(probe.as_table({"a": (1, 2)}), dict[str, list[int]])
 assert_type(probe.as_pair(("a", 1)), tuple[str, float])
 assert_type(probe.as_path("a"), Path)
 assert_type(probe.as_dtype("int8"), dlbridge.DataType)
-assert_type(probe.chance_of(0.5, 1, 2), Any)
+assert_type(probe.chance_of("any value", 1, 2), float)
+assert_type(probe.percent_of([1]), str | None)
 assert_type(probe.tagged({"lambda": 1})[1]["lambda"], str)
 assert_type(probe.Tally.parse("3").list(), list[tuple[int, dict[str, int]]])
 assert_type(probe.Parent().child.count, int)
@@ -52,6 +53,7 @@ assert_type(plugin.plan_of([]), Mapping[str, Any] | None)
 assert_type(plugin.total_of(plugin.Tally(start=1)), int)
 
 probe.greet()  # type: ignore[call-arg]
+probe.percent_of([0.5])  # type: ignore[list-item]
 probe.as_i32(0.5)  # type: ignore[arg-type]
 probe.as_tree([1])  # type: ignore[list-item]
 probe.apply(3)  # type: ignore[arg-type]

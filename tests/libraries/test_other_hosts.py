@@ -20,6 +20,7 @@ def test_tvm_ffi_reads_docs_and_metadata():
     assert schema("greet") == "Callable[[str, str, int], str]"
     assert schema("axpy") == "Callable[[float, Tensor, Tensor], None]"
     assert schema("optional_tensor") == "Callable[[Tensor | None], Tensor | None]"
+    assert schema("percent_of") == "Callable[[Array[int]], str | None]"
     assert schema("apply") == "Callable[..., Any]"
     assert schema("layout_of").startswith("Callable[[Tensor], tuple[str, ")
 

@@ -1,6 +1,7 @@
 """Ops under JAX's transforms, through the native XLA handler."""
 
 import gc
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -224,3 +225,18 @@ slow = jax.jit(lambda x: jax.lax.fori_loop(0, 20, lambda _, x: multiply(x, x)[0]
 in_flight = [slow(jnp.ones(100_000)) for _ in range(3)]
 """
     run_jax(code, JAX_NUM_CPU_DEVICES="2")
+
+
+@pytest.mark.parametrize(
+    "message", ["no", "x is to be written but overlaps y", "refuse_into() takes at most 1"]
+)
+def test_a_kernel_that_raises_a_type_error_runs_once_and_keeps_its_words(message):
+    runs = []
+    dlbridge.register_global_func("test.witness", lambda: runs.append(1))
+    refuse = dlbridge.op(probe.refuse_into, ops.same)
+    try:
+        with pytest.raises(Exception, match=f"TypeError: {re.escape(message)}(?!;)"):
+            jax.jit(lambda x: refuse(x, witness="test.witness", message=message))(steps(2)).tolist()
+    finally:
+        dlbridge.remove_global_func("test.witness")
+    assert runs == [1]

@@ -7,7 +7,7 @@ use dlbridge::{Status, get_global_func, match_dtype};
 
 crate::members! {
     scale_into, square_into, product_and_sum_into, row_sums_into, gather_into, argmax_into,
-    rotate_into, copy_owned_into, describe_into, fail_into, launch_into,
+    rotate_into, copy_owned_into, describe_into, fail_into, refuse_into, launch_into,
 }
 
 type In<'a, T> = TensorView<'a, T, ANY_RANK, COrder>;
@@ -99,6 +99,13 @@ fn fail_into(_x: &TensorRef, _out: &TensorRef, #[default(0)] code: i32) -> Resul
     let status = Status::from_code(code).filter(|status| *status != Status::Ok);
     let error = Error::runtime_error("the kernel\0failed").with_cause(Error::value_error("why"));
     Err(error.with_status(status.expect("the kernel panicked")))
+}
+
+/// Calls the global function `witness`, and then fails with a `TypeError` that says `message`.
+#[dlbridge::export]
+fn refuse_into(_x: &TensorRef, _out: &TensorRef, witness: &str, message: String) -> Result<()> {
+    get_global_func(witness).ok_or_else(|| Error::value_error("no witness"))?.call::<()>(())?;
+    Err(Error::type_error(message))
 }
 
 /// Gives the global function `launcher` the addresses, the length, the device and the stream.

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicI64, Ordering};
 
 use dlbridge::prelude::*;
-use dlbridge::{FromValue, IntoValue, Mismatch, Source};
+use dlbridge::{FromValue, Hint, IntoValue, Mismatch, Sink, Source};
 
-crate::members! { Tally, total_of, plan_of, tagged, chance_of, through_references }
+crate::members! { Tally, Gauge, percent_of, total_of, plan_of, tagged, chance_of, through_references }
 
 struct Tally(AtomicI64);
 
@@ -60,6 +60,40 @@ fn total_of(tally: &Tally) -> i64 {
     tally.total()
 }
 
+struct Gauge(f32);
+
+/// Has members with the options of exported functions.
+#[dlbridge::class]
+impl Gauge {
+    #[new]
+    #[export(hold_gil)]
+    pub fn new(level: f32) -> Self {
+        Self(level)
+    }
+
+    #[getter]
+    #[export(name = "levels", tensor_cls = "numpy.ndarray")]
+    pub fn as_tensor(&self) -> Result<Tensor> {
+        Tensor::from_slice(&[self.0], [1])
+    }
+
+    /// Calls `f` with the levels.
+    #[dlbridge::export(tensor_cls = "torch.Tensor", hold_gil)]
+    pub fn show(&self, f: Function) -> Result<Value> {
+        f.call((self.as_tensor()?,))
+    }
+
+    #[export(hold_gil)]
+    pub fn sleep_held(&self, seconds: f64) {
+        std::thread::sleep(std::time::Duration::from_secs_f64(seconds));
+    }
+
+    /// Fails with `message`, whatever that says.
+    pub fn __add__(&self, message: String) -> Result<()> {
+        Err(Error::type_error(message))
+    }
+}
+
 /// How to train.
 #[derive(FromValue, IntoValue)]
 struct Plan {
@@ -97,10 +131,38 @@ impl<'a> FromValue<'a> for Chance {
     }
 }
 
-/// Has types that cannot describe themselves.
+/// Has parameters that do not describe themselves.
 #[dlbridge::export]
 fn chance_of(chance: Chance, #[rest] _others: Vec<Chance>) -> impl IntoValue {
     chance.0
+}
+
+struct Percent(u8);
+
+impl<'a> FromValue<'a> for Percent {
+    fn from_value<S: Source<'a>>(source: &S) -> Result<Self, Mismatch> {
+        u8::from_value(source).map(Self)
+    }
+
+    fn input_hint() -> Hint {
+        u8::input_hint()
+    }
+}
+
+impl IntoValue for Percent {
+    fn into_value<'a, S: Sink<'a>>(self, sink: S) -> Result<S::Output> {
+        format!("{}%", self.0).into_value(sink)
+    }
+
+    fn output_hint() -> Hint {
+        String::output_hint()
+    }
+}
+
+/// Has types that describe themselves by hand.
+#[dlbridge::export]
+fn percent_of(shares: Vec<Percent>) -> Option<Percent> {
+    shares.into_iter().next()
 }
 
 #[dlbridge::export]
