@@ -104,7 +104,7 @@ fn convert_and_call<'a>(invocation: Invocation<'a>, function: &Function) -> Resu
     let Invocation { frame, arguments, .. } = invocation;
     check_stack()?;
     let (mut values, mut moved) = (SmallVec::<[Value; 8]>::new(), Vec::new());
-    for (index, object) in arguments.values.iter().enumerate() {
+    for (index, object) in arguments.values().iter().enumerate() {
         if let Some(int) = exact_int(object) {
             values.push(int.into());
             continue;
@@ -121,7 +121,7 @@ fn convert_and_call<'a>(invocation: Invocation<'a>, function: &Function) -> Resu
             moved.push(index);
         }
     }
-    let result = if moved.is_empty() && arguments.names.is_empty() {
+    let result = if moved.is_empty() && arguments.names().is_empty() {
         let call = |values: &[ValueRef]| function.call_erased(Args::positional(values), true);
         run(invocation, function, || values.as_slice().lend(call))
     } else {

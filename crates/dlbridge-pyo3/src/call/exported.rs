@@ -105,7 +105,7 @@ impl<'a, E: Export> Call<'a> for PyCall<'a, E> {
 
     fn surplus(&self) -> impl Iterator<Item = Self::Source> {
         let arguments = self.invocation.arguments;
-        let surplus = &arguments.values[E::SIGNATURE.surplus(arguments.positional())];
+        let surplus = &arguments.values()[E::SIGNATURE.surplus(arguments.positional())];
         surplus.iter().map(|object| PySource::argument(object, self.invocation.frame))
     }
 

@@ -60,7 +60,7 @@ pub(super) fn define_method<'py>(base: &TypeObj<'py>) -> Result<TypeObj<'py>> {
         into_python(this.py(), format!("<method {}>", summary(this)?.name()))
     })?;
     class.method(c"__get__", c"", |this, arguments| {
-        match arguments.values.first().filter(|receiver| !receiver.is_none()) {
+        match arguments.values().first().filter(|receiver| !receiver.is_none()) {
             Some(receiver) => this
                 .py()
                 .import("types")

@@ -136,7 +136,7 @@ pub(super) fn define_list<'py>(base: &TypeObj<'py>) -> Result<TypeObj<'py>> {
     class.set("__hash__", base.py().None())?;
     class.constructor(|class, arguments| {
         let list = List::new();
-        if arguments.values.len() > 1 {
+        if arguments.values().len() > 1 {
             let [iterable] = arguments.without_first().exactly()?;
             list.assign(elements_of(iterable)?)?;
         }
@@ -191,7 +191,7 @@ pub(super) fn define_list<'py>(base: &TypeObj<'py>) -> Result<TypeObj<'py>> {
         c"pop($self, index=-1, /)\n--\n\nRemoves an element and returns it.",
         |this, arguments| {
             let list = wrapped::<List>(this)?;
-            if arguments.values.is_empty() {
+            if arguments.values().is_empty() {
                 return element_into_python(this, list.pop().ok_or_else(out_of_range)?);
             }
             let [index] = arguments.exactly()?;

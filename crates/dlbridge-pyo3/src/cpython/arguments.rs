@@ -17,9 +17,10 @@ use crate::cpython::{OrError, borrowed_slice, call_with, utf8};
 #[derive(Clone, Copy)]
 pub struct Arguments<'a> {
     pub py: Python<'a>,
-    /// The positional ones, and then those with `names`.
-    pub values: &'a [Obj<'a>],
-    pub names: &'a [Obj<'a>],
+    /// The positional arguments, and then one for each name.
+    first: *const *mut ffi::PyObject,
+    positional: usize,
+    names: Option<Borrowed<'a, 'a, PyTuple>>,
 }
 
 /// A parameter that defaults to `None`.
@@ -46,33 +47,58 @@ impl<'a> Arguments<'a> {
         positional: usize,
         names: *mut ffi::PyObject,
     ) -> Self {
-        // SAFETY: `names` is null or a tuple, and `args` holds a value for each after the rest.
-        unsafe {
-            let names = Borrowed::from_ptr_or_opt(py, names).map_or(&[][..], |names| {
-                let names = names.cast_unchecked::<PyTuple>();
-                borrowed_slice(py, names.as_slice().as_ptr().cast(), names.len())
-            });
-            Self { py, values: borrowed_slice(py, args, positional + names.len()), names }
-        }
+        // SAFETY: `names` is null or a tuple.
+        let names =
+            unsafe { Borrowed::from_ptr_or_opt(py, names).map(|names| names.cast_unchecked()) };
+        Self { py, first: args, positional, names }
+    }
+
+    /// The positional arguments, and then those with [`Arguments::names`].
+    #[inline]
+    pub fn values(self) -> &'a [Obj<'a>] {
+        // SAFETY: a vectorcall has a value for each name after the positional ones.
+        unsafe { borrowed_slice(self.py, self.first, self.positional + self.names().len()) }
+    }
+
+    #[inline]
+    pub fn names(self) -> &'a [Obj<'a>] {
+        // SAFETY: the tuple lives for `'a`, and a tuple's elements never change.
+        self.names.map_or(&[], |names| unsafe {
+            borrowed_slice(self.py, names.as_slice().as_ptr().cast(), names.len())
+        })
     }
 
     #[inline]
     pub fn positional(self) -> usize {
-        self.values.len() - self.names.len()
+        self.positional
+    }
+
+    /// The three last arguments of a vectorcall.
+    pub(super) fn into_raw(self) -> (*const *mut ffi::PyObject, usize, *mut ffi::PyObject) {
+        (
+            self.first,
+            self.positional,
+            self.names.map_or(std::ptr::null_mut(), |names| names.as_ptr()),
+        )
     }
 
     pub fn name_texts(self) -> impl Iterator<Item = Result<&'a str>> {
-        self.names.iter().map(|name| utf8(name.cast::<PyString>().or_error(name.py())?))
+        self.names().iter().map(|name| utf8(name.cast::<PyString>().or_error(name.py())?))
     }
 
     /// The arguments after the first positional one, such as the class that `__new__` gets.
     pub fn without_first(self) -> Self {
-        Self { values: &self.values[self.positional().min(1)..], ..self }
+        let skipped = self.positional.min(1);
+        Self {
+            first: self.first.wrapping_add(skipped),
+            positional: self.positional - skipped,
+            ..self
+        }
     }
 
     /// Exactly `N` positional arguments.
     pub fn exactly<const N: usize>(self) -> Result<&'a [Obj<'a>; N]> {
-        let exact = self.values.try_into().ok().filter(|_| self.names.is_empty());
+        let exact = self.values().try_into().ok().filter(|_| self.names().is_empty());
         exact.ok_or_else(|| {
             Error::type_error(format!("expected {N} positional arguments and no keywords"))
         })
@@ -85,7 +111,7 @@ impl<'a> Arguments<'a> {
     ) -> Result<[Option<&'a Obj<'a>>; N]> {
         let binding = signature.bind(self.positional(), self.name_texts())?;
         Ok(std::array::from_fn(|index| {
-            Some(&self.values[binding[index]? as usize]).filter(|value| !value.is_none())
+            Some(&self.values()[binding[index]? as usize]).filter(|value| !value.is_none())
         }))
     }
 
@@ -97,11 +123,17 @@ impl<'a> Arguments<'a> {
         scratch: &'a Scratch,
     ) -> Result<&'a [Option<Obj<'a>>]> {
         let count = signature.params.len();
-        if self.names.is_empty() && signature.binds_directly(self.values.len()) {
+        if self.names.is_none() && signature.binds_directly(self.positional) {
             // SAFETY: an object is laid out as its `Option` is, and there is one for each parameter.
-            return Ok(unsafe { slice::from_raw_parts(self.values.as_ptr().cast(), count) });
+            return Ok(if count == 0 {
+                &[]
+            } else {
+                unsafe { slice::from_raw_parts(self.first.cast(), count) }
+            });
         }
-        Ok(&self.bind_by_name(signature, scratch)?[..count])
+        // A copy that is made only here, so that the arguments otherwise stay in registers.
+        let Self { py, first, positional, names } = self;
+        Ok(&Self { py, first, positional, names }.bind_by_name(signature, scratch)?[..count])
     }
 
     #[inline(never)]
@@ -116,7 +148,7 @@ impl<'a> Arguments<'a> {
         // `Option` of an object is its address or null.
         unsafe {
             for (parameter, index) in binding.iter().enumerate() {
-                let argument = index.map(|index| self.values[index as usize].as_ptr());
+                let argument = index.map(|index| self.values()[index as usize].as_ptr());
                 room.add(parameter).write(argument.unwrap_or_default());
             }
             Ok(slice::from_raw_parts(room.cast(), binding.len()))
@@ -124,7 +156,7 @@ impl<'a> Arguments<'a> {
     }
 
     pub fn pass_to(self, callable: &Obj<'a>) -> Result<Obj<'a>> {
-        let (positional, named) = self.values.split_at(self.positional());
+        let (positional, named) = self.values().split_at(self.positional());
         let keywords = self.name_texts().zip(named).map(|(name, value)| Ok((name?, value.clone())));
         call_with(
             callable,

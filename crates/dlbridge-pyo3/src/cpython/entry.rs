@@ -15,9 +15,9 @@ use pyo3::ffi::{
     PyObject, {self},
 };
 use pyo3::prelude::*;
-use pyo3::types::{PyNone, PyTuple};
+use pyo3::types::PyNone;
 
-use super::{Arguments, AsException, OrError, owned};
+use super::{Arguments, AsException, owned};
 use crate::Obj;
 
 /// Runs `body`, which must not panic, for a C entry that has no way to fail.
@@ -155,17 +155,12 @@ pub const fn direct<H: Handler<Receiver = PyAny>>() -> DirectEntry {
 /// Calls an entry that any copy of dlbridge has made with [`direct`].
 #[inline]
 pub fn call_directly<'a>(entry: DirectEntry, arguments: Arguments<'a>) -> Result<Obj<'a>> {
-    let Arguments { py, values, names } = arguments;
-    let names = (!names.is_empty()).then(|| PyTuple::new(py, names)).transpose().or_error(py)?;
-    let names = names.as_ref().map_or(ptr::null_mut(), Bound::as_ptr);
+    let (args, positional, names) = arguments.into_raw();
     // SAFETY: `DirectEntry::new` asks for an entry of this type that ignores its receiver. It gets
     // a vectorcall's arguments, and returns a new reference or raises.
     unsafe {
         let entry =
             transmute::<unsafe extern "C" fn(), ffi::PyCFunctionFastWithKeywords>(entry.get());
-        owned(
-            py,
-            entry(ptr::null_mut(), values.as_ptr().cast(), arguments.positional() as _, names),
-        )
+        owned(arguments.py, entry(ptr::null_mut(), args, positional as _, names))
     }
 }

@@ -15,9 +15,7 @@ use super::{get_or_load, lookup};
 use crate::convert::{Frame, Lineage, Route, Rule};
 use crate::cpython::{OrError, call, call_method, class_of};
 use crate::runtime::{StrongRef, delaying_exit};
-use crate::tensor::exchange::{
-    Table, {self},
-};
+use crate::tensor::exchange::Table;
 use crate::tensor::{
     Adapter, capsule, copy_unless, dunder, has_negative_stride, is_aligned, tuned_routes_allowed,
 };
