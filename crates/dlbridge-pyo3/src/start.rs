@@ -11,9 +11,7 @@ use crate::convert::read_object;
 use crate::cpython::entry::returning_error;
 use crate::cpython::{host_object, optional_attribute};
 use crate::error::adopt_error;
-use crate::runtime::{
-    Services, ThisCopy, with_python, {self},
-};
+use crate::runtime::{self, Services, ThisCopy, with_python};
 use crate::tensor::capsule;
 use crate::{Obj, TensorClass, classes, wrapper};
 

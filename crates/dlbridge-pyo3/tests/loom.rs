@@ -11,9 +11,7 @@ mod queue;
 use std::sync::atomic::Ordering::Relaxed;
 
 use loom::cell::UnsafeCell;
-use loom::sync::atomic::{
-    AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, {self},
-};
+use loom::sync::atomic::{self, AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 use loom::sync::{Arc, Mutex};
 use loom::thread;
 

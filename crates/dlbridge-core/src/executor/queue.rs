@@ -2,9 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
-use std::thread::{
-    ThreadId, {self},
-};
+use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
 use crate::{Error, Function, Result, Status, Value, check_interrupt};

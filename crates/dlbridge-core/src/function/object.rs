@@ -6,9 +6,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::mem::ManuallyDrop;
-use std::ptr::{
-    NonNull, {self},
-};
+use std::ptr::{self, NonNull};
 
 use dlbridge_abi::call::{Any, FunctionCell, ObjectHeader, Payload, type_index};
 

@@ -3,9 +3,7 @@
 
 use std::ffi::{CStr, CString, c_void};
 use std::mem::{MaybeUninit, offset_of};
-use std::ptr::{
-    NonNull, {self},
-};
+use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicPtr, Ordering};
 
 use crate::Value;

@@ -1,9 +1,7 @@
 //! What a library's file says that it offers and needs, read before any of its code runs.
 
 use std::collections::BTreeSet;
-use std::fs::{
-    File, {self},
-};
+use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 

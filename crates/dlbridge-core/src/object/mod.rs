@@ -6,14 +6,10 @@
 
 mod typed;
 
-use std::alloc::{
-    Layout, {self},
-};
+use std::alloc::{self, Layout};
 use std::ffi::{c_int, c_void};
 use std::mem::{ManuallyDrop, offset_of};
-use std::ptr::{
-    NonNull, {self},
-};
+use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering, fence};
 
 use dlbridge_abi::call::{AllocHeader, DELETE_STRONG, DELETE_WEAK, Deleter, ObjectHeader};

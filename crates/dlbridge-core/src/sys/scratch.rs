@@ -2,9 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::cell::{Cell, UnsafeCell};
-use std::mem::{
-    MaybeUninit, {self},
-};
+use std::mem::{self, MaybeUninit};
 use std::ptr;
 
 type Word = MaybeUninit<u64>;

@@ -11,9 +11,7 @@ use super::instance::class_of;
 use crate::function::MoveSlot;
 use crate::object::{Object, Role};
 use crate::sys::c_types::slice_or_empty;
-use crate::tvm::{
-    ForeignType, {self},
-};
+use crate::tvm::{self, ForeignType};
 use crate::{Array, DataType, Device, Error, Function, List, Map, Pointer, Tensor, ValueRef};
 
 /// What a value holds. The forms of one type, such as small and heap strings, are merged.

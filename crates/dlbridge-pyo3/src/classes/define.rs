@@ -9,9 +9,7 @@ use dlbridge_core::Result;
 use pyo3::prelude::*;
 
 use crate::cpython::{Arguments, OrError, add_property, new_method, new_static_method};
-use crate::wrapper::{
-    Behaviour, {self},
-};
+use crate::wrapper::{self, Behaviour};
 use crate::{Obj, TypeObj};
 
 /// A class that is being defined.

@@ -9,9 +9,7 @@ use pyo3::types::PyDict;
 use super::{Definition, discard, element_into_python, into_python, read_object, wrapped};
 use crate::convert::Route;
 use crate::cpython::OrError;
-use crate::wrapper::{
-    Behaviour, {self},
-};
+use crate::wrapper::{self, Behaviour};
 use crate::{Obj, TypeObj};
 
 /// The map itself even if it is a dict, where [`wrapped`] would take a snapshot.

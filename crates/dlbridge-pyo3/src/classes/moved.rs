@@ -6,9 +6,7 @@ use dlbridge_core::{Error, List, Result, Value};
 use super::{Definition, wrapped};
 use crate::convert::Frame;
 use crate::cpython::OrError;
-use crate::wrapper::{
-    Behaviour, {self},
-};
+use crate::wrapper::{self, Behaviour};
 use crate::{Obj, TypeObj, tensor};
 
 pub(super) fn define<'py>(base: &TypeObj<'py>) -> Result<TypeObj<'py>> {

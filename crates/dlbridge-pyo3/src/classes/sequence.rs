@@ -9,9 +9,7 @@ use super::{
     Definition, comparison, discard, element_into_python, into_python, read_object, wrapped,
 };
 use crate::cpython::OrError;
-use crate::wrapper::{
-    Behaviour, {self},
-};
+use crate::wrapper::{self, Behaviour};
 use crate::{Obj, TypeObj};
 
 fn length(object: &Obj<'_>) -> Option<usize> {

@@ -8,14 +8,10 @@ use pyo3::prelude::*;
 
 use super::{Definition, into_python};
 use crate::cpython::{Arguments, OrError, optional, signature};
-use crate::tensor::capsule::{
-    Form, {self},
-};
+use crate::tensor::capsule::{self, Form};
 use crate::tensor::frameworks::numpy;
 use crate::tensor::{exchange, own_table, stream_named_by, unfit_for};
-use crate::wrapper::{
-    Behaviour, {self},
-};
+use crate::wrapper::{self, Behaviour};
 use crate::{Obj, TypeObj};
 
 const ARRAY: Signature = signature(c"__array__", &[optional("dtype"), optional("copy")], 2);

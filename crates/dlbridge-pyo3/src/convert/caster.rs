@@ -16,9 +16,7 @@ use pyo3::prelude::*;
 use crate::convert::{Frame, PySink, PySource};
 use crate::error::Exception;
 use crate::runtime::{StrongRef, init};
-use crate::tensor::capsule::{
-    Form, {self},
-};
+use crate::tensor::capsule::{self, Form};
 use crate::{Obj, tensor};
 
 /// The class that a tensor goes to Python as. With none, it is a `dlbridge.Tensor`.

@@ -11,9 +11,7 @@ use crate::classes::moved;
 use crate::cpython::{OrError, class_of, exact_int};
 use crate::error::is_ordinary;
 use crate::runtime::{StrongRef, delaying_exit};
-use crate::tensor::{
-    buffer, capsule, {self},
-};
+use crate::tensor::{self, buffer, capsule};
 use crate::{Obj, wrapper};
 
 pub(crate) fn integer(object: &Obj<'_>) -> Result<Value> {

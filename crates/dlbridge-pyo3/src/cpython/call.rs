@@ -10,9 +10,7 @@ use std::mem::{MaybeUninit, transmute};
 use std::ptr;
 
 use dlbridge_core::Result;
-use pyo3::ffi::{
-    PyObject, {self},
-};
+use pyo3::ffi::{self, PyObject};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString, PyTuple};
 

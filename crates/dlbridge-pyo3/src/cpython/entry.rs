@@ -11,9 +11,7 @@ use std::ptr;
 use dlbridge_core::for_macros::DirectEntry;
 use dlbridge_core::for_python::catch_panic;
 use dlbridge_core::{Error, Result};
-use pyo3::ffi::{
-    PyObject, {self},
-};
+use pyo3::ffi::{self, PyObject};
 use pyo3::prelude::*;
 use pyo3::types::PyNone;
 

@@ -2,9 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_void};
-use std::ptr::{
-    NonNull, {self},
-};
+use std::ptr::{self, NonNull};
 
 use dlbridge_core::for_macros::NamedClass;
 use dlbridge_core::for_python::HostObject;

@@ -9,9 +9,7 @@ use std::cell::Cell;
 use dlbridge_core::{Error, Result};
 use pyo3::{Python, ffi};
 
-use super::gate_shards::{
-    GateToken, {self},
-};
+use super::gate_shards::{self, GateToken};
 use super::release;
 use crate::runtime::{Runtime, runtime};
 

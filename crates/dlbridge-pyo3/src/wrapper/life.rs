@@ -7,9 +7,7 @@
 
 use std::ffi::c_void;
 use std::mem::ManuallyDrop;
-use std::ptr::{
-    NonNull, {self},
-};
+use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicPtr, Ordering};
 
 use dlbridge_core::for_python::OrphanedWrapper;

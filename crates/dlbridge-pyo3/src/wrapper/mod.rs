@@ -5,9 +5,7 @@ mod class;
 mod life;
 
 use std::mem::ManuallyDrop;
-use std::ptr::{
-    NonNull, {self},
-};
+use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering;
 
 use dlbridge_core::{Function, Result, Tensor, Value, ValueRef};

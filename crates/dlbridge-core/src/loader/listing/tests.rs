@@ -1,9 +1,7 @@
 //! Damaged libraries are only listed here, since loading one would run it.
 
 use std::path::{Path, PathBuf};
-use std::process::{
-    Command, {self},
-};
+use std::process::{self, Command};
 use std::{env, fs};
 
 use proptest::collection::vec;

@@ -6,9 +6,7 @@ use std::iter::successors;
 use std::mem::offset_of;
 use std::ptr;
 
-use dlbridge_abi::xla::{
-    Api, ApiVersion, CallFrame, GetArgs, Getter, Handler, {self},
-};
+use dlbridge_abi::xla::{self, Api, ApiVersion, CallFrame, GetArgs, Getter, Handler};
 
 use super::buffers;
 use super::site::Site;

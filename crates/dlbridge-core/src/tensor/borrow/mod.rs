@@ -15,9 +15,7 @@ pub(crate) mod table;
 use std::cell::Cell;
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
-use std::ptr::{
-    NonNull, {self},
-};
+use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering::{Acquire, SeqCst};
 use std::sync::atomic::{compiler_fence, fence};
 

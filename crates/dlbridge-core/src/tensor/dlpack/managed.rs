@@ -2,9 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::mem::offset_of;
-use std::ptr::{
-    NonNull, {self},
-};
+use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use dlbridge_abi::call::ObjectHeader;

@@ -1,8 +1,6 @@
 //! Holds a function's results against its declared outputs.
 
-use std::fmt::{
-    Display, {self},
-};
+use std::fmt::{self, Display};
 
 use dlbridge_core::element::Complex;
 use dlbridge_core::for_python::{MAX_RANK, Number, Read};

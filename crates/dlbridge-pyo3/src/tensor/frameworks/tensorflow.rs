@@ -7,9 +7,7 @@ use pyo3::prelude::*;
 use super::{force_read_only, lookup};
 use crate::convert::{Frame, Lineage, Route, Rule};
 use crate::cpython::{OrError, call_with, class_of, optional_attribute};
-use crate::tensor::capsule::{
-    Form, {self},
-};
+use crate::tensor::capsule::{self, Form};
 use crate::tensor::{Adapter, copy_unless, dunder, is_aligned, unfit_for};
 use crate::{Obj, TypeObj};
 

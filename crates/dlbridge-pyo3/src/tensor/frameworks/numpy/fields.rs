@@ -17,9 +17,7 @@ use crate::Obj;
 use crate::convert::Frame;
 use crate::cpython::OrError;
 use crate::runtime::StrongRef;
-use crate::tensor::buffer::{
-    element_stride, {self},
-};
+use crate::tensor::buffer::{self, element_stride};
 use crate::tensor::frameworks::lookup;
 use crate::tensor::share_with;
 
