@@ -38,5 +38,5 @@ impl dlbridge_core::for_python::Converter for convert::PySink<'_, '_> {}
 type Obj<'py> = pyo3::Bound<'py, pyo3::PyAny>;
 type TypeObj<'py> = pyo3::Bound<'py, pyo3::types::PyType>;
 
-/// The class that tensors go to Python as. With none, they are `dlbridge.Tensor`.
+/// The class that tensors go to Python as. `None` means `dlbridge.Tensor`.
 type TensorClass<'a, 'py> = Option<pyo3::Borrowed<'a, 'py, pyo3::types::PyType>>;

@@ -27,7 +27,8 @@ impl Services for ThisCopy {
             HOOKS.install();
             runtime::watch_exit_and_fork(py)?;
         }
-        // Another copy may have come first even so; what was prepared above then lies unused.
+        // The code above runs Python, so another copy may have published its table meanwhile. This
+        // copy then joins that one, and the classes made above are never used.
         runtime::publish_or_join(py)?;
         dlbridge_core::for_python::set_error_adopter(adopt_error);
         runtime::lend_detach();

@@ -1,4 +1,5 @@
-//! Knows the builtins that any copy of dlbridge has made, so that native code calls them directly.
+//! A registry of the builtins that any copy of dlbridge has made, so that native code can call them
+//! without going through Python.
 
 use dlbridge_core::for_python::{Args, Callee, Reply};
 use dlbridge_core::{Function, Result, Value};
@@ -15,7 +16,8 @@ pub(crate) const BUILTINS: &str = "builtins";
 
 /// Records for good that `erased` is what native code calls when it is given `builtin`.
 pub(crate) fn register_builtin(builtin: &Obj<'_>, erased: Function) -> Result<()> {
-    // A copy, since `erased` may come from a library whose summaries are of another revision.
+    // The summary is copied, since readers take a function's summary to be of its maker's revision,
+    // and `erased` may come from a library of another revision.
     let summary = erased.summary().map(|summary| &*Box::leak(Box::new(summary)));
     let (py, callee) =
         (builtin.py(), BuiltinCallee { builtin: StrongRef::new(builtin.clone()), erased });

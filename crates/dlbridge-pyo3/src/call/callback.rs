@@ -17,7 +17,7 @@ use crate::runtime::{OnceClass, StrongRef, check_stack, init, runtime, with_pyth
 use crate::tensor::{check_producible, fast_path};
 use crate::{Obj, TensorClass};
 
-/// The most arguments that take the short way for numbers.
+/// The most arguments that `call_with_numbers` handles.
 const FEW: usize = 8;
 
 impl PythonCallee {
@@ -65,7 +65,8 @@ impl PythonCallee {
         [self.callable.as_ptr(), origin, self.tensor_class.as_ptr()]
     }
 
-    /// Handles a call with a few numbers, which needs next to none of what others do.
+    /// Handles a call whose arguments are a few ints and floats. These need no tensor class, no
+    /// lending and no keywords.
     #[inline(always)]
     fn call_with_numbers(
         &self,

@@ -31,10 +31,12 @@ impl Handler for CallWrapper {
             return Err(Error::type_error("expected a dlbridge.Function"));
         };
         match function.summary() {
-            // A function that wraps a method may share its summary, and must not be skipped.
+            // Only a real method may use the summary's direct entry. A function that wraps a method
+            // may share its summary, and the direct entry would bypass that function.
             Some(summary) if is_method(this)? => call_method(function, &summary, arguments),
             _ if PythonCallee::of(function).is_some() => call_callback(this, arguments),
-            // It stands for a native value, which names no Python class for its tensors.
+            // A `dlbridge.Function` behaves as it does for a native caller, so it ignores the
+            // summary's tensor class.
             summary => {
                 let hold_gil = summary.is_some_and(|summary| summary.hold_gil());
                 call_function(function, Options { hold_gil, tensor_class: None }, arguments)
@@ -60,7 +62,7 @@ fn call_method<'a>(
 }
 
 fn call_callback<'a>(this: &Obj<'a>, arguments: Arguments<'a>) -> Result<Obj<'a>> {
-    // It would only take the GIL back.
+    // The GIL is kept, since a Python callback would take it straight back.
     enter(arguments, Options { hold_gil: true, tensor_class: None }, |invocation| {
         // Reading the callback gives it this call's tensor class.
         let function =
@@ -109,7 +111,7 @@ fn convert_and_call<'a>(invocation: Invocation<'a>, function: &Function) -> Resu
             values.push(int.into());
             continue;
         }
-        // On the CPU it has no stream to agree on.
+        // A plain tensor is on the CPU, so there is no stream to agree on.
         if let Some(tensor) = wrapper::tensor_of(object).filter(|tensor| tensor.is_plain()) {
             frame.note_tensor_class(Some(class_of(object)));
             values.push(tensor.clone().into());
@@ -143,7 +145,8 @@ fn call_with_extras(
     let call = |values: &[ValueRef]| {
         names.as_slice().lend(|names| function.call_erased(Args::new(values, names), true))
     };
-    // What is moved but not taken is dropped in here, where a destructor may wait.
+    // A moved value that the callee does not take is dropped inside `run`, after any release of the
+    // GIL, since its destructor may block.
     run(invocation, function, || {
         if moved.is_empty() {
             return values.as_slice().lend(call);

@@ -38,7 +38,8 @@ pub(super) fn decline_for_revision_0<'py>(
     member: &Summary,
     error: Error,
 ) -> Result<Obj<'py>> {
-    // With a traceback, it is the error of a call that a callback made.
+    // An error with a traceback came through Python code that the operator called, so it is not
+    // about this call's operand.
     let is_declined = is_operator(member.name())
         && error.traceback().is_empty()
         && refuses_operand(member, &Explanation::of_revision_0(error.message()));

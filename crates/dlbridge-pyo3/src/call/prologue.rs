@@ -46,7 +46,7 @@ impl Invocation<'_> {
     }
 }
 
-/// Sets up a frame for `body`, which converts the arguments, runs the function and converts its result.
+/// Opens a frame for `body`, which converts the arguments, runs the call and converts its result.
 #[inline(always)]
 pub(crate) fn enter<'py>(
     arguments: Arguments<'py>,

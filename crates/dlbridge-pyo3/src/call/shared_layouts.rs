@@ -1,4 +1,5 @@
-//! The two callees that every copy of dlbridge reads in the functions of every other.
+//! The two callees whose fields any copy of dlbridge may read, whichever copy made the function.
+//! Their layouts must therefore stay the same in every release.
 #![allow(unsafe_code)]
 
 use dlbridge_core::Function;

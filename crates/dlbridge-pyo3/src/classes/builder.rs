@@ -44,7 +44,7 @@ pub(super) fn known_or_built<'py>(
     class.cast_into().or_error(py)
 }
 
-/// A C string that is never freed, as classes and builtins are not.
+/// Leaks `text` as a C string, for a class or a builtin, neither of which is ever freed.
 pub(crate) fn leak_text(text: &str) -> &'static CStr {
     Box::leak(CString::new(text.replace('\0', "")).unwrap_or_default().into_boxed_c_str())
 }

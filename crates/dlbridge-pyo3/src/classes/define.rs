@@ -1,7 +1,7 @@
 //! Builds wrapper classes from safe Rust functions.
 //!
-//! `#[pyclass]` will not do: every copy of dlbridge must know the layout, and a wrapper's memory
-//! outlives it.
+//! `#[pyclass]` cannot be used: every copy of dlbridge must know a wrapper's layout, and the memory
+//! of a dead wrapper is kept for reuse.
 
 use std::ffi::CStr;
 
@@ -29,7 +29,7 @@ impl<'py> Definition<'py> {
         wrapper::new_class(base.py(), name, doc, Some(base), behaviour).map(Self)
     }
 
-    /// Goes on with a class that is not a wrapper.
+    /// Adds to an existing class that is not a wrapper class.
     pub fn extend(class: TypeObj<'py>) -> Self {
         Self(class)
     }

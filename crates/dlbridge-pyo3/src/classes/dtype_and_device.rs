@@ -17,7 +17,8 @@ use crate::runtime::with_python;
 use crate::tensor::frameworks::numpy;
 use crate::wrapper::Behaviour;
 
-/// A class is callable, so `numpy.float32` is a callback by the time erased code asks for a dtype.
+/// The dtype that `function` stands for, if it is a class such as `numpy.float32`. Classes are
+/// callable, so an erased call has already turned such an argument into a callback.
 pub(crate) extern "C" fn scalar_type(function: &Function, dtype: &mut Value) -> Option<Error> {
     let callback = PythonCallee::of(function)?;
     let find = |py: Python<'_>| Value::new(numpy::dtype_of_scalar_type(callback.callable(py))?);

@@ -26,7 +26,7 @@ impl ModuleClass {
     }
 }
 
-/// The class that `info` describes. If it is new, it says that it lives in `module`.
+/// The class that `info` describes. If it is made now, its `__module__` is `module`.
 pub(crate) fn class_for<'py>(
     py: Python<'py>,
     info: &'static ClassInfo,

@@ -127,12 +127,12 @@ pub(super) fn define_dict<'py>(base: &TypeObj<'py>) -> Result<TypeObj<'py>> {
         entries.iter().try_for_each(|(key, _)| dict.remove(key).map(drop))?;
         discard(this.py(), entries.into_iter().flat_map(<[Value; 2]>::from))
     })?;
-    // The mixin's form would take the first entry.
+    // `MutableMapping.popitem` would remove the first entry, whereas a `dict` removes the last.
     let doc = c"popitem($self, /)\n--\n\nRemoves the last entry and returns it.";
     class.method(c"popitem", doc, |this, arguments| {
         let ([], dict) = (arguments.exactly()?, wrapped::<Dict>(this)?);
         while let Some((key, _)) = dict.entries().pop() {
-            // Another thread may have been quicker.
+            // Another thread may have removed the entry meanwhile.
             if let Some(value) = dict.remove(&key)? {
                 return element_into_python(this, (key, value));
             }

@@ -111,7 +111,7 @@ fn define_object(py: Python<'_>) -> Result<TypeObj<'_>> {
     Ok(class.finish())
 }
 
-/// Leaves a method of one argument to the function `name` of `dlbridge._pickle`.
+/// Implements a method of one argument by calling the function `name` of `dlbridge._pickle`.
 fn ask_package<'py>(name: &str, this: &Obj<'py>, arguments: Arguments<'py>) -> Result<Obj<'py>> {
     let ([argument], py) = (arguments.exactly()?, this.py());
     pickling::format(py).and_then(|format| format.call_method1(name, (this, argument))).or_error(py)
@@ -177,7 +177,7 @@ fn element_into_python<'py>(this: &Obj<'py>, value: impl IntoValue) -> Result<Ob
         Unpacked::Map(map) => map.as_dict().is_some(),
         other => matches!(other, Unpacked::List(_)),
     });
-    // As `object`, a tensor that Python has put in comes out as itself.
+    // With `object` as the tensor class, a tensor that Python put in comes out as the same object.
     let fallback = is_mutable.then(|| this.py().get_type::<PyAny>());
     let class = wrapper::tensor_class_of(this).or(fallback.as_ref().map(Bound::as_borrowed));
     value.into_value(PySink::new(this.py(), class))

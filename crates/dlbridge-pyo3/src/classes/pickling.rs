@@ -15,7 +15,8 @@ pub(crate) fn format(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
     })
 }
 
-/// The error of a `__reduce__` that refuses. Python's own refusal misses protocols 0 and 1.
+/// The error of a `__reduce__` that refuses. Without one, Python would refuse only from pickle
+/// protocol 2 on.
 pub(crate) fn refuse(class: &str, why: &str) -> PyResult<()> {
     Err(PyTypeError::new_err(format!("cannot pickle a dlbridge.{class}, which {why}")))
 }

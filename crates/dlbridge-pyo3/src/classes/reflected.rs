@@ -19,7 +19,7 @@ pub(super) fn get_class<'py>(py: Python<'py>, key: &str) -> Result<TypeObj<'py>,
 }
 
 pub(super) fn class_for(py: Python<'_>, foreign: ForeignType) -> Result<TypeObj<'_>> {
-    // Rust classes are there by address, so the keys cannot clash.
+    // Rust classes are in the same dict under integer keys, so a string key cannot clash with them.
     known_or_built(py, foreign.key(), || describe(py, foreign))
 }
 

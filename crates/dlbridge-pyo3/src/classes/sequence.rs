@@ -108,7 +108,8 @@ fn edit_slice<'py>(
     replacement: Option<&Obj<'_>>,
 ) -> Result<Obj<'py>> {
     let (py, list) = (this.py(), wrapped::<List>(this)?);
-    // First, since iterating can run Python that changes the list.
+    // The replacement is read before the list, since iterating can run Python that changes the
+    // list.
     let replacement = replacement.map(elements_of).transpose()?;
     let mut values = list.to_vec();
     let order = PyList::new(py, 0..values.len()).or_error(py)?.into_any();
@@ -199,7 +200,7 @@ pub(super) fn define_list<'py>(base: &TypeObj<'py>) -> Result<TypeObj<'py>> {
             )
         },
     )?;
-    // The mixins' forms of these two would convert every element.
+    // `MutableSequence`'s own `clear` and `reverse` would convert every element.
     class.method(
         c"clear",
         c"clear($self, /)\n--\n\nRemoves every element.",

@@ -102,7 +102,8 @@ fn dlpack<'a>(this: &'a Obj<'a>, arguments: Arguments<'a>) -> Result<Obj<'a>> {
     let is_versioned = pair(max_version)?.is_some_and(|(major, _)| major >= VERSION.major as i32);
     let wanted = pair(device)?
         .map_or(tensor.device(), |(device_type, index)| Device::new(device_type, index));
-    // A copy lands in ordinary host memory, and pinned memory passes for that as it is.
+    // A consumer that asks for the CPU can have a copy of any host memory, or pinned memory as it
+    // is.
     let reaches_cpu = tensor.device().is_host() && (is_copy || !tensor.device().has_streams());
     if wanted != tensor.device() && !(wanted == Device::CPU && reaches_cpu) {
         return Err(unfit_for(

@@ -19,7 +19,7 @@ pub(crate) struct Frame<'a> {
     scratch: AttachedScratch<'a>,
     /// The class of the first tensor.
     tensor_class: Cell<TensorClass<'a, 'a>>,
-    /// The frame is part of a call in progress, whose streams hold.
+    /// The frame reads a callback's result, so the streams of the enclosing call still apply.
     continues_call: Cell<bool>,
     rare: Cell<Option<&'a RareState>>,
 }
@@ -30,7 +30,8 @@ struct RareState {
     /// Callbacks that came before the first tensor, and wait for its class.
     waiting: RefCell<Vec<Function>>,
     streams: RefCell<Vec<(Device, Stream)>>,
-    /// Containers by address, each with the object, so that the address is not reused.
+    /// The containers converted so far, by address. Each entry keeps its Python object alive, so
+    /// that the address is not reused.
     converted: RefCell<HashMap<usize, (StrongRef, Value)>>,
     /// A second reference to each moved value, until the call is sure to happen.
     moved: RefCell<Vec<Value>>,
@@ -84,12 +85,14 @@ impl<'a> Frame<'a> {
         self.scratch.keep_value(value)
     }
 
-    /// Sees to it that a failed conversion does not run the destructor of `value` under the GIL.
+    /// Keeps a second reference to a moved `value`. If a later argument fails to convert, the frame
+    /// then drops the value through `release_value`, so that its destructor runs without the GIL.
     pub fn guard_moved(&self, value: &Value) {
         self.rare().moved.borrow_mut().push(value.clone());
     }
 
-    /// Leaves the moved values to the callee alone, once all arguments are converted.
+    /// Drops the references of [`Frame::guard_moved`] once all arguments are converted, so that the
+    /// callee can be the sole owner.
     #[inline(always)]
     pub fn hand_over(&self) {
         if let Some(rare) = self.rare.get() {
@@ -130,7 +133,7 @@ impl<'a> Frame<'a> {
         }
     }
 
-    /// Makes this the frame of a callback's result: the caller's streams go on.
+    /// Marks this as the frame of a callback's result, which keeps using the caller's streams.
     #[inline]
     pub fn continue_call(&self) {
         self.continues_call.set(true);

@@ -85,7 +85,8 @@ impl PySource<'_, '_> {
                 return tensor::order_before_call(value.clone(), frame);
             }
             Unpacked::Function(function) => {
-                // One without a class of its own takes this call's, so it needs an object of its own.
+                // A callback without a tensor class takes this call's. A class can be set only
+                // once, so this call gets a new `Function` around the same callable.
                 if let Some(callback) =
                     PythonCallee::of(function).filter(|it| it.tensor_class(frame.py()).is_none())
                 {
@@ -95,7 +96,7 @@ impl PySource<'_, '_> {
             Unpacked::Array(_) | Unpacked::List(_) | Unpacked::Map(_)
                 if value.as_object().is_some_and(Object::may_hold_tensors) =>
             {
-                // `object` stands for no one class, so it leaves the choice to later arguments.
+                // A tensor class of `object` means no particular class, so later arguments decide.
                 let any = frame.py().get_type::<PyAny>();
                 frame.note_tensor_class(wrapper::tensor_class_of(object).filter(|it| !it.is(&any)));
             }
@@ -105,7 +106,7 @@ impl PySource<'_, '_> {
     }
 
     fn container(&self, convert: impl FnOnce() -> Read<Value>) -> Read<Value> {
-        /// Repeats of a container that is both shallow and short are not worth a table.
+        /// A container that is both shallow and short is cheaper to convert again than to cache.
         const SHALLOW: usize = 3;
         const SHORT: usize = 32;
         let (object, depth) = (self.object(), self.depth());

@@ -29,7 +29,8 @@ pub(crate) fn package_of(object: &Obj<'_>) -> String {
     module_of(object).split('.').next().unwrap_or_default().to_owned()
 }
 
-/// A class that is defined in C may have a path for its name, as `jax.Array` has in JAX 0.8 to 0.10.
+/// The last part of the class's name. A class that is defined in C may have a dotted path for its
+/// name, as `jax.Array` has in JAX 0.8 to 0.10.
 fn bare_name(class: &Obj<'_>) -> String {
     text_attribute(class, "__name__").rsplit('.').next().unwrap_or_default().to_owned()
 }

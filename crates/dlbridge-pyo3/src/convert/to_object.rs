@@ -12,7 +12,7 @@ use crate::error::to_exception;
 use crate::runtime::runtime;
 use crate::{Obj, TensorClass, tensor};
 
-/// Like [`to_object`], but a tensor hands its reference over.
+/// Like [`to_object`], but consumes `value`, which saves cloning a tensor.
 #[inline(always)]
 pub(crate) fn into_object<'py>(
     py: Python<'py>,
@@ -91,7 +91,8 @@ fn rare_to_object<'py>(
             .or_error(py),
         Unpacked::Shape(sizes) => Ok(PyTuple::new(py, sizes).or_error(py)?.into_any()),
         Unpacked::ForeignTensor(_) => tensor::export_foreign(py, value, class),
-        // A callback's arguments are lent another way. Here there is no end to the loan.
+        // `to_value` refuses this, since Python could keep the object after the memory is gone. A
+        // callback's lent arguments do not come here; see `call/callback.rs`.
         Unpacked::LentTensor(_) => to_object(py, &*value.to_value()?, class),
         Unpacked::Moved(slot) => to_object(py, &*slot.take()?, class),
         Unpacked::Function(function) => {

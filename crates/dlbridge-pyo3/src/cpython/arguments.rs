@@ -144,8 +144,9 @@ impl<'a> Arguments<'a> {
     ) -> Result<&'a [Option<Obj<'a>>]> {
         let binding = signature.bind(self.positional(), self.name_texts())?;
         let room = scratch.room::<*mut ffi::PyObject>(binding.len());
-        // SAFETY: the room is fresh, fits the binding, and lasts for `'a`, as the arguments do. An
-        // `Option` of an object is its address or null.
+        // SAFETY: `room` is unused memory for one pointer per parameter, and lasts for `'a`, as the
+        // arguments do. The loop fills all of it. An `Option<Obj>` is the object's address, or null
+        // for `None`.
         unsafe {
             for (parameter, index) in binding.iter().enumerate() {
                 let argument = index.map(|index| self.values()[index as usize].as_ptr());

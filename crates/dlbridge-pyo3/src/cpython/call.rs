@@ -1,7 +1,8 @@
-//! Calls Python in a way that survives its exit.
+//! Calls Python without aborting the process if Python exits during the call.
 //!
-//! Once Python is finalizing it ends any other thread that asks for the GIL, by unwinding it,
-//! which would abort the process at our `catch_panic`. Such a thread sleeps here instead.
+//! Once Python is finalizing, it ends any other thread that asks for the GIL by unwinding its
+//! stack. That would abort the process when it reached `catch_panic`, so such a thread is put to
+//! sleep for good here instead.
 #![allow(unsafe_code)]
 
 use std::hint::black_box;
@@ -18,7 +19,10 @@ use super::{borrowed_slice, owned};
 use crate::Obj;
 use crate::cpython::OrError;
 
-/// The arguments of a call, which it owns, behind the spare slot that a callee may borrow.
+/// Owned references to the arguments of a vectorcall.
+///
+/// They follow one spare slot, which `PY_VECTORCALL_ARGUMENTS_OFFSET` lets the called object
+/// overwrite during the call, for example to put `self` first without copying the rest.
 pub struct CallArgs<'room, 'py> {
     room: &'room mut [MaybeUninit<*mut PyObject>],
     count: usize,
@@ -49,7 +53,8 @@ impl<'py> CallArgs<'_, 'py> {
     #[inline(always)]
     pub fn pop(&mut self, py: Python<'py>) -> Option<Obj<'py>> {
         self.count = self.count.checked_sub(1)?;
-        // SAFETY: `push` left a reference here, which is no longer counted.
+        // SAFETY: `push` left an owned reference here. `count` now excludes it, so `drop` will not
+        // release it again.
         Some(unsafe { Bound::from_owned_ptr(py, self.room[self.count + 1].assume_init()) })
     }
 
@@ -135,8 +140,9 @@ fn call_with_tuple<'py>(
     for (name, value) in names.into_iter().flatten().zip(named) {
         keywords.set_item(name, value).or_error(py)?;
     }
-    // SAFETY: that is the function's signature, and its three arguments are alive. It is hidden
-    // from the compiler, which believes that it never unwinds.
+    // SAFETY: `Call` is the signature of `PyObject_Call`, and its three arguments are alive. PyO3
+    // declares that function as one that never unwinds, so `black_box` hides which function this
+    // is. Otherwise the compiler could remove the guard.
     unsafe {
         let entry = transmute::<*const (), Call>(black_box(ffi::PyObject_Call as *const ()));
         owned(

@@ -46,15 +46,17 @@ impl<R> FunctionDefinition<R> {
     }
 }
 
-/// A closure that captures nothing, as a type alone, so that a C function can stand for it.
+/// Stands for a closure of type `F` that captures nothing. A C function has no place for a
+/// closure's value, so it is generic over this type and recreates the value with `get`.
 ///
-/// It is only named where a value of `F` is at hand.
+/// For `get` to be sound, this type must only be used where a value of `F` was passed in.
 struct Stateless<F>(PhantomData<F>);
 
 impl<F: Copy> Stateless<F> {
     fn get() -> F {
         const { assert!(size_of::<F>() == 0, "a method cannot capture") };
-        // SAFETY: the type has no bytes, so it has at most one value. One has existed, and is `Copy`.
+        // SAFETY: `F` has no bytes, so it has at most one value. That value exists, since it was
+        // passed in, and `F` is `Copy`, so making it again is the same as copying it.
         unsafe { std::mem::zeroed() }
     }
 }
@@ -114,8 +116,10 @@ where
         closure: ptr::null_mut(),
     }));
     let (py, class) = (class.py(), class.as_type_ptr());
-    // Straight into the dictionary, since `setattr` would take `__name__` for the class's own.
-    // SAFETY: the definition is never freed, and the class is told that its dictionary has changed.
+    // The property goes straight into the class's dictionary, since `setattr` of `__name__` would
+    // try to rename the class.
+    // SAFETY: the definition is never freed, and `PyType_Modified` tells Python that the dictionary
+    // has changed.
     unsafe {
         let property = owned(py, ffi::PyDescr_NewGetSet(class, definition))?;
         let dict =

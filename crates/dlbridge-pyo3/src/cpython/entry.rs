@@ -47,7 +47,7 @@ pub unsafe fn returning_object<'py>(
     }
 }
 
-/// Runs `body` for a C entry that writes its result to `out` and returns 0, or raises and returns -1.
+/// Runs `body` for a C entry that writes to `out` and returns 0, or raises and returns -1.
 ///
 /// # Safety
 /// As for [`attached`], and `out` must be writable.
@@ -71,7 +71,7 @@ pub fn returning_error<T>(out: &mut T, body: impl FnOnce() -> Result<T>) -> Opti
     catch_panic(body).map(|result| *out = result).err()
 }
 
-/// An argument of a C entry as an object, without touching its count.
+/// An argument of a C entry as an object, without changing its reference count.
 ///
 /// # Safety
 /// `object` must point at a `T` that stays alive for `'a`.

@@ -12,8 +12,8 @@ use crate::{Obj, TypeObj};
 
 /// Converts between errors and the exception that Python is raising.
 ///
-/// Every layer needs this, but doing it takes the runtime. So it is declared here and implemented
-/// in `error`.
+/// Every layer needs this, but the conversion uses `runtime`, which is a higher layer. So it is
+/// declared here and implemented in `error`.
 pub trait AsException {
     /// Takes the exception that is being raised.
     fn fetch(py: Python<'_>) -> Self;
@@ -36,8 +36,9 @@ impl<T, E: Into<PyErr>> OrError<T> for Result<T, E> {
 /// The error for the `PyErr` that `error` makes.
 #[cold]
 pub fn from_pyerr(py: Python<'_>, error: impl FnOnce() -> PyErr) -> Error {
-    // Our entries skip PyO3's bookkeeping, without which it would not release what the error holds.
-    // SAFETY: the thread is attached.
+    // Our trampolines do not tell PyO3 that the thread is attached. Unless it is told here, PyO3
+    // puts off releasing the objects that the error holds.
+    // SAFETY: `py` proves that the thread is attached.
     unsafe { Python::attach_unchecked(|py| error().restore(py)) };
     Error::fetch(py)
 }
@@ -95,7 +96,7 @@ pub fn sparing_exception<R>(py: Python<'_>, body: impl FnOnce() -> R) -> R {
 /// Raises `value`, or `class(value)` if it is no instance, chained to the exception being handled.
 #[inline]
 pub fn set_exception(class: &TypeObj<'_>, value: &Obj<'_>) {
-    // SAFETY: both are alive. Python itself refuses a class that is no exception's.
+    // SAFETY: both are alive, and Python itself checks that `class` is an exception class.
     unsafe { ffi::PyErr_SetObject(class.as_ptr(), value.as_ptr()) }
 }
 
@@ -108,7 +109,7 @@ pub fn set_memory_error(_: Python<'_>) {
 /// Whether `exception` or its class may have attributes that a builtin exception does not.
 #[inline(always)]
 pub fn can_have_attribute(exception: &Obj<'_>) -> bool {
-    // SAFETY: every exception has these fields. Others cannot be raised, but are checked for.
+    // SAFETY: the object is read as an exception only after the check that it is one.
     unsafe {
         ffi::PyExceptionInstance_Check(exception.as_ptr()) != 0
             && (!(*exception.as_ptr().cast::<ffi::PyBaseExceptionObject>()).dict.is_null()

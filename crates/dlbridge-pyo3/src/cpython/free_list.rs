@@ -1,4 +1,4 @@
-//! Memory that is kept for another use, under the GIL.
+//! A small cache of allocations to reuse, which the GIL protects.
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 
 use pyo3::Python;
 
-/// A stack of up to `N` addresses. In a build without a GIL it takes none.
+/// A stack of up to `N` addresses. In a free-threaded build it is always empty, and `push` fails.
 pub struct FreeList<T, const N: usize> {
     count: Cell<usize>,
     items: [Cell<Option<NonNull<T>>>; N],
@@ -27,7 +27,7 @@ impl<T, const N: usize> FreeList<T, N> {
         Self::IS_USABLE && self.count.get() < N
     }
 
-    /// Says whether there was room.
+    /// Adds `item` if there is room, and returns whether there was.
     #[inline(always)]
     pub fn push(&self, py: Python<'_>, item: NonNull<T>) -> bool {
         let has_room = self.has_room(py);

@@ -36,7 +36,7 @@ pub unsafe fn borrowed_slice<'a>(
     if len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(objects.cast(), len) } }
 }
 
-/// The class of `object`, without touching its count.
+/// The class of `object`, without changing the class's reference count.
 #[inline]
 pub fn class_of<'a, 'py>(object: &'a Obj<'py>) -> Borrowed<'a, 'py, PyType> {
     // SAFETY: an object has a class, and keeps it alive.
@@ -92,8 +92,10 @@ pub fn exact_int(object: &Obj<'_>) -> Option<i64> {
         if ffi::PyLong_CheckExact(object.as_ptr()) == 0 {
             return None;
         }
-        // What the header's inline `PyUnstable_Long_CompactValue` does: a tag with the digit
-        // count above three bits of which the low two are the sign, and then the digits.
+        // This does what CPython's inline `PyUnstable_Long_CompactValue` does. The object's header
+        // is followed by a tag and then the digits. The tag's low two bits give the sign, and the
+        // bits from the fourth up give the number of digits, so a tag below `2 << 3` means at most
+        // one digit.
         #[cfg(all(Py_3_12, not(Py_3_15)))]
         {
             let tag = object.as_ptr().add(1).cast::<usize>();
@@ -177,17 +179,19 @@ pub fn item<'py>(sequence: &Obj<'py>, index: usize) -> Option<Obj<'py>> {
     sequence.cast::<PyTuple>().ok()?.as_slice().get(index).cloned()
 }
 
-/// Fills the room in `items` from the leading exact ints of a list, until `convert` refuses one.
+/// Appends a list's leading exact ints to `items`, until its capacity is used up or `convert`
+/// refuses one.
 ///
-/// `convert` must not run Python, since the elements are not counted.
+/// `convert` must not run Python, since this holds no references to the elements.
 #[inline(always)]
 pub fn extend_with_ints<T>(list: &Obj<'_>, items: &mut Vec<T>, convert: impl Fn(i64) -> Option<T>) {
-    // Without a GIL another thread could free an element that is not counted.
+    // Without a GIL, another thread could free an element while it is being read.
     let Some(list) = list.cast::<PyList>().ok().filter(|_| cfg!(not(Py_GIL_DISABLED))) else {
         return;
     };
     let mut filled = items.len();
-    // SAFETY: the GIL keeps the list as it is, and each counted item has just been written.
+    // SAFETY: the GIL is held and no Python runs, so the list does not change. The first `filled`
+    // items were there before or have just been written.
     unsafe {
         let elements = borrowed_slice(
             list.py(),
@@ -263,7 +267,7 @@ pub fn host_object<'py>(py: Python<'py>, object: HostObject<'_>) -> Obj<'py> {
         .unwrap_or_else(|| py.None().into_bound(py))
 }
 
-/// The class that `named` names. The first use calls `find` with its path, and keeps the answer for good.
+/// The class that `named` names. The first use looks it up with `find`, and caches it for good.
 #[inline]
 pub fn named_class<'py>(
     py: Python<'py>,

@@ -44,7 +44,8 @@ fn original<'py>(py: Python<'py>, payload: &Object) -> Option<Bound<'py, PyBaseE
     })
 }
 
-/// Whether a fallback may swallow `error`, which it must not do to `KeyboardInterrupt` and its kind.
+/// Whether a fallback may ignore `error`. It must not ignore `KeyboardInterrupt`, or any other
+/// exception that does not derive from `Exception`.
 pub(crate) fn is_ordinary(py: Python<'_>, error: &Error) -> bool {
     let original = error.payload().and_then(|payload| original(py, payload));
     original.is_none_or(|exception| exception.is_instance_of::<builtin::PyException>())

@@ -54,7 +54,8 @@ pub(crate) fn status_of(exception: &Obj<'_>) -> Status {
 }
 
 fn declared_status(exception: &Obj<'_>) -> Option<Status> {
-    // A user's `__getattr__` could raise this very exception.
+    // This bypasses a user's `__getattr__`, which could raise the same exception again and so
+    // recurse without end.
     let code = generic_attribute(exception, pyo3::intern!(exception.py(), STATUS_ATTRIBUTE))?;
     Status::from_code(exact_int(&code)?.try_into().ok()?).filter(|&status| status != Status::Ok)
 }

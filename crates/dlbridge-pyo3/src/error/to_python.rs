@@ -17,7 +17,8 @@ use crate::runtime::{init, runtime};
 fn class_for<'py>(py: Python<'py>, error: &Error) -> Result<Option<TypeObj<'py>>> {
     let found = match error.kind() {
         "PanicError" => Some(init(py).and_then(|()| runtime().get(py, "PanicError"))?),
-        // A daemon thread is about to be stopped anyway, and this ends it without a word.
+        // This is a daemon thread that is about to be stopped anyway. `SystemExit` ends it without
+        // printing a traceback.
         _ if error.is_shutdown() && runtime().was_closed_by_another_thread() => {
             return Ok(Some(py.get_type::<builtin::PySystemExit>()));
         }
@@ -61,14 +62,15 @@ pub(crate) fn to_exception<'py>(
         // An exception that takes no attributes is merely logged twice.
         let _ = exception.setattr(LOGGED_ATTRIBUTE, true).or_error(py);
     }
-    // An unknown status leaves a registered class its own.
+    // If the error's status is unknown, the exception keeps the status of its class.
     if error.status() != Status::Unknown && status_of(&exception) != error.status() {
         exception.setattr(STATUS_ATTRIBUTE, error.status() as i32).or_error(py)?;
     }
     Ok(exception)
 }
 
-/// The class of one of the commonest errors, if that and its message say all about it.
+/// The class for a `ValueError` or `TypeError` that has nothing but a message. These are the
+/// commonest errors, and can be raised without [`to_exception`].
 #[inline]
 fn plain_class<'py>(py: Python<'py>, error: &Error) -> Option<TypeObj<'py>> {
     let is_plain = error.payload().is_none()

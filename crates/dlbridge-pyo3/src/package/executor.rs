@@ -169,9 +169,10 @@ impl PythonTask {
 /// The outcome of a submitted task.
 #[pyclass(frozen, module = "dlbridge")]
 pub(crate) struct Future {
-    /// Given up once the outcome is settled.
+    /// The native future, which is dropped once `settled` has been filled.
     native: Mutex<Option<dlbridge_core::Future>>,
-    /// StrongRef where the collector can see it: a traceback often leads back to the future.
+    /// The outcome as Python objects, which `__traverse__` shows to the garbage collector. An
+    /// exception's traceback often refers back to this future, forming a cycle.
     settled: OnceLock<Settled>,
     tensor_class: Option<Py<PyType>>,
 }

@@ -1,7 +1,7 @@
 //! Takes the GIL on any thread. A native thread keeps its Python thread state until it ends.
 //!
-//! This asks CPython whether the thread is attached. PyO3's own count of that is per extension,
-//! and wrong once another extension has let the GIL go.
+//! This asks CPython whether the thread is attached. PyO3 keeps its own record of that, but each
+//! extension has a separate one, which is wrong once another extension has released the GIL.
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
@@ -29,7 +29,8 @@ pub(crate) fn is_attached() -> bool {
 pub(crate) struct Attachment {
     token: GateToken,
     granted: bool,
-    /// The thread state ends with this attachment, because the thread is in its last destructors.
+    /// [`detach`] must also destroy the thread state. This is set when the thread is already
+    /// running its thread-local destructors, so that [`ThreadStateOwner`] cannot do it later.
     temporary: bool,
 }
 
@@ -40,7 +41,7 @@ thread_local! {
     static STATE_OWNER: ThreadStateOwner = const { ThreadStateOwner(Cell::new(false)) };
 }
 
-/// Whether Python knows this thread as its own, rather than only through [`attach`].
+/// Whether this thread has a Python thread state that [`attach`] did not make.
 pub(crate) fn is_python_thread() -> bool {
     // SAFETY: the call works on any thread at any time.
     let has_state = !unsafe { ffi::PyGILState_GetThisThreadState() }.is_null();
@@ -49,8 +50,10 @@ pub(crate) fn is_python_thread() -> bool {
 
 impl Drop for ThreadStateOwner {
     fn drop(&mut self) {
-        // SAFETY: the thread is not attached, and `detach` follows. `attach` left the state with
-        // one open `PyGILState_Ensure`, which a temporary attachment closes.
+        // SAFETY: `attach` is called only if the thread is not attached, and its result goes
+        // straight to `detach`. The thread's first `attach` made the thread state with a
+        // `PyGILState_Ensure` that was never matched. `temporary` makes `detach` call the matching
+        // `PyGILState_Release`, which destroys the state.
         unsafe {
             if self.0.get() && !is_attached() && !ffi::PyGILState_GetThisThreadState().is_null() {
                 detach(Attachment { temporary: true, ..attach() });
@@ -63,7 +66,9 @@ impl Drop for ThreadStateOwner {
 /// The thread must not be attached, and must pass the result to [`detach`].
 pub(crate) unsafe extern "C" fn attach() -> Attachment {
     let Some(token) = gate_shards::enter() else { return Attachment::default() };
-    // SAFETY: inside the gate Python is not finalizing.
+    // SAFETY: Python closes the gate before it finalizes, and waits for the threads inside, so the
+    // thread state is valid here. That wait has a time limit; see `close_gate`. The caller promises
+    // that the thread is not attached already.
     unsafe {
         let state = ffi::PyGILState_GetThisThreadState();
         if state.is_null() {
@@ -78,8 +83,8 @@ pub(crate) unsafe extern "C" fn attach() -> Attachment {
 /// The thread must be inside the gate, and have no thread state.
 #[cold]
 unsafe fn attach_for_the_first_time(token: GateToken) -> Attachment {
-    // SAFETY: the caller's promise. The check covers the exits that skip `atexit`, and with it
-    // the closing of the gate.
+    // SAFETY: the caller's promise. An exit that skips `atexit` never closes the gate, so
+    // `Py_IsInitialized` is checked as well.
     unsafe {
         if ffi::Py_IsInitialized() == 0 {
             gate_shards::leave(token);
@@ -127,8 +132,9 @@ pub(crate) extern "C" fn leave_gate(attachment: Attachment) {
 
 /// Runs `body`, which may run Python code, in such a way that the exit waits for it.
 ///
-/// Python code can lose the GIL. A daemon thread that asks for it back during finalization is
-/// ended by unwinding, which aborts the process once it reaches Rust.
+/// Python code may release the GIL at any point. If a daemon thread asks for it back during
+/// finalization, Python ends the thread by unwinding, which aborts the process once it reaches
+/// Rust.
 #[inline]
 pub(crate) fn delaying_exit<R, E: From<Error>>(
     body: impl FnOnce() -> Result<R, E>,
@@ -150,7 +156,8 @@ pub(crate) fn delaying_exit<R, E: From<Error>>(
 /// Runs `body` with the GIL, unless Python is shutting down.
 #[inline(always)]
 pub(crate) fn with_python<R>(body: impl for<'py> FnOnce(Python<'py>) -> Result<R>) -> Result<R> {
-    /// The runtime is kept, since this copy may join another's meanwhile.
+    /// Remembers the table that attached the thread, since this copy may switch to another copy's
+    /// table before the guard is dropped.
     struct Attached(Attachment, &'static Runtime);
     impl Drop for Attached {
         #[inline]

@@ -1,4 +1,4 @@
-//! Lets the GIL go.
+//! Releases the GIL while Rust code runs.
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
@@ -11,7 +11,7 @@ use super::release::draining_after;
 use crate::cpython::entry::attached;
 use crate::cpython::sparing_exception;
 
-/// Runs `body` without the GIL, and then releases what was dropped meanwhile.
+/// Runs `body` without the GIL, and then runs the releases that were deferred meanwhile.
 #[inline]
 pub(crate) fn without_gil<R: Send>(py: Python<'_>, body: impl FnOnce() -> R + Send) -> R {
     draining_after(py, || py.detach(body))
@@ -21,7 +21,8 @@ pub(crate) fn without_gil<R: Send>(py: Python<'_>, body: impl FnOnce() -> R + Se
 pub(crate) fn lend_detach() {
     unsafe extern "C" fn detach(work: Work, argument: *mut c_void) {
         let argument = argument.expose_provenance();
-        // SAFETY: `without_gil_for` calls this with the GIL, and with work for this thread.
+        // SAFETY: `without_gil_for` calls this with the GIL, and with an `argument` that fits
+        // `work`. `py.detach` runs it on the same thread, so it need not be `Send`.
         unsafe {
             attached(|py| py.detach(|| work(std::ptr::with_exposed_provenance_mut(argument))))
         }
@@ -31,9 +32,9 @@ pub(crate) fn lend_detach() {
 
 /// Like [`without_gil`], for a `body` that runs code of the extension that made `object`.
 ///
-/// Each extension's PyO3 keeps its own record of whether the thread has the GIL. That extension
-/// must be the one to let go, or its `Python::attach` would not take the GIL back. `body` must not
-/// panic.
+/// Each extension's PyO3 keeps its own record of whether the thread has the GIL. The extension that
+/// made `object` must be the one to release the GIL, or its `Python::attach` would believe that the
+/// GIL is still held. `body` must not panic.
 pub(crate) fn without_gil_for<R: Send>(
     py: Python<'_>,
     object: Object,

@@ -48,7 +48,7 @@ impl Drop for ExitHook {
 
 /// Refuses all later callbacks, and lets those in flight finish.
 fn close_gate(py: Python<'_>) {
-    /// A callback may be blocked for good, and the exit must not be.
+    /// How long the exit waits. There is a limit because a callback may never return.
     const PATIENCE: Duration = Duration::from_secs(3);
     let start = Instant::now();
     let pause = || {

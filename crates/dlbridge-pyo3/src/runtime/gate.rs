@@ -8,10 +8,14 @@ const IN_FLIGHT: u64 = u32::MAX as u64;
 const CLOSED: u64 = 1 << 32;
 const ONE_EPOCH: u64 = 1 << 33;
 
-/// One word, at first 0: how many threads are in flight, whether it is closed, and the fork epoch.
+/// One word, which starts as 0. Bits 0 to 31 count the threads inside, and bit 32 says that the
+/// gate is closed. The rest is the epoch, which goes up by one in the child of each fork.
+///
+/// Entering and closing change the same word, so a thread is either refused or seen by `close`.
 pub(crate) struct Gate(pub AtomicU64);
 
-/// Proof of having entered, which a fork makes stale.
+/// The epoch in which a thread entered. A fork resets the child's count, so [`Gate::leave`] must
+/// not subtract an entry from an earlier epoch.
 #[repr(transparent)]
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Epoch(u32);
@@ -42,7 +46,7 @@ impl Gate {
         while self.0.load(Ordering::Acquire) & IN_FLIGHT != 0 && pause() {}
     }
 
-    /// Forgets the threads in flight, which stayed with the parent.
+    /// Resets the count in the child of a fork, where the parent's other threads do not exist.
     pub fn reset_after_fork(&self) {
         let state = self.0.load(Ordering::Relaxed);
         self.0.store((state & !IN_FLIGHT).wrapping_add(ONE_EPOCH), Ordering::Relaxed);

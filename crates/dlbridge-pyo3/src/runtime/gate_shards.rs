@@ -1,4 +1,5 @@
-//! The process's gate. Without a GIL it has many shards, so that threads share no cache line.
+//! The process's gate. A free-threaded build splits it into shards, each a [`Gate`] on its own
+//! cache line, so that threads do not all write to one word.
 
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 
@@ -9,11 +10,11 @@ const SHARDS: usize = if cfg!(Py_GIL_DISABLED) { 64 } else { 1 };
 #[repr(align(128))]
 struct GateShard(Gate);
 
-/// Only those of the copy of dlbridge whose runtime is in use matter.
+/// Every copy of dlbridge has these, but only the copy that owns the runtime table uses its own.
 static ALL: [GateShard; SHARDS] = [const { GateShard(Gate(AtomicU64::new(0))) }; SHARDS];
 
-/// Proof of having entered.
-// Packed, so that a `Attachment` is one word.
+/// Says which shard a thread entered, and in which epoch, for [`leave`].
+// Packed, so that an `Attachment` fits in eight bytes.
 #[repr(C, packed)]
 #[derive(Clone, Copy, Default)]
 pub(super) struct GateToken {
@@ -51,7 +52,7 @@ pub(super) fn close(mut pause: impl FnMut() -> bool) {
     ALL.iter().for_each(|shard| shard.0.close(&mut pause));
 }
 
-/// Forgets the threads in flight, which stayed with the parent.
+/// Resets the counts in the child of a fork, where the parent's other threads do not exist.
 pub(super) fn reset_after_fork() {
     ALL.iter().for_each(|shard| shard.0.reset_after_fork());
 }

@@ -1,4 +1,5 @@
-//! The queue of deferred work. It is lock-free, so neither a user's lock nor a fork can meet ours.
+//! The queue of deferred work. It has no lock, so it cannot deadlock with a user's lock, and a fork
+//! cannot leave it locked.
 #![allow(unsafe_code)]
 
 use std::ptr;
@@ -19,8 +20,8 @@ pub(crate) struct Queue<T: Send> {
 }
 
 impl<T: Send> Queue<T> {
-    /// Adds `item`. `schedule` is asked to arrange for [`Queue::drain_as_scheduled`], unless that
-    /// is due already, and says whether it could.
+    /// Adds `item`. Unless a drain is scheduled already, this calls `schedule`, which arranges a
+    /// later call of [`Queue::drain_as_scheduled`] and returns whether it could.
     pub fn push(&self, item: T, schedule: impl FnOnce() -> bool) {
         self.push_unscheduled(item);
         if !self.scheduled.swap(true, Ordering::AcqRel) && !schedule() {
@@ -33,13 +34,15 @@ impl<T: Send> Queue<T> {
     pub fn push_unscheduled(&self, item: T) {
         let node = Box::into_raw(Box::new(Node { item, next: ptr::null_mut() }));
         let _ = self.newest.fetch_update(Ordering::Release, Ordering::Relaxed, |next| {
-            // SAFETY: the node is ours until the update succeeds.
+            // SAFETY: no other thread can reach the node until the update succeeds.
             unsafe { (*node).next = next };
             Some(node)
         });
     }
 
-    /// A swap, so that the drain that follows sees every push that found one scheduled.
+    /// Clears `scheduled`. This is a swap rather than a store so that it synchronises with each
+    /// `push` that found the flag set. Those schedule no drain of their own, so the drain that
+    /// follows must see their items.
     pub fn unschedule(&self) {
         self.scheduled.swap(false, Ordering::AcqRel);
     }
@@ -52,7 +55,9 @@ impl<T: Send> Queue<T> {
     pub fn drain(&self, mut run: impl FnMut(T)) {
         let mut next = self.newest.swap(ptr::null_mut(), Ordering::Acquire);
         while !next.is_null() {
-            // SAFETY: the swap made these nodes ours, and each is visited once.
+            // SAFETY: each node is a box that `push_unscheduled` leaked. The swap took the whole
+            // list out of the queue, so no other drain can reach it, and this loop visits each
+            // once.
             let node = *unsafe { Box::from_raw(next) };
             next = node.next;
             run(node.item);

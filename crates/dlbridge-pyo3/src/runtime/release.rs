@@ -1,7 +1,8 @@
 //! Work that needs the GIL but must not wait for it.
 //!
-//! A thread without the GIL leaves the work in a queue. That drains at the next callback, at the
-//! end of a call that let the GIL go, or on the main thread, whichever comes first.
+//! A thread without the GIL leaves the work in a queue. The queue is drained at the next callback,
+//! at the end of a call that released the GIL, or in a pending call (`Py_AddPendingCall`) on the
+//! main thread, whichever comes first.
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
@@ -16,7 +17,7 @@ use super::queue::Queue;
 use super::{gate_shards, is_attached};
 use crate::runtime::{Runtime, runtime, this_thread};
 
-/// Work and its argument, then a reference to give up, or null.
+/// A function to run with the GIL, its argument, and a reference to release afterwards, or null.
 #[repr(C)]
 pub(crate) struct Deferred(Work, *mut c_void, *mut ffi::PyObject);
 
@@ -25,7 +26,9 @@ impl Deferred {
     /// The thread must be attached.
     #[inline]
     unsafe fn run(self) {
-        // SAFETY: the promise of whoever made this, and the caller's.
+        // SAFETY: only `when_attached_and_release` makes a `Deferred`. Its caller promised that the
+        // work may run once on any attached thread, and handed over the reference. This consumes
+        // `self`, so it runs once, and our caller promises that the thread is attached.
         unsafe {
             (self.0)(self.1);
             ffi::Py_XDECREF(self.2);
@@ -64,8 +67,8 @@ pub(super) fn draining_after<R>(py: Python<'_>, body: impl FnOnce() -> R) -> R {
             drain_if_pending(self.0, runtime());
         }
     }
-    // SAFETY: the cell has no destructor, so it lasts as long as this thread. Keeping the address
-    // spares a second lookup.
+    // SAFETY: the cell is a thread-local without a destructor, so it lasts as long as this thread.
+    // The guard keeps its address, to save a second thread-local lookup.
     let will_drain = unsafe { &*(runtime().will_drain)() };
     let _drain = Drain(py, will_drain, will_drain.replace(true));
     body()
@@ -73,7 +76,8 @@ pub(super) fn draining_after<R>(py: Python<'_>, body: impl FnOnce() -> R) -> R {
 
 pub(super) fn reset_after_fork() {
     MAIN_THREAD.store(0, Ordering::Relaxed);
-    // A thread may have been about to schedule a drain.
+    // A thread of the parent may have set the flag without having scheduled the drain yet. It does
+    // not exist in the child, where no drain would ever be scheduled again.
     PENDING.unschedule();
 }
 
@@ -87,7 +91,7 @@ pub(crate) unsafe fn when_attached(work: Work, argument: *mut c_void) {
     unsafe { when_attached_and_release(work, argument, ptr::null_mut()) }
 }
 
-/// Like [`when_attached`], and then gives up `reference`, at the price of one deferral.
+/// Like [`when_attached`], and then releases `reference`. Both share one entry in the queue.
 ///
 /// # Safety
 /// As for [`when_attached`], and the caller must own `reference` unless that is null.
@@ -105,12 +109,15 @@ pub(super) unsafe fn when_attached_and_release(
 /// # Safety
 /// As for [`when_attached`].
 pub(super) unsafe extern "C" fn defer(deferred: Deferred) {
-    // The main thread could not run a scheduled drain any sooner than its own.
+    // A scheduled drain runs on the main thread. If this is that thread, and it will drain the
+    // queue as soon as it has the GIL back, there is no need to schedule one.
     if WILL_DRAIN.get() && MAIN_THREAD.load(Ordering::Relaxed) == this_thread() {
         return PENDING.push_unscheduled(deferred);
     }
     let Some(entered) = gate_shards::enter() else { return };
-    // SAFETY: scheduling needs no GIL, only a Python that is not finalizing, as inside the gate.
+    // SAFETY: `Py_AddPendingCall` needs no GIL, but Python must not be finalizing. This thread is
+    // inside the gate, so the exit waits for it. `Py_IsInitialized` covers an exit that skipped
+    // `atexit` and so never closed the gate.
     let schedule = || unsafe {
         ffi::Py_IsInitialized() != 0
             && ffi::Py_AddPendingCall(Some(on_main_thread), ptr::null_mut()) == 0
@@ -136,7 +143,7 @@ pub(super) unsafe extern "C" fn drain() {
 #[inline]
 pub(super) fn drain_if_pending(_: Python<'_>, runtime: &Runtime) {
     if !runtime.pending.load(Ordering::Relaxed).is_null() {
-        // SAFETY: the token says that the thread is attached.
+        // SAFETY: the `Python` parameter proves that the thread is attached.
         unsafe { (runtime.drain)() }
     }
 }

@@ -14,8 +14,10 @@ use crate::{Obj, TensorClass};
 /// This copy of dlbridge, for which `start.rs` implements [`Services`].
 pub(crate) enum ThisCopy {}
 
-/// What the first copy of dlbridge does for all, through the methods of the same names on
-/// [`Runtime`](super::Runtime), and how any copy starts.
+/// The work that the runtime leaves to higher layers.
+///
+/// Every copy runs its own `start`. The other functions run in the first copy only, and all copies
+/// reach them through the methods of the same names on [`Runtime`](super::Runtime).
 pub(crate) trait Services {
     const WRAPPER_DEALLOC: pyo3::ffi::destructor;
 
@@ -53,7 +55,8 @@ pub(crate) fn init(py: Python<'_>) -> Result<()> {
 #[cold]
 fn start_once(py: Python<'_>) -> Result<()> {
     thread_local!(static IS_STARTING: Cell<bool> = const { Cell::new(false) });
-    // Python may run a destructor or a signal handler meanwhile, which would wait for itself.
+    // Starting runs Python, which may run a destructor or a signal handler that calls dlbridge.
+    // That call would deadlock on `STARTED`, which this thread is still initialising.
     if IS_STARTING.replace(true) {
         return Err(Error::runtime_error("dlbridge was called while it was starting"));
     }

@@ -22,7 +22,8 @@ pub(crate) fn check_stack() -> Result<()> {
 #[cold]
 #[inline(never)]
 fn measure() -> Result<()> {
-    /// More than lies between the caller's local and this frame, unless the caller's is huge.
+    /// The caller's local lies above this frame, so the safe range extends this far upwards to
+    /// include it. A caller with a larger frame than this is merely measured again.
     const FRAMES: usize = 16 << 10;
     // Nothing is known of a stack that is not the thread's own, such as a coroutine's; it reads 0.
     match stacker::remaining_stack() {

@@ -18,7 +18,8 @@ use crate::cpython::sparing_exception;
 use crate::runtime::release_value;
 use crate::{Obj, TypeObj};
 
-/// A strong reference. Unlike PyO3's `Py`, it is released promptly by any extension's next call.
+/// A strong reference that any thread may drop. Without the GIL, the release goes into the queue
+/// that all extensions share, whereas PyO3's `Py` waits for the next call into its own extension.
 #[repr(transparent)]
 pub(crate) struct StrongRef(NonNull<ffi::PyObject>);
 
@@ -43,7 +44,7 @@ impl StrongRef {
     /// Makes a value that carries `object` as it is.
     #[inline]
     pub fn opaque(object: Obj<'_>) -> Value {
-        // SAFETY: the owner keeps that very object alive.
+        // SAFETY: the value's owner is a strong reference to the same object, so that stays alive.
         unsafe { Value::opaque(object.as_ptr().cast(), Self::new(object)) }
     }
 

@@ -1,4 +1,4 @@
-//! The table of the Python state that all copies of dlbridge in a process share, behind safe methods.
+//! The table of Python state that all copies of dlbridge in a process share, with safe methods.
 //!
 //! The first copy to start builds the classes and publishes its table in the interpreter's
 //! dictionary. The later ones use that table, so no extension needs the `dlbridge` package.
@@ -53,7 +53,7 @@ pub(crate) struct Runtime {
     wrap: unsafe extern "C" fn(&ValueRef, *mut ffi::PyObject) -> *mut ffi::PyObject,
     /// `dlbridge.Tensor`.
     tensor_class: OnceClass,
-    /// A wrapper of a tensor: the one that it remembers if the flag is set, and otherwise a new one.
+    /// A tensor's wrapper. If the flag is set, it is the one in the tensor's wrapper slot.
     wrap_tensor: unsafe extern "C" fn(Tensor, bool) -> *mut ffi::PyObject,
     /// The class of a Rust struct, given the name of its module.
     instance_class: unsafe extern "C" fn(&'static ClassInfo, *const c_char) -> *mut ffi::PyObject,
@@ -66,7 +66,7 @@ pub(crate) struct Runtime {
         RawArgs<'_>,
         &mut Value,
     ) -> Option<Error>,
-    /// Wrappers are known by their destructor.
+    /// The `tp_dealloc` of every wrapper class, by which any copy recognises a wrapper.
     pub wrapper_dealloc: ffi::destructor,
     /// A capsule of a tensor, given whether it is versioned and whether it is a copy.
     export_capsule: unsafe extern "C" fn(Tensor, bool, bool) -> *mut ffi::PyObject,
@@ -120,7 +120,8 @@ pub(crate) fn is_native_tensor_class(class: &TypeObj<'_>) -> bool {
 /// A number that no other live thread has, and that is not 0.
 #[inline]
 pub(super) fn this_thread() -> u64 {
-    // The address of a thread-local that all copies share. PyO3 0.29 lacks Python's own number.
+    // This is the address of a thread-local of the first copy, so all copies agree on it. PyO3 0.29
+    // has no binding for Python's own thread id.
     (runtime().will_drain)().addr() as u64
 }
 
@@ -177,7 +178,8 @@ impl Runtime {
         unsafe { owned(py, (self.wrap)(value, or_null(class))) }
     }
 
-    /// The wrapper that `tensor` remembers, or if not `is_remembered` a new one that it will not.
+    /// A wrapper of `tensor`. With `is_remembered`, it is the one in the tensor's wrapper slot,
+    /// which is made if need be. Otherwise it is a new one, and the slot is left alone.
     #[inline(always)]
     pub fn wrap_tensor<'py>(
         &self,
@@ -189,7 +191,7 @@ impl Runtime {
         unsafe { owned(py, (self.wrap_tensor)(tensor, is_remembered)) }
     }
 
-    /// The Python class of a Rust struct. If it is new, it says that it lives in `module`.
+    /// The Python class of a Rust struct. If it is made now, its `__module__` is `module`.
     pub fn instance_class<'py>(
         &self,
         info: &'static ClassInfo,

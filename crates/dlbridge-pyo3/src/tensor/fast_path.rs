@@ -1,7 +1,8 @@
 //! Direct calls for `dlbridge.Tensor` and for the plain tensor classes of NumPy, torch and JAX.
 //!
-//! The table of routes would lead to the same functions, through a chain of loads that costs as
-//! much as reading the array does. Any other class is left to it, and so is a first use.
+//! The table of routes would lead to the same functions, but looking a class up there costs as much
+//! as reading the array does. Other classes go through that table, and so does a framework's first
+//! tensor, since its class is not known here until then.
 
 use dlbridge_core::for_python::{Read, Scratch};
 use dlbridge_core::{DataType, Result, Tensor, TensorRef, ValueRef};
@@ -12,7 +13,8 @@ use crate::cpython::{CallArgs, class_of};
 use crate::runtime::is_native_tensor_class;
 use crate::{Obj, TypeObj, wrapper};
 
-/// Like [`borrow`], in line, for a plain tensor. It is quickest with the dtype and rank expected.
+/// An inlined form of [`borrow`] for plain tensors. A NumPy array must also have the expected dtype
+/// and rank.
 #[inline(always)]
 pub(crate) fn borrow_quickly<'a>(
     object: &'a Obj<'a>,
@@ -26,11 +28,13 @@ pub(crate) fn borrow_quickly<'a>(
     }
 }
 
-/// Describes `object` without allocating. Its class lives for good.
+/// Describes `object` without allocating. If this succeeds, the object's class is one that is never
+/// freed, so the frame needs no reference to it.
 #[inline(always)]
 pub(crate) fn borrow<'a>(object: &'a Obj<'a>, frame: &Frame<'a>) -> Read<Option<&'a TensorRef>> {
     if let Some(tensor) = wrapper::tensor_of(object) {
-        // One on a stream has to be ordered before the call's.
+        // A tensor on a device with streams takes the slower route, which makes the call's stream
+        // wait for it.
         return Ok((tensor.is_plain() || !tensor.device().has_streams()).then_some(tensor));
     }
     match numpy::Readable::exact(object) {
@@ -50,7 +54,7 @@ pub(crate) fn import(object: &Obj<'_>) -> Read<Option<Tensor>> {
     }
 }
 
-/// `tensor` as a new instance of `class`. The outer error hands it back.
+/// `tensor` as a new instance of `class`. If `class` has no shortcut, `Err` returns the tensor.
 #[inline(always)]
 pub(crate) fn export<'py>(
     tensor: Tensor,
@@ -77,7 +81,7 @@ pub(crate) fn export_foreign<'py>(
     torch::is_tensor_class(class).then(|| torch::from_foreign(class.py(), value))?
 }
 
-/// Keeps for the next callback those of a finished one's arguments that can serve again.
+/// After a callback has returned, keeps those of its arguments that the next one can reuse.
 #[inline(always)]
 pub(crate) fn recycle<'py>(arguments: &mut CallArgs<'_, 'py>, class: &TypeObj<'py>) {
     if numpy::is_array_class(class) {

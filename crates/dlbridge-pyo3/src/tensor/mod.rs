@@ -22,7 +22,7 @@ type BorrowFn = for<'a> fn(&'a Obj<'a>, &Frame<'a>) -> Read<Option<&'a TensorRef
 type ImportFn = fn(&Obj<'_>, &Frame<'_>) -> Read<Tensor>;
 type ExportFn = for<'py> fn(&Tensor, &TypeObj<'py>) -> Result<Option<Obj<'py>>>;
 
-/// How the tensors of one framework or protocol cross.
+/// The functions by which the tensors of one framework or protocol come in and go out.
 pub(crate) struct Adapter {
     /// The framework's package, if all of its classes count as one kind of tensor.
     pub package: Option<&'static str>,
@@ -36,7 +36,8 @@ pub(crate) struct Adapter {
     pub export: ExportFn,
     /// Whether `export` gives instances of this very class.
     pub produces: fn(&TypeObj<'_>) -> Result<bool>,
-    /// `import` and `export` mostly run no Python code, and make the exit wait where they do.
+    /// `import` and `export` call `delaying_exit` themselves in the few cases where they run Python
+    /// code. If this is false, their callers wrap them in it.
     pub guards_shutdown_itself: bool,
 }
 
@@ -71,7 +72,8 @@ pub(crate) fn import(adapter: &Adapter, object: &Obj<'_>, frame: &Frame<'_>) -> 
     Ok(tensor)
 }
 
-/// Brings a native value into a call. A tensor on another stream is ordered before the call's.
+/// Brings a native value into a call. If it is a tensor on another stream, the call's stream is
+/// made to wait for that one.
 pub(crate) fn order_before_call(value: Value, frame: &Frame<'_>) -> Read<Value> {
     let Unpacked::Tensor(tensor) = value.unpack() else { return Ok(value) };
     let (device, ready_on) = (tensor.device(), tensor.stream());

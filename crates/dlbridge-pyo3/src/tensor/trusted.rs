@@ -1,4 +1,5 @@
-//! Addresses and handles that come with Python objects, and that a protocol obliges us to believe.
+//! Addresses and handles that come with Python objects. They cannot be checked, so dlbridge relies
+//! on the protocol that supplies them.
 #![allow(unsafe_code)]
 
 use std::mem::ManuallyDrop;
@@ -25,7 +26,9 @@ pub(crate) fn origin<'a, 'py>(
     unsafe { Borrowed::from_ptr_or_opt(py, tensor.origin().cast()) }
 }
 
-/// The body of a hook that makes an owned tensor of a borrowed one, given an owner for its origin.
+/// Implements a `ProducerHooks::share`, which makes an owned tensor from a borrowed one.
+///
+/// `owner` gets the tensor's origin. What it returns must keep both that and the memory alive.
 pub(crate) fn share_with<O: Send + Sync + 'static>(
     tensor: &TensorRef,
     shared: &mut Option<Tensor>,
@@ -40,7 +43,7 @@ pub(crate) fn share_with<O: Send + Sync + 'static>(
     returning_error(shared, || with_python(share).map(Some))
 }
 
-/// The stream that a producer or a consumer names with `number`, in DLPack or the CUDA array interface.
+/// The stream that `number` stands for in DLPack or in the CUDA array interface.
 pub(crate) fn stream_named_by(number: &Obj<'_>, device: Device) -> Result<Stream> {
     let number: usize = number.extract().or_error(number.py())?;
     if number == stream_number(Stream::DEFAULT, device) {

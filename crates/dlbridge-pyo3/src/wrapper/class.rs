@@ -17,7 +17,9 @@ use crate::call::PythonCallee;
 use crate::cpython::{OrError, owned};
 use crate::runtime::runtime;
 
-/// Shows the collector a callback's objects, if this wrapper is all that keeps the callback.
+/// Reports a callback's Python objects to the garbage collector, but only if this wrapper holds the
+/// sole reference to the callback. Otherwise native code may still call it, and the collector must
+/// not take those objects for garbage.
 unsafe extern "C" fn traverse(
     object: *mut ffi::PyObject,
     visit: ffi::visitproc,
@@ -116,7 +118,7 @@ pub(crate) fn new_class<'py>(
     class.cast_into().or_error(py)
 }
 
-/// Stops further changes to `class`, and to the class of its instances.
+/// Makes `class` immutable, which also forbids assigning to its instances' `__class__`.
 pub(crate) fn freeze(class: &TypeObj<'_>) {
     // SAFETY: nothing else has seen the class yet, and the flag only makes Python refuse more.
     unsafe {

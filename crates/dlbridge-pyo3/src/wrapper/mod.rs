@@ -19,7 +19,8 @@ use crate::cpython::{class_of, is_sole_reference};
 use crate::runtime::{is_native_tensor_class, runtime};
 use crate::{Obj, TensorClass, TypeObj, classes};
 
-/// Every copy of dlbridge knows the fields up to `weak_references`.
+/// The layout of a wrapper. Other copies of dlbridge read the fields up to and including
+/// `weak_references`, so those must not change.
 #[repr(C)]
 struct Wrapper {
     base: ffi::PyObject,
@@ -51,7 +52,8 @@ pub(crate) fn value_of<'a>(object: &'a Obj<'_>) -> Option<&'a Value> {
 /// The tensor of `object`, if it is a `dlbridge.Tensor`.
 #[inline(always)]
 pub(crate) fn tensor_of<'a>(object: &'a Obj<'_>) -> Option<&'a Tensor> {
-    // SAFETY: an instance that Python can reach holds a tensor of ours, which does not change.
+    // SAFETY: a `dlbridge.Tensor` is a `Wrapper` whose value was made from a `Tensor`. Only
+    // `TensorHolder` ever changes that value, and only while no other code can reach the wrapper.
     is_native_tensor_class(&class_of(object))
         .then(|| unsafe { Tensor::in_value(&(*object.as_ptr().cast::<Wrapper>()).value) })
 }
@@ -59,7 +61,8 @@ pub(crate) fn tensor_of<'a>(object: &'a Obj<'_>) -> Option<&'a Tensor> {
 /// Whether `object` is the wrapper of `tensor`, and not one from [`wrap_tensor_anew`].
 #[inline(always)]
 pub(crate) fn is_remembered(object: &Obj<'_>, tensor: &Tensor) -> bool {
-    // SAFETY: the slot is only read, and every `Tensor` is ours.
+    // SAFETY: a `Tensor` is always an object that a copy of dlbridge made, so it has a wrapper
+    // slot. The slot is only read here.
     let slot = unsafe { tensor.as_object().own_wrapper_slot() };
     slot.load(Ordering::Relaxed) == object.as_ptr().cast()
 }
@@ -82,11 +85,11 @@ pub(crate) fn make_wrapper<'py>(
     value: &ValueRef,
     tensor_class: TensorClass<'_, '_>,
 ) -> Result<Obj<'py>> {
-    // SAFETY: the class is the value's.
+    // SAFETY: `class_for` gives the wrapper class of this value.
     unsafe { remembered_or_new(&classes::class_for(py, value)?, value.to_value()?, tensor_class) }
 }
 
-/// What it does for [`Runtime::wrap_tensor`](crate::runtime::Runtime::wrap_tensor).
+/// What the first copy does for [`Runtime::wrap_tensor`](crate::runtime::Runtime::wrap_tensor).
 #[inline(always)]
 pub(crate) fn make_tensor_wrapper(
     py: Python<'_>,
@@ -110,13 +113,15 @@ pub(crate) fn wrap_tensor(py: Python<'_>, tensor: Tensor) -> Result<Obj<'_>> {
     runtime().wrap_tensor(py, tensor, true)
 }
 
-/// A wrapper that `tensor` does not remember, to own it on behalf of another object.
+/// A new wrapper that is not put into the tensor's wrapper slot. It serves as the base of a NumPy
+/// array, to keep the tensor alive.
 #[inline(always)]
 pub(crate) fn wrap_tensor_anew(py: Python<'_>, tensor: Tensor) -> Result<Obj<'_>> {
     runtime().wrap_tensor(py, tensor, false)
 }
 
-/// A wrapper of a class that is not the value's usual one, which the value does not remember.
+/// A new wrapper of `value` as an instance of `class`, which is not the value's usual class. It is
+/// not put into the value's wrapper slot.
 pub(crate) fn wrap_as<'py>(
     class: &TypeObj<'py>,
     value: Value,
@@ -127,30 +132,38 @@ pub(crate) fn wrap_as<'py>(
     unsafe { build(class, value, tensor_class, None) }
 }
 
-/// The wrapper of a new function, as an instance of the callable `class`, which it remembers.
+/// Wraps a new function as an instance of the callable `class`, and puts that wrapper into the
+/// function's wrapper slot.
 pub(crate) fn wrap_method<'py>(class: &TypeObj<'py>, function: Function) -> Result<Obj<'py>> {
     // SAFETY: the class is alive.
     let is_collected = unsafe { ffi::PyType_IS_GC(class.as_type_ptr()) } != 0;
     assert!(is_collected && function.as_object().is_unique());
     let wrapper = wrap_as(class, function.clone().into(), None)?;
-    // SAFETY: nobody else has seen the slot, and the memory would serve a `dlbridge.Function`.
+    // SAFETY: the function had no other reference, so it has no live wrapper and no other thread
+    // can use the slot. If this wrapper dies first, its memory is parked in the slot and may be
+    // reused for a `dlbridge.Function`. That is sound because both classes have the same size and,
+    // as asserted above, this one is garbage-collected too.
     if let Some(slot) = unsafe { function.as_object().wrapper_slot() } {
         slot.store(wrapper.as_ptr().cast(), Ordering::Release);
     }
     Ok(wrapper)
 }
 
-/// A `dlbridge.Tensor` that is the base of an array, and changes its tensor along with it.
+/// Replaces the tensor in a `dlbridge.Tensor` that is the base of a NumPy array, so that both
+/// objects can be reused for another tensor.
 pub(crate) enum TensorHolder {}
 
 impl TensorHolder {
-    /// Empties `object`, if it is a `dlbridge.Tensor` that nothing but its one owner knows of.
+    /// Takes the tensor out of `object`, if that is a `dlbridge.Tensor` with one strong reference
+    /// and no weak ones, and is not in the tensor's wrapper slot.
     ///
     /// # Safety
     /// `object` must be alive. Once it is empty, nothing may use it but [`Self::put`].
     #[inline(always)]
     pub unsafe fn take(py: Python<'_>, object: NonNull<ffi::PyObject>) -> Option<Tensor> {
-        // SAFETY: the caller's promise. The tensor is moved out, and `None` left in its place.
+        // SAFETY: the caller promises a live object, and `tensor_of` checks that it is a wrapper.
+        // The checks below show that only its one owner can reach it. The tensor is read out and
+        // then overwritten without being dropped, so its reference moves to the result.
         unsafe {
             let (object, wrapper) =
                 (Borrowed::from_ptr(py, object.as_ptr()), object.cast::<Wrapper>().as_ptr());

@@ -110,7 +110,7 @@ impl PyFunc {
         args: Args<'_>,
         callers_class: TensorClass<'_, '_>,
     ) -> Result<Value> {
-        // As `object`, a tensor arrives as whatever it came from.
+        // With `object` as the tensor class, a tensor arrives as the Python object it came from.
         let any_class = py.get_type::<PyAny>();
         let class =
             self.tensor_class.as_ref().map(|class| class.bind_borrowed(py)).or(callers_class);
@@ -187,7 +187,7 @@ fn read_only(value: &ValueRef) -> Result<Value> {
     })
 }
 
-/// What the first copy of dlbridge does for [`Runtime::run_py_func`](crate::runtime::Runtime::run_py_func).
+/// What the first copy of dlbridge does for `Runtime::run_py_func`.
 pub(crate) fn run(
     operation: &Obj<'_>,
     class: TensorClass<'_, '_>,

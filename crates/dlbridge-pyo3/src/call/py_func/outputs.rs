@@ -1,4 +1,4 @@
-//! Holds a function's results against its declared outputs.
+//! Checks a function's results against its declared outputs.
 
 use std::fmt::{self, Display};
 
@@ -71,7 +71,7 @@ fn sequence_length(object: &Obj<'_>) -> Option<usize> {
 /// The checked outputs: `None` for none, the value for one, and an array for more.
 pub(super) fn check(token: &str, outputs: &[Output], result: &Obj<'_>) -> Result<Value> {
     let py = result.py();
-    // What a nested operation returned counts as the tuple that it stands for.
+    // A nested `py_func` returns several outputs as a `dlbridge.Array`, which counts as a tuple.
     let unpacked = matches!(Route::of(result)?, Route::Wrapper)
         .then(|| crate::wrapper::value_of(result)?.get::<Array>().ok())
         .flatten();

@@ -10,7 +10,7 @@ use crate::cpython::{OrError, optional_attribute};
 use crate::tensor::{Adapter, buffer, capsule, copy_unless, dunder, has_negative_stride};
 use crate::{Obj, TypeObj};
 
-/// A `Tensor` from before DLPack is left to the buffer protocol.
+/// A `Tensor` of a release without `__dlpack__` is not claimed, and uses the buffer protocol.
 pub(crate) static ARRAY: Rule = Rule {
     claims: |class| {
         let is_arrow = class.inherits("pyarrow", "Array") || class.inherits("pyarrow", "Tensor");
@@ -36,7 +36,7 @@ fn import(object: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
             capsule::adopt(dunder::request(object, frame)?, frame, Some(object), force_read_only)
         }
         Some(flag) if flag.is_truthy().or_error(object.py())? => dunder::import(object, frame),
-        // Their capsule of an immutable `Tensor` has no address.
+        // PyArrow's capsule of an immutable `Tensor` has no data address.
         Some(_) => buffer::import(object),
     }
 }
@@ -46,7 +46,7 @@ fn export<'py>(tensor: &Tensor, class: &TypeObj<'py>) -> Result<Option<Obj<'py>>
     let as_array = tensor.rank() == 1 && Lineage::of(class).inherits("pyarrow", "Array");
     let base = lookup(class.py(), "pyarrow", if as_array { "Array" } else { "Tensor" })?;
     let Some(from_dlpack) = optional_attribute(&base, "from_dlpack")? else { return Ok(None) };
-    // It checks the stride even of a single element.
+    // `Array.from_dlpack` checks the stride even if there is only one element.
     let fits = if as_array { tensor.strides() == [1] } else { !has_negative_stride(tensor) };
     let tensor = copy_unless(fits, tensor.clone(), "Arrow", "other strides")?;
     dunder::offer(&from_dlpack, &tensor).map(Some)

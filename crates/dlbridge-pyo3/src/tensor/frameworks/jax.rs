@@ -97,7 +97,8 @@ fn import_by_protocol(array: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
     capsule::adopt(dunder::request(array, frame)?, frame, Some(array), force_read_only)
 }
 
-/// JAX's own errors for these do not say what is wrong.
+/// Refuses an array that has no `__dlpack__` or was deleted. JAX's own errors for these do not say
+/// what is wrong.
 fn check_has_values(array: &Obj<'_>) -> Read<()> {
     if optional_attribute(array, "__dlpack__")?.is_none() {
         return Err(Mismatch::wrong_type("an array of numbers", type_name(&class_of(array))));
@@ -119,7 +120,8 @@ fn is_compact(tensor: &TensorRef) -> bool {
     !crate::tensor::has_negative_stride(tensor) && axes.into_iter().try_fold(1, step).is_some()
 }
 
-/// JAX 0.6 takes any compact tensor for one in C order.
+/// Whether JAX respects the strides of what it imports. JAX 0.6 reads any compact tensor as if it
+/// were in C order.
 fn heeds_strides(py: Python<'_>) -> Result<bool> {
     lookup(py, "jax", "__version_info__")?.ge((0, 8, 3)).or_error(py)
 }

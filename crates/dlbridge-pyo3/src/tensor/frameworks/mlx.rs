@@ -22,7 +22,7 @@ fn export<'py>(tensor: &Tensor, class: &TypeObj<'py>) -> Result<Option<Obj<'py>>
     if [DataType::of::<f64>(), DataType::of::<Complex<f64>>()].contains(&tensor.dtype()) {
         return Err(unfit_for("MLX", tensor, "it would be narrowed silently; use 32 bits"));
     }
-    // It asks for the legacy capsule, which cannot say read-only.
+    // MLX asks for a legacy capsule, which cannot mark a tensor as read-only.
     let fits = !tensor.is_read_only() && !has_negative_stride(tensor);
     let tensor =
         copy_unless(fits, tensor.clone(), "MLX", "writable memory without negative strides")?;

@@ -28,7 +28,8 @@ fn force_read_only(raw: &mut RawDescriptor) {
     raw.flags |= FLAG_READ_ONLY;
 }
 
-/// The contents of `cell`. `load` runs outside its lock, since the Python in it may call us again.
+/// The contents of `cell`, which `load` fills at first use. `load` runs outside the cell's lock,
+/// since it runs Python code that may call dlbridge again.
 #[inline]
 fn get_or_load<T>(
     py: Python<'_>,

@@ -48,10 +48,10 @@ fn import(tensor: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
         ));
     }
     let managed = if optional_attribute(tensor, "__dlpack__")?.is_some() {
-        // It refuses the `stream` keyword.
+        // TensorFlow's `__dlpack__` refuses the `stream` keyword.
         dunder::request_on(tensor, None)?
     } else if Lineage::of(&class_of(tensor)).inherits("tensorflow", "EagerTensor") {
-        // The method came with 2.20.
+        // TensorFlow has `__dlpack__` only from 2.20 on.
         let to_dlpack = lookup(tensor.py(), "tensorflow", "experimental.dlpack.to_dlpack")?;
         capsule::take(&call_with(&to_dlpack, &[tensor], &[])?)?
     } else {
@@ -62,12 +62,12 @@ fn import(tensor: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
 
 fn export<'py>(tensor: &Tensor, class: &TypeObj<'py>) -> Result<Option<Obj<'py>>> {
     let py = class.py();
-    // It would take a vector dtype for its scalar.
+    // TensorFlow would ignore the lanes of a vector dtype, and read it as the scalar type.
     if !is_exportable(&tensor.dtype().to_string()) {
         return Err(unfit_for("TensorFlow", tensor, "it has no such dtype"));
     }
     Stream::DEFAULT.wait_for(tensor.stream(), tensor.device())?;
-    // It imports unaligned data, and then aborts in the first operation.
+    // TensorFlow accepts unaligned data, and then aborts in the first operation on it.
     let fits = tensor.is_c_contiguous()
         && is_aligned(tensor, 64)
         && !crate::tensor::has_negative_stride(tensor);

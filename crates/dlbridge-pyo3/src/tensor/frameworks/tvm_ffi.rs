@@ -51,12 +51,13 @@ pub(crate) static DEVICE: Rule = Rule {
     }),
 };
 
-/// `value` as an object of `tvm_ffi`, which makes those only of the results of its calls.
+/// `value` as an object of `tvm_ffi`. That package makes its objects only from the results of
+/// calls, so this has it call a function that returns `value`.
 fn export<'py>(py: Python<'py>, value: Value) -> Result<Obj<'py>> {
     thread_local!(static PENDING: Cell<Value> = const { Cell::new(Value::NONE) });
     static FETCH: PyOnceLock<StrongRef> = PyOnceLock::new();
     let fetch = get_or_load(py, &FETCH, |py| {
-        // Threads may race to get here.
+        // Several threads may get here at once, so each registers the function under its own name.
         static ATTEMPTS: AtomicUsize = AtomicUsize::new(0);
         let name = format!("dlbridge.fetch_pending.{}", ATTEMPTS.fetch_add(1, Ordering::Relaxed));
         let get = lookup(py, PACKAGE, "get_global_func")?;

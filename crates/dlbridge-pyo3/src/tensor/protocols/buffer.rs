@@ -95,7 +95,7 @@ pub(crate) fn byte_strides(tensor: &TensorRef) -> impl Iterator<Item = isize> {
     tensor.strides().iter().map(move |stride| stride.checked_mul(item_size).unwrap_or(0))
 }
 
-/// A buffer that has been requested. It stays in its place, since exporters may point into it.
+/// A buffer that has been requested. It must not move, since exporters may point into it.
 struct Requested(UnsafeCell<ffi::Py_buffer>);
 
 // SAFETY: once it is filled, it is only touched again to be released, with the GIL.
@@ -175,14 +175,16 @@ pub(crate) fn import(object: &Obj<'_>) -> Read<Tensor> {
 
 /// The buffer of `object`, as a tensor that came from `origin`.
 ///
-/// `dtype` replaces one of its width; narrower than a byte, it replaces bytes and is padded.
+/// If `dtype` is as wide as the buffer's own dtype, the tensor gets `dtype` instead. A `dtype`
+/// narrower than a byte replaces a one-byte dtype, and the tensor is then marked as padded.
 pub(crate) fn import_as(
     object: &Obj<'_>,
     origin: &Obj<'_>,
     dtype: Option<DataType>,
 ) -> Read<Tensor> {
     let (buffer, mut steps) = (Box::new(Requested::new()), SmallVec::new());
-    // SAFETY: the buffer stays in its box. Its exporter keeps the memory in place until then.
+    // SAFETY: the buffer is new, and moving its box does not move it. The exporter keeps the memory
+    // in place until the buffer is released, which happens when the tensor drops its owner.
     unsafe {
         let raw = RawDescriptor {
             origin: origin.as_ptr().cast(),
@@ -207,8 +209,8 @@ pub(crate) fn borrow_contiguous<'a>(object: &'a Obj<'a>, frame: &Frame<'a>) -> R
         })
     }
     let (buffer, mut steps) = (frame.scratch().keep(Requested::new()), SmallVec::new());
-    // SAFETY: the buffer stays in the scratch space, which ends with the GIL. Its exporter keeps
-    // the memory in place until then.
+    // SAFETY: the buffer is new and stays in the scratch space, which releases it on an attached
+    // thread when the frame ends. The exporter keeps the memory in place until then.
     unsafe {
         let raw = buffer.fill(object, ffi::PyBUF_ND | ffi::PyBUF_FORMAT, None, &mut steps)?;
         let raw = RawDescriptor { origin: object.as_ptr().cast(), hooks: Some(&HOOKS), ..raw };
@@ -218,8 +220,9 @@ pub(crate) fn borrow_contiguous<'a>(object: &'a Obj<'a>, frame: &Frame<'a>) -> R
 
 /// The format of `tensor`, if it can be exported as `flags` ask.
 ///
-/// `torch.asarray` asks for bare bytes and takes them for `float32`, so only bytes are given that
-/// way. NumPy asks the same of an array's base, to learn whether it is writable.
+/// `torch.asarray` asks for a buffer without a format and reads it as `float32`, so only a vector
+/// of bytes is exported without a format. The exception is the base of a NumPy array (`is_base`),
+/// which NumPy asks in the same way to learn whether it is writable.
 fn check_export(tensor: &Tensor, flags: c_int, is_base: bool) -> Result<&'static CStr> {
     let asks = |flag| flags & flag == flag;
     let (c_order, f_order) = (tensor.is_c_contiguous(), tensor.is_f_contiguous());

@@ -50,8 +50,10 @@ pub(crate) fn take(capsule: &Obj<'_>) -> Read<Managed> {
             (!runtime().is_released(capsule.cast_unchecked())).then_some(pointer)
         }
     };
-    // SAFETY: the name says what the capsule holds, unless an export id says that it is gone, and the
-    // renaming made it ours. Callers drop it with the GIL.
+    // SAFETY: by DLPack's protocol, an unused capsule's name says which managed tensor it holds,
+    // and whoever renames it owns that tensor. The critical section lets only one thread do so.
+    // `claim` also refuses a capsule of ours whose deleter has already run. Callers drop the result
+    // with the GIL.
     let managed = with_critical_section(capsule, || unsafe {
         let versioned =
             claim(VERSIONED, USED_VERSIONED).map(|managed| Managed::versioned(managed.cast()));
@@ -76,7 +78,7 @@ pub(crate) fn take(capsule: &Obj<'_>) -> Read<Managed> {
     })
 }
 
-/// A tensor that owns `managed` and came from `origin`. It is taken to be ready on the call's stream.
+/// A tensor that owns `managed` and came from `origin`. It counts as ready on the call's stream.
 ///
 /// `amend` may add flags and hooks, or give elements of the same width another dtype.
 pub(crate) fn adopt(
@@ -137,7 +139,8 @@ pub(crate) fn check_flagless(tensor: &Tensor) -> Result<()> {
 
 /// A capsule of `tensor`, which releases it unless a consumer takes it.
 ///
-/// One copy of dlbridge makes all of them, so that it has every export id.
+/// The first copy of dlbridge makes all capsules. An [`ExportId`] means something only to the copy
+/// that issued it, and this way one copy can answer [`is_released`] for every capsule.
 pub(crate) fn export(py: Python<'_>, tensor: Tensor, form: Form) -> Result<Obj<'_>> {
     let (is_versioned, is_copy) = (form != Form::Legacy, form == Form::Versioned { is_copy: true });
     runtime().export_capsule(py, tensor, is_versioned, is_copy)
@@ -157,8 +160,9 @@ pub(crate) fn new_capsule(
         let (exported, managed) = Exported::legacy(tensor);
         (exported, managed.cast(), LEGACY)
     };
-    // SAFETY: the name is static. Nobody sees the capsule before it has its export id, and if there
-    // is no capsule, nobody has seen the export.
+    // SAFETY: the name is static, so it outlives the capsule. The capsule is returned only after
+    // its context holds the `ExportId`, which `is_released` reads. If no capsule could be made, no
+    // consumer has seen the managed tensor, so it can be reclaimed.
     unsafe {
         let capsule =
             owned(py, ffi::PyCapsule_New(managed.as_ptr(), name.as_ptr(), Some(DESTRUCTOR)));
@@ -173,7 +177,8 @@ pub(crate) fn new_capsule(
     }
 }
 
-/// Whether `capsule` is from [`export`] and its deleter has run, whatever its name says.
+/// Whether `capsule` is from [`export`] and its deleter has run. The name alone cannot tell, since
+/// a consumer may call the deleter without renaming the capsule.
 pub(crate) fn is_released(capsule: &Bound<'_, PyCapsule>) -> bool {
     let capsule = capsule.as_ptr();
     // SAFETY: it is a capsule, and the thread is attached.
@@ -183,12 +188,13 @@ pub(crate) fn is_released(capsule: &Bound<'_, PyCapsule>) -> bool {
         && NonZero::new(context.addr()).is_some_and(|number| !ExportId(number).is_open())
 }
 
-/// A static, since a function may have more than one address.
+/// A function may have more than one address, so the one that is compared is kept in a static.
 static DESTRUCTOR: ffi::PyCapsule_Destructor = destroy;
 
 unsafe extern "C" fn destroy(capsule: *mut ffi::PyObject) {
-    // SAFETY: Python destroys the capsule with the GIL, and its name and export id say whether it
-    // still owns its tensor. The borrowed handle leaves the capsule's count, which is 0, alone.
+    // SAFETY: Python calls this with the GIL. The capsule still owns its managed tensor only if no
+    // consumer has renamed it and the deleter has not run, and `unused` checks both. `argument`
+    // does not change the capsule's reference count, which is 0 by now.
     unsafe {
         attached(|py| {
             let capsule = argument::<PyCapsule>(py, &capsule);

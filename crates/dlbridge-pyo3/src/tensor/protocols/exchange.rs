@@ -39,7 +39,8 @@ pub(crate) static ADAPTER: Adapter = Adapter {
     })
 };
 
-/// A subclass that overrides `__dlpack__` means it, and the inherited table would skip that.
+/// Whether the class has a usable exchange table. A subclass that overrides `__dlpack__` is not
+/// claimed, since the table that it inherits would bypass the override.
 pub(crate) fn claims(lineage: &Lineage<'_>) -> Result<bool> {
     let Some(table) = lineage.distance_to(ATTRIBUTE)? else { return Ok(false) };
     Ok(lineage.distance_to("__dlpack__")?.is_none_or(|method| table <= method)
@@ -90,7 +91,7 @@ impl Table {
         }
     }
 
-    /// Asks for the tensor of `object`, an instance of the table's class, ready on the call's stream.
+    /// Asks `object`, an instance of the table's class, for its tensor, ready on the call's stream.
     pub fn request(self, object: &Obj<'_>, frame: &Frame<'_>) -> Read<Managed> {
         let py = object.py();
         let Some(export) = self.0.managed_tensor_from_py_object_no_sync else {

@@ -34,7 +34,7 @@ type NewFromDescr = unsafe extern "C" fn(
 
 pub(super) struct Api {
     array_class: StrongRef,
-    /// By type number.
+    /// NumPy's builtin dtype objects, indexed by type number.
     descriptors: [Option<StrongRef>; TYPE_COUNT],
     new_from_descr: NewFromDescr,
     set_base_object: unsafe extern "C" fn(*mut PyObject, *mut PyObject) -> c_int,
@@ -139,8 +139,9 @@ impl Api {
         let flags = if tensor.is_read_only() { 0 } else { WRITEABLE };
         let (rank, shape) = (tensor.rank() as c_int, tensor.shape().as_ptr());
         let base = wrapper::wrap_tensor_anew(py, tensor)?;
-        // SAFETY: the layout is the tensor's, which `base` keeps alive. The array takes over the
-        // references to the descriptor and the base, and has no base until then.
+        // SAFETY: the address, shape and strides describe the tensor's memory, which `base` keeps
+        // alive. The array takes over the references to the descriptor and to `base`. A new array
+        // has no base, so writing that field overwrites no reference.
         unsafe {
             let array = (self.new_from_descr)(
                 self.array_class(),

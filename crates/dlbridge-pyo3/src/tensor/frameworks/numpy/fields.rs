@@ -29,7 +29,7 @@ const FOREIGN_ORDER: u8 = if cfg!(target_endian = "little") { b'>' } else { b'<'
 
 type Strides = [MaybeUninit<i64>; MAX_RANK];
 
-/// `numpy.ndarray`, once its struct is known. The API keeps it alive.
+/// `numpy.ndarray`, once its struct has passed the layout check. [`Api`] keeps the class alive.
 pub(super) static READABLE_CLASS: AtomicPtr<PyTypeObject> = AtomicPtr::new(ptr::null_mut());
 
 impl<'a, 'py> Readable<'a, 'py> {
@@ -113,14 +113,15 @@ impl<'a, 'py> Readable<'a, 'py> {
         if !is_expected {
             return None;
         }
-        // SAFETY: the array lives as long as the scratch space, and keeps its memory in place.
+        // SAFETY: the array is borrowed for `'a`, and keeps its memory alive. This assumes that
+        // Python does not reallocate the array meanwhile; see `import`.
         unsafe { TensorRef::borrow_plain(&self.raw(dtype, ptr::null_mut()), scratch) }
     }
 
     /// Describes the array without allocating. `None` leaves it to the protocols.
     #[inline(never)]
     pub fn borrow(self, frame: &Frame<'a>) -> Read<Option<&'a TensorRef>> {
-        // SAFETY: the array lives as long as the frame, and keeps its memory in place.
+        // SAFETY: as in `borrow_plain`.
         self.describe(
             #[inline(always)]
             |raw| unsafe { TensorRef::borrow(&raw, frame.scratch()) },
@@ -130,7 +131,9 @@ impl<'a, 'py> Readable<'a, 'py> {
     /// `None` leaves the array to the protocols.
     #[inline(never)]
     pub fn import(self) -> Read<Option<Tensor>> {
-        // SAFETY: an array keeps its memory in place while others refer to it.
+        // SAFETY: the tensor holds a reference to the array, which keeps the memory alive. Python
+        // can still free it with `resize(refcheck=False)` or `__setstate__`. dlbridge cannot
+        // prevent that, and `docs/safety.md` lists it among the things that users must not do.
         self.describe(
             #[inline(always)]
             |raw| unsafe { Tensor::wrap(raw, StrongRef::new(self.0.clone())) },
@@ -159,7 +162,8 @@ pub(super) fn agree_with_buffer_protocol(py: Python<'_>) -> Result<bool> {
     let facts = |tensor: Tensor| (tensor.to_string(), tensor.data_ptr(), tensor.strides().to_vec());
     // SAFETY: the class is alive.
     let size = unsafe { (*plain.get_type_ptr()).tp_basicsize };
-    // SAFETY: the object is large enough. No pointer is followed until two are seen to be right.
+    // SAFETY: this runs only after the size check below, so the object is large enough for an
+    // `Array`. It compares two pointers with known values, and follows none.
     let has_pointers = || unsafe {
         let fields = &*transposed.as_ptr().cast::<Array>();
         let dtype = transposed.getattr("dtype").or_error(py)?;

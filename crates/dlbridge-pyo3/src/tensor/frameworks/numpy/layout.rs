@@ -66,7 +66,7 @@ pub(super) static DTYPES: [Option<DataType>; TYPE_COUNT] = {
 /// The first of NumPy's type numbers for `dtype`.
 #[inline(always)]
 pub(super) fn type_number(dtype: DataType) -> Option<usize> {
-    /// By type code and the logarithm of the width.
+    /// Indexed by DLPack's type code, and then by the base-2 logarithm of the width in bits.
     static NUMBERS: [[u8; 8]; 8] = {
         let (mut numbers, mut number) = ([[u8::MAX; 8]; 8], TYPE_COUNT);
         while number > 0 {

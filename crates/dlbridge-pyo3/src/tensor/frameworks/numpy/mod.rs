@@ -156,7 +156,7 @@ pub(in crate::tensor) fn to_array(py: Python<'_>, tensor: Tensor) -> Result<Obj<
     }
 }
 
-/// Drops the arguments of a callback, but for the arrays that can serve again.
+/// Drops the arguments of a finished callback, except for the arrays that can be reused.
 #[inline(always)]
 pub(in crate::tensor) fn recycle<'py>(py: Python<'py>, arguments: &mut CallArgs<'_, 'py>) {
     let Ok(api) = Api::get(py) else { return };

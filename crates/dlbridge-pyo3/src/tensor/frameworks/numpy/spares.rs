@@ -1,8 +1,8 @@
-//! Arrays that a callback has not kept, which serve again for the next.
+//! Reuses the arrays that were passed to one callback for the next, if the callback kept none.
 //!
-//! A spare has let go of its tensor, and nothing else refers to it, so the callback cannot tell it
-//! from one that was freed. Every field that Python can change is either written anew, or has been
-//! found untouched.
+//! Such an array is a spare. It has released its tensor and nothing else refers to it, so Python
+//! cannot tell it from an array that was freed. Every field that Python can change is either
+//! checked to be unchanged when the array is kept, or overwritten when it is reused.
 #![allow(unsafe_code)]
 
 use std::mem::offset_of;
@@ -18,10 +18,10 @@ use crate::Obj;
 use crate::cpython::{FreeList, is_sole_reference};
 use crate::wrapper::TensorHolder;
 
-/// An array whose base holds no tensor, so that its data is gone.
+/// An array whose base holds no tensor. Its data pointer dangles, so Python must not see it.
 struct Spare(NonNull<Array>);
 
-/// By rank.
+/// The spares, indexed by rank, since an array's shape and strides are allocated for its rank.
 static SPARES: [FreeList<Array, 8>; 6] = [const { FreeList::new() }; 6];
 
 /// An array of `tensor`, which has `descriptor`'s builtin dtype, if a spare fits.
@@ -29,7 +29,9 @@ static SPARES: [FreeList<Array, 8>; 6] = [const { FreeList::new() }; 6];
 pub(super) fn fill<'py>(tensor: Tensor, descriptor: &Obj<'py>) -> Result<Obj<'py>, Tensor> {
     let spares = SPARES.get(tensor.rank()).filter(|_| is_plain(&tensor));
     match spares.and_then(|spares| spares.pop(descriptor.py())) {
-        // SAFETY: the list holds spares of the tensor's rank.
+        // SAFETY: `recycle` puts only spares of this rank into this list. `is_plain` has checked
+        // the tensor, which is therefore on the CPU, and the caller passes the descriptor of its
+        // dtype.
         Some(array) => Ok(unsafe { Spare(array).fill(tensor, descriptor) }),
         None => Err(tensor),
     }
@@ -41,14 +43,16 @@ pub(super) fn recycle(api: &Api, object: Obj<'_>) {
     if !api.reuses_arrays || object.get_type_ptr() != api.array_class() {
         return;
     }
-    // SAFETY: the object is an array, whose layout is known.
+    // SAFETY: the object is exactly a `numpy.ndarray`, and `reuses_arrays` is set only if that
+    // class has the layout of `Array`.
     unsafe {
         let (py, rank) = (object.py(), (*object.as_ptr().cast::<Array>()).rank as usize);
         if let Some(spares) = SPARES.get(rank).filter(|spares| spares.has_room(py))
             && let Some((Spare(array), tensor)) = Spare::empty(api, object)
         {
             spares.push(py, array);
-            // Last, since it can run Python.
+            // Dropping the tensor can run Python, which could fill the list, so it comes after
+            // `push`.
             drop(tensor);
         }
     }
@@ -62,7 +66,8 @@ fn is_plain(tensor: &Tensor) -> bool {
 }
 
 impl Spare {
-    /// Takes the tensor out of an array of ours that nothing else can reach or has left a mark on.
+    /// Turns an array that dlbridge made into a spare, and returns its tensor. `None` if anything
+    /// else refers to the array or its base, or if it has state that `fill` would not reset.
     ///
     /// # Safety
     /// `object` must be a `numpy.ndarray` of the known layout.
@@ -85,10 +90,13 @@ impl Spare {
     }
 
     /// # Safety
-    /// `tensor` must be plain, on the host, of the spare's rank and of `descriptor`'s builtin dtype.
+    /// `tensor` must be plain, and have the spare's rank and `descriptor`'s builtin dtype.
     #[inline(always)]
     unsafe fn fill<'py>(self, tensor: Tensor, descriptor: &Obj<'py>) -> Obj<'py> {
-        // SAFETY: nothing else can reach the array or its base, and both lists have `rank` entries.
+        // SAFETY: `empty` found no other reference to the array or its base, and the spare has
+        // owned the array since, so nothing sees these writes. The shape and strides have one entry
+        // per axis of the spare, whose rank is the tensor's. `empty` emptied the base, as `put`
+        // requires, and the spare's reference to the array moves to the result.
         unsafe {
             let fields = &mut *self.0.as_ptr();
             let (mut stride, mut long_axes) = (isize::from(tensor.dtype().bits() / 8), 0);
@@ -105,7 +113,7 @@ impl Spare {
                 | if tensor.is_read_only() { 0 } else { WRITEABLE };
             if fields.descriptor.cast() != descriptor.as_ptr() {
                 let new = descriptor.clone().into_ptr().cast();
-                // It is a builtin one, which lives on.
+                // The old descriptor is a builtin one that `Api` also holds, so this frees nothing.
                 ffi::Py_DECREF(std::mem::replace(&mut fields.descriptor, new).cast());
             }
             TensorHolder::put(NonNull::new_unchecked(fields.base), tensor);
@@ -114,7 +122,8 @@ impl Spare {
     }
 }
 
-/// Whether this NumPy's arrays have no state that we do not know, and a spare comes out as new.
+/// Whether arrays can be reused: this NumPy's arrays must have no fields that [`Array`] lacks, and
+/// a refilled spare must equal a new array.
 pub(super) fn equal_new_arrays(py: Python<'_>, api: &Api) -> Result<bool> {
     // SAFETY: the class is alive.
     let is_all_known = unsafe {

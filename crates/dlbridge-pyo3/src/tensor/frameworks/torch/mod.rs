@@ -38,7 +38,7 @@ pub(crate) static TENSOR: Rule = Rule {
     }),
 };
 
-/// A subclass can override anything, so it is asked through its methods.
+/// A subclass can override anything, so it is read through its Python methods and not the shim.
 pub(crate) static CUSTOM_TENSOR: Rule = Rule {
     claims: |class| Ok(class.inherits("torch", "Tensor")),
     route: Route::Tensor(&CUSTOM_ADAPTER),
@@ -65,7 +65,7 @@ const CUSTOM_ADAPTER: Adapter = Adapter {
     ..Adapter::importing(import_by_methods)
 };
 
-/// What is looked up once.
+/// The parts of torch that are looked up once, at first use.
 struct Torch {
     tensor_class: StrongRef,
     /// Missing in older releases.
@@ -122,7 +122,7 @@ impl Torch {
     }
 }
 
-/// What a tensor knows and DLPack does not.
+/// The state of a torch tensor that DLPack cannot carry.
 struct HiddenState {
     conjugate: bool,
     negative: bool,
@@ -149,7 +149,7 @@ impl HiddenState {
 
 /// Refuses a tensor that reaches beyond its storage, or whose storage has no memory.
 ///
-/// Fake, zero and freed tensors export an address all the same: their bare offset.
+/// Fake, zero and freed tensors still export an address, which is null plus their storage offset.
 #[inline]
 fn check_storage(tensor: &TensorRef, offset: i64, storage_size: i64) -> Read<()> {
     let offset = offset.saturating_mul(i64::from(tensor.pitch() / 8));
@@ -224,7 +224,8 @@ fn check_not_transformed(tensor: &Obj<'_>) -> Read<()> {
     Ok(())
 }
 
-/// torch's own refusal of these is a page of C++.
+/// Refuses meta, nested, quantised and sparse tensors. torch's own error for these is a page of
+/// C++.
 fn check_dense(tensor: &Obj<'_>) -> Read<()> {
     let py = tensor.py();
     let layout = tensor.getattr("layout").or_error(py)?;
@@ -260,7 +261,8 @@ pub(in crate::tensor) fn to_tensor(py: Python<'_>, tensor: Tensor) -> Result<Obj
     if let Some(table) = table.filter(|_| is_simple(&tensor)) {
         return table.hand_over(py, Exported::without_strides(tensor));
     }
-    // torch would write to read-only memory, and cannot express the other two.
+    // torch would write to read-only memory, and supports neither negative strides nor misaligned
+    // data.
     let fits = !tensor.is_read_only() && !has_negative_stride(&tensor) && is_well_aligned(&tensor);
     let needs = "writable, aligned memory without negative strides";
     let tensor = copy_unless(fits, tensor, "torch", needs)?;

@@ -64,7 +64,7 @@ pub(super) struct Shim {
     requires_grad: unsafe extern "C" fn(*const c_void) -> bool,
     grad_mode: unsafe extern "C" fn() -> bool,
     cpu: i32,
-    /// By torch's code.
+    /// Indexed by torch's number for the dtype.
     dtypes: [Option<DataType>; 64],
 }
 
@@ -207,8 +207,9 @@ pub(in crate::tensor) fn borrow<'a>(
 ) -> Read<Option<&'a TensorRef>> {
     let Some(described) = describe(Torch::get(tensor.py())?, tensor) else { return Ok(None) };
     described.hidden.check()?;
-    // SAFETY: the tensor lives as long as the frame, which ends with the GIL. Nobody sees the
-    // description unless its memory is there.
+    // SAFETY: the tensor lives as long as the frame, and the frame ends on an attached thread, as
+    // `watch` requires. The description is returned only after `check_storage` has found that its
+    // memory exists.
     unsafe {
         let borrowed = TensorRef::borrow(&described.raw, frame.scratch())?;
         check_storage(borrowed, described.storage_offset, described.storage_size)?;
@@ -220,7 +221,8 @@ pub(in crate::tensor) fn borrow<'a>(
 #[inline(never)]
 pub(in crate::tensor) fn import(tensor: &Obj<'_>) -> Read<Option<Tensor>> {
     let torch = Torch::get(tensor.py())?;
-    // Asked first, since it may run Python, which could change what has been described.
+    // The storage is fetched before the tensor is described, since fetching it may run Python,
+    // which could change the tensor.
     let storage = match torch.shim.as_ref().map(|_| torch.storage(tensor)) {
         Some(Err(error)) if !is_ordinary(tensor.py(), &error) => return Err(error.into()),
         Some(Ok(storage)) => storage,
@@ -228,14 +230,15 @@ pub(in crate::tensor) fn import(tensor: &Obj<'_>) -> Read<Option<Tensor>> {
     };
     let Some(described) = describe(torch, tensor) else { return Ok(None) };
     described.hidden.check()?;
-    // SAFETY: the storage keeps the memory alive. Nobody sees the tensor unless that is there.
+    // SAFETY: the reference to the storage keeps the memory alive. The tensor is returned only
+    // after `check_storage` has found that the memory exists.
     let imported =
         unsafe { Tensor::wrap(described.raw, StrongRefPair::new(tensor.clone(), storage)) }?;
     check_storage(&imported, described.storage_offset, described.storage_size)?;
     Ok(Some(imported))
 }
 
-/// Advances the counter of a borrowed tensor when its call ends, if it was viewed mutably.
+/// Advances a borrowed tensor's version counter when its call ends, if it was viewed mutably.
 ///
 /// # Safety
 /// `tensor` must already lie in `scratch`, which must end on an attached thread.
@@ -245,7 +248,8 @@ unsafe fn watch(tensor: &TensorRef, scratch: &Scratch) {
     impl Drop for Watch {
         #[inline]
         fn drop(&mut self) {
-            // SAFETY: the scratch space drops this before what it already held.
+            // SAFETY: the scratch space drops its contents in reverse order, so the tensor, which
+            // was there first, is still valid. The caller of `watch` promised an attached thread.
             unsafe {
                 if self.0.as_ref().was_written() {
                     attached(|py| hooks::advance_version(py, self.0.as_ref()));
