@@ -40,7 +40,8 @@ pub use tensor::{
 pub use value::container::{Array, Dict, List, Map};
 pub use value::{Bytes, Pointer, Shape, Value, ValueRef};
 
-/// What only Apache TVM FFI's runtime has: its reflected classes, and its caller's allocator.
+/// Features that need Apache TVM FFI's runtime: the classes that libraries register with it, and
+/// the tensor allocator of the framework that called through it.
 pub mod tvm_ffi {
     pub use crate::tvm::{ForeignClass, ForeignObject, allocate};
 }

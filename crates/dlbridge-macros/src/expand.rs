@@ -49,7 +49,8 @@ pub fn export(options: TokenStream, item: TokenStream) -> TokenStream {
 /// Implements `Export` for `marker`, so that it calls `callee`.
 pub fn implement(function: &Function, marker: &TokenStream, callee: &TokenStream) -> TokenStream {
     let (signature, hints) = (signature(function, marker), hint::of_function(function, callee));
-    // The types are inferred from the callee. The spans send their errors to the user's tokens.
+    // The types are inferred from the callee. The spans make the compiler report a type that cannot
+    // be converted at the user's own parameter or result.
     let call = |at: Span| Ident::new("call", Span::mixed_site().located_at(at));
     let mut index = 0usize;
     let (mut names, mut reads) = (Vec::new(), Vec::new());

@@ -21,9 +21,9 @@ use proc_macro::TokenStream;
 /// | --- | --- |
 /// | `#[export(hold_gil)]` | keeps the GIL, for functions that take less than a microsecond |
 /// | `#[export(name = "other")]` | the name that callers see |
-/// | `#[export(tensor_cls = "numpy.ndarray")]` | the class of results and callback arguments, whatever came in |
+/// | `#[export(tensor_cls = "numpy.ndarray")]` | the class that tensors always go out as |
 /// | `#[default(EXPR)]` on a parameter | its value when the argument is left out |
-/// | `#[rest]` on a `Vec` parameter | takes surplus positional arguments; later ones are keyword-only |
+/// | `#[rest]` on a `Vec` parameter | takes surplus arguments; later ones are keyword-only |
 ///
 /// ```
 /// /// Adds up its arguments.
@@ -52,7 +52,7 @@ pub fn export(options: TokenStream, item: TokenStream) -> TokenStream {
 /// | `#[new]` | the constructor |
 /// | `#[getter]` | a property of the function's name |
 /// | `#[setter]` on `set_x` | makes the property `x` writable |
-/// | `#[export(…)]` | gives it the options of an exported function: `hold_gil`, `name`, `tensor_cls` |
+/// | `#[export(…)]` | the options of an exported function: `hold_gil`, `name`, `tensor_cls` |
 /// | `#[hold_gil]` | short for `#[export(hold_gil)]` |
 ///
 /// ```

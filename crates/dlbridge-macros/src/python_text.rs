@@ -44,7 +44,8 @@ pub fn literal(expr: &Expr) -> Option<String> {
     }
 }
 
-/// `inspect` parses signatures as ASCII.
+/// A Python string literal. All but printable ASCII is escaped, because `inspect` parses signatures
+/// as ASCII.
 fn string(text: &str) -> String {
     let escape = |c: char| match c {
         '\'' | '\\' => format!("\\{c}"),

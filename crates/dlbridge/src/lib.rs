@@ -32,7 +32,7 @@
 //! | to | use |
 //! | --- | --- |
 //! | offer a function or a struct | [`#[export]`](export), [`#[class]`](class), [`Handle`] |
-//! | read or write a tensor | [`TensorView`], [`TensorMut`], [`Converted`], [`element`], [`layout`] |
+//! | access a tensor | [`TensorView`], [`TensorMut`], [`Converted`], [`element`], [`layout`] |
 //! | make, keep or return one | [`Tensor`] |
 //! | take one of any type | [`TensorRef`], [`match_dtype!`] |
 //! | launch a kernel on a GPU | [`place`], [`Device`], [`Stream`] |

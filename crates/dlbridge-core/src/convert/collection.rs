@@ -144,7 +144,8 @@ impl<'a, K: FromValue<'a> + Ord, V: FromValue<'a>> FromValue<'a> for BTreeMap<K,
     }
 }
 
-/// Fails before a recursive type overflows the stack. A `T` without a destructor cannot be one.
+/// Fails before a recursive type overflows the stack. A type without a destructor owns no box or
+/// vector and so is not recursive, which saves the check.
 #[inline]
 fn check_stack<T>() -> Result<()> {
     if std::mem::needs_drop::<T>() { crate::process::host::check_stack() } else { Ok(()) }

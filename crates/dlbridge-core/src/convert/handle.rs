@@ -5,7 +5,8 @@ use crate::convert::{Hint, hint_kinds as kinds};
 use crate::value::Unpacked;
 use crate::{Array, Dict, Function, List, Map, Result, Tensor, Value, ValueRef};
 
-/// Implements `IntoValue` for a handle and for a reference to it, given the place of its object.
+/// Implements `IntoValue` for a handle and for a reference to it, given an expression for the field
+/// that holds its `Object`.
 macro_rules! object_into_value {
     ([$($generics:tt)*] $type:ty => $hint:expr, |$this:ident| $object:expr) => {
         $crate::convert::into_value! {

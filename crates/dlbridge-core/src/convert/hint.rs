@@ -73,7 +73,8 @@ impl Hint {
 impl Hint {
     /// An array of the kind's name and its parts, such as `["list", ["int"]]`.
     ///
-    /// A derived type is defined where it first occurs. `defined` has the paths of those that have.
+    /// A derived type is defined only where it first occurs, and is referred to by its path after
+    /// that. `defined` lists the paths that have been defined so far.
     pub(crate) fn encode(&self, defined: &mut Vec<&'static str>) -> Result<Value> {
         let items: Vec<Value> = match &self.0 {
             Node::Text(text) => return Ok(text.as_str().into()),
@@ -94,7 +95,7 @@ impl Hint {
         Ok(Array::new(items)?.into())
     }
 
-    /// The type as JSON in TVM FFI's schema, where one that it has no name for is `Any`.
+    /// The type as JSON in TVM FFI's schema. A type that the schema has no name for becomes `Any`.
     pub(crate) fn tvm_schema(&self) -> String {
         let Node::Kind(HintKind { tvm_names: [name, ..], .. }, parts) = &self.0 else {
             return r#"{"type":"Any"}"#.into();

@@ -67,25 +67,26 @@ pub trait FromValue<'a>: Sized {
         hint_kinds::ANY.hint()
     }
 
-    /// A shortcut for the commonest arguments, which runs no Python. `None` leaves it to `from_value`.
+    /// A fast path for the commonest arguments, which runs no Python. If it returns `None`, the
+    /// caller uses `from_value`.
     #[doc(hidden)]
     #[inline(always)]
     fn read_quickly<S: Source<'a>>(_: &S) -> Option<Self> {
         None
     }
 
-    /// Whether `from_value` never looks, so that a callee need not convert its result.
+    /// Whether `from_value` ignores its source, so that a callee need not convert its result.
     #[doc(hidden)]
     const IGNORES_VALUE: bool = false;
 
-    /// Takes an owned value over if that is all there is to do, and otherwise hands it back.
+    /// Takes over an owned value that needs no conversion, and hands any other back.
     #[doc(hidden)]
     #[inline]
     fn take(value: Value) -> Result<Self, Value> {
         Err(value)
     }
 
-    /// Converts a plain int, if that needs no further look at it.
+    /// Converts an `i64` directly, if this is an integer type that can hold it.
     #[doc(hidden)]
     #[inline]
     fn from_plain_int(_: i64, _: number::Unnameable) -> Option<Self> {

@@ -55,7 +55,7 @@ fn wide_int<'a, T: TryFrom<i128> + TryFrom<u128>>(source: &impl Source<'a>) -> R
     })
 }
 
-/// A parameter that keeps other crates from overriding a method.
+/// Other crates cannot name this type, so they cannot override a method that takes it.
 pub struct Unnameable;
 
 /// `value` as a `T`, if `T` is an integer that it fits. This never runs a user's code.
@@ -104,7 +104,8 @@ integers!(i8 i16 i32 i64 i128 isize u8 u16 u32 u64 u128 usize);
 /// The nearest float to a big integer, or an infinity.
 pub(crate) fn big_to_float(words: &[i64]) -> f64 {
     let (low, &[middle, top]) = words.split_last_chunk().unwrap_or((&[], &[0, 0]));
-    // At least 63 bits are significant here, so the lowest can stand for all that are cut off.
+    // The top two words hold at least 63 significant bits, more than a float keeps. Setting their
+    // lowest bit if any lower word is not zero therefore makes the rounding come out right.
     let sticky = i128::from(low.iter().any(|&word| word != 0));
     let leading = (i128::from(top) << 64) | i128::from(middle as u64) | sticky;
     leading as f64 * 2f64.powi(64 * low.len().min(32) as i32)

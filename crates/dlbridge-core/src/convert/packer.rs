@@ -8,7 +8,8 @@ use crate::function::{MoveSlot, Packed};
 use crate::object::Object;
 use crate::{Array, Map, Result, TensorRef, Value, ValueRef};
 
-/// The [`Sink`] for type-erased values. What outlives `'a` is lent, not counted.
+/// The [`Sink`] for type-erased values. A reference that lasts for `'a` is borrowed, without
+/// raising the object's reference count.
 #[derive(Clone, Copy)]
 pub(crate) struct Packer<'a>(PhantomData<&'a ()>);
 

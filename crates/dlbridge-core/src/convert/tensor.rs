@@ -9,7 +9,7 @@ use crate::{
     ANY_RANK, Converted, Element, Result, Tensor, TensorMut, TensorRef, TensorView, Value,
 };
 
-/// The hint of a view, whose words follow `prefix`.
+/// The hint of a view: a description such as "2-d float32 tensor", with `prefix` in front.
 fn view_hint<T: Element, const N: usize, L: Layout, P: Place>(prefix: &str) -> Hint {
     let rank = if N == ANY_RANK { String::new() } else { format!("{N}-d ") };
     let place = if P::PHRASE == Host::PHRASE { "" } else { P::PHRASE };
@@ -49,8 +49,8 @@ macro_rules! view_parameter {
             /// Reads a view that keeps its tensor alive itself.
             #[doc(hidden)]
             pub fn read_owned<'a>(source: &impl Source<'a>) -> Read<Self> {
-                let required = const { Requirements::of::<T, N, L, P>($writable) };
-                let tensor = source.tensor()?.ok_or_else(|| source.mismatch(required))?;
+                let requirements = const { Requirements::of::<T, N, L, P>($writable) };
+                let tensor = source.tensor()?.ok_or_else(|| source.mismatch(requirements))?;
                 Self::try_from_tensor(&tensor)
                     .map_err(|refusal| refusal.into_mismatch(&tensor, &source.type_name()))
             }
@@ -107,17 +107,17 @@ into_value! {
 
 impl<'a: 'b, 'b, T: Numeric, const N: usize> FromValue<'a> for Converted<'b, T, N> {
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
-        let required = &const { Requirements::of::<T, N, Strided, Host>(false) };
-        let tensor = source.tensor_ref()?.ok_or_else(|| source.mismatch(required))?;
+        let requirements = &const { Requirements::of::<T, N, Strided, Host>(false) };
+        let tensor = source.tensor_ref()?.ok_or_else(|| source.mismatch(requirements))?;
         let refuse = |refusal: Refusal| refusal.into_mismatch(tensor, &source.type_name());
         match TensorView::try_new(tensor) {
             Ok(view) => return Ok(Self(view)),
             Err(Refusal::Unfit(_))
                 if tensor.device().is_host() && (N == ANY_RANK || tensor.rank() == N) => {}
-            Err(Refusal::Unfit(_)) => return Err(refuse(Refusal::Unfit(required))),
+            Err(Refusal::Unfit(_)) => return Err(refuse(Refusal::Unfit(requirements))),
             Err(refusal) => return Err(refuse(refusal)),
         }
-        let copy = cast::<T>(tensor)?.ok_or_else(|| refuse(Refusal::Unfit(required)))?;
+        let copy = cast::<T>(tensor)?.ok_or_else(|| refuse(Refusal::Unfit(requirements)))?;
         Ok(Self(TensorView::from_tensor(&copy)?))
     }
 

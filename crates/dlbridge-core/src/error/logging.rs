@@ -1,7 +1,7 @@
 //! Logs a `py_func`'s error once.
 //!
-//! The operation only asks for it. The first Rust caller that gets the error does it, because each
-//! extension has a `tracing` subscriber of its own.
+//! The `py_func` only marks the error as one to log. The first Rust caller that receives the error
+//! logs it, because each extension has a `tracing` subscriber of its own.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -12,7 +12,8 @@ const ASKED: u8 = 1;
 const LOGGED: u8 = 2;
 
 impl Error {
-    /// Whether this is a fault, rather than the end of a sequence (`StopIteration`) or of Python.
+    /// Whether this is a real failure. The end of a sequence (`StopIteration`) and Python's exit
+    /// are not.
     pub fn is_worth_logging(&self) -> bool {
         self.status() != Status::OutOfRange && !self.is_shutdown()
     }

@@ -1,4 +1,5 @@
-//! The error object: the ABI's cell, then what copies of dlbridge share, then private text.
+//! The error object. Its body has the ABI's cell, then the fields that all copies of dlbridge read,
+//! and then the text, which only the copy that made it reads directly.
 #![allow(unsafe_code)]
 
 use std::borrow::Cow;
@@ -124,7 +125,7 @@ impl Error {
         })
     }
 
-    /// Takes one of our error objects as it is, and copies another library's.
+    /// Shares `object` if dlbridge made it, and copies its text if another library did.
     #[doc(hidden)]
     pub fn from_object(object: &Object) -> Self {
         if object.type_index() != type_index::ERROR {
@@ -133,7 +134,8 @@ impl Error {
         if object.is_ours() {
             return Self(object.clone());
         }
-        // Only the text is read, which asks the least of the other library's ABI version.
+        // Only the three text fields are read, so that this depends as little as possible on the
+        // other library's version of the ABI.
         // SAFETY: the object is an error, whose cell starts with these three valid ranges.
         let [kind, message, backtrace] = unsafe { object.body::<[ByteArray; 3]>() }
             // SAFETY: as above.
@@ -186,7 +188,8 @@ impl Error {
         unsafe { str::from_utf8_unchecked(slice_or_empty(text.data, text.size)) }
     }
 
-    /// The error that led to this one. A Python exception keeps its own `__cause__` to itself.
+    /// The error that led to this one. The `__cause__` of a Python exception is not reported here;
+    /// it stays on the exception.
     pub fn cause(&self) -> Option<&Self> {
         // SAFETY: the field never changes, and is null or an `Error`.
         unsafe {
@@ -205,13 +208,14 @@ impl Error {
         }
     }
 
-    /// `None` for an error of revision 0.
+    /// The reason and its details. It is `None` if a copy of revision 0 made the error, since that
+    /// has no such field.
     pub(super) fn diagnosis(&self) -> Option<Diagnosis> {
         // SAFETY: the revision says that the body starts with this head.
         (self.0.revision() >= Some(1)).then(|| unsafe { self.0.body::<DiagnosedHead>() }.diagnosis)
     }
 
-    /// How far the logging of this error has come.
+    /// Whether logging this error has been requested or done; `logging.rs` has the states.
     pub(super) fn logging(&self) -> &AtomicU8 {
         &self.head().logging
     }
@@ -231,7 +235,9 @@ extern "C" fn render_once(error: &Error) -> Rendered {
         let render = || Ok(error.payload().map(render));
         let (message, backtrace) = catch_panic(render).ok().flatten().unwrap_or_default();
         OnceLock::get_or_init(kept, || {
-            // SAFETY: this runs once, and nobody reads these two fields before it has.
+            // SAFETY: the `OnceLock` runs this closure once. Rust reads the text from the
+            // `OnceLock`, and foreign code is given the error only after `into_rendered`, so nobody
+            // is reading these two fields. Moving the strings does not move their bytes.
             unsafe {
                 (*body.head.cell.get()).message = byte_array(message.as_bytes());
                 (*body.head.cell.get()).backtrace = byte_array(backtrace.as_bytes());

@@ -8,7 +8,8 @@ use super::{Error, PANIC, Result};
 /// Runs `body`, and turns a panic into an error of kind `PanicError`.
 #[inline(always)]
 pub fn catch_panic<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
-    // The caller learns of the panic, just as the joiner of a thread would.
+    // Asserting unwind safety is reasonable because the panic is not hidden: the caller gets an
+    // error, as it would from joining a thread that panicked.
     catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|payload| Err(from_panic(payload)))
 }
 
@@ -19,7 +20,8 @@ fn from_panic(payload: Box<dyn Any + Send>) -> Error {
         (_, Some(text)) => text.clone(),
         _ => "a panic without a message".to_owned(),
     };
-    // The payload's own destructor may panic too, and only text is known not to do so again.
+    // Dropping the payload may panic too. The payload of that second panic is leaked unless it is
+    // text, whose destructor cannot panic a third time.
     if let Err(second) = catch_unwind(AssertUnwindSafe(|| drop(payload)))
         && !(second.is::<&str>() || second.is::<String>())
     {

@@ -11,7 +11,7 @@ pub struct Reason(u32);
 impl Reason {
     /// None of the reasons below.
     pub const OTHER: Self = Self(0);
-    /// The error comes from code that states no reasons, so it may have any.
+    /// The error comes from code that does not record reasons, so any of them may apply.
     pub const UNKNOWN: Self = Self(1);
     /// A function got more positional arguments than it takes.
     pub const TOO_MANY_ARGUMENTS: Self = Self(2);
@@ -51,7 +51,8 @@ pub struct Explanation<'a> {
 impl<'a> Explanation<'a> {
     /// The explanation of an error of revision 0, which has only its message.
     ///
-    /// This is the one place that reads a message. The words are those of that release, for good.
+    /// This is the one place that parses a message. It looks for the wording of revision 0, so
+    /// these strings must not change when the current messages do.
     pub fn of_revision_0(message: &'a str) -> Self {
         let before = |words| message.split_once(words).map(|(start, _)| start);
         if let Some(function) = before("() takes at most") {
@@ -77,14 +78,16 @@ impl Error {
         match self.diagnosis() {
             Some(Diagnosis { reason, subject_len, refused_by }) => Explanation {
                 reason,
-                // Asking for the message of a Python exception would format it.
+                // Without a subject the message is left alone, since reading it would make a Python
+                // exception format its text.
                 subject: match subject_len {
                     0 => "",
                     len => self.message().get(..len as usize).unwrap_or_default(),
                 },
                 refused_by: refused_by.map(StaticStr::as_str),
             },
-            // The words of a Python exception are not dlbridge's own.
+            // A payload means a Python exception. dlbridge did not write its message, so that is
+            // not parsed.
             None if self.payload().is_some() => Explanation::of_revision_0(""),
             None => Explanation::of_revision_0(self.message()),
         }

@@ -119,7 +119,7 @@ impl TaskQueue {
         let Task { function, args, outcome } = task;
         let result = cancelled_by
             .map_or_else(|| Outcome::Ran(function.call(args.as_slice())), Outcome::Cancelled);
-        // Before anyone is told, so that whoever waits finds the arguments released.
+        // These are dropped before the outcome is published, so that a waiter finds them released.
         drop((function, args));
         let mut failure =
             if let Outcome::Ran(Err(error)) = &result { Some(error.clone()) } else { None };
@@ -159,7 +159,8 @@ impl TaskQueue {
 
     /// Waits for every task, and takes the first failure.
     pub fn drain(&self) -> Result<()> {
-        // Without a thread, an unfinished task may be the very one that is asking.
+        // A synchronous executor has no worker, and does not wait: an unfinished task may be the
+        // one that is calling this.
         let is_over = |state: &State| state.unfinished == 0 || state.worker.is_none();
         let failure = self.wait(None, |state| is_over(state).then(|| state.failure.take()))?;
         failure.flatten().map_or(Ok(()), Err)

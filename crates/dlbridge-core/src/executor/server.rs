@@ -1,4 +1,4 @@
-//! The functions that stand for executors and futures.
+//! The callees behind executors and futures, which answer each [`Request`].
 
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};

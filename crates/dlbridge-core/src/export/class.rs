@@ -53,12 +53,12 @@ pub struct Handle<T>(Object, PhantomData<T>);
 impl<T: Class> Handle<T> {
     /// Moves `value` into a new object.
     pub fn new(value: T) -> Self {
-        let kind = ObjectInfo {
+        let info = ObjectInfo {
             role: Role::INSTANCE,
             may_block: true,
             ..ObjectInfo::plain(type_index::OBJECT)
         };
-        Self(Object::new(kind, InstanceHead(T::info()), Box::new(value)), PhantomData)
+        Self(Object::new(info, InstanceHead(T::info()), Box::new(value)), PhantomData)
     }
 }
 

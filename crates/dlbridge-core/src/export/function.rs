@@ -52,7 +52,8 @@ pub trait Call<'a>: Sized {
     /// Converts the argument for the parameter at `index`.
     #[inline(always)]
     fn required<T: FromValue<'a>>(&self, index: usize) -> Result<T> {
-        // A source of its own, which can stay in registers.
+        // The fast path gets its own source. The slow path's has its address passed to other
+        // functions, while this one can stay in registers.
         if let Some(source) = self.source(index)
             && let Some(value) = T::read_quickly(&source)
         {

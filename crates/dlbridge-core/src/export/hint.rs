@@ -74,7 +74,8 @@ impl<T: IntoValue> Inferred<T> {
     }
 }
 
-/// Lets the hint of a type that cannot convert compile, so that the user sees that error only once.
+/// Fallback hints for a type that implements neither conversion. With them the generated `hints`
+/// still compiles, so the user sees the missing conversion reported only once.
 ///
 /// The methods of [`Inferred`] itself come first wherever they apply.
 pub trait Inconvertible {

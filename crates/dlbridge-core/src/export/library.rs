@@ -30,9 +30,10 @@ impl LibraryFunction {
     }
 }
 
-/// Joins the loader's table. A refusal is an error object, since the two copies then stay apart.
+/// Joins the loader's table. A failure is returned as a bare error object, not as an `Error`: the
+/// two copies have then not joined, so the loader must read it as another library's.
 pub fn join_loader(table: &'static Shared) -> Option<Object> {
-    // Loaders in different extensions share no lock.
+    // Calls of `join` must not overlap, and loaders in different extensions share no lock.
     static JOINING: Mutex<()> = Mutex::new(());
     let _alone = JOINING.lock().unwrap_or_else(PoisonError::into_inner);
     catch_panic(|| join(table)).err().map(Error::into_rendered)

@@ -2,7 +2,7 @@
 
 use crate::convert::{FromValue, Mismatch, Read, Segment, Source};
 
-/// Reads nothing.
+/// Accepts any value without reading it, for visiting only the keys of a mapping.
 struct Ignored;
 
 impl<'a> FromValue<'a> for Ignored {

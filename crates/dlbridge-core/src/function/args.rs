@@ -1,4 +1,4 @@
-//! Packs arguments on the stack, lending what it can.
+//! Packs a call's arguments as values on the stack, borrowing them where it can.
 #![allow(unsafe_code)]
 
 use std::marker::PhantomData;
@@ -119,7 +119,8 @@ impl<T: IntoValue> IntoValue for Move<T> {
     }
 }
 
-/// The caller's slot behind an rvalue reference.
+/// Holds an argument that is passed with [`Move`]. The call ABI passes the address of this slot,
+/// which it calls an rvalue reference, and the callee takes the object by leaving null here.
 #[repr(transparent)]
 pub struct MoveSlot(AtomicPtr<ObjectHeader>);
 
@@ -152,7 +153,7 @@ impl Drop for MoveSlot {
     }
 }
 
-/// One argument, ready to be lent.
+/// One converted argument, which keeps its value alive or borrowed while the call runs.
 pub(crate) enum Packed<'a> {
     Owned(Value),
     Borrowed(Borrowed<'a>),

@@ -70,7 +70,7 @@ impl Function {
     }
 }
 
-/// What Rust makes of the outcome of a call.
+/// Converts the result of a call to `R`. An error is logged first, if that has been requested.
 #[inline(always)]
 pub(crate) fn typed_result<R: for<'a> FromValue<'a>>(outcome: Result<Value>) -> Result<R> {
     #[inline(never)]

@@ -35,7 +35,7 @@ pub unsafe trait SharedCallee: Callee {
     const ROLE: Role;
 }
 
-/// The place of a call's result, which is `None` until one is sent.
+/// Where a callee puts its result. The caller sees Python's `None` if nothing is sent.
 #[repr(transparent)]
 pub struct Reply<'a>(Option<&'a mut Value>);
 
@@ -57,7 +57,8 @@ impl Reply<'_> {
     }
 }
 
-/// The function, its arguments, the names of the last ones, and room for the result if wanted.
+/// The entry that copies of dlbridge call. It takes the function object, the arguments and their
+/// count, the names of the keyword arguments and their count, and the place for the result.
 type CallEntry = unsafe extern "C" fn(
     *mut ObjectHeader,
     *const ValueRef,
@@ -71,7 +72,8 @@ type CallEntry = unsafe extern "C" fn(
 struct Head {
     cell: FunctionCell,
     entry: CallEntry,
-    /// A static, which is as long as the revision of the function's maker says.
+    /// Points at a static. An older revision's summary is shorter than this copy's `Summary`, so
+    /// this is not a reference, and is read only through `Summary::read`.
     summary: Option<NonNull<Summary>>,
 }
 
@@ -98,7 +100,7 @@ impl Function {
     }
 
     fn with_role<C: Callee>(role: Role, callee: C, summary: Option<&'static Summary>) -> Self {
-        let kind = ObjectInfo {
+        let info = ObjectInfo {
             role,
             may_block: C::DROP_MAY_BLOCK,
             ..ObjectInfo::plain(type_index::FUNCTION)
@@ -106,7 +108,7 @@ impl Function {
         let cell = FunctionCell { safe_call: safe_call::<C>, cpp_call: ptr::null_mut() };
         let head = Head { cell, entry: enter::<C>, summary: summary.map(NonNull::from) };
         // SAFETY: the body starts with the cell, and a callee is `Send + Sync`.
-        Self(unsafe { Object::build(kind, 0, |_| Body { head, callee }) })
+        Self(unsafe { Object::build(info, 0, |_| Body { head, callee }) })
     }
 
     #[inline]
@@ -138,7 +140,8 @@ impl Function {
     pub fn call_erased(&self, args: Args<'_>, wants_result: bool) -> Result<Value> {
         let mut result = Value::NONE;
         let outcome = self.forward(args, Reply(wants_result.then_some(&mut result)));
-        // Field by field, as the callee wrote them: a wider load would stall.
+        // The result is copied field by field, as the callee wrote it. One wide load of several
+        // recent narrow stores would stall the processor.
         // SAFETY: it is the same value. The ABI zeroes the bytes that a type does not use.
         let result = unsafe {
             let Any { type_index, small_len, payload: Payload { pointer } } = *result.as_raw();
@@ -148,7 +151,7 @@ impl Function {
         outcome.map(|()| result)
     }
 
-    /// Has the function answer a call in place of another callee.
+    /// Calls the function and lets it fill `reply`, so that a callee can pass its own call on.
     #[doc(hidden)]
     #[inline(always)]
     pub fn forward(&self, args: Args<'_>, reply: Reply<'_>) -> Result<()> {
@@ -176,8 +179,9 @@ impl Function {
     pub(crate) fn call_untranslated(&self, args: Args<'_>) -> Result<Value> {
         let (values, count) = (args.values().as_ptr().cast(), args.values().len().try_into()?);
         let mut result = Value::NONE.into_raw();
-        // SAFETY: every function object has the cell. On success the callee hands over an owned
-        // value; should it point at lent memory instead, that is copied or refused at once.
+        // SAFETY: every function object has the cell, and `values` outlives the call. On success
+        // the callee hands over an owned value. A result that is not an object may still point at
+        // lent memory, so `to_value` copies or refuses it at once.
         unsafe {
             let safe_call = self.0.body::<FunctionCell>().safe_call;
             if safe_call(self.0.as_raw().cast(), values, count, &raw mut result) != 0 {

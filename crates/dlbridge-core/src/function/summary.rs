@@ -18,7 +18,7 @@ pub struct Summary {
     hold_gil: bool,
     hints: Option<extern "C" fn() -> Value>,
     direct: Option<DirectEntry>,
-    /// From revision 1 on.
+    /// Added in revision 1. The summaries of older copies end before this field.
     tensor_class: Option<extern "C" fn() -> &'static NamedClass>,
 }
 
@@ -44,7 +44,8 @@ impl Summary {
         Self { tensor_class: Some(class), ..self }
     }
 
-    /// Copies a summary that a copy of dlbridge of this revision has made.
+    /// Copies a summary that was made by a copy of dlbridge of the given `revision`. Fields that
+    /// this revision lacks are `None` in the result.
     ///
     /// # Safety
     /// `summary` must point at such a summary.
@@ -117,7 +118,8 @@ impl DirectEntry {
     }
 }
 
-/// A class of the host by its dotted path, and its address once the host has found it.
+/// A class of the host, named by its dotted path. It caches the class's address once the host has
+/// looked it up.
 #[repr(C)]
 pub struct NamedClass {
     path: StaticStr,
@@ -130,7 +132,8 @@ impl NamedClass {
         Self { path: StaticStr::new(path), found: AtomicPtr::new(ptr::null_mut()) }
     }
 
-    /// Like [`NamedClass::new`], for a path that is known only at run time and may be empty.
+    /// Like [`NamedClass::new`], for a path that is known only at run time. The result is never
+    /// freed. It is `None` if the path is empty or holds a NUL.
     pub fn leak(path: &str) -> Option<&'static Self> {
         let path = CString::new(path).ok().filter(|path| !path.is_empty())?;
         Some(Box::leak(Box::new(Self::new(Box::leak(path.into_boxed_c_str())))))

@@ -17,7 +17,8 @@ pub(super) struct Listing {
     /// Absolute, so that the system's loader does not go searching for a bare name.
     pub path: PathBuf,
     pub functions: BTreeSet<String>,
-    /// The functions that dlbridge built. A look-up by name would find a dependency's too.
+    /// The functions that dlbridge built. They are taken from the file, because asking the system's
+    /// loader for a symbol would also find those of the library's dependencies.
     pub offered: BTreeSet<String>,
     /// The getters of documentation and metadata, named as functions are: `_doc_f`.
     pub texts: BTreeSet<String>,
@@ -58,7 +59,7 @@ impl Listing {
         let mut listing = Self { path, ..Self::default() };
         if file.format() == BinaryFormat::Pe {
             let damaged = |error: object::Error| not_a_library(&error.to_string());
-            // Its tables do not tell code from data.
+            // A PE file's export table does not tell code from data.
             for export in file.exports().map_err(damaged)? {
                 listing.note_definition(&String::from_utf8_lossy(export.name()), true);
             }

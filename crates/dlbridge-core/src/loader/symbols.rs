@@ -108,14 +108,15 @@ pub(super) fn load_tvm_ffi(path: &Path) -> Result<()> {
     let library = SharedLibrary::load(path)
         .map_err(|why| Error::new("OSError", format!("libtvm_ffi failed to load: {why}")))?;
     if let Err(error) = check_tvm_ffi_version(&library, &path.display().to_string()) {
-        // SAFETY: only its version was read. Left loaded, it would be taken for the error slot.
+        // SAFETY: only its version was read, so nothing from it is in use. If it stayed loaded,
+        // `TvmErrorSlot::find` would find it and use it.
         unsafe { library.close() };
         return Err(error);
     }
     Ok(())
 }
 
-/// An error calls the library `name`.
+/// Fails unless the library's version is supported. `name` is what the error calls the library.
 pub(super) fn check_tvm_ffi_version(library: &SharedLibrary, name: &str) -> Result<()> {
     /// The major and minor version whose layouts are ours.
     const SUPPORTED: [u32; 2] = [0, 1];

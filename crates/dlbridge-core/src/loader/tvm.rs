@@ -22,8 +22,8 @@ pub(super) fn open_with_dependencies(listing: &Listing, search: &Search) -> Resu
         );
         cannot_load("ImportError", path, why)
     };
-    // The installed one goes before any that the library names, or `import tvm_ffi` would bring a
-    // second, with a registry and an error slot of its own.
+    // Load the installed `libtvm_ffi` before the library can pull in one that it names. Otherwise a
+    // later `import tvm_ffi` would load a second one, with its own registry and error slot.
     let has_ffi = listing.needs_tvm_ffi && provide_ffi()?;
     if listing.has_context && !has_ffi {
         return Err(without_ffi());
@@ -43,10 +43,11 @@ pub(super) fn open_with_dependencies(listing: &Listing, search: &Search) -> Resu
     };
     let library = library.map_err(|why| cannot_load("OSError", path, why))?;
     if listing.needs_tvm_ffi && !has_ffi {
-        // It has found its own, whose version is still unchecked.
+        // The library has loaded a `libtvm_ffi` by itself, whose version must still be checked.
         provide_ffi()?;
     }
-    // Only now, since an initialiser aborts if a name that it registers is taken.
+    // Our global functions are published only after the library has loaded, because its
+    // initialisers abort if a name that they register is taken.
     crate::tvm::attach_tvm_ffi();
     Ok(library)
 }
@@ -77,7 +78,8 @@ fn provide_runtime(search: &Search) -> Result<()> {
     Ok(())
 }
 
-/// Has `libtvm_ffi` load a generated kernel too, which fills its pointers into the runtime.
+/// Loads a generated kernel through `libtvm_ffi` as well, which fills in the kernel's pointers to
+/// the runtime's functions.
 pub(super) fn fill_context(path: &Path) -> Result<()> {
     const LOADER: &str = "ffi.Module.load_from_file.so";
     let loader = crate::tvm::global_function(LOADER)

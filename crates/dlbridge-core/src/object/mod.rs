@@ -1,7 +1,8 @@
 //! Reference-counted objects in the layout of the call ABI.
 //!
-//! Ours are one allocation: `[private][Prefix][ObjectHeader][body][tail]`. The body starts with the cell
-//! that the ABI prescribes, and the tail holds data of variable size.
+//! An object that dlbridge makes is one allocation: `[private][Prefix][ObjectHeader][body][tail]`.
+//! Only the copy that made it reads the private part. The body starts with the cell that the ABI
+//! prescribes, and the tail holds data of variable size.
 #![allow(unsafe_code)]
 
 mod typed;
@@ -20,7 +21,8 @@ use crate::process::{host, shared};
 const STRONG_ONE: u64 = 1;
 const WEAK_ONE: u64 = 1 << 32;
 const ALIGN: usize = 16;
-/// Up to here `malloc` and `memset` beat `calloc`, which skips the allocator's thread cache.
+/// Up to this many bytes, `malloc` and `memset` are faster than `calloc`, which skips the
+/// allocator's thread cache.
 const SMALL: usize = 1024;
 
 /// What an object is, where its type index does not say. Every copy of dlbridge reads this.
@@ -29,7 +31,7 @@ const SMALL: usize = 1024;
 pub struct Role(u16);
 
 impl Role {
-    /// What the type index says.
+    /// The type index alone says what the object is.
     pub const PLAIN: Self = Self(0);
     /// An immutable map.
     pub const MAP: Self = Self(1);
@@ -50,7 +52,8 @@ pub(crate) struct ObjectInfo {
     pub role: Role,
     /// Dropping the body may run a user's destructor, which may wait for other threads.
     pub may_block: bool,
-    /// How many levels of containers this is.
+    /// How deeply containers nest in it, counting itself. It is 0 for anything but a container, and
+    /// always 1 for a mutable container.
     pub depth: u16,
     /// It is a container through which a tensor may be reached.
     pub holds_tensors: bool,
@@ -111,11 +114,11 @@ impl Object {
     /// is `None` if there is no memory.
     ///
     /// # Safety
-    /// The body must start with the cell that `kind` promises, and be safe to use and drop on any
-    /// thread.
+    /// The body must start with the cell that the ABI prescribes for `info.type_index`, and be safe
+    /// to use and drop on any thread.
     #[inline(always)]
     pub(crate) unsafe fn try_build<B: 'static>(
-        kind: ObjectInfo,
+        info: ObjectInfo,
         tail: usize,
         zeroed: bool,
         body: impl FnOnce(*mut ObjectHeader, *mut u8) -> B,
@@ -125,7 +128,10 @@ impl Object {
         let size = tail_offset.checked_add(tail)?;
         let layout = Layout::from_size_align(size, ALIGN).ok()?;
         let lazily_zeroed = zeroed && size > SMALL;
-        // SAFETY: the layout is not empty, and every write lies within it and is aligned.
+        // SAFETY: the size is not zero, since it includes an `Allocation`. That struct, the body
+        // and the tail are laid out in this order within `size` bytes. The body is aligned, because
+        // the size of `Allocation` is a multiple of `ALIGN`, which is at least the body's
+        // alignment.
         unsafe {
             let start =
                 if lazily_zeroed { alloc::alloc_zeroed(layout) } else { alloc::alloc(layout) };
@@ -137,16 +143,16 @@ impl Object {
                 drop_body: |body| body.cast::<B>().drop_in_place(),
                 size,
                 prefix: Prefix {
-                    role: kind.role,
-                    depth: kind.depth,
-                    may_block: kind.may_block,
-                    holds_tensors: AtomicBool::new(kind.holds_tensors),
+                    role: info.role,
+                    depth: info.depth,
+                    may_block: info.may_block,
+                    holds_tensors: AtomicBool::new(info.holds_tensors),
                     wrapper: AtomicPtr::new(ptr::null_mut()),
                     alloc: AllocHeader { delete_space: None },
                 },
                 header: ObjectHeader {
                     ref_counts: AtomicU64::new(STRONG_ONE + WEAK_ONE),
-                    type_index: kind.type_index,
+                    type_index: info.type_index,
                     padding: 0,
                     deleter: Some(shared::THIS_COPY.deleter),
                 },
@@ -157,18 +163,18 @@ impl Object {
         }
     }
 
-    /// Like [`Object::try_build`], but aborts without memory, as `Box` does.
+    /// Like [`Object::try_build`], but aborts if there is no memory, as `Box` does.
     ///
     /// # Safety
     /// As for [`Object::try_build`].
     #[inline]
     pub(crate) unsafe fn build<B: 'static>(
-        kind: ObjectInfo,
+        info: ObjectInfo,
         tail: usize,
         body: impl FnOnce(*mut u8) -> B,
     ) -> Self {
         // SAFETY: the caller's promise.
-        unsafe { Self::try_build(kind, tail, false, |_, tail| body(tail)) }
+        unsafe { Self::try_build(info, tail, false, |_, tail| body(tail)) }
             .unwrap_or_else(|| alloc::handle_alloc_error(Layout::new::<B>()))
     }
 
@@ -252,7 +258,8 @@ impl Object {
         Some(shared::copy_with(self.header().deleter?)?.revision)
     }
 
-    /// How the copy of dlbridge that made the object lets the host's lock go, if that is another.
+    /// The function with which the object's maker releases the host's lock. It is `None` unless
+    /// another copy of dlbridge made the object and has set such a function.
     pub fn makers_detach(&self) -> Option<crate::sys::c_types::Detach> {
         shared::copy_with(self.header().deleter.filter(|_| !self.is_local())?)?.detach.load()
     }
@@ -278,7 +285,7 @@ impl Object {
         self.prefix().is_none_or(|prefix| prefix.holds_tensors.load(Ordering::Relaxed))
     }
 
-    /// Makes [`Object::may_hold_tensors`] true for good.
+    /// Makes [`Object::may_hold_tensors`] true from now on.
     pub(crate) fn note_tensors(&self) {
         self.prefix().inspect(|prefix| prefix.holds_tensors.store(true, Ordering::Relaxed));
     }
@@ -326,8 +333,10 @@ impl Object {
 /// The deleter of every object that this copy makes.
 pub(crate) unsafe extern "C" fn delete(header: *mut ObjectHeader, flags: c_int) {
     let head = header.wrapping_byte_sub(offset_of!(Allocation, header)).cast::<Allocation>();
-    // SAFETY: `try_build` made this object, and the ABI asks for each step once, in this order,
-    // when no reference of that strength is left.
+    // SAFETY: only `try_build` installs this deleter, so the header lies in an `Allocation` of
+    // `size` bytes. The ABI passes `DELETE_STRONG` once, when the last strong reference has gone,
+    // so nobody uses the body. It passes `DELETE_WEAK` once, in the same call or a later one, when
+    // no reference of either kind is left, so nobody uses the memory.
     unsafe {
         let Allocation { drop_body, size, .. } = *head;
         if flags & DELETE_STRONG != 0 {
@@ -350,7 +359,8 @@ impl Clone for Object {
     #[inline]
     fn clone(&self) -> Self {
         let before = self.header().ref_counts.fetch_add(STRONG_ONE, Ordering::Relaxed);
-        // Leaked clones must not carry into the weak count.
+        // The strong count is the low half of the word. Abort long before leaked clones could make
+        // it overflow into the weak count.
         if (before as i32) < 0 {
             std::process::abort();
         }
@@ -363,7 +373,8 @@ impl Drop for Object {
     fn drop(&mut self) {
         let counts = &self.header().ref_counts;
         let before = if self.is_unique() {
-            // Nobody else can touch the counts, which spares a locked instruction.
+            // This is the only reference, strong or weak, so no other thread can touch the counts.
+            // A plain store then saves an atomic read-modify-write.
             counts.store(WEAK_ONE, Ordering::Relaxed);
             STRONG_ONE + WEAK_ONE
         } else {
@@ -381,7 +392,10 @@ impl Drop for Object {
 #[inline]
 unsafe fn destroy(header: *mut ObjectHeader, before: u64) {
     fence(Ordering::Acquire);
-    // SAFETY: the weak reference that the strong ones shared is ours until we give it up here.
+    // SAFETY: all strong references together hold one weak reference, which keeps the header alive
+    // until it is given up here. The fence above pairs with the `Release` of the other threads'
+    // decrements, so their use of the body is over. If `before` shows no other weak reference, none
+    // can appear, and the body and the memory can go in one call.
     unsafe {
         let Some(deleter) = (*header).deleter else { return };
         if before == STRONG_ONE + WEAK_ONE {
@@ -395,7 +409,8 @@ unsafe fn destroy(header: *mut ObjectHeader, before: u64) {
 /// As for [`destroy`], and `deleter` must be the object's.
 #[cold]
 unsafe fn destroy_in_two_steps(header: *mut ObjectHeader, deleter: Deleter) {
-    // SAFETY: as in `destroy`.
+    // SAFETY: as in `destroy`. Other weak references may exist, so the memory is freed here only if
+    // the one that the strong references held turns out to be the last.
     unsafe {
         deleter(header, DELETE_STRONG);
         if (*header).ref_counts.fetch_sub(WEAK_ONE, Ordering::AcqRel) == WEAK_ONE {

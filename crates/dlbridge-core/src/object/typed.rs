@@ -13,10 +13,10 @@ use crate::value::instance::InstanceHead;
 /// The start of the body of one type of object, which every copy of dlbridge can read.
 ///
 /// # Safety
-/// In every release, an object that dlbridge makes with `TYPE_INDEX` and one of `ROLES` must have
-/// a body that starts with `Self`, and `Self` must start with the cell that the call ABI prescribes
-/// for that index. In this copy, only [`Object::new`] may make such objects. Both parts must be safe
-/// to use and to drop on any thread.
+/// In every release, an object that dlbridge makes with `TYPE_INDEX` and one of `ROLES` must have a
+/// body that starts with `Self`, and `Self` must start with the cell that the call ABI prescribes
+/// for that index. In this copy, only [`Object::new`] may make such objects. Both `Self` and
+/// `Private` must be safe to use and to drop on any thread.
 pub(crate) unsafe trait Head: Sized + 'static {
     const TYPE_INDEX: i32;
     const ROLES: &[Role];

@@ -10,9 +10,10 @@ use crate::object::Role;
 use crate::value::Unpacked;
 use crate::{Error, Function, IntoArgs, Result, Tensor, TensorRef, Value, ValueRef};
 
-/// A function, held to the rules that every framework assumes of an op.
+/// Wraps a function, and enforces the rules that every framework assumes of an op.
 ///
-/// Its inputs are aligned, in C order and cannot be written, and its results are in its outputs alone.
+/// The inputs are aligned, in C order and cannot be written. The function delivers its results only
+/// by filling its outputs.
 #[derive(Clone)]
 pub struct Kernel(Function);
 
@@ -24,7 +25,8 @@ impl Kernel {
 
     /// The kernel as a function, which takes the number of inputs after the last output.
     pub fn into_function(self) -> Function {
-        // Not the function's own summary, whose direct entry would lead past the kernel.
+        // The function's own summary is not used, because Python would call its direct entry and
+        // bypass the kernel.
         static HOLDS_GIL: Summary = Summary::new(c"kernel", c"", true);
         let holds_gil = self.is_callback() || self.0.summary().is_some_and(|it| it.hold_gil());
         Function::from_callee(self, holds_gil.then_some(&HOLDS_GIL))
@@ -37,8 +39,8 @@ impl Kernel {
     /// Calls the function with `args`, which begin with `inputs`.
     #[inline(always)]
     fn run(&self, inputs: &[&TensorRef], args: Args<'_>) -> Result<()> {
-        // A lent tensor has no read-only flag, and C++ gets a copy of one that has. A borrow keeps
-        // Rust's mutable views away without either.
+        // The inputs cannot simply be marked read-only: a lent tensor has no such flag, and C++
+        // would get a copy of a tensor that has it. A read borrow keeps Rust's mutable views away.
         let mut borrows = SmallVec::<[_; 8]>::new();
         for input in inputs {
             borrows.push(input.reserve()?);
@@ -47,7 +49,8 @@ impl Kernel {
         if result.is_none() { Ok(()) } else { refuse_unless_scalar(&result) }
     }
 
-    /// The usual words are no help when it is the op that passes the arguments.
+    /// Rewords the errors whose usual advice would mislead, because the op passes the arguments and
+    /// the user does not.
     #[cold]
     fn explain(&self, error: Error) -> Error {
         let Explanation { reason, subject, refused_by } = error.explanation();
@@ -79,12 +82,12 @@ impl Kernel {
 
     /// `input` as XLA would pass it, so that one function serves every framework.
     fn prepare(&self, input: &Tensor) -> Result<Tensor> {
-        // Arrays that lie in a network frame, as Dask's do, may start at any byte.
+        // An array that points into a network message, as Dask's do, may be misaligned.
         let lane = usize::from(input.dtype().bits()).div_ceil(8);
         let is_aligned = input.data_ptr().addr().is_multiple_of(lane) || !input.device().is_host();
         let fits = input.is_c_contiguous() && is_aligned;
         let input = if fits { input.clone() } else { input.copy()? };
-        // Python knows nothing of borrows.
+        // Python code does not check the borrow table, so a callback gets a read-only tensor.
         if self.is_callback() { input.to_read_only() } else { Ok(input) }
     }
 }

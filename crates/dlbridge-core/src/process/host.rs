@@ -21,7 +21,8 @@ pub struct HostHooks {
         extern "C" fn(HostObject<'_>, StrRef<'_>, &mut Value, &mut bool) -> Option<Error>,
     /// Calls the function whose token is the first argument.
     pub call_by_token: extern "C" fn(RawArgs<'_>, &mut Value) -> Option<Error>,
-    /// Gives the dtype of a function that is a host's class such as `numpy.float32`, or else none.
+    /// If the function wraps a scalar class of the host, such as `numpy.float32`, this writes that
+    /// class's dtype to the value. Otherwise the value stays `None`.
     pub scalar_type: extern "C" fn(&Function, &mut Value) -> Option<Error>,
     /// Fails when little of the thread's stack is left.
     pub check_stack: extern "C" fn() -> Option<Error>,
@@ -74,7 +75,8 @@ pub(crate) fn free_wrapper(wrapper: OrphanedWrapper) {
     }
 }
 
-/// A host's calls nest, so a conversion can start with little stack.
+/// Fails when little of the thread's stack is left. Calls between the host and Rust can nest
+/// deeply, so even a conversion of bounded depth may start with too little.
 pub(crate) fn check_stack() -> Result<()> {
     host().and_then(|host| (host.check_stack)()).map_or(Ok(()), Err)
 }

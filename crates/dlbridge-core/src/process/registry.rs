@@ -38,7 +38,8 @@ fn as_function(entry: Result<Option<Value>>) -> Option<Function> {
 /// Moves what this copy registered on its own into the table that it has just joined.
 pub(crate) fn hand_over() -> Result<()> {
     for (name, function) in LOCAL.get().map(|local| local.entries()).unwrap_or_default() {
-        // `libtvm_ffi` may have it from this very copy, so it is not asked.
+        // Unlike `register_global_func`, this does not check `libtvm_ffi`'s registry, where this
+        // same copy may already have published the name.
         if !globals().insert_new(&name, &function) {
             return Err(taken(&name.get::<String>()?));
         }
@@ -69,7 +70,7 @@ fn taken(name: &str) -> Error {
     Error::value_error(format!("a global function named '{name}' is already registered"))
 }
 
-/// Like [`register_global_func`], but takes the name over and returns what had it.
+/// Like [`register_global_func`], but replaces any function of that name, and returns it.
 pub fn replace_global_func(name: &str, function: Function) -> Option<Function> {
     let foreign = tvm::replace_global(name, &function);
     as_function(globals().insert(name, function)).or(foreign)
@@ -80,7 +81,7 @@ pub fn get_global_func(name: &str) -> Option<Function> {
     as_function(globals().get(name)).or_else(|| tvm::global_function(name))
 }
 
-/// Unregisters `name` and returns what had it.
+/// Unregisters `name`, and returns the function that was registered under it.
 pub fn remove_global_func(name: &str) -> Option<Function> {
     let foreign = tvm::remove_global(name);
     as_function(globals().remove(name)).or(foreign)

@@ -15,7 +15,8 @@ use crate::sys::c_types::{AtomicRef, Detach};
 use crate::tensor::{borrow, stream};
 use crate::{Device, Dict, Error, Function, Result, TensorRef, object};
 
-/// Changes only if a field is ever changed rather than appended.
+/// The version of the table's layout. Appending a field keeps it, and any other change raises it.
+/// Copies of different versions refuse to join each other.
 const VERSION: u32 = 1;
 
 /// Counts the releases that have appended fields to shared structs.
@@ -46,10 +47,11 @@ pub(crate) struct LinkedCopy {
     /// Which of the appended fields this copy's objects and tables have.
     pub revision: u32,
     pub deleter: Deleter,
-    /// A copy without Python has none.
+    /// How this copy releases the host's lock. It is `None` in a copy without Python.
     pub detach: AtomicRef<Option<Detach>>,
     next: AtomicRef<Option<&'static LinkedCopy>>,
-    /// The table that the copy uses, which changes when that table's owner joins another.
+    /// Points at the copy's `CURRENT`, so that the owner of its table can switch it over when that
+    /// owner joins another table.
     current: &'static AtomicRef<&'static Shared>,
 }
 
@@ -118,7 +120,10 @@ pub fn join(table: &'static Shared) -> Result<()> {
             "dlbridge must be initialised before the first tensor view is made; {advice}"
         ));
     }
-    // This copy is the last of them, so a borrow that it passes on also ends in the new table.
+    // The copies that use this table are put in front of the new table's list. This copy owns the
+    // table, so it is the last of them, and its `next` links the two lists.
+    // It is also switched last. `borrow` forwards a waiting request to the new table only once this
+    // copy has switched, so by then the copy that asked will end the borrow there too.
     let moving: Vec<_> = copies().collect();
     loop {
         let first = table.copies.load();
@@ -131,7 +136,7 @@ pub fn join(table: &'static Shared) -> Result<()> {
     registry::hand_over()
 }
 
-/// Says how this copy lets the host's lock go.
+/// Records the function with which this copy releases the host's lock.
 pub fn set_detach(detach: Detach) {
     THIS_COPY.detach.store(Some(detach));
 }

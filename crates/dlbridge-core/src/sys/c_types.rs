@@ -38,7 +38,7 @@ impl StaticStr {
         unsafe { CStr::from_ptr(self.0.as_ptr()) }
     }
 
-    /// The text, or nothing if it is not UTF-8.
+    /// The text, or an empty string if it is not UTF-8.
     pub fn as_str(self) -> &'static str {
         self.as_c_str().to_str().unwrap_or_default()
     }
@@ -79,9 +79,10 @@ impl<'a> StrRef<'a> {
     }
 }
 
-/// A C function and, by convention, its one argument.
+/// A C function that a [`Detach`] runs. The pointer that it takes is passed along beside it.
 pub type Work = unsafe extern "C" fn(*mut c_void);
-/// Runs work without the host's lock, which the calling thread must hold.
+/// Releases the host's lock (the GIL), calls the [`Work`] with the pointer, and takes the lock
+/// again. The calling thread must hold the lock.
 pub type Detach = unsafe extern "C" fn(Work, *mut c_void);
 
 /// A value that an [`AtomicRef`] can hold.
@@ -117,10 +118,10 @@ impl<T: PointerSized> AtomicRef<T> {
         unsafe { Word { typed }.raw }
     }
 
-    /// The reference, with all that was written before it was stored.
+    /// The current reference. Everything that was written before it was stored is visible too.
     #[inline]
     pub fn load(&self) -> T {
-        // SAFETY: only erased `T`s are ever stored.
+        // SAFETY: every store goes through `erase`, so the word always holds the bits of a `T`.
         unsafe { Word { raw: self.0.load(Ordering::Acquire) }.typed }
     }
 

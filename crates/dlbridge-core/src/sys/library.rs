@@ -26,7 +26,7 @@ impl SharedLibrary {
         Self { library, identity: handle as usize }
     }
 
-    /// The library with this name, less `lib` and `.so`, if it is loaded already.
+    /// The library with this name, given without `lib` and `.so`, if it is already loaded.
     pub fn find(name: &str) -> Option<Self> {
         Self::find_file(&library_filename(name), false)
     }
@@ -89,7 +89,8 @@ impl SharedLibrary {
     }
 }
 
-/// Keeps this copy of dlbridge loaded, since what it hands out outlives a host's `dlclose`.
+/// Pins the library that contains this copy of dlbridge. Its objects point at its code, and may
+/// still be in use after the program has called `dlclose` on it.
 #[inline]
 pub(crate) fn stay_loaded() {
     static IS_PINNED: AtomicBool = AtomicBool::new(false);

@@ -10,8 +10,9 @@ pub(crate) use self::system::is_available;
 /// Only call it if [`is_available`] has said so.
 pub(crate) fn on_every_thread() {
     if !system::run() {
-        // A sandbox has since forbidden the call. A store becomes visible within microseconds, and
-        // every switch of threads is a fence.
+        // The call was available earlier, so a sandbox must have forbidden it since. Waiting is the
+        // best substitute: in practice a store becomes visible within microseconds, and every
+        // context switch acts as a fence.
         std::thread::sleep(Duration::from_millis(100));
     }
 }

@@ -1,4 +1,4 @@
-//! Stack space for what a call's arguments borrow from.
+//! The scratch space: an arena for the temporaries that a call's arguments borrow from.
 #![allow(unsafe_code)]
 
 use std::cell::{Cell, UnsafeCell};
@@ -14,7 +14,8 @@ const INLINE_WORDS: usize = 200;
 pub struct Scratch {
     used: Cell<usize>,
     cleanups: Cell<*mut Cleanup>,
-    /// A word in which the borrow table saves a thread-local lookup for the rest of the call.
+    /// Caches the address of this thread's `ThreadSlots`, so that the borrow table needs only one
+    /// thread-local lookup per call. It is null until then.
     pub(crate) cached_slots: Cell<*const ()>,
     inline: UnsafeCell<MaybeUninit<[Word; INLINE_WORDS]>>,
 }
@@ -31,20 +32,22 @@ struct Node<T> {
 }
 
 impl Scratch {
-    /// Runs `body` with an empty arena. The arena points into itself, so it is only ever lent.
+    /// Runs `body` with an empty arena. The arena holds pointers into itself and must not move, so
+    /// it is only ever handed out by reference.
     #[inline(always)]
     pub fn with<R>(body: impl FnOnce(&Self) -> R) -> R {
         let mut place = MaybeUninit::<Self>::uninit();
         let this = place.as_mut_ptr();
         // Field by field, because the compiler would otherwise fill the whole buffer.
-        // SAFETY: the remaining field may be uninitialised.
+        // SAFETY: three fields are written here. The fourth, `inline`, is a `MaybeUninit`, so the
+        // struct is then valid. `place` does not move, and outlives both `body` and the guard.
         let scratch = unsafe {
             (&raw mut (*this).used).write(Cell::new(0));
             (&raw mut (*this).cleanups).write(Cell::new(ptr::null_mut()));
             (&raw mut (*this).cached_slots).write(Cell::new(ptr::null()));
             &*this
         };
-        let _unwind = Unwind(scratch);
+        let _guard = CleanUpOnDrop(scratch);
         body(scratch)
     }
 
@@ -79,7 +82,8 @@ impl Scratch {
     pub fn keep<T: 'static>(&self, value: T) -> &T {
         if !mem::needs_drop::<T>() {
             let place = self.room::<T>(1);
-            // SAFETY: the room is fresh, aligned and outlives the borrow of `self`.
+            // SAFETY: `room` returns memory that fits a `T`, is aligned for it and is handed out
+            // only once. It stays valid as long as the arena, which the result borrows.
             return unsafe {
                 place.write(value);
                 &*place
@@ -89,7 +93,9 @@ impl Scratch {
         let Some(place) = self.inline_words(size_of::<Node<T>>() / size_of::<Word>()) else {
             return self.keep_on_heap(value);
         };
-        // SAFETY: the room is fresh and fits a node, which the cleanup drops in place.
+        // SAFETY: the words are handed out only once. A node is aligned like a word, as asserted
+        // above, so its size is a whole number of words and it fits. The arena does not move, and
+        // the cleanup drops the node in place.
         unsafe { self.link(place.cast(), value, |node| node.cast::<Node<T>>().drop_in_place()) }
     }
 
@@ -103,7 +109,8 @@ impl Scratch {
     }
 
     /// # Safety
-    /// `node` must be writable and stay put until `run`, which must dispose of it.
+    /// `node` must be writable, and must not move or be freed until `run` is called with it. `run`
+    /// must drop the value, and free the node if it is on the heap.
     #[inline]
     unsafe fn link<T>(&self, node: *mut Node<T>, value: T, run: unsafe fn(*mut Cleanup)) -> &T {
         let previous = self.cleanups.replace(node.cast());
@@ -117,7 +124,9 @@ impl Scratch {
     fn clean_up(&self) {
         let mut next = self.cleanups.replace(ptr::null_mut());
         while !next.is_null() {
-            // SAFETY: `link` made the node, nothing borrows it any more, and it is visited once.
+            // SAFETY: `link` initialised every node of the list. This runs only after the body of
+            // `with` has ended, so nothing borrows the values any more. The list was detached
+            // above, so each node is visited once, and its link is read before `run` frees it.
             unsafe {
                 let Cleanup { run, previous } = next.read();
                 run(next);
@@ -127,9 +136,9 @@ impl Scratch {
     }
 }
 
-struct Unwind<'a>(&'a Scratch);
+struct CleanUpOnDrop<'a>(&'a Scratch);
 
-impl Drop for Unwind<'_> {
+impl Drop for CleanUpOnDrop<'_> {
     #[inline]
     fn drop(&mut self) {
         if !self.0.cleanups.get().is_null() {

@@ -52,7 +52,8 @@ impl TensorRef {
         }
         let _guard =
             BorrowGuard::take(self, true).ok_or_else(|| Refusal::InUse.into_error(self))?;
-        // Packed elements wider than a byte have more bytes than offsets.
+        // Packed elements are compared byte by byte. If they are wider than a byte, there are more
+        // bytes than elements, so the offsets continue past the last element's.
         let offsets = Offsets::new(self).chain(self.len() as isize..);
         let offsets = offsets.map(|offset| offset * item as isize);
         let pairs = before.chunks_exact(item).zip(after.chunks_exact(item));
@@ -77,7 +78,8 @@ impl TensorRef {
         Ok(())
     }
 
-    /// The bytes that move as one. Packed elements move byte by byte, and only when contiguous.
+    /// How many bytes to copy at a time: one element, or one byte if the elements are packed. It
+    /// fails off the host, and for packed elements that are not contiguous.
     fn check_copyable(&self) -> Result<usize> {
         if !self.device().is_host() {
             return Err(Error::new(

@@ -1,6 +1,6 @@
 //! The Rust types of tensor elements, besides the integers and floats of the language.
 //!
-//! [`f16`](struct@f16) and [`bf16`] are those of `half` 2, and [`Complex`] that of `num-complex` 0.4.
+//! [`f16`](struct@f16) and [`bf16`] come from `half` 2, and [`Complex`] from `num-complex` 0.4.
 
 use dlbridge_abi::dlpack::type_code as code;
 pub use half::{bf16, f16};
@@ -10,7 +10,8 @@ pub use super::cast::Numeric;
 use crate::DataType;
 use crate::tensor::sealed::Sealed;
 
-/// A type that tensors can hold. Every bit pattern is a valid value, and zero bytes are its default.
+/// A type that tensors can hold. Every bit pattern is a valid value, and the default value is all
+/// zero bytes.
 ///
 /// Only dlbridge implements this.
 #[diagnostic::on_unimplemented(

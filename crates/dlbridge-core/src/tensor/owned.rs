@@ -15,7 +15,7 @@ use crate::tensor::descriptor::geometry::MAX_RANK;
 use crate::value::Unpacked;
 use crate::{DataType, Device, Element, Error, Mismatch, Result, TensorRef, Value, ValueRef};
 
-/// What JAX and TensorFlow need in order to share memory.
+/// The alignment of new tensors. JAX and TensorFlow copy memory that is less aligned.
 const ALIGN: usize = 64;
 
 /// A tensor of any dtype, rank and device that keeps its memory alive.
@@ -43,9 +43,9 @@ pub(super) struct Body<O> {
 /// Where a new tensor's elements are.
 #[derive(Clone, Copy)]
 enum Data {
-    /// Others may reach them too.
+    /// In memory that other code may reach too.
     Shared,
-    /// Its owner alone has them.
+    /// In memory that only the tensor's `owner` can reach, such as a `Vec`.
     Owned,
     /// In the tensor's own allocation.
     Inline { size: usize, zeroed: bool },
@@ -84,7 +84,9 @@ fn no_memory(dtype: DataType, shape: &[usize]) -> Error {
 }
 
 impl Tensor {
-    /// Header, description, dimensions and inline data take one allocation.
+    /// Validates `raw` and makes a tensor object. The header, the descriptor, the shape and
+    /// strides, and any inline data share one allocation. The result is `None` if there is no
+    /// memory.
     ///
     /// # Safety
     /// Unless the data is inline, `owner` must keep what `raw` describes alive. Inline data must
@@ -106,11 +108,14 @@ impl Tensor {
         };
         let zeroed = matches!(data, Data::Inline { zeroed: true, .. });
         let mut tail = ptr::null_mut();
-        // SAFETY: the description is the cell, and is written before the object can be seen; until
-        // then it may be uninitialised. The tail fits the dimensions and the aligned data.
+        // SAFETY: the body starts with a `TensorRef`, which starts with the ABI's cell. It is
+        // written before the object is returned. If validation fails, the object is dropped unseen,
+        // and the descriptor is a `MaybeUninit`, so nothing reads it. The tail has `2 * rank` words
+        // for the shape and strides and, for inline data, `ALIGN` spare bytes for rounding up its
+        // address.
         unsafe {
-            let kind = ObjectInfo::plain(type_index::TENSOR);
-            let object = Object::try_build(kind, tail_size, zeroed, |_, start| {
+            let info = ObjectInfo::plain(type_index::TENSOR);
+            let object = Object::try_build(info, tail_size, zeroed, |_, start| {
                 tail = start;
                 Body { description: MaybeUninit::uninit(), owner }
             })?;

@@ -1,4 +1,5 @@
-//! Other descriptions of a tensor's memory. Each is checked to reach no other byte.
+//! New tensors on the memory of an existing one. Each method checks that the new tensor reaches no
+//! byte outside the old one.
 #![allow(unsafe_code)]
 
 use std::ptr;
@@ -72,7 +73,8 @@ impl Tensor {
         let padded = if is_padded { FLAG_IS_SUBBYTE_TYPE_PADDED } else { 0 };
         let flags = raw.flags & FLAG_READ_ONLY | padded;
         // SAFETY: making a tensor touches no element. The result leaves this function only if both
-        // tensors are dense and equally long. They start at one address, so they are the same bytes.
+        // tensors are dense and have the same size in bytes. They start at the same address, so
+        // they then cover the same bytes.
         let new =
             unsafe { self.alias(RawDescriptor { dl, flags, origin: ptr::null_mut(), ..raw }) }?;
         if !self.is_dense() || !new.is_dense() {
@@ -89,7 +91,8 @@ impl Tensor {
         Ok(new)
     }
 
-    /// Makes `stream` wait for the contents, and gives a tensor that says so.
+    /// Makes `stream` wait for the contents, and returns a tensor on the same memory whose stream
+    /// is `stream`.
     #[doc(hidden)]
     pub fn ready_on(&self, stream: Stream) -> Result<Self> {
         stream.wait_for(self.stream(), self.device())?;
@@ -109,7 +112,8 @@ impl Tensor {
         unsafe { self.alias(raw) }.map_err(about_the_tensor)
     }
 
-    /// Another description of this tensor's memory, whose writes this tensor's producer hears of.
+    /// A tensor that `raw` describes and that keeps this one alive. Mutable views of it are
+    /// reported to this tensor's producer too.
     ///
     /// # Safety
     /// `raw` must have this tensor's origin or none. Unless its elements lie within this tensor's,

@@ -21,7 +21,7 @@ use crate::{DataType, Device, Error, FromValue, Function, IntoArgs, Result, Valu
 
 type GetGlobal = unsafe extern "C" fn(&ByteArray, *mut *mut ObjectHeader) -> c_int;
 
-/// What we use of the library. What some 0.1 release lacks is optional.
+/// The parts of the library that dlbridge uses. Those that some 0.1 release lacks are optional.
 pub(crate) struct Api {
     get_global: GetGlobal,
     set_global: unsafe extern "C" fn(&ByteArray, *mut ObjectHeader, c_int) -> c_int,
@@ -100,7 +100,7 @@ fn global(get: GetGlobal, name: &str) -> Option<Function> {
 }
 
 impl Api {
-    /// The library, if it is loaded. It may come at any time.
+    /// The library, if it is loaded. It can be loaded at any time, so a `None` is not final.
     #[inline]
     pub fn find() -> Option<&'static Self> {
         static FOUND: OnceLock<Api> = OnceLock::new();
@@ -116,7 +116,8 @@ impl Api {
     fn look_up() -> Option<Self> {
         // A failed search reads the file system, so it is repeated only after something has loaded.
         static MISSED_AT: AtomicU64 = AtomicU64::new(u64::MAX);
-        // The loader's own lock would stay taken in the child of a fork that came meanwhile.
+        // `load_count` takes the system loader's lock, which would stay locked in the child if
+        // another thread forked meanwhile. A fork waits for `exclusively`, which prevents that.
         let count = exclusively(load_count);
         if count == Some(MISSED_AT.load(Ordering::Relaxed)) {
             return None;
@@ -150,7 +151,7 @@ impl Api {
         }
     }
 
-    /// The library, or an error that says what `purpose` is missing.
+    /// The library, or an error that says that `purpose` needs it.
     pub(super) fn require(purpose: &str) -> Result<&'static Self> {
         Self::find().ok_or_else(|| {
             Error::runtime_error(format!(
@@ -164,7 +165,8 @@ impl Api {
         global(self.get_global, name)
     }
 
-    /// Sets a function in the library's registry. Call this [`exclusively`], holding the old one.
+    /// Sets a function in the library's registry. Call this [`exclusively`], and hold a reference
+    /// to the old function, so that it is not dropped under the lock.
     pub(super) fn set_global(&self, name: &str, function: &Function) {
         // SAFETY: the library takes its own reference. With overriding allowed it cannot fail.
         unsafe { (self.set_global)(&byte_array(name), function.as_object().as_raw(), 1) };
@@ -206,7 +208,8 @@ impl Api {
         unsafe {
             if get().is_none() {
                 set(Some(ALLOCATOR), 1, ptr::null_mut());
-                // That has set this thread's too, which would hide a later global one.
+                // That call set this thread's allocator as well as the global one. Clear the
+                // thread's, or it would hide a global allocator that is set later.
                 set(None, 0, ptr::null_mut());
             }
         }
@@ -244,7 +247,7 @@ pub(crate) struct TvmErrorSlot {
 }
 
 impl TvmErrorSlot {
-    /// Absence is not remembered, because the library may be loaded at any time.
+    /// The slot, if the library is loaded. A miss is not cached, since it may be loaded later.
     pub fn find() -> Option<Self> {
         static FOUND: OnceLock<TvmErrorSlot> = OnceLock::new();
         FOUND.get().copied().or_else(|| Self::look_up().map(|slot| *FOUND.get_or_init(|| slot)))

@@ -9,7 +9,7 @@ pub(crate) fn global_function(name: &str) -> Option<Function> {
     exclusively(|| api.global(name))
 }
 
-/// Sets `name`, and returns what had it.
+/// Registers `function` as `name`, and returns the function that it replaces.
 pub(crate) fn replace_global(name: &str, function: &Function) -> Option<Function> {
     let api = Api::find()?;
     exclusively(|| {
@@ -19,7 +19,7 @@ pub(crate) fn replace_global(name: &str, function: &Function) -> Option<Function
     })
 }
 
-/// Unregisters `name`, and returns what had it.
+/// Unregisters `name`, and returns the function that was registered under it.
 pub(crate) fn remove_global(name: &str) -> Option<Function> {
     let (api, remove) = (Api::find()?, global_function("ffi.FunctionRemoveGlobal")?);
     exclusively(|| api.global(name).inspect(|_| drop(call::<()>(&remove, (name,)))))
@@ -29,12 +29,14 @@ pub(crate) fn global_names() -> Result<Vec<String>> {
     let Some(list) = global_function("ffi.FunctionListGlobalNamesFunctor") else {
         return Ok(Vec::new());
     };
-    // The functor has a snapshot. It gives its length for a negative index.
+    // The returned function holds a snapshot of the names. It gives the name at an index, or the
+    // number of names for a negative index.
     let name_at: Function = exclusively(|| call(&list, ()))?;
     (0..call::<i64>(&name_at, (-1,))?).map(|index| call(&name_at, (index,))).collect()
 }
 
-/// Gives the library the functions that were registered before it came, but replaces none.
+/// Registers our global functions with the library, which may have been loaded after they were
+/// registered here. A name that the library already has is left alone.
 pub(super) fn publish_all(api: &Api) {
     for (name, function) in (shared().globals)().entries() {
         if let (Ok(name), Ok(function)) = (name.get::<String>(), function.get()) {

@@ -7,7 +7,7 @@ use super::reflection::Type;
 use crate::object::Object;
 use crate::{Error, Function, Result, Value};
 
-/// The functions of one of the two types.
+/// The global functions that operate on `ffi.Map`, or those that operate on `ffi.Dict`.
 pub(super) struct MapFunctions {
     new: Function,
     size: Function,
@@ -32,7 +32,7 @@ impl MapFunctions {
         })
     }
 
-    /// A new one, of keys and values in turn.
+    /// Makes a map or a dict from alternating keys and values.
     pub fn make(&self, flat: &[Value]) -> Result<Value> {
         call(&self.new, flat)
     }
@@ -64,7 +64,8 @@ fn with<R>(map: &Object, body: impl FnOnce(&MapFunctions, &Value) -> Result<R>) 
     }
 }
 
-/// A dict is used under the lock, where a key's own code, which may be Python, must not run.
+/// Refuses a key with its own hash or equality for a dict. A dict is used under the lock of
+/// `exclusively`, where such code, which may be Python, must not run.
 fn check_key(map: &Object, key: &Value) -> Result<()> {
     let class = key.as_object().filter(|_| map.type_index() == type_index::DICT).and_then(Type::of);
     match class.filter(|class| class.has_key_hooks()) {
@@ -93,7 +94,7 @@ pub(crate) fn entries(map: &Object) -> Result<Vec<(Value, Value)>> {
     with(map, MapFunctions::entries)
 }
 
-/// Returns the old value, which therefore does not die under the lock.
+/// Returns the old value, so that its last reference is not dropped under the lock.
 pub(crate) fn insert(dict: &Object, key: &Value, value: &Value) -> Result<Option<Value>> {
     check_key(dict, key)?;
     with(dict, |functions, dict| {

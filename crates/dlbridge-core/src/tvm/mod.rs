@@ -28,7 +28,7 @@ pub(crate) fn is_loaded() -> bool {
     Api::find().is_some()
 }
 
-/// Meets `libtvm_ffi` if it is in the process, and says whether it is.
+/// Connects to `libtvm_ffi` if it is in the process, and says whether it is.
 ///
 /// It then has our global functions, and an allocator for host tensors unless it has another.
 /// Whoever loads the library calls this afterwards. Calling it again does no harm.

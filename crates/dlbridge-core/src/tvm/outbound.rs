@@ -1,7 +1,8 @@
 //! Translates values where they leave for code that knows only the call ABI.
 //!
-//! The ABI has no layout for our maps and no flag for a read-only tensor. Each gets a stand-in, as
-//! does every container of ours that holds one.
+//! The ABI has no layout for our maps and no flag for a read-only tensor. So foreign code gets a
+//! stand-in: a map of `libtvm_ffi`, or a copy of the tensor. A container of ours that holds such a
+//! value gets a stand-in too.
 
 use std::collections::{HashMap, HashSet};
 
@@ -18,7 +19,7 @@ use crate::{
     Value, ValueRef,
 };
 
-/// False for all that plain calls pass, at the cost of a comparison or two.
+/// A cheap first check, which is `false` for scalars, text, functions and writable CPU tensors.
 #[inline]
 pub(crate) fn may_need_translation(value: &ValueRef) -> bool {
     match value.as_raw().type_index {
@@ -39,7 +40,8 @@ pub(crate) fn give_away(value: Value) -> Result<Value> {
     Ok(Translation::default().translate(&value, 0)?.unwrap_or(value))
 }
 
-/// Runs `call` on the translation of `values`, and then takes in what it did to the stand-ins.
+/// Runs `call` with stand-ins for the values that need them. Afterwards, changes to lists and dicts
+/// are copied back, and a write to the copy of a read-only tensor is an error.
 #[inline(never)]
 pub(crate) fn call_translated(
     values: &[ValueRef],
@@ -57,7 +59,8 @@ pub(crate) fn call_translated(
     // A call that fails may have written too.
     let written_back = translation.write_back();
     let result = result.and_then(|result| written_back.map(|()| translation.original(result)))?;
-    // A tensor takes its stream when it is adopted, so that must come before the streams end.
+    // Adopting a foreign tensor records the current stream as its own. So a tensor result is
+    // adopted now, while the streams that were entered for the call are still current.
     if !translation.streams.is_empty() && matches!(result.unpack(), Unpacked::ForeignTensor(_)) {
         return result.get::<Tensor>().map(Value::from);
     }
@@ -125,7 +128,8 @@ impl Translation {
         if let Some(stand_in) = &stand_in {
             self.originals.insert(address(stand_in), value.to_value()?);
         }
-        // Parts are remembered, or `x = [x, x]`, repeated, would take exponential time.
+        // Nested containers are remembered even without a stand-in. Otherwise a value that was
+        // built by repeating `x = [x, x]` would take exponential time.
         if stand_in.is_some() || (depth > 0 && !matches!(value.unpack(), Unpacked::Tensor(_))) {
             self.seen.insert(address(value), (value.to_value()?, stand_in.clone()));
         }
@@ -180,7 +184,8 @@ impl Translation {
         Ok(Some(copy.into()))
     }
 
-    /// Without the library there is no foreign form, and a map leaves as an object of no public type.
+    /// The stand-in of a map. Without `libtvm_ffi` there is none, and foreign code gets our own
+    /// object, which it can hold but not read.
     fn map(&mut self, map: &Map, depth: usize) -> Result<Option<Value>> {
         let Some(api) = Api::find() else { return Ok(None) };
         let flat: Vec<_> = map.entries().into_iter().flat_map(<[Value; 2]>::from).collect();
@@ -226,7 +231,8 @@ impl Translation {
                 }
                 ours.assign(now.into_iter().map(|value| self.original(value)))
             }
-            // Only what changed is written, which spares what others did to the dict meanwhile.
+            // Only what the callee changed is written back, so that changes which others made to
+            // the dict during the call are kept.
             AfterCall::UpdateDict { ours, copy, sent } => {
                 let bits = |(key, value): &(Value, Value)| (key.bits(), value.bits());
                 let before: HashSet<_> = sent.iter().map(bits).collect();
@@ -248,12 +254,12 @@ impl Translation {
 
 impl Drop for Translation {
     fn drop(&mut self) {
-        // Guards end in the reverse of their order.
+        // Each guard restores the stream before it, so they must be dropped in reverse order.
         while self.streams.pop().is_some() {}
     }
 }
 
-/// Tells whether a contiguous host tensor has changed. A change to one word always shows.
+/// A checksum of a contiguous host tensor. A change to a single word always changes it.
 fn checksum(tensor: &Tensor) -> Result<u64> {
     const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
     let mix = |sum: u64, word: u64| (sum ^ word).wrapping_mul(ODD).rotate_left(29);

@@ -114,7 +114,7 @@ impl Type {
     pub fn of(object: &Object) -> Option<Self> {
         // The library ends the process if it is asked about an index that it did not assign.
         static ASSIGNED: Mutex<BTreeSet<i32>> = Mutex::new(BTreeSet::new());
-        // It is locked only under the other lock, so that a fork never finds it taken.
+        // The mutex is only taken inside `exclusively`, so a fork's child never finds it locked.
         let assigned = || ASSIGNED.lock().unwrap_or_else(PoisonError::into_inner);
         let index = Some(object.type_index()).filter(|&it| it >= type_index::DYN_OBJECT_BEGIN)?;
         let (api, is_assigned) = (Api::find()?, || exclusively(|| assigned().contains(&index)));
@@ -166,7 +166,8 @@ impl Type {
     pub fn own_fields(self) -> Vec<Field> {
         let info = self.info();
         let describe = |field: &FieldInfo| {
-            // The other kind of setter runs Python, which cannot be done under a lock.
+            // A setter that is a function object runs Python, which must not happen under the lock.
+            // Such a field counts as read-only.
             let can_set = field.flags & (WRITABLE | SETTER_IS_FUNCTION) == WRITABLE;
             // SAFETY: the text is in the table.
             let (name, doc) = unsafe { (text(field.name), text(field.doc)) };
@@ -256,8 +257,9 @@ impl Field {
         };
         let (place, value) = (self.place(instance)?, give_away(value)?);
         let mut old = Value::NONE.into_raw();
-        // SAFETY: both functions belong to this place. The old value is held so that it does not
-        // die under the lock.
+        // SAFETY: `place` is the address of this field in an instance of its type, which is what
+        // its getter and setter take. The old value is read first and held, so that its last
+        // reference is not dropped under the lock.
         unsafe {
             let code = exclusively(|| match (self.getter)(place, &raw mut old) {
                 0 => setter(place, value.as_raw()),

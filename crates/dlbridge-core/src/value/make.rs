@@ -73,9 +73,9 @@ impl Value {
     pub unsafe fn opaque(handle: *mut c_void, owner: impl Send + Sync + 'static) -> Self {
         #[repr(C)]
         struct Body<O>(OpaqueCell, O);
-        let kind = ObjectInfo::plain(type_index::OPAQUE_PY_OBJECT);
+        let info = ObjectInfo::plain(type_index::OPAQUE_PY_OBJECT);
         // SAFETY: the body starts with the cell.
-        unsafe { Object::build(kind, 0, |_| Body(OpaqueCell { handle }, owner)) }.into()
+        unsafe { Object::build(info, 0, |_| Body(OpaqueCell { handle }, owner)) }.into()
     }
 }
 

@@ -102,7 +102,8 @@ impl ValueRef {
         unsafe { (*(&raw const self.0.payload.object).cast::<Option<Object>>()).as_ref() }
     }
 
-    /// What tells two values apart without looking into objects.
+    /// The value's raw fields. Two values have the same ones if they are the same scalar or point
+    /// at the same object.
     pub(crate) fn bits(&self) -> (i32, u32, i64) {
         // SAFETY: the ABI zeroes the bytes that a type does not use.
         (self.0.type_index, self.0.small_len, unsafe { self.0.payload.int })
@@ -216,7 +217,7 @@ impl From<Object> for Value {
     }
 }
 
-/// A size beyond `i64::MAX`, which no tensor has, becomes that.
+/// A size beyond `i64::MAX`, which no tensor has, is clamped to `i64::MAX`.
 impl From<&[usize]> for Shape {
     fn from(sizes: &[usize]) -> Self {
         Self(sizes.iter().map(|&size| size.try_into().unwrap_or(i64::MAX)).collect())

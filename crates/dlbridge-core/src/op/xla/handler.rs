@@ -66,7 +66,8 @@ unsafe fn serve(
     }
 }
 
-/// XLA refuses a version that is newer than its own, and in time drops old ones.
+/// The API version to report, which is the lower of XLA's and ours. XLA refuses a version that is
+/// newer than its own, and eventually drops support for old ones.
 ///
 /// # Safety
 /// `api` must be XLA's table, or null.

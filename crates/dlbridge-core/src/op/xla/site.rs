@@ -1,4 +1,4 @@
-//! What the keys in XLA's programs stand for.
+//! Maps the key in an XLA custom call to its site: the kernel to run, with its attributes.
 
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
@@ -24,7 +24,7 @@ pub(super) struct Site {
     kernel: Kernel,
     names: Vec<Value>,
     attributes: Vec<Value>,
-    /// The function takes tensors that it could keep, which XLA's buffers are not.
+    /// The function needs owned tensors. XLA only lends its buffers, so they must be copied.
     needs_copies: AtomicBool,
 }
 
@@ -75,7 +75,8 @@ impl Site {
         if !(self.needs_copies.load(Ordering::Relaxed) && on_host()) {
             let values = lend(buffers, &self.attributes, scratch);
             let outcome = self.kernel.run(inputs, Args::new(values, Value::as_refs(&self.names)));
-            // No signature says whether a function needs owned tensors, so its first refusal does.
+            // No signature says whether a function needs owned tensors, so lent ones are tried
+            // first. If the error suggests that it does, the function runs again on copies.
             if !matches!(&outcome, Err(error) if may_need_owned_tensors(error) && on_host()) {
                 return outcome;
             }

@@ -10,7 +10,7 @@ pub(in crate::tensor) const MAX_AXES: usize = 6;
 /// An exact answer can take exponential time. After this many steps, it is "maybe".
 const MAX_STEPS: u32 = 1 << 16;
 
-/// Where a tensor lies, gaps included.
+/// The range of bytes from a tensor's lowest to its highest, including any gaps.
 #[derive(Clone, Copy, Debug)]
 pub(in crate::tensor) struct Bounds {
     /// Tensors in different spaces never overlap. All memory that the host can read is space 0.
@@ -53,14 +53,16 @@ impl Bounds {
     }
 }
 
-/// A step in bytes, and the highest multiple of it.
+/// An axis's step in bytes, and its highest index.
 pub(in crate::tensor) type Axis = (u64, u64);
 
-/// The bytes `start + Σ step × index + offset`, for every index and every offset in a dense run.
+/// The bytes that a tensor touches: `start + Σ step × index + offset`, for every index of each
+/// axis. The innermost axes, which leave no gaps, are merged into one run, and `offset` is any
+/// position in that run.
 #[derive(Debug)]
 pub(in crate::tensor) struct Footprint {
     pub bounds: Bounds,
-    /// None for a tensor without gaps.
+    /// The axes outside the run. It is empty for a tensor without gaps.
     pub axes: SmallVec<[Axis; MAX_AXES]>,
 }
 
@@ -88,8 +90,9 @@ impl Footprint {
         if !self.bounds.intersects(&other.bounds) {
             return false;
         }
-        // Counting `other`'s indices from its last byte makes every term positive. A common byte
-        // is then a way to write `target` as a sum of steps, plus at most `slack` from the runs.
+        // Count this tensor's bytes up from its first, and `other`'s down from its last. They share
+        // a byte if the two distances add up to `target`. So the question is whether `target` is a
+        // sum of steps from both tensors, plus at most `slack` bytes from within their two runs.
         let mut terms: SmallVec<[Axis; 2 * MAX_AXES]> =
             self.axes.iter().chain(&other.axes).copied().collect();
         terms.sort_unstable_by(|a, b| b.cmp(a));

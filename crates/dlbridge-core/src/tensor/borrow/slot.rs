@@ -5,14 +5,16 @@ use std::sync::atomic::{AtomicU64, fence};
 
 use crate::tensor::borrow::footprint::{Bounds, Footprint, MAX_AXES};
 
-// The parts of a slot's state.
+// A slot's state is one word. Bits 0 to 2 are flags, bits 3 to 7 count the axes that are in use,
+// and the rest is the borrow's sequence number.
 const FREE: u64 = 0;
 const READ: u64 = 1;
 const WRITE: u64 = 2;
 /// The borrow is on a call's argument, so it cannot outlive that call.
 const ENDS_WITH_CALL: u64 = 4;
 const ONE_AXIS: u64 = 8;
-/// The rest numbers the borrows of a block, so that others can tell a torn read.
+/// One step of the sequence number. Each borrow that a `ThreadSlots` records gets a new number, so
+/// another thread can tell that a slot was reused while it was reading the fields.
 pub(super) const ONE_BORROW: u64 = 256;
 
 /// The state of a borrow, without its axes and its number.
@@ -21,7 +23,7 @@ pub(super) fn state_of(write: bool, ends_with_call: bool) -> u64 {
     (if write { WRITE } else { READ }) | if ends_with_call { ENDS_WITH_CALL } else { 0 }
 }
 
-/// Every copy of dlbridge knows this layout.
+/// The record of one borrow. Every copy of dlbridge reads and writes this layout directly.
 #[repr(C, align(32))]
 pub(crate) struct Slot {
     state: AtomicU64,
@@ -47,10 +49,11 @@ impl Slot {
         self.state.load(Relaxed) & ENDS_WITH_CALL != 0
     }
 
-    /// Only the thread that has the block calls this, on a free slot.
+    /// Records a borrow. The slot must be free, and only the thread that owns it may call this.
     #[inline(always)]
     pub(super) fn publish(&self, Bounds { space, start, end }: Bounds, state: u64) {
-        // Whoever reads a new field must then see that the last borrow has ended.
+        // Pairs with the `Acquire` fences in `conflicting`. A thread that reads one of the new
+        // bounds must also see that the slot's previous borrow has ended.
         fence(Release);
         for (word, value) in self.bounds.iter().zip([space, start, end]) {
             word.store(value, Relaxed);
@@ -82,7 +85,7 @@ impl Slot {
         was_write
     }
 
-    /// The slot's borrow, if it meets `bounds` and one of the two is a write.
+    /// The slot's borrow, if its range intersects `bounds` and at least one of the two writes.
     #[inline]
     pub(super) fn conflicting(&self, bounds: &Bounds, write: bool) -> Option<Footprint> {
         let state = self.state.load(Acquire);
@@ -92,14 +95,17 @@ impl Slot {
         let [space, start, end] = self.bounds.each_ref().map(|word| word.load(Relaxed));
         let theirs = Bounds { space, start, end };
         if !theirs.intersects(bounds) {
-            // The bounds may be a later borrow's, and the earlier one's writes must then be visible.
+            // The slot may have been reused since `state` was read, and these may be the new
+            // borrow's bounds. The old borrow, which may have overlapped ours, has then ended, and
+            // this fence makes its writes to the tensor visible.
             fence(Acquire);
             return None;
         }
         let axes = self.axes.iter().take((state % ONE_BORROW / ONE_AXIS) as usize);
         let axes = axes.map(|[step, last]| (step.load(Relaxed), last.load(Relaxed))).collect();
         fence(Acquire);
-        // If the slot was reused meanwhile, its new borrow came after ours and will see ours.
+        // A changed state means that the borrow has ended, and the fields may be a mix of two. Any
+        // new borrow in the slot came after ours was published, so it will find ours.
         (self.state.load(Acquire) == state).then_some(Footprint { bounds: theirs, axes })
     }
 }

@@ -123,7 +123,7 @@ impl fmt::Debug for DataType {
     }
 }
 
-/// Digits alone; the standard parsers would also take a sign.
+/// Parses a number that consists of digits only. The standard parsers would also accept a sign.
 pub(in crate::tensor) fn digits<T: FromStr>(text: &str) -> Option<T> {
     text.bytes().all(|byte| byte.is_ascii_digit()).then(|| text.parse().ok())?
 }

@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 /// The highest rank that dlbridge accepts, which is NumPy's limit too.
 pub const MAX_RANK: usize = 64;
 
-/// What a shape and its strides come to.
+/// What [`measure`] computes from a shape and its strides.
 pub(in crate::tensor) struct Extent {
     /// The number of elements.
     pub len: usize,
@@ -22,7 +22,7 @@ pub(in crate::tensor) fn measure(shape: &[i64], strides: &[i64], width: u32) -> 
     let (mut count, mut low, mut high) = (1i64, 0i64, 1i64);
     let (mut empty, mut c_contiguous, mut overflowed) = (false, true, false);
     for (&size, &stride) in shape.iter().zip(strides).rev() {
-        // Producers give such axes arbitrary strides.
+        // The stride of an axis of size 0 or 1 is never used, and producers put anything there.
         if size <= 1 {
             empty |= size == 0;
             if size < 0 {
@@ -64,7 +64,7 @@ pub(in crate::tensor) fn fill_c_strides(shape: &[i64], mut set: impl FnMut(usize
     }
 }
 
-/// The axes that matter, as (stride's magnitude, size), from the smallest stride to the largest.
+/// The axes longer than 1, as (absolute stride, size), from the smallest stride to the largest.
 pub(in crate::tensor) fn sorted_axes(
     shape: &[usize],
     strides: &[isize],
@@ -75,7 +75,8 @@ pub(in crate::tensor) fn sorted_axes(
     axes
 }
 
-/// Whether two indices might name the same element. Every result of slicing and transposing passes.
+/// Whether two indices might name the same element. It may be wrongly `true` for unusual strides,
+/// but not for a slice or a transpose of a contiguous tensor.
 pub(in crate::tensor) fn may_overlap_itself(shape: &[usize], strides: &[isize]) -> bool {
     let mut reach = 0;
     sorted_axes(shape, strides).into_iter().any(|(stride, size)| {

@@ -49,7 +49,7 @@ pub struct TensorRef {
     stream: Stream,
     origin: *mut c_void,
     hooks: Option<&'static ProducerHooks>,
-    /// The object that this is part of, or null in a borrowed description.
+    /// The tensor object that contains this descriptor, or null if it lives in a scratch space.
     object: *mut ObjectHeader,
     c_contiguous: bool,
     is_plain: bool,
@@ -63,12 +63,12 @@ unsafe impl Send for TensorRef {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for TensorRef {}
 
-/// What the producer of a tensor does for it. Any thread may call these.
+/// Functions that the producer of a tensor supplies with it. Any thread may call them.
 #[repr(C)]
 pub struct ProducerHooks {
     /// Makes an owned tensor of a borrowed description.
     pub share: unsafe extern "C" fn(&TensorRef, &mut Option<Tensor>) -> Option<Error>,
-    /// Hears that a mutable view of an owned tensor was made.
+    /// Is called whenever a mutable view of an owned tensor is made.
     pub on_write: Option<unsafe extern "C" fn(&Tensor)>,
 }
 
@@ -89,7 +89,8 @@ impl TensorRef {
             flags: self.flags,
             stream: self.stream,
             origin: self.origin,
-            // An owned tensor's hooks may rely on its owner.
+            // The hooks of an owned tensor may read the owner in that tensor's object, which
+            // another tensor would not have.
             hooks: self.hooks.filter(|_| self.object.is_null()),
         }
     }
@@ -115,14 +116,15 @@ impl TensorRef {
     /// The size of each axis.
     #[inline]
     pub fn shape(&self) -> &[usize] {
-        // SAFETY: this is our own copy, which has no negative size.
+        // SAFETY: validation copied `rank` sizes into memory that lives as long as `self` and never
+        // changes. None is negative, so each `i64` is the same number as a `usize`.
         unsafe { slice_or_empty(self.dl.shape.cast(), self.rank()) }
     }
 
     /// The step of each axis, in elements. That of an axis of size 1 or 0 is arbitrary.
     #[inline]
     pub fn strides(&self) -> &[isize] {
-        // SAFETY: this is our own copy.
+        // SAFETY: validation wrote `rank` strides beside the shape, and `isize` is 64 bits wide.
         unsafe { slice_or_empty(self.dl.strides.cast(), self.rank()) }
     }
 
@@ -181,7 +183,8 @@ impl TensorRef {
             })
     }
 
-    /// Whether the elements fill a range of memory that starts at the first, with the axes in any order.
+    /// Whether the elements fill a range of memory without gaps or overlap, starting at the first
+    /// element. The axes may be in any order.
     #[doc(hidden)]
     pub fn is_dense(&self) -> bool {
         let axes = self.strides().iter().zip(self.shape()).filter(|(_, size)| **size > 1);
@@ -247,7 +250,8 @@ impl TensorRef {
         }
     }
 
-    /// The tensor that this is part of, without a count of its own.
+    /// The tensor that contains this descriptor, if any. The reference count is not raised, so the
+    /// result must not be dropped, or outlive `self`.
     #[inline]
     pub(super) fn owner(&self) -> Option<ManuallyDrop<Tensor>> {
         // SAFETY: the object lives while `self` is borrowed, and the handle is never dropped.

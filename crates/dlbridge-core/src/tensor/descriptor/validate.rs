@@ -68,12 +68,13 @@ fn invalid(predicate: fmt::Arguments<'_>) -> Mismatch {
 }
 
 impl TensorRef {
-    /// Validates `raw` and describes it at `place`, with its shape and strides copied to `dims`;
-    /// a producer may change its own.
+    /// Validates `raw` and writes the result to `place`. The shape and strides are copied to
+    /// `dims`, because the producer may later change its own arrays.
     ///
     /// # Safety
-    /// `rank` must come from [`RawDescriptor::rank`], and `dims` must fit twice as many words. They, and the
-    /// memory that `raw` describes, must outlive the description.
+    /// `rank` must come from [`RawDescriptor::rank`], `place` must be writable, and `dims` must
+    /// have room for `2 * rank` words. Those words, and the memory that `raw` describes, must
+    /// outlive the descriptor.
     #[inline(always)]
     pub(in crate::tensor) unsafe fn write(
         place: *mut Self,
@@ -92,8 +93,8 @@ impl TensorRef {
         Ok(())
     }
 
-    /// The description of a plain tensor of whole bytes, for which the checks come to little.
-    /// `None` leaves all else, good or bad, to [`TensorRef::any`].
+    /// The fast path, for a plain tensor whose elements are whole bytes, which needs few checks. It
+    /// returns `None` for every other tensor, valid or not, and [`TensorRef::any`] then decides.
     ///
     /// # Safety
     /// As for [`TensorRef::write`].
@@ -114,7 +115,9 @@ impl TensorRef {
         }
         let mut count = 1i64;
         for axis in (0..rank).rev() {
-            // SAFETY: the caller's promise. What is checked is what is kept, since it is read once.
+            // SAFETY: the producer's shape, and its strides unless they are null, have `rank`
+            // entries, and the caller promises room for twice as many in `dims`. Each entry is read
+            // once, with a volatile load, so the value that is checked is the one that is stored.
             unsafe {
                 let size = dl.shape.add(axis).read_volatile();
                 let stride =
@@ -184,7 +187,8 @@ impl TensorRef {
         if extent.len > 0 && dl.data.is_null() {
             return Err(invalid(format_args!("has elements but no memory")));
         }
-        // Consumers are known to ignore the offset, so it is folded in wherever it can be.
+        // Some consumers ignore `byte_offset`, so it is added to `data` wherever that is an
+        // address.
         let has_addresses = Device::from(dl.device).has_addresses();
         let base = if has_addresses { dl.data.addr() as u64 } else { 0 };
         let fits = |first: u64| {
@@ -226,14 +230,16 @@ impl TensorRef {
     pub unsafe fn borrow<'a>(raw: &RawDescriptor, scratch: &'a Scratch) -> Read<&'a Self> {
         let rank = raw.rank()?;
         let place = scratch.room::<i64>(Self::words(rank)).cast::<Self>();
-        // SAFETY: the caller's promise; the room fits the description and its dimensions.
+        // SAFETY: the caller's promise. The room has `words(rank)` words, which is the descriptor
+        // followed by its shape and strides, and it lasts as long as `scratch` is borrowed.
         unsafe {
             Self::write(place, raw, rank, place.add(1).cast(), ptr::null_mut())?;
             Ok(&*place)
         }
     }
 
-    /// Like [`TensorRef::borrow`], in few instructions, for a plain tensor. `None` leaves it to that.
+    /// The fast path of [`TensorRef::borrow`], for a plain tensor that fits on the stack. If it
+    /// returns `None`, call that function instead.
     ///
     /// # Safety
     /// As for [`TensorRef::borrow`], and `raw` must have a shape unless its rank is 0.
@@ -249,12 +255,13 @@ impl TensorRef {
         }
     }
 
-    /// The size of a description with its dimensions.
+    /// How many words a descriptor takes together with its shape and strides.
     const fn words(rank: usize) -> usize {
         size_of::<Self>() / size_of::<i64>() + 2 * rank
     }
 
-    /// Describes the bare `DLTensor*` that `value` holds. It has no flags, so it counts as writable.
+    /// Describes the bare `DLTensor*` that `value` holds. Such a tensor has no flags, so it counts
+    /// as writable.
     #[doc(hidden)]
     pub fn lent<'a>(value: &'a ValueRef, scratch: &'a Scratch) -> Read<&'a Self> {
         let Unpacked::LentTensor(&dl) = value.unpack() else {

@@ -1,6 +1,6 @@
 //! Each thread's current stream on each device.
 //!
-//! Once `libtvm_ffi` is in the process, its stream context and ours are one.
+//! Once `libtvm_ffi` is in the process, its current streams and ours are kept in step.
 #![allow(unsafe_code)]
 
 use std::cell::RefCell;
@@ -18,7 +18,8 @@ const UNSET: *mut c_void = ptr::without_provenance_mut(usize::MAX);
 struct CurrentStream {
     device: Device,
     stream: *mut c_void,
-    /// `libtvm_ffi` has been told, so what it says now is at least as new.
+    /// This stream has been passed to `libtvm_ffi`. From then on that library's answer is
+    /// preferred, since foreign code may have changed it.
     is_mirrored: bool,
 }
 
@@ -38,7 +39,8 @@ pub(crate) extern "C" fn current(device: Device) -> *mut c_void {
         Some(entry.stream)
     };
     let ours = CURRENT.try_with(find).ok().flatten().unwrap_or(UNSET);
-    // Its context cannot tell the default stream from none.
+    // `libtvm_ffi` answers null both for the default stream and when none was set. Its null counts
+    // as the default stream only if we have set a stream too.
     tvm.map(|tvm| tvm.stream(device)).filter(|it| !it.is_null() || ours != UNSET).unwrap_or(ours)
 }
 
@@ -79,7 +81,8 @@ impl Stream {
     /// The stream with this handle.
     ///
     /// # Safety
-    /// `handle` must be a stream that stays valid while it is in use; frameworks will follow it.
+    /// `handle` must be a stream that stays valid while it is in use, since frameworks and the
+    /// driver will dereference it.
     pub unsafe fn from_raw(handle: *mut c_void) -> Self {
         Self(handle.expose_provenance())
     }

@@ -10,7 +10,8 @@ use crate::sys::c_types::slice_or_empty;
 use crate::tensor::RawDescriptor;
 use crate::{DataType, Device, Error, Result, Tensor};
 
-/// Takes a prototype, room for the result, and a way to report an error with its context.
+/// DLPack's allocator. It takes a prototype with the dtype, shape and device, a place for the new
+/// tensor, and a context and a function with which to report an error.
 pub type Allocator = unsafe extern "C" fn(
     *mut DLTensor,
     *mut *mut DLManagedTensorVersioned,

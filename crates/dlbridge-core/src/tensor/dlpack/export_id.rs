@@ -1,4 +1,5 @@
-//! Tells whether an export has been released, and needs no cleaning up by whoever asks.
+//! Numbers for exported tensors, by which one can ask whether a tensor's deleter has run. A number
+//! owns nothing, so whoever holds it has nothing to free.
 //!
 //! A consumer that fails may run the deleter and still leave its capsule looking unused, as
 //! TensorFlow and torch 2.9 do. The capsule cannot keep the export alive to find out, since other
@@ -17,7 +18,8 @@ use crate::sys::lock::SpinLock;
 pub struct ExportId(pub NonZero<usize>);
 
 fn with_open<R>(section: impl FnOnce(&mut BTreeSet<ExportId>) -> R) -> R {
-    // A fork cannot hold a `Mutex`, so that is only ever taken under the other lock.
+    // The fork handlers must hold the lock across a fork, which they cannot do with a `Mutex`. So
+    // the spin lock does the locking, and the `Mutex`, taken only under it, gives safe access.
     static LOCK: SpinLock = SpinLock::new();
     static OPEN: Mutex<BTreeSet<ExportId>> = Mutex::new(BTreeSet::new());
     static FORK_HANDLED: AtomicBool = AtomicBool::new(false);

@@ -25,7 +25,8 @@ pub struct LentTensor {
 struct Live {
     /// Does not keep its memory alive, so it must never leave this module.
     lent: Tensor,
-    /// A copy as it was made, and the one that the host has.
+    /// Two copies, made on first use: one that stays unchanged, and the one that the host gets.
+    /// Comparing them shows which elements to write back.
     copies: Option<(Tensor, Tensor)>,
 }
 
@@ -74,9 +75,10 @@ impl<'a> Lending<'a> {
     /// A handle to the bare `DLTensor*` that `value` holds.
     #[cold]
     pub fn lend(&mut self, value: &'a ValueRef) -> Result<Arc<LentTensor>> {
-        // SAFETY: the memory is valid for `'a`, which outlasts `during`. Only that function makes
-        // or owns a `Lending`, and it drops this tensor before it returns or unwinds. Until then the
-        // tensor is only copied from and to.
+        // SAFETY: the tensor has no owner, so it must be dropped while the memory is valid, which
+        // is for `'a`. Only `during` makes or owns a `Lending`, and `'a` outlasts that function. It
+        // takes this tensor out of the handle and drops it before it returns or unwinds. Until then
+        // the tensor is only copied from and to, and is never cloned.
         let lent = Scratch::with(|scratch| unsafe {
             Tensor::wrap(TensorRef::lent(value, scratch)?.raw(), ())
         });
@@ -92,7 +94,7 @@ impl<'a> Lending<'a> {
     fn end(&mut self) -> Result<()> {
         let handles = self.0.take().unwrap_or_default();
         let ended: Vec<_> = handles.iter().filter_map(|handle| handle.live().take()).collect();
-        // One that fails must not cost the others their changes.
+        // Every tensor is written back even if an earlier one fails. The first error is returned.
         let mut outcome = Ok(());
         for Live { lent, copies } in ended {
             if let Some((before, after)) = copies {
@@ -109,7 +111,8 @@ impl Drop for Lending<'_> {
     }
 }
 
-/// A handle is not the tensor class that the callee expects, which may be why it failed.
+/// Marks a `TypeError` as possibly caused by lending: the callee got a handle, where it may have
+/// expected a real tensor. The caller can then try again with owned tensors.
 #[cold]
 fn note_lent_tensors(error: Error) -> Error {
     if error.kind() == "TypeError" { error.with_reason(Reason::NEEDS_OWNED_TENSOR) } else { error }

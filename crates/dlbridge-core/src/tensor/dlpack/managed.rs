@@ -45,9 +45,10 @@ impl Managed {
         Self(Form::Versioned(managed))
     }
 
-    /// The producer's description.
+    /// The producer's descriptor, not yet validated. An unknown major version is refused.
     pub fn raw(&self) -> Read<RawDescriptor> {
-        // SAFETY: we own the struct. Of another major version only the version is read.
+        // SAFETY: we own the struct, so it is alive. Another major version may have another layout,
+        // so then only the `version` field, which comes first, is read.
         unsafe {
             match self.0 {
                 Form::Legacy(managed) => Ok(RawDescriptor::new(managed.as_ref().dl_tensor, 0)),
@@ -79,19 +80,19 @@ impl Drop for Managed {
     }
 }
 
-/// A managed tensor `M` of ours.
+/// The allocation behind a tensor that we export. The consumer gets a pointer to `managed`.
 #[repr(C)]
 struct ManagedBox<M> {
     state: ExportState,
     managed: M,
 }
 
-/// The start of every export.
+/// The part of a [`ManagedBox`] that does not depend on the form of the managed tensor.
 struct ExportState {
     free: unsafe fn(*mut ExportState),
-    /// Owned on behalf of the consumer.
+    /// A strong reference to the tensor, which is released when the consumer's hold ends.
     tensor: *mut ObjectHeader,
-    /// Who has yet to let go. The last one frees this.
+    /// Which of `PRODUCER` and `CONSUMER` still hold the box. Whoever ends the last hold frees it.
     holders: AtomicU8,
     id: Option<ExportId>,
 }
@@ -158,7 +159,8 @@ impl Exported {
     #[inline(always)]
     fn new<M>(tensor: Object, managed: M) -> (Self, NonNull<M>) {
         let state = ExportState {
-            // SAFETY: the state is the start of this very box.
+            // SAFETY: `free` is called once, with the address of this state. That is the first
+            // field of a `repr(C)` struct, so it is the address of the box made below.
             free: |state| drop(unsafe { Box::from_raw(state.cast::<ManagedBox<M>>()) }),
             tensor: tensor.into_raw(),
             holders: AtomicU8::new(PRODUCER | CONSUMER),
@@ -169,7 +171,7 @@ impl Exported {
         (Self(export.cast()), unsafe { export.byte_add(offset_of!(ManagedBox<M>, managed)).cast() })
     }
 
-    /// Trades the hold for a id.
+    /// Ends the producer's hold, and returns an id that tells whether the deleter has run.
     ///
     /// # Safety
     /// No consumer may have seen the managed tensor yet.
@@ -194,7 +196,7 @@ impl Exported {
 fn strideless(tensor: &TensorRef, shape: *mut i64) -> DLManagedTensorVersioned {
     let RawDescriptor { dl, flags, .. } = tensor.raw();
     DLManagedTensorVersioned {
-        // The last that allows null strides.
+        // DLPack 1.1 is the last version that allows null strides.
         version: DLPackVersion { minor: 1, ..VERSION },
         manager_ctx: ptr::null_mut(),
         deleter: Some(delete),
@@ -206,7 +208,9 @@ fn strideless(tensor: &TensorRef, shape: *mut i64) -> DLManagedTensorVersioned {
 impl Drop for Exported {
     #[inline]
     fn drop(&mut self) {
-        // SAFETY: this is the producer's one hold, and nothing is read after it has ended.
+        // SAFETY: `self` is the producer's only hold, and keeps the box alive until the
+        // subtraction. If the consumer's hold remains, the box is not touched again. Otherwise
+        // nobody else can reach it, and it is freed here.
         unsafe {
             if (*self.0.as_ptr()).holders.fetch_sub(PRODUCER, Ordering::AcqRel) == PRODUCER {
                 ((*self.0.as_ptr()).free)(self.0.as_ptr());
@@ -216,24 +220,27 @@ impl Drop for Exported {
 }
 
 unsafe extern "C" fn delete<M>(managed: *mut M) {
-    // SAFETY: the struct lies in an export that the consumer holds.
+    // SAFETY: this deleter is only put into the `managed` field of a `ManagedBox<M>`. The consumer
+    // calls it once, and its hold keeps the box alive until then.
     unsafe { release(managed.byte_sub(offset_of!(ManagedBox<M>, managed)).cast()) }
 }
 
-/// Ends the consumer's hold, unless it has ended.
+/// Ends the consumer's hold and releases the tensor. It does nothing if that has been done.
 ///
 /// # Safety
-/// Some hold of the caller's must keep `export` alive.
+/// The caller must have the producer's or the consumer's hold, which keeps `export` alive.
 #[inline]
 unsafe fn release(export: *mut ExportState) {
-    // SAFETY: each hold ends once, and nothing is read after ours has.
+    // SAFETY: the fields are copied first, because the producer may free the box as soon as
+    // `CONSUMER` is cleared. Only the call that finds that bit set releases the tensor, so it is
+    // released once. The box is freed only if that bit was the last hold.
     unsafe {
         let (tensor, id) = ((*export).tensor, (*export).id);
         if let Some(id) = id {
             id.close();
         }
         let holders = match (*export).holders.load(Ordering::Acquire) {
-            CONSUMER => CONSUMER, // nobody else is left to tell
+            CONSUMER => CONSUMER, // The producer has let go, so nothing else reads this.
             _ => (*export).holders.fetch_and(!CONSUMER, Ordering::AcqRel),
         };
         if holders == CONSUMER {

@@ -59,7 +59,7 @@ type Marker<T> = PhantomData<fn() -> T>;
 /// # dlbridge::Result::<()>::Ok(())
 /// ```
 pub struct TensorMut<'a, T, const N: usize = ANY_RANK, L = Strided, P = Host> {
-    /// Its borrow is a writer's.
+    /// This view holds a write borrow.
     view: TensorView<'a, T, N, L, P>,
 }
 
@@ -101,7 +101,7 @@ impl<'a, T: Element, const N: usize, L: Layout, P: Place> TensorView<'a, T, N, L
         }
     }
 
-    /// A view of a plain tensor. `None` leaves the answer to `try_new`.
+    /// The fast path, for a plain tensor. If it returns `None`, call `try_new`, which decides.
     #[inline(always)]
     pub(crate) fn try_quickly(tensor: &'a TensorRef, call: Option<&Scratch>) -> Option<Self> {
         if Self::has_type(tensor) {
@@ -149,7 +149,8 @@ impl<'a, T: Element, const N: usize, L: Layout, P: Place> TensorView<'a, T, N, L
     /// The size of each axis.
     #[inline]
     pub fn shape(&self) -> &[usize] {
-        // SAFETY: the view's type was checked. Knowing it lets the compiler unroll indexing.
+        // SAFETY: the rank was checked against `N` when the view was made. Telling the compiler so
+        // lets it unroll indexing.
         unsafe { std::hint::assert_unchecked(N == ANY_RANK || self.tensor().rank() == N) };
         self.tensor().shape()
     }
@@ -196,10 +197,12 @@ impl<T: Element, const N: usize, L: Layout> TensorView<'_, T, N, L> {
             if index >= size {
                 return None;
             }
-            // An empty tensor's strides can be anything, and a later axis will refuse it.
+            // This wraps because an empty tensor's strides are not validated and may overflow. The
+            // offset is then never used, since no index fits the axis of size 0.
             offset = offset.wrapping_add(stride.wrapping_mul(index as isize));
         }
-        // SAFETY: the index is within the shape, whose reach was measured, so there is memory.
+        // SAFETY: the index is within the shape, so the tensor is not empty. Validation then found
+        // that the address is not null, and that no element's offset overflows.
         Some(unsafe { NonNull::new_unchecked(self.tensor().data_ptr().cast::<T>()).offset(offset) })
     }
 
@@ -268,7 +271,7 @@ impl<'a, T: Element, const N: usize, L: Layout, P: Place> TensorMut<'a, T, N, L,
         Ok(Self { view: TensorView::on(borrow) })
     }
 
-    /// A view of a plain tensor. `None` leaves the answer to `try_new`.
+    /// The fast path, for a plain tensor. If it returns `None`, call `try_new`, which decides.
     #[inline(always)]
     pub(crate) fn try_quickly(tensor: &'a TensorRef, _: Option<&Scratch>) -> Option<Self> {
         let fits = tensor.is_plain() && TensorView::<T, N, L, P>::has_type(tensor);

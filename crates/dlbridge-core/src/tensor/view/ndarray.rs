@@ -31,7 +31,8 @@ dimensions!(0 Ix0 1 Ix1 2 Ix2 3 Ix3 4 Ix4 5 Ix5 6 Ix6 ANY_RANK IxDyn);
 
 type DimensionOf<const N: usize> = <Rank<N> as HasDimension>::Dimension;
 
-/// ndarray is built from positive strides, and the reversed axes are then turned back.
+/// `ndarray` accepts no negative strides when it makes a view from a pointer. So the view starts at
+/// the lowest address with positive strides, and the reversed axes are then inverted.
 macro_rules! ndarray_view {
     ($View:ident, $view:expr) => {{
         let (tensor, first) = ($view.tensor(), $view.as_ptr().cast_mut());
@@ -67,8 +68,8 @@ where
     /// # dlbridge::Result::<()>::Ok(())
     /// ```
     pub fn as_ndarray(&self) -> ArrayView<'_, T, DimensionOf<N>> {
-        // SAFETY: these are the tensor's own elements, whose reach was measured, and the view's
-        // borrow keeps writers away while `self` is borrowed.
+        // SAFETY: these are the tensor's own elements, and validation found that their offsets do
+        // not overflow. The view's borrow keeps writers away while `self` is borrowed.
         unsafe { ndarray_view!(ArrayView, self) }
     }
 }

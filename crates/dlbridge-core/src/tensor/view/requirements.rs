@@ -1,4 +1,4 @@
-//! What a view asks of a tensor, and the words for one that does not fit.
+//! What a view requires of a tensor, and the error messages for a tensor that does not fit.
 
 use std::fmt;
 
@@ -64,7 +64,7 @@ impl Requirements {
     /// What to do about `tensor`, if it fails in one respect only.
     fn advice(&self, tensor: &TensorRef) -> Option<String> {
         let (dtype, strides) = (self.dtype, tensor.strides());
-        // A copy is no advice for an output, whose writes would be lost with it.
+        // Advising a copy would be wrong for an output, since the writes would go to the copy.
         let or_allocate = |advice: &str, how: &str| {
             if self.writable { format!("allocate it {how}") } else { advice.to_owned() }
         };
@@ -115,11 +115,13 @@ impl Refusal {
     #[cold]
     pub fn into_mismatch(self, tensor: &TensorRef, type_name: &str) -> Mismatch {
         let predicate = match self {
-            Self::Unfit(required) => {
-                let advice =
-                    required.advice(tensor).map(|advice| format!("; {advice}")).unwrap_or_default();
+            Self::Unfit(requirements) => {
+                let advice = requirements
+                    .advice(tensor)
+                    .map(|advice| format!("; {advice}"))
+                    .unwrap_or_default();
                 return Mismatch::wrong_type(
-                    required,
+                    requirements,
                     format_args!("{type_name} {tensor}{advice}"),
                 );
             }

@@ -124,9 +124,9 @@ pub(crate) struct ListHead {
 
 impl Array {
     pub(super) fn from_buffer(buffer: Buffer) -> Result<Self> {
-        let kind = info_around(ObjectInfo::plain(type_index::ARRAY), buffer.as_slice().iter())?;
+        let info = info_around(ObjectInfo::plain(type_index::ARRAY), buffer.as_slice().iter())?;
         // SAFETY: a buffer is the cell of an array, and holds values, which are `Send + Sync`.
-        Ok(Self(unsafe { Object::build(kind, 0, |_| buffer) }))
+        Ok(Self(unsafe { Object::build(info, 0, |_| buffer) }))
     }
 
     pub(super) fn buffer(&self) -> &Buffer {

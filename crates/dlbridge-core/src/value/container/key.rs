@@ -11,7 +11,8 @@ use crate::{DataType, Device, Pointer, Value, ValueRef};
 /// An owned key.
 pub(super) struct Key(pub Value);
 
-/// What makes two keys the same: content for leaves, identity for everything else.
+/// The form in which a key is compared: numbers, text and other scalars by their contents, and
+/// everything else by its address.
 #[derive(PartialEq, Eq, Hash)]
 enum Leaf<'a> {
     None,

@@ -26,7 +26,7 @@ use crate::{FromValue, IntoValue, Result, Value};
 pub struct Map(pub(super) Object);
 
 impl Map {
-    /// A map of `entries`. Of equal keys, the last has its way.
+    /// A map of `entries`. If a key appears twice, the last value is kept.
     pub fn new(
         entries: impl IntoIterator<Item = (impl IntoValue, impl IntoValue)>,
     ) -> Result<Self> {
@@ -124,7 +124,8 @@ impl Dict {
         Ok((operations.insert)(&self.0, &key, &mut value, false).then_some(value))
     }
 
-    /// Adds an entry of two leaves to a dict of ours unless the key is there, and says whether it did.
+    /// Adds an entry to a dict of ours unless the key is there, and says whether it did. It skips
+    /// `prepare_insert`, so neither the key nor the value may be a container or a tensor.
     pub(crate) fn insert_new(&self, key: &Value, value: &Value) -> bool {
         self.0.operations().is_some_and(|it| !(it.insert)(&self.0, key, &mut value.clone(), true))
     }

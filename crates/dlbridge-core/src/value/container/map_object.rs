@@ -22,7 +22,8 @@ type Table = LinkedHashMap<Key, Value, RandomState>;
 pub(super) struct Operations {
     pub len: extern "C" fn(&Map) -> usize,
     pub get: extern "C" fn(&Map, key: &Value, found: &mut Value) -> bool,
-    /// Swaps `value` with what the key had, unless it had something and `keep_old` is set.
+    /// Stores `value` under the key, and leaves any old value in `value`. With `keep_old`, a key
+    /// that is already there is left alone.
     pub insert: extern "C" fn(&Map, key: &Value, value: &mut Value, keep_old: bool) -> bool,
     pub remove: extern "C" fn(&Map, key: &Value, removed: &mut Value) -> bool,
     /// Fills `room` with keys and values if they all fit, and returns how many entries there are.
@@ -40,27 +41,27 @@ pub(crate) struct MapTable(Table);
 
 static OPERATIONS: Operations = Operations { len, get, insert, remove, entries };
 
-const fn kind(role: Role) -> ObjectInfo {
+const fn info_for(role: Role) -> ObjectInfo {
     ObjectInfo { role, ..ObjectInfo::plain(type_index::OBJECT) }
 }
 
 impl Map {
     pub(super) fn frozen(entries: Vec<(Value, Value)>) -> Result<Self> {
         let values = entries.iter().flat_map(|(key, value)| [key, value]);
-        Ok(Self::build(info_around(kind(Role::MAP), values)?, entries))
+        Ok(Self::build(info_around(info_for(Role::MAP), values)?, entries))
     }
 
     pub(super) fn mutable() -> Self {
-        Self::build(mutable(kind(Role::DICT)), Vec::new())
+        Self::build(mutable(info_for(Role::DICT)), Vec::new())
     }
 
-    fn build(kind: ObjectInfo, entries: Vec<(Value, Value)>) -> Self {
+    fn build(info: ObjectInfo, entries: Vec<(Value, Value)>) -> Self {
         let mut table = Table::with_capacity_and_hasher(entries.len(), RandomState::new());
         for (key, value) in entries {
             table.replace(Key(key), value);
         }
         let head = MapHead { operations: &OPERATIONS, lock: SpinLock::new() };
-        Self(Object::new(kind, head, MapTable(table).into()))
+        Self(Object::new(info, head, MapTable(table).into()))
     }
 
     /// A map of `libtvm_ffi` has a type index of its own, and no head.

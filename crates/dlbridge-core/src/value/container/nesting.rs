@@ -19,32 +19,35 @@ pub fn too_deep() -> Mismatch {
     )
 }
 
-/// `kind`, with what an immutable container inherits from `values`.
+/// Completes `info` for an immutable container of `values`, which decide its depth, whether
+/// dropping it may block, and whether it holds tensors. It fails beyond [`MAX_DEPTH`].
 pub(super) fn info_around<'v>(
-    kind: ObjectInfo,
+    info: ObjectInfo,
     values: impl Iterator<Item = &'v Value>,
 ) -> Result<ObjectInfo> {
-    let inherit = |kind: ObjectInfo, inner: &Object| ObjectInfo {
-        depth: kind.depth.max(inner.depth() + 1),
-        may_block: kind.may_block || inner.drop_may_block(),
-        holds_tensors: kind.holds_tensors || inner.with_value(may_bring_tensors),
-        ..kind
+    let inherit = |info: ObjectInfo, inner: &Object| ObjectInfo {
+        depth: info.depth.max(inner.depth() + 1),
+        may_block: info.may_block || inner.drop_may_block(),
+        holds_tensors: info.holds_tensors || inner.with_value(may_bring_tensors),
+        ..info
     };
-    let kind =
-        values.filter_map(|value| value.as_object()).fold(ObjectInfo { depth: 1, ..kind }, inherit);
-    if usize::from(kind.depth) <= MAX_DEPTH {
-        Ok(kind)
+    let info =
+        values.filter_map(|value| value.as_object()).fold(ObjectInfo { depth: 1, ..info }, inherit);
+    if usize::from(info.depth) <= MAX_DEPTH {
+        Ok(info)
     } else {
         Err(too_deep().about("a container"))
     }
 }
 
-/// `kind`, for a mutable container, which may come to hold anything.
-pub(super) const fn mutable(kind: ObjectInfo) -> ObjectInfo {
-    ObjectInfo { depth: 1, may_block: true, ..kind }
+/// Completes `info` for a mutable container. That may come to hold anything, so dropping it may
+/// block.
+pub(super) const fn mutable(info: ObjectInfo) -> ObjectInfo {
+    ObjectInfo { depth: 1, may_block: true, ..info }
 }
 
-/// A mutable container counts, since it can get a tensor without its holders hearing of it.
+/// Whether a tensor may be reached through `value`. That is always so for a mutable container,
+/// since it can be given a tensor later, without the containers around it being told.
 fn may_bring_tensors(value: &ValueRef) -> bool {
     match value.unpack() {
         Unpacked::Tensor(_) | Unpacked::ForeignTensor(_) | Unpacked::List(_) => true,
@@ -113,7 +116,8 @@ pub(super) fn drop_values(values: impl Iterator<Item = Value>) {
     }
     let depth = DEPTH.get();
     if depth >= DEEPEST {
-        // While the thread exits there is no list, and the closure just drops the values.
+        // The outermost call drops these later. While the thread exits, `POSTPONED` may be gone
+        // already, and the values are then dropped here, with the unused closure.
         let _ = POSTPONED.try_with(|postponed| postponed.borrow_mut().extend(values));
         return;
     }
