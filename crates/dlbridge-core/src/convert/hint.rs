@@ -1,8 +1,6 @@
 //! Descriptions of types, from which stubs and TVM FFI's type schemas are written.
 
-use super::hint_kinds::{
-    HintKind, {self as kinds},
-};
+use super::hint_kinds::{self as kinds, HintKind};
 use crate::{Array, Result, Value};
 
 /// How a type appears in stubs and in a library's metadata.

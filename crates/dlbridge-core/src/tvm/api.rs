@@ -16,7 +16,7 @@ use crate::object::Object;
 use crate::process::error_slot;
 use crate::process::shared::shared;
 use crate::sys::library::SharedLibrary;
-use crate::tensor::{ALLOCATOR, Allocator};
+use crate::tensor::{Allocator, FALLBACK_ALLOCATOR};
 use crate::{DataType, Device, Error, FromValue, Function, IntoArgs, Result, Value};
 
 type GetGlobal = unsafe extern "C" fn(&ByteArray, *mut *mut ObjectHeader) -> c_int;
@@ -207,7 +207,7 @@ impl Api {
         // SAFETY: both only touch the context, and our allocator is never unloaded.
         unsafe {
             if get().is_none() {
-                set(Some(ALLOCATOR), 1, ptr::null_mut());
+                set(Some(FALLBACK_ALLOCATOR), 1, ptr::null_mut());
                 // That call set this thread's allocator as well as the global one. Clear the
                 // thread's, or it would hide a global allocator that is set later.
                 set(None, 0, ptr::null_mut());

@@ -4,7 +4,7 @@ use std::error::Error as StdError;
 use std::fmt;
 
 use dlbridge_core::Error;
-use pyo3::exceptions::{self as builtin};
+use pyo3::exceptions as builtin;
 use pyo3::prelude::*;
 
 use crate::cpython::{AsException, from_pyerr};

@@ -7,9 +7,7 @@ mod to_python;
 
 use dlbridge_core::Error;
 use dlbridge_core::for_python::{Object, Unpacked};
-use pyo3::exceptions::{
-    PyBaseException, {self as builtin},
-};
+use pyo3::exceptions::{self as builtin, PyBaseException};
 use pyo3::prelude::*;
 
 pub use self::exception::Exception;

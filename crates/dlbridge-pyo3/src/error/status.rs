@@ -1,7 +1,7 @@
 //! The status code of an exception.
 
 use dlbridge_core::Status;
-use pyo3::exceptions::{self as builtin};
+use pyo3::exceptions as builtin;
 use pyo3::prelude::*;
 
 use crate::Obj;

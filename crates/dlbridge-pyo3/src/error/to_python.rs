@@ -1,9 +1,7 @@
 //! Errors as exceptions.
 
 use dlbridge_core::{Error, Result, Status};
-use pyo3::exceptions::{
-    PyBaseException, {self as builtin},
-};
+use pyo3::exceptions::{self as builtin, PyBaseException};
 use pyo3::prelude::*;
 use pyo3::types::{PyString, PyType};
 

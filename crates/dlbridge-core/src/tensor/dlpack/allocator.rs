@@ -19,10 +19,13 @@ pub type Allocator = unsafe extern "C" fn(
     Option<SetError>,
 ) -> c_int;
 
-/// Makes tensors of zeros on the CPU.
-pub const ALLOCATOR: Allocator = allocate;
+/// Makes tensors of zeros on the CPU. To ask it for another device is a `ValueError`.
+pub const ALLOCATOR: Allocator = allocate::<false>;
 
-/// A tensor of zeros, for a caller that has no allocator for `device`.
+/// [`ALLOCATOR`] in place of one that the caller should have lent, which the error then says.
+pub(crate) const FALLBACK_ALLOCATOR: Allocator = allocate::<true>;
+
+/// A tensor of zeros, for a caller that lends no allocator.
 pub(crate) fn allocate_on_cpu(dtype: DataType, shape: &[usize], device: Device) -> Result<Tensor> {
     if device == Device::CPU {
         return Tensor::zeros_of(dtype, shape);
@@ -30,7 +33,7 @@ pub(crate) fn allocate_on_cpu(dtype: DataType, shape: &[usize], device: Device) 
     Err(Error::runtime_error(format!("the caller lends no allocator for tensors on {device}")))
 }
 
-unsafe extern "C" fn allocate(
+unsafe extern "C" fn allocate<const IS_FALLBACK: bool>(
     prototype: *mut DLTensor,
     out: *mut *mut DLManagedTensorVersioned,
     context: *mut c_void,
@@ -41,6 +44,9 @@ unsafe extern "C" fn allocate(
     unsafe {
         let made = catch_panic(|| {
             let DLTensor { dtype, device, shape, .. } = *prototype;
+            if !IS_FALLBACK && Device::from(device) != Device::CPU {
+                return Err(Error::value_error("dlbridge allocates only CPU tensors"));
+            }
             let rank =
                 RawDescriptor::new(*prototype, 0).rank().map_err(|m| m.about("the new tensor"))?;
             let sizes = slice_or_empty(shape, rank).iter().map(|&size| size.try_into());

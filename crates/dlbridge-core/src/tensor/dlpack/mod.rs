@@ -5,8 +5,8 @@ mod export_id;
 mod lent;
 mod managed;
 
-pub(crate) use self::allocator::allocate_on_cpu;
 pub use self::allocator::{ALLOCATOR, Allocator};
+pub(crate) use self::allocator::{FALLBACK_ALLOCATOR, allocate_on_cpu};
 pub use self::export_id::ExportId;
 pub use self::lent::{Lending, LentTensor};
 pub use self::managed::{Exported, Managed};

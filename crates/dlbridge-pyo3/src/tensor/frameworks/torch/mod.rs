@@ -139,7 +139,7 @@ impl HiddenState {
             "has its negative bit set, which DLPack cannot carry; call resolve_neg() first"
         } else if self.tracked {
             "requires grad, and autograd cannot see into native code; call detach(), use \
-             torch.no_grad() on this thread, or into_python the function a gradient with dlbridge.op"
+             torch.no_grad() on this thread, or give the function a gradient with dlbridge.op"
         } else {
             return Ok(());
         };
