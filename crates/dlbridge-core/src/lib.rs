@@ -28,7 +28,7 @@ pub use export::class::{Class, Handle};
 pub use function::{Function, IntoArgs, Move, TypedClosure};
 #[cfg(feature = "loader")]
 pub use loader::Module;
-pub use process::host::{call_by_token, check_interrupt};
+pub use process::host::{call_by_token, check_interrupt, is_exiting};
 pub use process::registry::{
     get_global_func, list_global_funcs, register_global_func, remove_global_func,
     replace_global_func,
@@ -83,7 +83,8 @@ pub mod for_python {
     #[cfg(feature = "op")]
     pub use crate::op::xla;
     pub use crate::process::host::HostHooks;
-    pub use crate::process::shared::{Shared, join, set_detach, shared};
+    pub use crate::process::shared::{Shared, code_of_each_copy, join, set_detach, shared};
+    pub use crate::process::user_code::LockRecord;
     pub use crate::sys::c_types::{AtomicRef, StrRef, Work};
     pub use crate::sys::fork::at_fork;
     pub use crate::sys::library::SharedLibrary;

@@ -19,19 +19,25 @@ impl Services for ThisCopy {
     const WRAPPER_DEALLOC: pyo3::ffi::destructor = wrapper::dealloc;
 
     fn start(py: Python<'_>) -> Result<()> {
+        crate::cpython::check_main_interpreter(py)?;
         if !runtime::is_published(py)? {
             crate::cpython::check_digits(py)?;
             let namespace = PyDict::new(py);
             classes::define_all(&namespace)?;
             runtime::set_namespace(namespace)?;
             HOOKS.install();
-            runtime::watch_exit_and_fork(py)?;
+            runtime::watch_exit(py)?;
         }
         // The code above runs Python, so another copy may have published its table meanwhile. This
         // copy then joins that one, and the classes made above are never used.
         runtime::publish_or_join(py)?;
         dlbridge_core::for_python::set_error_adopter(adopt_error);
+        HOOKS.complete_installed();
+        runtime::watch_fork();
+        runtime::find_main_thread(py);
         runtime::lend_detach();
+        #[cfg(target_os = "linux")]
+        runtime::pyo3_record::correct_from_now_on(py);
         Ok(())
     }
 
@@ -86,6 +92,9 @@ static HOOKS: HostHooks = HostHooks {
     call_by_token: py_func::call_by_token,
     scalar_type: classes::dtype_and_device::scalar_type,
     check_stack,
+    is_exiting: runtime::is_exiting,
+    before_foreign_call: runtime::before_foreign_call,
+    release_foreign: runtime::release_foreign,
 };
 
 extern "C" fn check_stack() -> Option<Error> {

@@ -85,7 +85,7 @@ fn a_forked_child_waits_only_for_its_own_threads() {
     model(|| {
         let gate = Gate(AtomicU64::new(0));
         let (forking, _left_behind) = (gate.enter().unwrap(), gate.enter().unwrap());
-        gate.reset_after_fork();
+        gate.reset();
         let in_child = gate.enter().unwrap();
         gate.leave(forking);
         let mut pauses = 0;
@@ -111,8 +111,8 @@ fn each_item_is_run_once_by_racing_drains_and_is_seen_whole() {
             thread::spawn(move || {
                 let item = Watched::new(false);
                 item.set(true);
-                queue.push(item, || true);
-                queue.drain(|item| run(&runs, item));
+                queue.push(item);
+                queue.drain().for_each(|item| run(&runs, item));
             })
         });
         workers.into_iter().for_each(|worker| worker.join().unwrap());
@@ -130,18 +130,25 @@ fn no_item_is_left_without_a_scheduled_drain() {
                 *requests.lock().unwrap() += 1;
                 true
             };
-            thread::spawn(move || (0..3).for_each(|item| queue.push(item, &schedule)))
+            thread::spawn(move || {
+                for item in 0..3 {
+                    queue.push(item);
+                    queue.schedule_once(&schedule);
+                }
+            })
         };
         let mut drained = Vec::new();
         let mut serve = || {
             let due = std::mem::take(&mut *requests.lock().unwrap());
-            (0..due).for_each(|_| queue.drain_as_scheduled(|item| drained.push(item)));
+            for _ in 0..due {
+                queue.unschedule();
+                drained.extend(queue.drain());
+            }
         };
         serve();
         serve();
         pusher.join().unwrap();
         serve();
-        drained.sort_unstable();
         assert_eq!(drained, [0, 1, 2]);
     });
 }

@@ -76,8 +76,8 @@ pub use dlbridge_core::{
     ExecutorGuard, FromValue, Function, Future, Handle, Hint, IntoArgs, IntoValue, List, Map,
     Mismatch, Move, Pointer, Result, Shape, Sink, Source, Status, Stream, StreamGuard, Tensor,
     TensorMut, TensorRef, TensorView, TypedClosure, Value, ValueRef, call_by_token,
-    check_interrupt, element, get_global_func, layout, list_global_funcs, match_dtype, place,
-    register_global_func, remove_global_func, replace_global_func, tvm_ffi,
+    check_interrupt, element, get_global_func, is_exiting, layout, list_global_funcs, match_dtype,
+    place, register_global_func, remove_global_func, replace_global_func, tvm_ffi,
 };
 pub use dlbridge_macros::{FromValue, IntoValue, class, export};
 #[cfg(feature = "ndarray")]

@@ -10,6 +10,7 @@ use dlbridge::prelude::*;
 crate::members! {
     apply_on_thread, repeat_on_threads, apply_on_small_stack, call_forever, spin, sleep, sleep_held, store,
     stored, drop_on_thread, drop_on_thread_held, drop_later, call_when_dropped, stream_tensors,
+    is_exiting,
 }
 
 fn on_thread<R: Send>(
@@ -61,6 +62,11 @@ fn spin() -> Result<()> {
     loop {
         dlbridge::check_interrupt()?;
     }
+}
+
+#[dlbridge::export]
+fn is_exiting() -> bool {
+    dlbridge::is_exiting()
 }
 
 #[dlbridge::export]

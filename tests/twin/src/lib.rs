@@ -14,8 +14,8 @@ mod dlbridge_twin {
     use crate::allocator::{ALLOCATED, FREED};
     #[pymodule_export]
     use crate::{
-        Token, apply, call_with_ints, dot, echo, fail, make_dict, make_list, make_scaler, ones,
-        panic, while_writing,
+        Token, apply, call_with_ints, dot, echo, fail, make_dict, make_evaluator, make_list,
+        make_scaler, ones, panic, while_writing,
     };
 
     /// Calls `f()` from plain PyO3 code, which records that this thread has the GIL.
@@ -31,6 +31,28 @@ mod dlbridge_twin {
     }
 }
 
+/// Reaches Python through PyO3, which takes the GIL unless its own record says that it has it.
+fn evaluate(source: &str) -> pyo3::PyResult<i64> {
+    use pyo3::prelude::*;
+    Python::attach(|py| py.eval(&std::ffi::CString::new(source)?, None, None)?.extract())
+}
+
+/// A closure that evaluates `source` whenever it is called, and again when it is dropped.
+#[dlbridge::export]
+fn make_evaluator(source: String) -> Function {
+    struct Source(String);
+    impl Drop for Source {
+        fn drop(&mut self) {
+            evaluate(&self.0).expect("the source is valid");
+        }
+    }
+    let source = Source(source);
+    Function::new(move || {
+        let Source(text) = &source;
+        evaluate(text)
+    })
+}
+
 struct Token(i64);
 
 #[dlbridge::class]
@@ -42,8 +64,7 @@ impl Token {
 
     /// Evaluates Python through PyO3, from a method that has let the GIL go.
     pub fn evaluate(&self, source: &str) -> pyo3::PyResult<i64> {
-        use pyo3::prelude::*;
-        Python::attach(|py| py.eval(&std::ffi::CString::new(source)?, None, None)?.extract())
+        evaluate(source)
     }
 
     #[getter]

@@ -6,6 +6,7 @@ use super::hint::FunctionHints;
 use super::signature::Signature;
 use crate::convert::Reader;
 use crate::function::{Args, Callee, Function, Reply};
+use crate::process::user_code::run_user_code;
 use crate::sys::scratch::Scratch;
 use crate::{FromValue, IntoValue, Result, Source, Value};
 
@@ -124,7 +125,8 @@ pub fn call_erased<E: Export>(args: Args<'_>) -> Result<Value> {
             });
             Some(signature.bind(given, names)?)
         };
-        E::invoke(ErasedCall { signature, args, binding: binding.as_deref(), scratch })
+        let call = ErasedCall { signature, args, binding: binding.as_deref(), scratch };
+        run_user_code(|| E::invoke(call))
     })
 }
 

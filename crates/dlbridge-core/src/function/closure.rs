@@ -2,6 +2,7 @@
 
 use super::{Args, Callee, Function, Reply};
 use crate::convert::Reader;
+use crate::process::user_code::run_user_code;
 use crate::sys::scratch::Scratch;
 use crate::{Error, FromValue, IntoValue, Result, Value, ValueRef};
 
@@ -35,7 +36,7 @@ struct Closure<F>(Box<F>);
 impl<F: Fn(&[ValueRef]) -> Result<Value> + Send + Sync + 'static> Callee for Closure<F> {
     fn call(&self, args: Args<'_>, reply: Reply<'_>) -> Result<()> {
         match args.names() {
-            [] => reply.send((self.0)(args.values())),
+            [] => reply.send(run_user_code(|| (self.0)(args.values()))),
             [name, ..] => Err(Error::type_error(format!(
                 "the function takes no keyword arguments, got {name:?}"
             ))),

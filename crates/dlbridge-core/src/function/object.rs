@@ -13,7 +13,7 @@ use dlbridge_abi::call::{Any, FunctionCell, ObjectHeader, Payload, type_index};
 use super::{Args, Function, Summary};
 use crate::error::catch_panic;
 use crate::object::{Object, ObjectInfo, Role};
-use crate::process::error_slot;
+use crate::process::{error_slot, host};
 use crate::sys::c_types::slice_or_empty;
 use crate::{Error, Result, Value, ValueRef, tvm};
 
@@ -166,6 +166,7 @@ impl Function {
         if !args.names().is_empty() {
             return Err(Error::type_error("a function of another library takes no keywords"));
         }
+        host::before_foreign_call()?;
         if args.values().iter().any(tvm::may_need_translation) {
             return tvm::call_translated(args.values(), |values| {
                 self.call_untranslated(Args::positional(values))

@@ -13,9 +13,12 @@ use std::mem::{ManuallyDrop, offset_of};
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering, fence};
 
-use dlbridge_abi::call::{AllocHeader, DELETE_STRONG, DELETE_WEAK, Deleter, ObjectHeader};
+use dlbridge_abi::call::{
+    AllocHeader, DELETE_STRONG, DELETE_WEAK, Deleter, ObjectHeader, type_index,
+};
 
 use crate::error::catch_panic;
+use crate::process::user_code::run_user_code;
 use crate::process::{host, shared};
 
 const STRONG_ONE: u64 = 1;
@@ -342,7 +345,12 @@ pub(crate) unsafe extern "C" fn delete(header: *mut ObjectHeader, flags: c_int) 
         if flags & DELETE_STRONG != 0 {
             // A deleter cannot report failure; the panic hook has shown the message.
             let _ = catch_panic(|| {
-                drop_body(head.add(1).cast());
+                let drop_body = || drop_body(head.add(1).cast());
+                if (*head).prefix.may_block {
+                    run_user_code(drop_body)
+                } else {
+                    drop_body()
+                }
                 Ok(())
             });
             if let Some(wrapper) = NonNull::new((*head).prefix.wrapper.load(Ordering::Acquire)) {
@@ -371,6 +379,25 @@ impl Clone for Object {
 impl Drop for Object {
     #[inline]
     fn drop(&mut self) {
+        let Some(before) = self.count_down() else { return };
+        // SAFETY: that was the last strong reference.
+        unsafe {
+            if self.is_local() { destroy(self.as_raw(), before) } else { self.give_up(before) }
+        }
+    }
+}
+
+impl Object {
+    /// Drops this reference. If it is the last, the deleter runs now, whoever made the object.
+    pub fn drop_here(self) {
+        let this = ManuallyDrop::new(self);
+        // SAFETY: that was the last strong reference.
+        this.count_down().inspect(|&before| unsafe { destroy(this.as_raw(), before) });
+    }
+
+    /// Takes this reference off the count. If it was the last, this gives the counts before.
+    #[inline]
+    fn count_down(&self) -> Option<u64> {
         let counts = &self.header().ref_counts;
         let before = if self.is_unique() {
             // This is the only reference, strong or weak, so no other thread can touch the counts.
@@ -380,10 +407,23 @@ impl Drop for Object {
         } else {
             counts.fetch_sub(STRONG_ONE, Ordering::Release)
         };
-        if before as u32 == 1 {
-            // SAFETY: that was the last strong reference.
-            unsafe { destroy(self.as_raw(), before) }
+        (before as u32 == 1).then_some(before)
+    }
+
+    /// Ends an object that this copy did not make. A foreign one may hold a Python object, and its
+    /// deleter would then wait for the GIL, so the host chooses the moment.
+    ///
+    /// # Safety
+    /// As for [`destroy`].
+    #[inline(never)]
+    unsafe fn give_up(&self, before: u64) {
+        use type_index::{BYTES, SHAPE, STR};
+        if self.is_ours() || matches!(self.type_index(), STR | BYTES | SHAPE) {
+            // SAFETY: the caller's promise.
+            return unsafe { destroy(self.as_raw(), before) };
         }
+        // Nothing has been destroyed yet, so the reference can be taken again.
+        host::release_foreign(self.clone());
     }
 }
 
@@ -422,8 +462,6 @@ unsafe fn destroy_in_two_steps(header: *mut ObjectHeader, deleter: Deleter) {
 #[cfg(test)]
 mod tests {
     use std::sync::Arc;
-
-    use dlbridge_abi::call::type_index;
 
     use super::*;
 

@@ -1,7 +1,9 @@
 //! What the core asks of the language that hosts it, without knowing its types.
 
+use std::mem::offset_of;
+
 use crate::function::{Args, RawArgs, typed_result};
-use crate::object::OrphanedWrapper;
+use crate::object::{Object, OrphanedWrapper};
 use crate::process::shared::shared;
 use crate::sys::c_types::StrRef;
 use crate::value::HostObject;
@@ -26,6 +28,13 @@ pub struct HostHooks {
     pub scalar_type: extern "C" fn(&Function, &mut Value) -> Option<Error>,
     /// Fails when little of the thread's stack is left.
     pub check_stack: extern "C" fn() -> Option<Error>,
+    /// Whether the host's exit has begun.
+    pub is_exiting: extern "C" fn() -> bool,
+    /// Precedes a call of another library's function, which may call the host. It fails once this
+    /// thread may no longer do that.
+    pub before_foreign_call: extern "C" fn() -> Option<Error>,
+    /// Drops the last reference to another library's object, whose deleter may need the host.
+    pub release_foreign: extern "C" fn(Object),
 }
 
 impl HostHooks {
@@ -33,10 +42,44 @@ impl HostHooks {
     pub fn install(&'static self) {
         shared().host.store(Some(self));
     }
+
+    /// Adds the hooks of revision 1, if a copy of revision 0 is the process's host.
+    pub fn complete_installed(&self) {
+        let Some(old) = host().filter(|host| !host.has_revision_1()) else { return };
+        let completed = Self {
+            check_interrupt: old.check_interrupt,
+            free_wrapper: old.free_wrapper,
+            attribute: old.attribute,
+            call_by_token: old.call_by_token,
+            scalar_type: old.scalar_type,
+            check_stack: old.check_stack,
+            ..*self
+        };
+        Box::leak(Box::new(completed)).install();
+    }
+
+    #[inline]
+    fn has_revision_1(&self) -> bool {
+        self.size > offset_of!(Self, is_exiting)
+    }
 }
 
+#[inline]
 fn host() -> Option<&'static HostHooks> {
     shared().host.load()
+}
+
+#[inline]
+fn host_of_revision_1() -> Option<&'static HostHooks> {
+    host().filter(|host| host.has_revision_1())
+}
+
+/// Whether Python's exit has begun, so that callbacks are refused from now on.
+///
+/// It turns true once the last `atexit` handler has run. An engine's threads can poll it to stop
+/// their work. It is cheap, works on any thread, and is false in a process without Python.
+pub fn is_exiting() -> bool {
+    host_of_revision_1().is_some_and(|host| (host.is_exiting)())
 }
 
 /// Fails with `KeyboardInterrupt` once the user has pressed Ctrl-C.
@@ -72,6 +115,18 @@ pub fn call_by_token<R: for<'a> FromValue<'a>>(token: &str, args: impl IntoArgs)
 pub(crate) fn free_wrapper(wrapper: OrphanedWrapper) {
     if let Some(host) = host() {
         (host.free_wrapper)(wrapper);
+    }
+}
+
+#[inline]
+pub(crate) fn before_foreign_call() -> Result<()> {
+    host_of_revision_1().and_then(|host| (host.before_foreign_call)()).map_or(Ok(()), Err)
+}
+
+pub(crate) fn release_foreign(object: Object) {
+    match host_of_revision_1() {
+        Some(host) => (host.release_foreign)(object),
+        None => object.drop_here(),
     }
 }
 

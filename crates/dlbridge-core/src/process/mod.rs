@@ -4,3 +4,4 @@ pub(crate) mod error_slot;
 pub(crate) mod host;
 pub(crate) mod registry;
 pub(crate) mod shared;
+pub(crate) mod user_code;

@@ -150,3 +150,8 @@ fn copies() -> impl Iterator<Item = &'static LinkedCopy> {
 pub(crate) fn copy_with(deleter: Deleter) -> Option<&'static LinkedCopy> {
     copies().find(|copy| ptr::fn_addr_eq(copy.deleter, deleter))
 }
+
+/// The address of a function in each copy, which tells what binary that copy is in.
+pub fn code_of_each_copy() -> impl Iterator<Item = *const c_void> {
+    copies().map(|copy| copy.deleter as *const c_void)
+}

@@ -14,6 +14,7 @@ use pyo3::Borrowed;
 use pyo3::prelude::*;
 
 use crate::convert::{Frame, PySink, PySource};
+use crate::cpython::check_main_interpreter;
 use crate::error::Exception;
 use crate::runtime::{StrongRef, init};
 use crate::tensor::capsule::{self, Form};
@@ -27,7 +28,7 @@ fn read<T>(
     object: &Obj<'_>,
     read: impl for<'a> FnOnce(&PySource<'_, 'a>) -> Read<T>,
 ) -> PyResult<(T, TensorKind)> {
-    initialize(object.py())?;
+    init(object.py()).map_err(Exception::from)?;
     let outcome = Frame::with(object.py(), |frame| {
         let value = read(&PySource::temporary(object.as_unbound().bind(frame.py()), frame, 0))?;
         Read::Ok((
@@ -46,9 +47,10 @@ fn read<T>(
 ///
 /// Adding an exported function or class to a module does this, and so does every conversion. Code
 /// that may make a view or use the registry, a token, an executor or the loader before either has
-/// happened must call this first. Calling it again does nothing.
+/// happened must call this first. Calling it again does nothing. In a subinterpreter it is an
+/// `ImportError`.
 pub fn initialize(py: Python<'_>) -> PyResult<()> {
-    Ok(init(py).map_err(Exception::from)?)
+    Ok(check_main_interpreter(py).and_then(|()| init(py)).map_err(Exception::from)?)
 }
 
 /// Converts a Python object to any owned type that an exported function could take.

@@ -40,6 +40,8 @@ struct RareState {
 impl<'a> Frame<'a> {
     #[inline(always)]
     pub fn with<R>(py: Python<'_>, body: impl for<'f> FnOnce(&'f Frame<'f>) -> R) -> R {
+        // This may be one of the package's PyO3 functions, which pass none of our trampolines.
+        crate::cpython::thread_exit::guard_attached_thread();
         AttachedScratch::with(
             py,
             #[inline(always)]

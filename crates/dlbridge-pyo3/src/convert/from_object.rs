@@ -10,7 +10,7 @@ use crate::call::{BuiltinCallee, PythonCallee};
 use crate::classes::moved;
 use crate::cpython::{OrError, class_of, exact_int};
 use crate::error::is_ordinary;
-use crate::runtime::{StrongRef, delaying_exit};
+use crate::runtime::StrongRef;
 use crate::tensor::{self, buffer, capsule};
 use crate::{Obj, wrapper};
 
@@ -44,7 +44,7 @@ impl PySource<'_, '_> {
     pub(super) fn convert(&self) -> Read<Value> {
         let (object, frame) = (self.object(), self.frame());
         Ok(match Route::of(object)? {
-            Route::Leaf(convert) | Route::Foreign(convert) => delaying_exit(|| convert(object))?,
+            Route::Leaf(convert) | Route::Foreign(convert) => convert(object)?,
             Route::Bytes => match object.cast::<PyByteArray>() {
                 Ok(mutable) => Value::bytes(&mutable.to_vec()),
                 Err(_) => Value::bytes(self.bytes()?.unwrap_or_default()),

@@ -15,7 +15,7 @@ use super::from_object::{integer, real};
 use crate::cpython::{
     OrError, class_of, instances_are_buffers, instances_are_callable, version_tag,
 };
-use crate::runtime::{delaying_exit, runtime};
+use crate::runtime::runtime;
 use crate::tensor::frameworks::{arrow, jax, mlx, numpy, tensorflow, torch, tvm_ffi};
 use crate::tensor::{Adapter, buffer, capsule, dunder, exchange};
 use crate::{Obj, TypeObj, wrapper};
@@ -127,7 +127,7 @@ impl Route {
         let entry = entry.load(Ordering::Relaxed);
         match RULES.get((entry & INDEX_BITS) as usize) {
             Some(rule) if entry | INDEX_BITS == key && entry != 0 => Ok(&rule.route),
-            _ => delaying_exit(|| Self::decide(class)),
+            _ => Self::decide(class),
         }
     }
 

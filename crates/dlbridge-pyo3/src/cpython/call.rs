@@ -1,13 +1,8 @@
-//! Calls Python without aborting the process if Python exits during the call.
-//!
-//! Once Python is finalizing, it ends any other thread that asks for the GIL by unwinding its
-//! stack. That would abort the process when it reached `catch_panic`, so such a thread is put to
-//! sleep for good here instead.
+//! Calls Python by the vectorcall protocol, with the arguments on the stack.
 #![allow(unsafe_code)]
 
-use std::hint::black_box;
 use std::marker::PhantomData;
-use std::mem::{MaybeUninit, transmute};
+use std::mem::MaybeUninit;
 use std::ptr;
 
 use dlbridge_core::Result;
@@ -65,12 +60,6 @@ impl<'py> CallArgs<'_, 'py> {
         callable: &Obj<'py>,
         names: Option<&Bound<'py, PyTuple>>,
     ) -> Result<Obj<'py>> {
-        type Vectorcall = unsafe extern "C-unwind" fn(
-            *mut PyObject,
-            *const *mut PyObject,
-            usize,
-            *mut PyObject,
-        ) -> *mut PyObject;
         let positional = self
             .count
             .checked_sub(names.map_or(0, |names| names.len()))
@@ -84,7 +73,7 @@ impl<'py> CallArgs<'_, 'py> {
             let has_entry = ffi::PyType_HasFeature(class, ffi::Py_TPFLAGS_HAVE_VECTORCALL) != 0;
             let place = || callable.as_ptr().byte_offset((*class).tp_vectorcall_offset);
             let Some(entry) =
-                has_entry.then(|| place().cast::<Option<Vectorcall>>().read()).flatten()
+                has_entry.then(|| place().cast::<Option<ffi::vectorcallfunc>>().read()).flatten()
             else {
                 return call_with_tuple(
                     callable,
@@ -96,7 +85,7 @@ impl<'py> CallArgs<'_, 'py> {
                 positional | ffi::PY_VECTORCALL_ARGUMENTS_OFFSET,
                 names.map_or(ptr::null_mut(), Bound::as_ptr),
             );
-            owned(py, sleeping_on_unwind(|| entry(callable.as_ptr(), first, count, names)))
+            owned(py, entry(callable.as_ptr(), first, count, names))
         }
     }
 }
@@ -111,45 +100,18 @@ impl Drop for CallArgs<'_, '_> {
     }
 }
 
-#[inline(always)]
-fn sleeping_on_unwind(call: impl FnOnce() -> *mut PyObject) -> *mut PyObject {
-    struct Sleep;
-    impl Drop for Sleep {
-        fn drop(&mut self) {
-            loop {
-                std::thread::park();
-            }
-        }
-    }
-    let guard = Sleep;
-    let result = call();
-    std::mem::forget(guard);
-    result
-}
-
 #[inline(never)]
 fn call_with_tuple<'py>(
     callable: &Obj<'py>,
     (positional, named): (&[Obj<'py>], &[Obj<'py>]),
     names: Option<&Bound<'py, PyTuple>>,
 ) -> Result<Obj<'py>> {
-    type Call =
-        unsafe extern "C-unwind" fn(*mut PyObject, *mut PyObject, *mut PyObject) -> *mut PyObject;
     let py = callable.py();
     let (positional, keywords) = (PyTuple::new(py, positional).or_error(py)?, PyDict::new(py));
     for (name, value) in names.into_iter().flatten().zip(named) {
         keywords.set_item(name, value).or_error(py)?;
     }
-    // SAFETY: `Call` is the signature of `PyObject_Call`, and its three arguments are alive. PyO3
-    // declares that function as one that never unwinds, so `black_box` hides which function this
-    // is. Otherwise the compiler could remove the guard.
-    unsafe {
-        let entry = transmute::<*const (), Call>(black_box(ffi::PyObject_Call as *const ()));
-        owned(
-            py,
-            sleeping_on_unwind(|| entry(callable.as_ptr(), positional.as_ptr(), keywords.as_ptr())),
-        )
-    }
+    callable.call(positional, Some(&keywords)).or_error(py)
 }
 
 /// Calls `callable` with positional `args`.

@@ -1,7 +1,7 @@
 //! The trampolines. Every C function through which Python enters dlbridge goes through one of them.
 //!
-//! A trampoline provides the `Python` token, stops panics, and turns a `Result` into what the C
-//! signature wants. The code behind it is safe Rust.
+//! A trampoline provides the `Python` token, guards the thread against Python's exit, stops panics,
+//! and turns a `Result` into what the C signature wants. The code behind it is safe Rust.
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
@@ -15,8 +15,18 @@ use pyo3::ffi::{self, PyObject};
 use pyo3::prelude::*;
 use pyo3::types::PyNone;
 
+use super::thread_exit::guard_attached_thread;
 use super::{Arguments, AsException, owned};
 use crate::Obj;
+
+/// # Safety
+/// The thread must be attached for `'py`.
+#[inline(always)]
+unsafe fn enter_from_python<'py>() -> Python<'py> {
+    guard_attached_thread();
+    // SAFETY: the caller's promise.
+    unsafe { Python::assume_attached() }
+}
 
 /// Runs `body`, which must not panic, for a C entry that has no way to fail.
 ///
@@ -25,7 +35,7 @@ use crate::Obj;
 #[inline(always)]
 pub unsafe fn attached<'py, R>(body: impl FnOnce(Python<'py>) -> R) -> R {
     // SAFETY: the caller's promise.
-    body(unsafe { Python::assume_attached() })
+    body(unsafe { enter_from_python() })
 }
 
 /// Runs `body` for a C entry that returns a new reference, or raises and returns null.
@@ -37,7 +47,7 @@ pub unsafe fn returning_object<'py>(
     body: impl FnOnce(Python<'py>) -> Result<Obj<'py>>,
 ) -> *mut PyObject {
     // SAFETY: the caller's promise.
-    let py = unsafe { Python::assume_attached() };
+    let py = unsafe { enter_from_python() };
     match catch_panic(|| body(py)) {
         Ok(object) => object.into_ptr(),
         Err(error) => {
@@ -57,7 +67,7 @@ pub unsafe fn returning_status<'py, T>(
 ) -> c_int {
     // SAFETY: the caller's promise.
     unsafe {
-        let py = Python::assume_attached();
+        let py = enter_from_python();
         catch_panic(|| body(py))
             .map(|result| out.write(result))
             .map_err(|error| error.raise(py))

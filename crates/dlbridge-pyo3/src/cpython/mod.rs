@@ -3,10 +3,21 @@
 mod arguments;
 mod call;
 mod descriptors;
+pub mod dict_alarm;
 pub mod entry;
 mod exceptions;
 mod free_list;
 mod objects;
+#[cfg(all(target_os = "linux", target_env = "gnu", not(Py_3_14)))]
+pub mod thread_exit;
+
+/// Elsewhere Python ends a thread without unwinding it, so there is nothing to guard against.
+#[cfg(not(all(target_os = "linux", target_env = "gnu", not(Py_3_14))))]
+pub mod thread_exit {
+    pub fn guard_attached_thread() {}
+    pub fn guard_thread() {}
+    pub fn forget_latest_thread() {}
+}
 
 pub use self::arguments::{Arguments, optional, signature};
 pub use self::call::{CallArgs, call, call_method, call_with};

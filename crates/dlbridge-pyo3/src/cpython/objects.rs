@@ -8,7 +8,7 @@ use dlbridge_core::for_macros::NamedClass;
 use dlbridge_core::for_python::HostObject;
 use dlbridge_core::{Error, Result};
 use pyo3::prelude::*;
-use pyo3::types::{PyList, PyString, PyTuple, PyType};
+use pyo3::types::{PyDict, PyList, PyString, PyTuple, PyType};
 use pyo3::{Borrowed, ffi};
 
 use crate::cpython::{AsException, OrError, take_exception};
@@ -298,6 +298,22 @@ pub fn interpreter_dict(py: Python<'_>) -> Result<Obj<'_>> {
         )
     };
     dict.ok_or_else(|| Error::new("MemoryError", ""))
+}
+
+/// The dict in which extensions keep their state for this thread.
+pub fn thread_dict(py: Python<'_>) -> Result<Bound<'_, PyDict>> {
+    // SAFETY: the thread is attached, and its state keeps its dictionary.
+    let dict = unsafe { Bound::from_borrowed_ptr_or_opt(py, ffi::PyThreadState_GetDict()) };
+    dict.ok_or_else(|| Error::new("MemoryError", ""))?.cast_into().or_error(py)
+}
+
+/// Refuses a subinterpreter. dlbridge's classes, threads and exit are the whole process's.
+pub fn check_main_interpreter(_: Python<'_>) -> Result<()> {
+    // SAFETY: the thread is attached.
+    if unsafe { ffi::PyInterpreterState_Get() == ffi::PyInterpreterState_Main() } {
+        return Ok(());
+    }
+    Err(Error::new("ImportError", "dlbridge works only in the main interpreter"))
 }
 
 /// A capsule without a name around the address of a C function.

@@ -13,7 +13,7 @@ use pyo3::types::{PyModule, PyType};
 
 use crate::convert::read_object;
 use crate::error::Exception;
-use crate::runtime::{init, release_value, runtime};
+use crate::runtime::{release_value, runtime};
 use crate::{Obj, tensor, to_python};
 
 const CLASSES: [&str; 12] = [
@@ -34,7 +34,7 @@ const CLASSES: [&str; 12] = [
 /// Adds the package's classes and functions to `module`.
 pub fn fill_package(module: &Bound<'_, PyModule>) -> PyResult<()> {
     let py = module.py();
-    init(py).map_err(Exception::from)?;
+    crate::initialize(py)?;
     for name in CLASSES {
         module.add(name, runtime().get(py, name).map_err(Exception::from)?)?;
     }

@@ -10,7 +10,8 @@ use dlbridge_core::{Error, Result};
 use pyo3::{Python, ffi};
 
 use super::gate_shards::{self, GateToken};
-use super::release;
+use super::{release, tracers};
+use crate::cpython::entry::attached;
 use crate::runtime::{Runtime, runtime};
 
 #[inline]
@@ -51,12 +52,17 @@ pub(crate) fn is_python_thread() -> bool {
 impl Drop for ThreadStateOwner {
     fn drop(&mut self) {
         // SAFETY: `attach` is called only if the thread is not attached, and its result goes
-        // straight to `detach`. The thread's first `attach` made the thread state with a
+        // to `detach`. The thread's first `attach` made the thread state with a
         // `PyGILState_Ensure` that was never matched. `temporary` makes `detach` call the matching
         // `PyGILState_Release`, which destroys the state.
         unsafe {
             if self.0.get() && !is_attached() && !ffi::PyGILState_GetThisThreadState().is_null() {
-                detach(Attachment { temporary: true, ..attach() });
+                let attachment = attach();
+                if attachment.granted {
+                    // This is the last chance to release here what this thread has dropped.
+                    release::drain_if_pending(Python::assume_attached(), runtime());
+                }
+                detach(Attachment { temporary: true, ..attachment });
             }
         }
     }
@@ -75,6 +81,7 @@ pub(crate) unsafe extern "C" fn attach() -> Attachment {
             return attach_for_the_first_time(token);
         }
         ffi::PyEval_RestoreThread(state);
+        tracers::keep_up(Python::assume_attached());
     }
     Attachment { token, granted: true, temporary: false }
 }
@@ -92,11 +99,10 @@ unsafe fn attach_for_the_first_time(token: GateToken) -> Attachment {
         }
         ffi::PyGILState_Ensure();
     }
-    Attachment {
-        token,
-        granted: true,
-        temporary: STATE_OWNER.try_with(|owner| owner.0.set(true)).is_err(),
-    }
+    let temporary = STATE_OWNER.try_with(|owner| owner.0.set(true)).is_err();
+    // SAFETY: the thread is attached now.
+    unsafe { attached(tracers::welcome_thread) };
+    Attachment { token, granted: true, temporary }
 }
 
 /// # Safety
@@ -116,6 +122,7 @@ pub(crate) unsafe extern "C" fn detach(attachment: Attachment) {
     gate_shards::leave(attachment.token);
 }
 
+/// Copies of revision 0 call this around conversions that run Python.
 pub(crate) extern "C" fn enter_gate() -> Attachment {
     gate_shards::enter().map_or_else(Attachment::default, |token| Attachment {
         token,
@@ -128,29 +135,6 @@ pub(crate) extern "C" fn leave_gate(attachment: Attachment) {
     if attachment.granted {
         gate_shards::leave(attachment.token);
     }
-}
-
-/// Runs `body`, which may run Python code, in such a way that the exit waits for it.
-///
-/// Python code may release the GIL at any point. If a daemon thread asks for it back during
-/// finalization, Python ends the thread by unwinding, which aborts the process once it reaches
-/// Rust.
-#[inline]
-pub(crate) fn delaying_exit<R, E: From<Error>>(
-    body: impl FnOnce() -> Result<R, E>,
-) -> Result<R, E> {
-    struct Inside(Attachment, &'static Runtime);
-    impl Drop for Inside {
-        fn drop(&mut self) {
-            (self.1.leave_gate)(self.0);
-        }
-    }
-    let runtime = runtime();
-    let inside = Inside((runtime.enter_gate)(), runtime);
-    if !inside.0.granted && runtime.was_closed_by_another_thread() {
-        return Err(Error::shutdown().into());
-    }
-    body()
 }
 
 /// Runs `body` with the GIL, unless Python is shutting down.
@@ -172,12 +156,12 @@ pub(crate) fn with_python<R>(body: impl for<'py> FnOnce(Python<'py>) -> Result<R
     let (was_attached, runtime) = (is_attached(), runtime());
     // SAFETY: the thread is not attached, and the guard detaches.
     let attach = || unsafe { (runtime.attach)() };
-    let attached = Attached(if was_attached { Attachment::default() } else { attach() }, runtime);
-    if !attached.0.granted && (!was_attached || runtime.is_closed()) {
+    let guard = Attached(if was_attached { Attachment::default() } else { attach() }, runtime);
+    if !guard.0.granted && (!was_attached || runtime.is_closed()) {
         return Err(Error::shutdown());
     }
     // SAFETY: the thread is attached until the guard is dropped.
-    let py = unsafe { Python::assume_attached() };
+    let py = unsafe { attached(|py| py) };
     release::drain_if_pending(py, runtime);
     body(py)
 }
@@ -186,7 +170,7 @@ pub(crate) fn with_python<R>(body: impl for<'py> FnOnce(Python<'py>) -> Result<R
 pub(crate) fn with_python_even_at_exit<R>(body: impl FnOnce(Python<'_>) -> R) -> Result<R> {
     if is_attached() {
         // SAFETY: the thread is attached.
-        return Ok(body(unsafe { Python::assume_attached() }));
+        return Ok(unsafe { attached(body) });
     }
     with_python(|py| Ok(body(py)))
 }

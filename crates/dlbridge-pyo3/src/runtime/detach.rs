@@ -8,6 +8,7 @@ use dlbridge_core::for_python::{Object, Work, set_detach};
 use pyo3::Python;
 
 use super::release::draining_after;
+use super::{is_attached, run_when_attached, runtime};
 use crate::cpython::entry::attached;
 use crate::cpython::sparing_exception;
 
@@ -32,9 +33,8 @@ pub(crate) fn lend_detach() {
 
 /// Like [`without_gil`], for a `body` that runs code of the extension that made `object`.
 ///
-/// Each extension's PyO3 keeps its own record of whether the thread has the GIL. The extension that
-/// made `object` must be the one to release the GIL, or its `Python::attach` would believe that the
-/// GIL is still held. `body` must not panic.
+/// That extension releases the GIL itself, so that its PyO3 knows. One of revision 0 has no other
+/// way to learn of it; see [`pyo3_record`](super::pyo3_record). `body` must not panic.
 pub(crate) fn without_gil_for<R: Send>(
     py: Python<'_>,
     object: Object,
@@ -62,6 +62,19 @@ pub(crate) fn release_value(py: Python<'_>, value: Value) {
         && object.drop_may_block()
         && let Some(last) = object.drop_unless_last()
     {
-        sparing_exception(py, || without_gil_for(py, last, drop));
+        sparing_exception(py, || without_gil_for(py, last, Object::drop_here));
     }
+}
+
+/// Drops another library's object. It may hold a Python object, and its deleter may then wait for
+/// the GIL or crash after the exit, so a thread without the GIL leaves it in the queue.
+pub(crate) extern "C" fn release_foreign(object: Object) {
+    if is_attached() {
+        return object.drop_here();
+    }
+    // A loop that calls a C++ function may drop any number of large results before its call ends.
+    if runtime().has_pending_work() {
+        runtime().schedule_sweep();
+    }
+    run_when_attached(move |py| release_value(py, object.into()));
 }

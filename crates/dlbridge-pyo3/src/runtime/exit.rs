@@ -3,16 +3,19 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use dlbridge_core::Result;
 use dlbridge_core::for_python::at_fork;
+use dlbridge_core::{Error, Result};
 use pyo3::prelude::*;
 
 use super::{gate_shards, release};
-use crate::cpython::OrError;
+use crate::cpython::{OrError, thread_exit};
 use crate::runtime::{runtime, with_python_even_at_exit, without_gil};
 
-pub(crate) fn watch_exit_and_fork(py: Python<'_>) -> Result<()> {
+pub(crate) fn watch_fork() {
     at_fork(None, None, Some(reset_after_fork));
+}
+
+pub(crate) fn watch_exit(py: Python<'_>) -> Result<()> {
     let hook = ExitHook { has_run: AtomicBool::new(false) };
     py.import("atexit")
         .and_then(|atexit| atexit.call_method1("register", (hook,)))
@@ -58,7 +61,18 @@ fn close_gate(py: Python<'_>) {
     without_gil(py, || gate_shards::close(pause));
 }
 
+pub(crate) extern "C" fn is_exiting() -> bool {
+    runtime().is_closed()
+}
+
+/// Another library's function may be a Python callback, which takes the GIL without our gate.
+pub(crate) extern "C" fn before_foreign_call() -> Option<Error> {
+    thread_exit::guard_thread();
+    runtime().was_closed_by_another_thread().then(Error::shutdown)
+}
+
 extern "C" fn reset_after_fork() {
+    thread_exit::forget_latest_thread();
     gate_shards::reset_after_fork();
     release::reset_after_fork();
 }

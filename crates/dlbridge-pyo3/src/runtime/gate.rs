@@ -9,13 +9,13 @@ const CLOSED: u64 = 1 << 32;
 const ONE_EPOCH: u64 = 1 << 33;
 
 /// One word, which starts as 0. Bits 0 to 31 count the threads inside, and bit 32 says that the
-/// gate is closed. The rest is the epoch, which goes up by one in the child of each fork.
+/// gate is closed. The rest is the epoch, which goes up by one whenever the count is reset.
 ///
 /// Entering and closing change the same word, so a thread is either refused or seen by `close`.
 pub(crate) struct Gate(pub AtomicU64);
 
-/// The epoch in which a thread entered. A fork resets the child's count, so [`Gate::leave`] must
-/// not subtract an entry from an earlier epoch.
+/// The epoch in which a thread entered. [`Gate::leave`] must not subtract an entry that a reset has
+/// already forgotten.
 #[repr(transparent)]
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Epoch(u32);
@@ -46,9 +46,9 @@ impl Gate {
         while self.0.load(Ordering::Acquire) & IN_FLIGHT != 0 && pause() {}
     }
 
-    /// Resets the count in the child of a fork, where the parent's other threads do not exist.
-    pub fn reset_after_fork(&self) {
-        let state = self.0.load(Ordering::Relaxed);
-        self.0.store((state & !IN_FLIGHT).wrapping_add(ONE_EPOCH), Ordering::Relaxed);
+    /// Forgets those inside, who will never leave. No other thread may be entering or leaving.
+    pub fn reset(&self) {
+        let reset = |state: u64| Some((state & !IN_FLIGHT).wrapping_add(ONE_EPOCH));
+        let _ = self.0.fetch_update(Ordering::Release, Ordering::Relaxed, reset);
     }
 }

@@ -2,7 +2,7 @@
 //! cannot leave it locked.
 #![allow(unsafe_code)]
 
-use std::ptr;
+use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering;
 
 use super::atomic::{AtomicBool, AtomicPtr};
@@ -20,18 +20,18 @@ pub(crate) struct Queue<T: Send> {
 }
 
 impl<T: Send> Queue<T> {
-    /// Adds `item`. Unless a drain is scheduled already, this calls `schedule`, which arranges a
-    /// later call of [`Queue::drain_as_scheduled`] and returns whether it could.
-    pub fn push(&self, item: T, schedule: impl FnOnce() -> bool) {
-        self.push_unscheduled(item);
+    /// Unless a drain is scheduled already, this calls `schedule`, which arranges a later call of
+    /// [`Queue::unschedule`] and then [`Queue::drain`], and returns whether it could.
+    #[inline]
+    pub fn schedule_once(&self, schedule: impl FnOnce() -> bool) {
         if !self.scheduled.swap(true, Ordering::AcqRel) && !schedule() {
             self.unschedule();
         }
     }
 
-    /// Adds `item`, for a caller that will drain the queue itself.
+    /// Adds `item`. The caller then either schedules a drain, or drains the queue itself.
     #[inline]
-    pub fn push_unscheduled(&self, item: T) {
+    pub fn push(&self, item: T) {
         let node = Box::into_raw(Box::new(Node { item, next: ptr::null_mut() }));
         let _ = self.newest.fetch_update(Ordering::Release, Ordering::Relaxed, |next| {
             // SAFETY: no other thread can reach the node until the update succeeds.
@@ -41,26 +41,28 @@ impl<T: Send> Queue<T> {
     }
 
     /// Clears `scheduled`. This is a swap rather than a store so that it synchronises with each
-    /// `push` that found the flag set. Those schedule no drain of their own, so the drain that
-    /// follows must see their items.
+    /// `schedule_once` that found the flag set. Those schedule no drain of their own, so the drain
+    /// that follows must see their items.
     pub fn unschedule(&self) {
         self.scheduled.swap(false, Ordering::AcqRel);
     }
 
-    pub fn drain_as_scheduled(&self, run: impl FnMut(T)) {
-        self.unschedule();
-        self.drain(run);
-    }
-
-    pub fn drain(&self, mut run: impl FnMut(T)) {
-        let mut next = self.newest.swap(ptr::null_mut(), Ordering::Acquire);
-        while !next.is_null() {
-            // SAFETY: each node is a box that `push_unscheduled` leaked. The swap took the whole
-            // list out of the queue, so no other drain can reach it, and this loop visits each
-            // once.
-            let node = *unsafe { Box::from_raw(next) };
-            next = node.next;
-            run(node.item);
+    /// Takes all items out, and returns them oldest first. Those that are not visited leak.
+    #[inline]
+    pub fn drain(&self) -> impl Iterator<Item = T> + use<T> {
+        let mut rest = self.newest.swap(ptr::null_mut(), Ordering::Acquire);
+        let mut oldest = ptr::null_mut::<Node<T>>();
+        while !rest.is_null() {
+            // SAFETY: each node is a box that `push` leaked. The swap took the whole list out of
+            // the queue, so no other drain can reach it.
+            let older = unsafe { std::mem::replace(&mut (*rest).next, oldest) };
+            (oldest, rest) = (rest, older);
         }
+        std::iter::from_fn(move || {
+            // SAFETY: as above, and each node is visited once.
+            let node = unsafe { Box::from_raw(NonNull::new(oldest)?.as_ptr()) };
+            oldest = node.next;
+            Some(node.item)
+        })
     }
 }

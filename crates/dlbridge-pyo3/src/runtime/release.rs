@@ -1,8 +1,8 @@
 //! Work that needs the GIL but must not wait for it.
 //!
 //! A thread without the GIL leaves the work in a queue. The queue is drained at the next callback,
-//! at the end of a call that released the GIL, or in a pending call (`Py_AddPendingCall`) on the
-//! main thread, whichever comes first.
+//! at the end of a call that released the GIL, or by a [sweeper](super::sweeper), whichever comes
+//! first.
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
@@ -14,8 +14,9 @@ use dlbridge_core::for_python::Work;
 use pyo3::{Python, ffi};
 
 use super::queue::Queue;
-use super::{gate_shards, is_attached};
-use crate::runtime::{Runtime, runtime, this_thread};
+use super::{is_attached, is_python_thread, sweeper};
+use crate::cpython::entry::attached;
+use crate::runtime::{Runtime, runtime};
 
 /// A function to run with the GIL, its argument, and a reference to release afterwards, or null.
 #[repr(C)]
@@ -23,15 +24,56 @@ pub(crate) struct Deferred(Work, *mut c_void, *mut ffi::PyObject);
 
 impl Deferred {
     /// # Safety
-    /// The thread must be attached.
+    /// `work(argument)` must be sound to run once, on any attached thread. The caller must own
+    /// `reference` unless that is null.
     #[inline]
-    unsafe fn run(self) {
-        // SAFETY: only `when_attached_and_release` makes a `Deferred`. Its caller promised that the
-        // work may run once on any attached thread, and handed over the reference. This consumes
-        // `self`, so it runs once, and our caller promises that the thread is attached.
+    pub(super) unsafe fn new(
+        work: Work,
+        argument: *mut c_void,
+        reference: *mut ffi::PyObject,
+    ) -> Self {
+        Self(work, argument, reference)
+    }
+
+    /// Does the work with the GIL: now if the thread has it, else soon, and after the exit never.
+    #[inline]
+    pub(super) fn run_when_attached(self) {
+        if is_attached() {
+            // SAFETY: the thread is attached.
+            return self.run(unsafe { Python::assume_attached() });
+        }
+        let runtime = runtime();
+        (runtime.defer)(self);
+        if !runtime.has_revision_1() {
+            schedule_unless_draining(runtime);
+        }
+    }
+
+    /// Leaves the work for the next drain, without scheduling one.
+    pub(super) fn leave_for_next_drain(self) {
+        PENDING.push(Queued { deferred: self, thread: THREAD.with(Thread::number) });
+    }
+
+    #[inline]
+    fn run(self, _: Python<'_>) {
+        // SAFETY: `new` was promised that the work may run once on any attached thread, and was
+        // handed the reference. This consumes `self`, so it runs once.
         unsafe {
             (self.0)(self.1);
             ffi::Py_XDECREF(self.2);
+        }
+    }
+
+    /// Whether this only releases an object, which will then let go of other objects.
+    #[inline]
+    fn frees_a_container(&self, _: Python<'_>) -> bool {
+        let Self(_, argument, object) = *self;
+        // SAFETY: the reference keeps the object alive, and the thread is attached.
+        unsafe {
+            argument.is_null()
+                && !object.is_null()
+                && ffi::PyType_IS_GC(ffi::Py_TYPE(object)) != 0
+                && ffi::Py_REFCNT(object) == 1
         }
     }
 }
@@ -39,21 +81,57 @@ impl Deferred {
 // SAFETY: whoever defers work promises that any attached thread may run it.
 unsafe impl Send for Deferred {}
 
-pub(crate) type Node = super::queue::Node<Deferred>;
+pub(crate) struct Queued {
+    deferred: Deferred,
+    /// The number of the thread that deferred the work.
+    thread: u64,
+}
 
-pub(crate) static PENDING: Queue<Deferred> =
+pub(crate) type Node = super::queue::Node<Queued>;
+
+pub(crate) static PENDING: Queue<Queued> =
     Queue { newest: AtomicPtr::new(ptr::null_mut()), scheduled: AtomicBool::new(false) };
 
-/// The thread that runs pending calls, once one has run.
-static MAIN_THREAD: AtomicU64 = AtomicU64::new(0);
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    Main,
+    Sweeper,
+    Other,
+}
+
+struct Thread {
+    /// The thread is in a call that drains the queue when it has the GIL back.
+    will_drain: Cell<bool>,
+    role: Cell<Role>,
+    /// 0 until it is first needed.
+    number: Cell<u64>,
+}
 
 thread_local! {
-    /// The thread is in a call that drains the queue when it has the GIL back.
-    static WILL_DRAIN: Cell<bool> = const { Cell::new(false) };
+    static THREAD: Thread = const {
+        Thread { will_drain: Cell::new(false), role: Cell::new(Role::Other), number: Cell::new(0) }
+    };
+}
+
+impl Thread {
+    /// A number that no other thread has had.
+    #[inline]
+    fn number(&self) -> u64 {
+        static NEXT: AtomicU64 = AtomicU64::new(1);
+        if self.number.get() == 0 {
+            self.number.set(NEXT.fetch_add(1, Ordering::Relaxed));
+        }
+        self.number.get()
+    }
+}
+
+#[inline]
+fn role() -> Role {
+    THREAD.with(|thread| thread.role.get())
 }
 
 pub(crate) extern "C" fn will_drain() -> *const Cell<bool> {
-    WILL_DRAIN.with(ptr::from_ref)
+    THREAD.with(|thread| &raw const thread.will_drain)
 }
 
 /// Runs `body`, which lets the GIL go, and then the work that was deferred meanwhile.
@@ -74,10 +152,19 @@ pub(super) fn draining_after<R>(py: Python<'_>, body: impl FnOnce() -> R) -> R {
     body()
 }
 
+/// Has Python tell which thread is its main one, the only one that runs pending calls.
+pub(crate) fn find_main_thread(_: Python<'_>) {
+    extern "C" fn on_main_thread(_: *mut c_void) -> c_int {
+        THREAD.with(|thread| thread.role.set(Role::Main));
+        0
+    }
+    // SAFETY: the thread is attached. A failure only costs some needless sweeps.
+    unsafe { ffi::Py_AddPendingCall(Some(on_main_thread), ptr::null_mut()) };
+}
+
 pub(super) fn reset_after_fork() {
-    MAIN_THREAD.store(0, Ordering::Relaxed);
-    // A thread of the parent may have set the flag without having scheduled the drain yet. It does
-    // not exist in the child, where no drain would ever be scheduled again.
+    THREAD.with(|thread| thread.role.set(Role::Main));
+    // The parent's sweeper does not exist in the child, where none would ever be scheduled again.
     PENDING.unschedule();
 }
 
@@ -88,61 +175,76 @@ pub(super) fn reset_after_fork() {
 #[inline]
 pub(crate) unsafe fn when_attached(work: Work, argument: *mut c_void) {
     // SAFETY: the caller's promise.
-    unsafe { when_attached_and_release(work, argument, ptr::null_mut()) }
+    unsafe { Deferred::new(work, argument, ptr::null_mut()) }.run_when_attached();
 }
 
-/// Like [`when_attached`], and then releases `reference`. Both share one entry in the queue.
-///
-/// # Safety
-/// As for [`when_attached`], and the caller must own `reference` unless that is null.
-#[inline]
-pub(super) unsafe fn when_attached_and_release(
-    work: Work,
-    argument: *mut c_void,
-    reference: *mut ffi::PyObject,
-) {
-    let deferred = Deferred(work, argument, reference);
-    // SAFETY: the caller's promise.
-    unsafe { if is_attached() { deferred.run() } else { (runtime().defer)(deferred) } }
-}
-
-/// # Safety
-/// As for [`when_attached`].
-pub(super) unsafe extern "C" fn defer(deferred: Deferred) {
-    // A scheduled drain runs on the main thread. If this is that thread, and it will drain the
-    // queue as soon as it has the GIL back, there is no need to schedule one.
-    if WILL_DRAIN.get() && MAIN_THREAD.load(Ordering::Relaxed) == this_thread() {
-        return PENDING.push_unscheduled(deferred);
+pub(super) extern "C" fn defer(deferred: Deferred) {
+    let runtime = runtime();
+    if !runtime.is_closed() {
+        deferred.leave_for_next_drain();
+        schedule_unless_draining(runtime);
     }
-    let Some(entered) = gate_shards::enter() else { return };
-    // SAFETY: `Py_AddPendingCall` needs no GIL, but Python must not be finalizing. This thread is
-    // inside the gate, so the exit waits for it. `Py_IsInitialized` covers an exit that skipped
-    // `atexit` and so never closed the gate.
-    let schedule = || unsafe {
-        ffi::Py_IsInitialized() != 0
-            && ffi::Py_AddPendingCall(Some(on_main_thread), ptr::null_mut()) == 0
-    };
-    PENDING.push(deferred, schedule);
-    gate_shards::leave(entered);
 }
 
-extern "C" fn on_main_thread(_: *mut c_void) -> c_int {
-    MAIN_THREAD.store(this_thread(), Ordering::Relaxed);
-    // SAFETY: Python runs pending calls with the GIL.
-    PENDING.drain_as_scheduled(|deferred| unsafe { deferred.run() });
-    0
+/// Schedules a sweep, unless this is the main thread and it will drain the queue when its call
+/// ends. A program without threads of its own therefore gets none from us.
+#[inline]
+fn schedule_unless_draining(runtime: &Runtime) {
+    // SAFETY: as in `draining_after`.
+    if !(role() == Role::Main && unsafe { &*(runtime.will_drain)() }.get()) {
+        sweeper::schedule();
+    }
 }
 
+/// Runs the deferred work, apart from what must not run on this thread.
+///
+/// Freeing an object can close a generator, which then leaves its `with` blocks. Blocks such as
+/// `torch.inference_mode()` change the state of whichever thread leaves them. So what another
+/// thread has dropped is freed by a sweeper, which has no state to spoil.
+///
 /// # Safety
 /// The thread must be attached.
 pub(super) unsafe extern "C" fn drain() {
     // SAFETY: the caller's promise.
-    PENDING.drain(|deferred| unsafe { deferred.run() });
+    let py = unsafe { attached(|py| py) };
+    let (role, this_thread) = THREAD.with(|thread| (thread.role.get(), thread.number()));
+    if role == Role::Sweeper {
+        return;
+    }
+    let mut is_any_left = false;
+    for queued in PENDING.drain() {
+        let is_others = queued.thread != this_thread;
+        if is_others && queued.deferred.frees_a_container(py) && !runtime().is_closed() {
+            PENDING.push(queued);
+            is_any_left = true;
+        } else {
+            queued.deferred.run(py);
+        }
+    }
+    if is_any_left {
+        // Python code expects a call's values to be gone when it returns. A native thread goes on.
+        if is_python_thread() { sweeper::sweep_now(py) } else { sweeper::schedule() }
+    }
+}
+
+/// Makes this thread a sweeper, which runs the deferred work only by [`take_all`].
+pub(super) fn become_sweeper() {
+    THREAD.with(|thread| thread.role.set(Role::Sweeper));
+}
+
+pub(super) fn is_sweeper() -> bool {
+    role() == Role::Sweeper
+}
+
+/// Takes everything out of the queue, and returns a closure that runs it.
+pub(super) fn take_all(py: Python<'_>) -> impl FnOnce() {
+    let all = PENDING.drain();
+    move || all.for_each(|queued| queued.deferred.run(py))
 }
 
 #[inline]
 pub(super) fn drain_if_pending(_: Python<'_>, runtime: &Runtime) {
-    if !runtime.pending.load(Ordering::Relaxed).is_null() {
+    if runtime.has_pending_work() {
         // SAFETY: the `Python` parameter proves that the thread is attached.
         unsafe { (runtime.drain)() }
     }

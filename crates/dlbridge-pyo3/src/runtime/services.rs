@@ -9,6 +9,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyCapsule;
 
+use crate::cpython::thread_exit::guard_attached_thread;
 use crate::{Obj, TensorClass};
 
 /// This copy of dlbridge, for which `start.rs` implements [`Services`].
@@ -49,6 +50,8 @@ static STARTED: PyOnceLock<()> = PyOnceLock::new();
 /// Starts this copy of dlbridge, if it has not started.
 #[inline]
 pub(crate) fn init(py: Python<'_>) -> Result<()> {
+    // This may be a plain `#[pyfunction]`, which has passed none of our trampolines.
+    guard_attached_thread();
     if STARTED.get(py).is_some() { Ok(()) } else { start_once(py) }
 }
 

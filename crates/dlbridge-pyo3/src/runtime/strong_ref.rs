@@ -12,7 +12,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyType;
 use pyo3::{Borrowed, ffi};
 
-use super::release::{when_attached, when_attached_and_release};
+use super::release::{Deferred, when_attached};
 use crate::cpython::entry::{argument, attached};
 use crate::cpython::sparing_exception;
 use crate::runtime::release_value;
@@ -62,8 +62,9 @@ unsafe extern "C" fn release(object: *mut c_void) {
 impl Drop for StrongRef {
     #[inline]
     fn drop(&mut self) {
+        extern "C" fn nothing(_: *mut c_void) {}
         // SAFETY: the reference is ours to give up.
-        unsafe { when_attached(release, self.as_ptr().cast()) }
+        unsafe { Deferred::new(nothing, ptr::null_mut(), self.as_ptr()) }.run_when_attached();
     }
 }
 
@@ -81,7 +82,8 @@ impl Drop for StrongRefPair {
     #[inline]
     fn drop(&mut self) {
         // SAFETY: both references are ours to give up.
-        unsafe { when_attached_and_release(release, self.0[0].as_ptr().cast(), self.0[1].as_ptr()) }
+        unsafe { Deferred::new(release, self.0[0].as_ptr().cast(), self.0[1].as_ptr()) }
+            .run_when_attached();
     }
 }
 
@@ -110,13 +112,17 @@ impl<T: Send> Drop for DropAttached<T> {
 }
 
 /// Runs `work` with the GIL: now if the thread has it, else soon, and after Python's exit never.
-pub(crate) fn run_when_attached<F: FnOnce(Python<'_>) + Send + 'static>(work: F) {
+pub(crate) fn run_when_attached(work: impl FnOnce(Python<'_>) + Send + 'static) {
+    deferred(work).run_when_attached();
+}
+
+pub(super) fn deferred<F: FnOnce(Python<'_>) + Send + 'static>(work: F) -> Deferred {
     unsafe extern "C" fn run<F: FnOnce(Python<'_>)>(work: *mut c_void) {
         // SAFETY: the box is ours, and the thread is attached.
         unsafe { attached(|py| quietly(py, || Box::from_raw(work.cast::<F>())(py))) }
     }
     // SAFETY: `run` matches its argument, which is `Send`.
-    unsafe { when_attached(run::<F>, Box::into_raw(Box::new(work)).cast()) }
+    unsafe { Deferred::new(run::<F>, Box::into_raw(Box::new(work)).cast(), ptr::null_mut()) }
 }
 
 /// Runs clean-up code, which must neither panic into C nor disturb an exception that is pending.

@@ -17,7 +17,7 @@ use pyo3::types::{PyCapsule, PyDict, PyType};
 use pyo3::{Borrowed, ffi};
 
 use super::services::{Services, ThisCopy};
-use super::{Attachment, OnceClass, attach, release};
+use super::{Attachment, OnceClass, attach, release, sweeper};
 use crate::cpython::{OrError, capsule_pointer, interpreter_dict, owned, static_capsule, utf8};
 use crate::{Obj, TensorClass, TypeObj};
 
@@ -42,11 +42,11 @@ pub(crate) struct Runtime {
     pub(super) enter_gate: extern "C" fn() -> Attachment,
     pub(super) leave_gate: extern "C" fn(Attachment),
     /// Queues work that needs the GIL.
-    pub(super) defer: unsafe extern "C" fn(release::Deferred),
+    pub(super) defer: extern "C" fn(release::Deferred),
     /// This thread's flag that says it will drain the deferred work itself.
     pub(super) will_drain: extern "C" fn() -> *const Cell<bool>,
     /// Not null while there is deferred work.
-    pub(super) pending: &'static AtomicPtr<release::Node>,
+    pending: &'static AtomicPtr<release::Node>,
     /// Runs the deferred work.
     pub(super) drain: unsafe extern "C" fn(),
     /// The wrapper of a value, given the class for tensors in it or null.
@@ -72,6 +72,8 @@ pub(crate) struct Runtime {
     export_capsule: unsafe extern "C" fn(Tensor, bool, bool) -> *mut ffi::PyObject,
     /// Whether a capsule came from `export_capsule`, and its deleter has run.
     is_released: unsafe extern "C" fn(*mut ffi::PyObject) -> bool,
+    /// Sees to it that the deferred work runs soon, whatever the thread that deferred it does.
+    schedule_sweep: extern "C" fn(),
 }
 
 /// This copy's table, which is used if it is the first to start.
@@ -98,6 +100,7 @@ static LOCAL: Runtime = Runtime {
     wrapper_dealloc: ThisCopy::WRAPPER_DEALLOC,
     export_capsule: entries::export_capsule,
     is_released: entries::is_released,
+    schedule_sweep: sweeper::schedule,
 };
 
 static CURRENT: AtomicRef<&Runtime> = AtomicRef::new(&LOCAL);
@@ -119,13 +122,29 @@ pub(crate) fn is_native_tensor_class(class: &TypeObj<'_>) -> bool {
 
 /// A number that no other live thread has, and that is not 0.
 #[inline]
-pub(super) fn this_thread() -> u64 {
+fn this_thread() -> u64 {
     // This is the address of a thread-local of the first copy, so all copies agree on it. PyO3 0.29
     // has no binding for Python's own thread id.
     (runtime().will_drain)().addr() as u64
 }
 
 impl Runtime {
+    /// Whether the table has the fields of revision 1, and its owner has sweepers.
+    #[inline]
+    pub(super) fn has_revision_1(&self) -> bool {
+        self.size as usize > std::mem::offset_of!(Self, schedule_sweep)
+    }
+
+    /// Sees to it that the deferred work runs soon. If the first copy cannot, this one does.
+    pub(super) fn schedule_sweep(&self) {
+        if self.has_revision_1() { (self.schedule_sweep)() } else { sweeper::schedule() }
+    }
+
+    #[inline]
+    pub(super) fn has_pending_work(&self) -> bool {
+        !self.pending.load(Ordering::Relaxed).is_null()
+    }
+
     #[inline]
     pub fn is_closed(&self) -> bool {
         self.closed_by.load(Ordering::Relaxed) != 0

@@ -15,7 +15,7 @@ pub(crate) use self::protocols::{buffer, capsule, dunder, exchange, own_table};
 pub(crate) use self::trusted::{origin, share_with, stream_named_by, tvm_object_in};
 use crate::convert::{Frame, Route, type_name};
 use crate::cpython::{OrError, class_of};
-use crate::runtime::{delaying_exit, runtime};
+use crate::runtime::runtime;
 use crate::{Obj, TensorClass, TypeObj, wrapper};
 
 type BorrowFn = for<'a> fn(&'a Obj<'a>, &Frame<'a>) -> Read<Option<&'a TensorRef>>;
@@ -36,9 +36,6 @@ pub(crate) struct Adapter {
     pub export: ExportFn,
     /// Whether `export` gives instances of this very class.
     pub produces: fn(&TypeObj<'_>) -> Result<bool>,
-    /// `import` and `export` call `delaying_exit` themselves in the few cases where they run Python
-    /// code. If this is false, their callers wrap them in it.
-    pub guards_shutdown_itself: bool,
 }
 
 impl Adapter {
@@ -52,7 +49,6 @@ impl Adapter {
             import,
             export: |_, _| Ok(None),
             produces: |_| Ok(false),
-            guards_shutdown_itself: false,
         }
     }
 }
@@ -66,8 +62,7 @@ pub(crate) fn tuned_routes_allowed() -> bool {
 }
 
 pub(crate) fn import(adapter: &Adapter, object: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
-    let import = || (adapter.import)(object, frame);
-    let tensor = if adapter.guards_shutdown_itself { import() } else { delaying_exit(import) }?;
+    let tensor = (adapter.import)(object, frame)?;
     frame.note_tensor_class(Some(class_of(object)));
     Ok(tensor)
 }
@@ -136,11 +131,7 @@ fn export_by_route<'py>(tensor: &Tensor, class: &TypeObj<'py>) -> Result<Obj<'py
             return Ok(origin.to_owned());
         }
     }
-    let exported = match adapter {
-        Some(tuned) if tuned.guards_shutdown_itself => (tuned.export)(tensor, class)?,
-        Some(adapter) => delaying_exit(|| (adapter.export)(tensor, class))?,
-        None => None,
-    };
+    let exported = adapter.map_or(Ok(None), |adapter| (adapter.export)(tensor, class))?;
     exported.map_or_else(|| as_native(py, tensor), Ok)
 }
 

@@ -12,7 +12,7 @@ use super::{force_read_only, lookup};
 use crate::convert::{Frame, Lineage, Route, Rule, type_name};
 use crate::cpython::{OrError, call_method, class_of, optional_attribute};
 use crate::error::is_ordinary;
-use crate::runtime::{StrongRef, delaying_exit};
+use crate::runtime::StrongRef;
 use crate::tensor::{Adapter, buffer, capsule, copy_unless, dunder, unfit_for};
 use crate::{Obj, TypeObj};
 
@@ -72,10 +72,10 @@ pub(in crate::tensor) fn borrow<'a>(
     array: &'a Obj<'a>,
     frame: &Frame<'a>,
 ) -> Read<Option<&'a TensorRef>> {
-    delaying_exit(|| match or_refused(array, buffer::borrow_contiguous(array, frame))? {
+    match or_refused(array, buffer::borrow_contiguous(array, frame))? {
         Some(tensor) => Ok(Some(tensor)),
         None => Ok(Some(&**frame.scratch().keep(import_by_protocol(array, frame)?))),
-    })
+    }
 }
 
 fn import(array: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {

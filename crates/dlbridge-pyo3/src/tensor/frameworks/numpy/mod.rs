@@ -16,7 +16,7 @@ use super::lookup;
 use crate::convert::{Frame, Lineage, Route, Rule, integer, real};
 use crate::cpython::{CallArgs, OrError, class_of};
 use crate::error::is_ordinary;
-use crate::runtime::{StrongRef, delaying_exit};
+use crate::runtime::StrongRef;
 use crate::tensor::{Adapter, buffer, capsule, dunder, unfit_for};
 use crate::{Obj, TypeObj};
 
@@ -39,7 +39,6 @@ pub(crate) static ARRAY: Rule = Rule {
         },
         borrow: |array, frame| Readable::of(array)?.map_or(Ok(None), |array| array.borrow(frame)),
         import,
-        guards_shutdown_itself: true,
         ..CUSTOM_ADAPTER
     }),
 };
@@ -111,7 +110,7 @@ pub(in crate::tensor) fn is_array_class(class: &TypeObj<'_>) -> bool {
 
 fn import(array: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
     let imported = Readable::of(array)?.map_or(Ok(None), Readable::import)?;
-    imported.map_or_else(|| delaying_exit(|| import_by_protocols(array, frame)), Ok)
+    imported.map_or_else(|| import_by_protocols(array, frame), Ok)
 }
 
 fn import_by_protocols(array: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {

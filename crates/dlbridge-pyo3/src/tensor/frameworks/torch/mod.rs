@@ -14,7 +14,7 @@ pub(in crate::tensor) use self::shim::{borrow, import as import_directly};
 use super::{get_or_load, lookup};
 use crate::convert::{Frame, Lineage, Route, Rule};
 use crate::cpython::{OrError, call, call_method, class_of};
-use crate::runtime::{StrongRef, delaying_exit};
+use crate::runtime::StrongRef;
 use crate::tensor::exchange::Table;
 use crate::tensor::{
     Adapter, capsule, copy_unless, dunder, has_negative_stride, is_aligned, tuned_routes_allowed,
@@ -33,7 +33,6 @@ pub(crate) static TENSOR: Rule = Rule {
         },
         borrow,
         import,
-        guards_shutdown_itself: true,
         ..CUSTOM_ADAPTER
     }),
 };
@@ -163,7 +162,7 @@ fn check_storage(tensor: &TensorRef, offset: i64, storage_size: i64) -> Read<()>
 }
 
 fn import(tensor: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
-    shim::import(tensor)?.map_or_else(|| delaying_exit(|| import_by_methods(tensor, frame)), Ok)
+    shim::import(tensor)?.map_or_else(|| import_by_methods(tensor, frame), Ok)
 }
 
 #[cfg(feature = "package")]
