@@ -203,3 +203,11 @@ def test_a_key_with_its_own_hash_is_refused_by_their_dict():
     table = probe.echo(tvm_ffi.Dict({}))
     with pytest.raises(TypeError, match="has its own hash or equality"):
         table[tvm_ffi.StructuralKey(1)] = 1
+
+
+@pytest.mark.skipif(not hasattr(tvm_ffi, "StructuralKey"), reason="no key has its own hash")
+def test_a_lookup_that_fails_is_not_taken_for_a_missing_key():
+    table, key = theirs("ffi.Dict")(), tvm_ffi.StructuralKey([1])
+    for look_up in table.get, table.__contains__, lambda key: probe.dict_lookup(table, key):
+        with pytest.raises(TypeError, match="has its own hash or equality"):
+            look_up(key)

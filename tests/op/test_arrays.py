@@ -222,3 +222,9 @@ def test_an_op_imports_no_other_framework(framework, tensor):
         """,
         timeout=300,
     )
+
+
+def test_outputs_start_as_zeros_in_recycled_memory():
+    add, x = dlbridge.op(probe.add_into, lambda x: x), np.ones(100, np.float32)
+    for _ in range(5):
+        assert add(x).tolist() == [1] * 100

@@ -34,6 +34,13 @@ def test_a_call_answers_in_kind(host, staged, x):
     assert (type(y), listed(host, y), listed(host, x)) == (type(x), [2, 4, 6], [1, 2, 3])
 
 
+def test_outputs_start_as_zeros_in_recycled_memory(host, staged):
+    add, x = dlbridge.op(probe.add_into, lambda x: x), host.tensor(floats([1] * 100))
+    f = staged(lambda x: add(add(add(x) + 1) + 1))
+    for _ in range(5):
+        assert listed(host, f(x)) == [3] * 100
+
+
 def test_several_outputs_and_one_buffer_for_several_inputs(host, staged, x):
     outputs = staged(lambda x: ops.product_and_sum(x, x))(x)
     assert type(outputs) is tuple

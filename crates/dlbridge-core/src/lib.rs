@@ -70,7 +70,8 @@ pub mod for_macros {
 pub mod for_python {
     pub use crate::convert::sealed::Converter;
     pub use crate::convert::{Read, Reader, Segment, plain_int};
-    pub use crate::error::{Explanation, Reason, catch_panic, set_error_adopter};
+    pub use crate::error::{Explanation, Reason, catch_panic, memory, set_error_adopter};
+    pub use crate::executor::swap_thread_executor;
     pub use crate::export::library::{ABI_VERSION, join_loader, raise, take_error};
     pub use crate::function::{Args, Callee, RawArgs, Reply, SharedCallee};
     #[cfg(feature = "loader")]
@@ -82,7 +83,7 @@ pub mod for_python {
     pub use crate::op::Kernel;
     #[cfg(feature = "op")]
     pub use crate::op::xla;
-    pub use crate::process::host::HostHooks;
+    pub use crate::process::host::{ExecutorScopes, HostHooks};
     pub use crate::process::shared::{Shared, code_of_each_copy, join, set_detach, shared};
     pub use crate::process::user_code::LockRecord;
     pub use crate::sys::c_types::{AtomicRef, StrRef, Work};
@@ -95,7 +96,7 @@ pub mod for_python {
         ProducerHooks, RawDescriptor,
     };
     pub use crate::tvm::{ForeignMethod, ForeignType, attach_tvm_ffi};
-    pub use crate::value::container::{MAX_DEPTH, too_deep};
+    pub use crate::value::container::{KeyCursor, MAX_DEPTH, too_deep};
     pub use crate::value::instance::class_of;
     pub use crate::value::{HostObject, Unpacked};
 }

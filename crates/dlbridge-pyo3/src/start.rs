@@ -6,7 +6,7 @@ use dlbridge_core::{Error, Result, Tensor, Value, ValueRef};
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict};
 
-use crate::call::{check_interrupt, py_func};
+use crate::call::{EXECUTOR_SCOPES, check_interrupt, py_func, take_exception};
 use crate::convert::read_object;
 use crate::cpython::entry::returning_error;
 use crate::cpython::{host_object, optional_attribute};
@@ -95,6 +95,8 @@ static HOOKS: HostHooks = HostHooks {
     is_exiting: runtime::is_exiting,
     before_foreign_call: runtime::before_foreign_call,
     release_foreign: runtime::release_foreign,
+    take_exception,
+    executor_scopes: EXECUTOR_SCOPES,
 };
 
 extern "C" fn check_stack() -> Option<Error> {

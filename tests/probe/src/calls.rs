@@ -7,7 +7,7 @@ crate::members! {
     echo, apply, apply_held, apply_with_keywords, status_of, describe_error, panic, fail, fail_with_status,
     read_file, parse_setting, greet, nested_options, sum_of_twenty, renamed_in_rust, make_adder, make_failing,
     make_panicking,
-    lend_as_numpy, lend_as_nonsense, rewrap,
+    lend_as_numpy, lend_as_nonsense, rewrap, fail_with_causes, fail_with_own_source,
 }
 
 /// Takes any value into Rust and returns it.
@@ -167,4 +167,31 @@ fn make_failing(message: String) -> Function {
 #[dlbridge::export]
 fn make_panicking() -> Function {
     Function::new(panic)
+}
+
+/// Fails with a chain of `count` causes, after checking that Rust can format it.
+#[dlbridge::export]
+fn fail_with_causes(count: usize) -> Result<()> {
+    let wrap = |cause, index: usize| Error::value_error(index.to_string()).with_cause(cause);
+    let error = (0..count).fold(Error::new("KeyError", "root"), wrap);
+    assert_eq!(format!("{error:?}").lines().count(), count + 1);
+    Err(error)
+}
+
+/// Fails with a Rust error that is its own source.
+#[dlbridge::export]
+fn fail_with_own_source() -> Result<()> {
+    #[derive(Debug)]
+    struct Circular;
+    impl std::fmt::Display for Circular {
+        fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            f.write_str("circular")
+        }
+    }
+    impl std::error::Error for Circular {
+        fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+            Some(self)
+        }
+    }
+    Err(Error::from_std(Circular))
 }

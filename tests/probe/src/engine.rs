@@ -9,6 +9,7 @@ use dlbridge::{Executor, ValueRef};
 
 crate::members! {
     call_by_token, call_by_token_on_thread, is_worth_logging, take_log, submit_natively, executor_is_asynchronous,
+    apply_with_executor,
 }
 
 #[dlbridge::export]
@@ -65,4 +66,13 @@ fn submit_natively(out: Option<Tensor>) -> Result<()> {
 #[dlbridge::export]
 fn executor_is_asynchronous() -> bool {
     Executor::current().is_asynchronous()
+}
+
+/// Calls `f()` with a new executor, and says whether that is still the current one afterwards.
+#[dlbridge::export]
+fn apply_with_executor(f: Function, asynchronous: bool) -> Result<bool> {
+    let executor = if asynchronous { Executor::asynchronous() } else { Executor::synchronous() };
+    let _current = executor.enter();
+    f.call::<()>(())?;
+    Ok(Executor::current().is_asynchronous() == asynchronous)
 }

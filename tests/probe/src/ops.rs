@@ -7,7 +7,7 @@ use dlbridge::{Status, get_global_func, match_dtype};
 
 crate::members! {
     scale_into, square_into, product_and_sum_into, row_sums_into, gather_into, argmax_into,
-    rotate_into, copy_owned_into, describe_into, fail_into, refuse_into, launch_into,
+    rotate_into, copy_owned_into, describe_into, fail_into, refuse_into, launch_into, add_into,
 }
 
 type In<'a, T> = TensorView<'a, T, ANY_RANK, COrder>;
@@ -32,6 +32,12 @@ fn scale_into(x: &TensorRef, out: &TensorRef, #[default(2.0)] by: f64) -> Result
 #[dlbridge::export]
 fn square_into(x: &TensorRef, out: &TensorRef) -> Result<()> {
     match_dtype!(x.dtype(), T in [f32, f64] => map_into(x, out, |x: T| x * x))
+}
+
+/// Adds `x` to whatever `out` holds.
+#[dlbridge::export]
+fn add_into(x: In<'_, f32>, mut out: Out<'_, f32>) {
+    out.iter_mut().zip(&x).for_each(|(out, x)| *out += x);
 }
 
 /// Writes `i * x`.

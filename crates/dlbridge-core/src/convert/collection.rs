@@ -6,6 +6,7 @@ use std::hash::{BuildHasher, Hash};
 
 use super::{FromValue, IntoValue, Mismatch, Read, Sink, Source, for_each_tuple, into_value};
 use crate::convert::{Hint, hint_kinds as kinds};
+use crate::error::memory;
 use crate::{Error, Result, Shape, Value};
 
 impl<'a, T: FromValue<'a>> FromValue<'a> for Option<T> {
@@ -42,9 +43,10 @@ impl<'a, T: FromValue<'a>> FromValue<'a> for Vec<T> {
     #[inline]
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         let length = source.length()?.ok_or_else(|| source.mismatch("a list or tuple"))?;
-        let mut items = Self::with_capacity(length);
+        let mut items = memory::with_capacity(length)?;
         source.leading_ints(&mut items);
         for index in items.len()..length {
+            memory::pace(index)?;
             items.push(element(source, index)?);
         }
         Ok(items)
@@ -108,14 +110,12 @@ macro_rules! tuple {
 
 for_each_tuple!(tuple);
 
-fn read_map<'a, M, K, V>(source: &impl Source<'a>) -> Read<M>
-where
-    M: Default + Extend<(K, V)>,
-    K: FromValue<'a>,
-    V: FromValue<'a>,
-{
+fn read_map<'a, M: Default, K: FromValue<'a>, V: FromValue<'a>>(
+    source: &impl Source<'a>,
+    insert: impl Fn(&mut M, K, V) -> Result<Option<V>>,
+) -> Read<M> {
     let mut map = M::default();
-    let is_mapping = source.entries(|key, value| map.extend([(key, value)]))?;
+    let is_mapping = source.entries(|key, value| insert(&mut map, key, value).map(drop))?;
     if is_mapping { Ok(map) } else { Err(source.mismatch("a dict")) }
 }
 
@@ -126,7 +126,7 @@ where
     H: BuildHasher + Default,
 {
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
-        read_map::<_, K, V>(source)
+        read_map(source, memory::insert)
     }
 
     fn input_hint() -> Hint {
@@ -136,7 +136,7 @@ where
 
 impl<'a, K: FromValue<'a> + Ord, V: FromValue<'a>> FromValue<'a> for BTreeMap<K, V> {
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
-        read_map::<_, K, V>(source)
+        read_map(source, |map: &mut Self, key, value| Ok(map.insert(key, value)))
     }
 
     fn input_hint() -> Hint {
@@ -184,5 +184,5 @@ into_value! {
     [T: IntoValue, const N: usize] [T; N] => kinds::LIST.of([T::output_hint()]), |items, sink| write_list(items, sink);
     [K: IntoValue, V: IntoValue, H] HashMap<K, V, H> => kinds::DICT.of([K::output_hint(), V::output_hint()]), |map, sink| write_map(map, sink);
     [K: IntoValue, V: IntoValue] BTreeMap<K, V> => kinds::DICT.of([K::output_hint(), V::output_hint()]), |map, sink| write_map(map, sink);
-    [] Shape => kinds::SHAPE.hint(), |shape, sink| sink.owned(Value::shape(&shape.0));
+    [] Shape => kinds::SHAPE.hint(), |shape, sink| sink.owned(Value::shape(&shape.0)?);
 }

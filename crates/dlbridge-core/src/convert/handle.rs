@@ -85,7 +85,7 @@ impl<'a> FromValue<'a> for Map {
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         match source.value_ref()?.unpack() {
             Unpacked::Map(map) if map.as_dict().is_none() => Ok(map.clone()),
-            Unpacked::Map(dict) => Ok(Self::new(dict.entries())?),
+            Unpacked::Map(dict) => Ok(Self::new(dict.try_entries()?)?),
             _ => Err(source.mismatch("a dict")),
         }
     }

@@ -3,6 +3,7 @@
 use std::fmt::Display;
 
 use crate::Error;
+use crate::error::memory::brief;
 use crate::error::{Diagnosis, Reason};
 use crate::sys::c_types::StaticStr;
 
@@ -57,7 +58,7 @@ impl Mismatch {
     }
 
     pub(crate) fn with_reason(kind: &'static str, reason: Reason, predicate: impl Display) -> Self {
-        let predicate = predicate.to_string();
+        let predicate = brief(predicate);
         Self(Box::new(Inner::Unfit { kind, reason, predicate, path: Vec::new() }))
     }
 

@@ -206,7 +206,10 @@ pub trait Source<'a>: Converter + Sized {
     fn leading_ints<T: FromValue<'a>>(&self, _: &mut Vec<T>) {}
     /// Visits the entries of a mapping.
     #[doc(hidden)]
-    fn entries<K: FromValue<'a>, V: FromValue<'a>>(&self, visit: impl FnMut(K, V)) -> Read<bool>;
+    fn entries<K: FromValue<'a>, V: FromValue<'a>>(
+        &self,
+        visit: impl FnMut(K, V) -> Result<()>,
+    ) -> Read<bool>;
     /// An entry of a mapping, or else an attribute. The caller adds the name to a mismatch.
     #[doc(hidden)]
     fn field<T: FromValue<'a>>(&self, name: &str) -> Read<Option<T>>;

@@ -55,11 +55,11 @@ impl<'a> Sink<'a> for Packer<'a> {
     }
 
     fn str(self, text: &str) -> Result<Packed<'a>> {
-        self.owned(text.into())
+        self.owned(Value::text(text)?)
     }
 
     fn bytes(self, bytes: &[u8]) -> Result<Packed<'a>> {
-        self.owned(Value::bytes(bytes))
+        self.owned(Value::bytes(bytes)?)
     }
 
     fn path(self, path: &Path) -> Result<Packed<'a>> {

@@ -4,11 +4,12 @@ use std::cell::Cell;
 use std::path::PathBuf;
 
 use super::{FromValue, Mismatch, Read, Segment, Source};
+use crate::error::memory;
 use crate::sys::scratch::Scratch;
 use crate::tvm::ForeignObject;
 use crate::value::Unpacked;
 use crate::value::container::{MAX_DEPTH, too_deep};
-use crate::{DataType, Error, Function, Tensor, TensorRef, Value, ValueRef};
+use crate::{DataType, Error, Function, Result, Tensor, TensorRef, Value, ValueRef};
 
 /// The [`Source`] of a type-erased value.
 pub struct Reader<'a> {
@@ -103,10 +104,10 @@ impl<'a> Source<'a> for Reader<'a> {
         }
         #[cfg(unix)]
         if let Some(bytes) = self.bytes()? {
-            use std::os::unix::ffi::OsStrExt;
-            return Ok(Some(std::ffi::OsStr::from_bytes(bytes).into()));
+            use std::os::unix::ffi::OsStringExt;
+            return Ok(Some(std::ffi::OsString::from_vec(memory::copy(bytes)?).into()));
         }
-        Ok(self.str()?.map(PathBuf::from))
+        self.str()?.map(|_| String::from_value(self).map(PathBuf::from)).transpose()
     }
 
     fn scalar_type(&self) -> Read<Option<DataType>> {
@@ -176,22 +177,23 @@ impl<'a> Source<'a> for Reader<'a> {
 
     fn entries<K: FromValue<'a>, V: FromValue<'a>>(
         &self,
-        mut visit: impl FnMut(K, V),
+        mut visit: impl FnMut(K, V) -> Result<()>,
     ) -> Read<bool> {
         let Unpacked::Map(map) = self.unpack()? else { return Ok(false) };
-        for (key, value) in self.scratch.keep(map.entries()) {
-            let at_key = |mismatch: Mismatch| mismatch.at(Segment(format!("[{key:?}]")));
+        for (index, (key, value)) in self.scratch.keep(map.try_entries()?).iter().enumerate() {
+            memory::pace(index)?;
+            let segment = || Segment(memory::brief(format_args!("[{key:?}]")));
             visit(
                 self.read_child(key).map_err(Mismatch::in_key)?,
-                self.read_child(value).map_err(at_key)?,
-            );
+                self.read_child(value).map_err(|mismatch| mismatch.at(segment()))?,
+            )?;
         }
         Ok(true)
     }
 
     fn field<T: FromValue<'a>>(&self, name: &str) -> Read<Option<T>> {
         let field = match self.unpack()? {
-            Unpacked::Map(map) => map.lookup(&Value::from(name)),
+            Unpacked::Map(map) => map.lookup(&Value::from(name))?,
             _ => match ForeignObject::of(self.value.get()) {
                 Some(object) => object.field(name)?,
                 None => Value::attribute(self.value.get(), name)?,

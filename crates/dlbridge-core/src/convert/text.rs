@@ -6,6 +6,7 @@ use std::str::FromStr;
 
 use super::{FromValue, Mismatch, Read, Source, into_value};
 use crate::convert::{Hint, hint_kinds as kinds};
+use crate::error::memory;
 use crate::value::Unpacked;
 use crate::{Bytes, DataType, Device, Pointer};
 
@@ -27,7 +28,9 @@ impl<'a: 'b, 'b> FromValue<'a> for &'b str {
 
 impl<'a> FromValue<'a> for String {
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
-        <&str>::from_value(source).map(Self::from)
+        let text = <&str>::from_value(source)?;
+        memory::make_room(text.len())?;
+        Ok(text.into())
     }
 
     fn input_hint() -> Hint {
@@ -48,7 +51,7 @@ impl<'a: 'b, 'b> FromValue<'a> for &'b [u8] {
 
 impl<'a> FromValue<'a> for Bytes {
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
-        <&[u8]>::from_value(source).map(|bytes| Self(bytes.into()))
+        Ok(Self(memory::copy(<&[u8]>::from_value(source)?)?))
     }
 
     fn input_hint() -> Hint {

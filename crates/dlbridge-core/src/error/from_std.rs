@@ -5,7 +5,7 @@ use std::error::Error as StdError;
 use std::sync::OnceLock;
 use std::{collections, io, num, str, string};
 
-use super::{Error, Status};
+use super::{Error, Parts, Status};
 
 type Adopter = fn(&(dyn StdError + 'static)) -> Option<Error>;
 
@@ -32,16 +32,31 @@ impl Error {
 }
 
 fn convert(error: &(dyn StdError + 'static)) -> Error {
-    let io = error.downcast_ref::<io::Error>();
+    /// A chain of sources may lead back to itself, so it is followed only this far.
+    const LONGEST_CHAIN: usize = 10_000;
+    let (mut effects, mut innermost) = (Vec::new(), None);
+    for link in std::iter::successors(Some(error), |&link| link.source()).take(LONGEST_CHAIN) {
+        innermost = known(link);
+        if innermost.is_some() {
+            break;
+        }
+        effects.push(link);
+    }
+    let wrap = |cause, link| Some(convert_link(link, cause));
+    effects.into_iter().rev().fold(innermost, wrap).expect("a chain has a first link")
+}
+
+/// The error that `error` is or wraps, if that is ours or the host's.
+fn known(error: &(dyn StdError + 'static)) -> Option<Error> {
     // `io::Error` hides the error that it wraps from `source`.
-    let inner = io.and_then(io::Error::get_ref).map_or(error, |inner| inner);
-    let known = || inner.downcast_ref().cloned().or_else(|| ADOPTER.get()?(inner));
-    known().unwrap_or_else(|| {
-        let (kind, status) = io.map_or_else(|| (kind_of(error), None), io_kind);
-        let converted = Error::new(kind, error.to_string());
-        let status = status.unwrap_or(converted.status());
-        converted.rebuilt(status, error.source().map(convert))
-    })
+    let inner = error.downcast_ref().and_then(io::Error::get_ref).map_or(error, |inner| inner);
+    inner.downcast_ref().cloned().or_else(|| ADOPTER.get()?(inner))
+}
+
+fn convert_link(error: &(dyn StdError + 'static), cause: Option<Error>) -> Error {
+    let (kind, status) = error.downcast_ref().map_or_else(|| (kind_of(error), None), io_kind);
+    let parts = Parts::new(kind, error.to_string().into());
+    Error::from_parts(Parts { status: status.unwrap_or(parts.status), cause, ..parts })
 }
 
 fn kind_of(error: &(dyn StdError + 'static)) -> &'static str {

@@ -2,6 +2,7 @@
 
 mod from_std;
 mod logging;
+pub mod memory;
 mod object;
 mod panic;
 mod reason;
@@ -20,6 +21,8 @@ use crate::object::Object;
 
 const PANIC: &str = "PanicError";
 const SHUTDOWN: &str = "ShutdownError";
+/// Where an error cannot carry its reason, this text is how the exit is known. It must not change.
+const SHUTDOWN_MESSAGE: &str = "Python is shutting down";
 
 /// A result whose error can cross into Python.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -67,7 +70,9 @@ impl Error {
     /// The error of a callback that came after Python had begun to exit.
     #[doc(hidden)]
     pub fn shutdown() -> Self {
-        Self::new(SHUTDOWN, "Python is shutting down")
+        let parts = Parts::new(SHUTDOWN, SHUTDOWN_MESSAGE.into());
+        let diagnosis = Diagnosis::of(Reason::SHUTDOWN);
+        Self::from_parts(Parts { status: Status::FailedPrecondition, diagnosis, ..parts })
     }
 
     /// An error around a host's exception, whose text `render` makes when it is first needed.
@@ -109,13 +114,25 @@ impl Error {
             text: Ok(text),
             cause: self.cause().cloned(),
             payload: self.payload().cloned(),
-            diagnosis: self.diagnosis().unwrap_or(Diagnosis::of(Reason::UNKNOWN)),
+            diagnosis: self.diagnosis().unwrap_or_else(|| Diagnosis::of(self.explanation().reason)),
         }
     }
 
     /// Whether a callback failed only because Python is exiting. Clean-up code can ignore that.
     pub fn is_shutdown(&self) -> bool {
-        self.kind() == SHUTDOWN
+        self.kind() == SHUTDOWN && self.explanation().reason == Reason::SHUTDOWN
+    }
+
+    /// Whether this is Python's builtin exception `kind`, and no user's class of that name. It can
+    /// tell only for the kinds that have a status.
+    pub(crate) fn is_builtin(&self, kind: &str) -> bool {
+        self.kind() == kind && self.status() == Status::of_kind(kind)
+    }
+
+    /// This error, and then each cause in turn. A chain can be too long to walk by recursion.
+    #[doc(hidden)]
+    pub fn chain(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |error| error.cause())
     }
 }
 
@@ -130,9 +147,11 @@ impl fmt::Display for Error {
 
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{self}")?;
-        self.traceback().lines().try_for_each(|frame| write!(f, "\n{frame}"))?;
-        self.cause().map_or(Ok(()), |cause| write!(f, "\nCaused by {cause:?}"))
+        for (index, error) in self.chain().enumerate() {
+            write!(f, "{}{error}", if index == 0 { "" } else { "\nCaused by " })?;
+            error.traceback().lines().try_for_each(|frame| write!(f, "\n{frame}"))?;
+        }
+        Ok(())
     }
 }
 

@@ -10,9 +10,10 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 
 use dlbridge_abi::call::{BACKTRACE_APPEND, ByteArray, ErrorCell, ObjectHeader, type_index};
 
-use super::{Diagnosis, Error, Reason, Status, catch_panic};
+use super::{Diagnosis, Error, Reason, SHUTDOWN, SHUTDOWN_MESSAGE, Status, catch_panic, memory};
 use crate::object::{Object, ObjectInfo};
 use crate::sys::c_types::slice_or_empty;
+use crate::value::container::drop_values;
 
 /// What an error says.
 pub(super) struct Text {
@@ -140,6 +141,13 @@ impl Error {
         let [kind, message, backtrace] = unsafe { object.body::<[ByteArray; 3]>() }
             // SAFETY: as above.
             .map(|text| String::from_utf8_lossy(unsafe { slice_or_empty(text.data, text.size) }));
+        // Our own error may come back as text, from a library that copied it.
+        if (&*kind, &*message) == (SHUTDOWN, SHUTDOWN_MESSAGE) {
+            return Self::shutdown();
+        }
+        if let Err(error) = memory::make_room(kind.len() + message.len() + backtrace.len()) {
+            return error;
+        }
         Self::from_parts(Parts {
             kind: &kind,
             status: Status::of_kind(&kind),
@@ -276,6 +284,10 @@ impl Drop for Body {
     fn drop(&mut self) {
         let cell = self.head.cell.get_mut();
         // SAFETY: the cell owns both references.
-        drop(unsafe { (Object::steal(cell.cause_chain), Object::steal(cell.extra_context)) });
+        let (cause, _payload) =
+            unsafe { (Object::steal(cell.cause_chain), Object::steal(cell.extra_context)) };
+        if let Some(cause) = cause {
+            drop_values(std::iter::once(cause.into()));
+        }
     }
 }

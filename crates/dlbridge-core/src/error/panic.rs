@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use super::{Error, PANIC, Result};
+use super::{Diagnosis, Error, PANIC, Reason, Result};
 
 /// Runs `body`, and turns a panic into an error of kind `PanicError`.
 #[inline(always)]
@@ -27,5 +27,5 @@ fn from_panic(payload: Box<dyn Any + Send>) -> Error {
     {
         std::mem::forget(second);
     }
-    Error::new(PANIC, message)
+    Error::diagnosed(PANIC, message, Diagnosis::of(Reason::PANIC))
 }

@@ -1,6 +1,6 @@
 //! Why dlbridge made an error, in a form that code can act on without reading the message.
 
-use super::{Error, Parts};
+use super::{Error, Parts, SHUTDOWN_MESSAGE};
 use crate::sys::c_types::StaticStr;
 
 /// What went wrong, more exactly than an error's kind says. Copies of dlbridge share these numbers.
@@ -19,6 +19,10 @@ impl Reason {
     pub const WRITE_CONFLICT: Self = Self(3);
     /// A tensor that is only lent for a call went where an owned one is needed.
     pub const NEEDS_OWNED_TENSOR: Self = Self(4);
+    /// Python has begun to exit.
+    pub const SHUTDOWN: Self = Self(5);
+    /// Rust code panicked.
+    pub const PANIC: Self = Self(6);
 }
 
 /// A reason with its details, as an error object stores it.
@@ -54,6 +58,9 @@ impl<'a> Explanation<'a> {
     /// This is the one place that parses a message. It looks for the wording of revision 0, so
     /// these strings must not change when the current messages do.
     pub fn of_revision_0(message: &'a str) -> Self {
+        if message == SHUTDOWN_MESSAGE {
+            return Self { reason: Reason::SHUTDOWN, subject: "", refused_by: None };
+        }
         let before = |words| message.split_once(words).map(|(start, _)| start);
         if let Some(function) = before("() takes at most") {
             return Self {

@@ -89,7 +89,6 @@ impl Status {
             "NotImplementedError" => Self::Unimplemented,
             "KeyboardInterrupt" => Self::Cancelled,
             super::PANIC => Self::Internal,
-            super::SHUTDOWN => Self::FailedPrecondition,
             _ => Self::Unknown,
         }
     }

@@ -10,8 +10,10 @@ use std::marker::PhantomData;
 use std::time::Duration;
 
 use self::server::Request;
+use crate::error::memory;
+use crate::process::host;
 use crate::process::shared::shared;
-use crate::{FromValue, Function, IntoArgs, Result, Value, ValueRef};
+use crate::{FromValue, Function, IntoArgs, Result, Value};
 
 /// Runs submitted functions in the order of submission. Cloning shares it.
 ///
@@ -42,28 +44,55 @@ impl Executor {
         Self(server::executor(true))
     }
 
-    /// This thread's executor. Unless one has been entered, that is a new synchronous one.
+    /// The executor of this thread, or of the asyncio task or greenlet that is running on it.
+    /// Unless one has been entered, that is a new synchronous one.
+    ///
+    /// Where a task or greenlet may have entered one, this takes the GIL to ask which is running.
     pub fn current() -> Self {
-        let current = (shared().swap_executor)(None);
-        (shared().swap_executor)(current.clone());
-        current.map_or_else(Self::synchronous, Self)
+        Self::current_with_scope().0
     }
 
-    /// Makes this the thread's executor until the guard is dropped.
+    /// The current executor, and the number of the scope that made it so, or else 0.
+    #[doc(hidden)]
+    pub fn current_with_scope() -> (Self, u64) {
+        let mut scope = 0;
+        let current = match host::executor_scopes() {
+            Some(scopes) => (scopes.current)(&mut scope),
+            None => {
+                let current = swap_thread_executor(None);
+                swap_thread_executor(current.clone());
+                current
+            }
+        };
+        (current.map_or_else(Self::synchronous, Self), scope)
+    }
+
+    /// Makes this the [current](Self::current) executor until the guard is dropped.
+    ///
+    /// On a thread of Python's, this takes the GIL to ask which greenlet is running.
     pub fn enter(&self) -> ExecutorGuard {
-        ExecutorGuard {
-            before: (shared().swap_executor)(Some(self.0.clone())),
-            same_thread: PhantomData,
-        }
+        self.open_scope(false)
+    }
+
+    /// Like [`Executor::enter`]. `may_be_suspended` says that the guard may outlast the caller's
+    /// frame, as that of a `with` block in a coroutine does.
+    #[doc(hidden)]
+    pub fn open_scope(&self, may_be_suspended: bool) -> ExecutorGuard {
+        let (scope, before) = match host::executor_scopes() {
+            Some(scopes) => ((scopes.open)(self.0.clone(), may_be_suspended), None),
+            None => (0, swap_thread_executor(Some(self.0.clone()))),
+        };
+        ExecutorGuard { scope, before, same_thread: PhantomData }
     }
 
     /// Runs `function` with `args` once the earlier tasks are done.
     ///
-    /// This fails if the task cannot be queued. The task's own failure is the future's.
+    /// This fails if the task cannot be queued. The task's own failure is the future's,
+    /// except that a synchronous executor fails here when Ctrl-C interrupts the task.
     pub fn submit(&self, function: &Function, args: impl IntoArgs) -> Result<Future> {
         let head = [Value::from(Request::Submit as i64), function.clone().into()];
         args.lend(|args| {
-            let request: Vec<&ValueRef> = Value::as_refs(&head).iter().chain(args).collect();
+            let request = memory::collect(Value::as_refs(&head).iter().chain(args).map(Ok))?;
             self.0.call(request.as_slice()).map(Future)
         })
     }
@@ -93,21 +122,39 @@ impl Executor {
     }
 }
 
+/// Replaces the one executor that is kept for each thread. Where the host keeps no scopes, and to
+/// copies of revision 0, that is the current one.
+pub fn swap_thread_executor(executor: Option<Function>) -> Option<Function> {
+    (shared().swap_executor)(executor)
+}
+
 fn ask(server: &Function, question: Request) -> bool {
     server.call((question as i64,)).unwrap_or(false)
 }
 
-/// Restores the thread's earlier executor when it is dropped; see [`Executor::enter`].
+/// Restores the earlier executor when it is dropped; see [`Executor::enter`].
 #[must_use = "the executor is current only while the guard lives"]
 #[derive(Debug)]
 pub struct ExecutorGuard {
+    /// The number of its scope, or 0 if the host keeps none and `before` is to be restored.
+    scope: u64,
     before: Option<Function>,
     same_thread: PhantomData<*mut ()>,
 }
 
+impl ExecutorGuard {
+    #[doc(hidden)]
+    pub fn scope(&self) -> u64 {
+        self.scope
+    }
+}
+
 impl Drop for ExecutorGuard {
     fn drop(&mut self) {
-        (shared().swap_executor)(self.before.take());
+        match host::executor_scopes().filter(|_| self.scope != 0) {
+            Some(scopes) => (scopes.close)(self.scope),
+            None => drop(swap_thread_executor(self.before.take())),
+        }
     }
 }
 

@@ -70,10 +70,18 @@ impl TaskQueue {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Runs `task` on this thread.
-    pub fn run(&self, task: Task) {
+    /// Runs `task` on this thread. Ctrl-C fails this call, since nobody may ever read the outcome.
+    pub fn run(&self, task: Task) -> Result<()> {
+        let outcome = task.outcome.clone();
         self.state().unfinished += 1;
+        let is_ctrl_c = |error: &Error| error.is_builtin("KeyboardInterrupt");
         self.finish(task, None);
+        let Some(Outcome::Ran(Err(error))) = outcome.get() else { return Ok(()) };
+        if !is_ctrl_c(error) {
+            return Ok(());
+        }
+        let _reported_here = self.state().failure.take_if(|failure| is_ctrl_c(failure));
+        Err(error.clone())
     }
 
     pub fn enqueue(self: &Arc<Self>, task: Task) -> Result<()> {

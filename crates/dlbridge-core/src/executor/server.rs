@@ -4,7 +4,9 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use super::queue::{Outcome, Task, TaskQueue};
+use crate::error::memory;
 use crate::function::{Args, Callee, Reply};
+use crate::value::Unpacked;
 use crate::{Error, Function, Result, Value, ValueRef};
 
 /// The first argument of every call. Copies of dlbridge share these numbers.
@@ -22,7 +24,7 @@ pub(super) enum Request {
 fn parse(args: &[ValueRef]) -> Option<(Request, &[ValueRef])> {
     use Request::*;
     let (request, rest) = args.split_first()?;
-    let request: i64 = request.get().ok()?;
+    let Unpacked::Int(request) = request.unpack() else { return None };
     let known = [Submit, Wait, WaitFor, IsAsynchronous, HasBeenUsed, IsDone, IsCancelled];
     Some((known.into_iter().find(|known| *known as i64 == request)?, rest))
 }
@@ -53,7 +55,7 @@ impl ExecutorServer {
     fn answer(&self, args: Args<'_>) -> Result<Value> {
         match parse(args.values()) {
             Some((Request::Submit, [function, args @ ..])) => {
-                let args = args.iter().map(ValueRef::to_value).collect::<Result<_>>()?;
+                let args = memory::collect(args.iter().map(ValueRef::to_value))?;
                 let task = Task { function: function.get()?, args, outcome: Arc::default() };
                 let (queue, outcome) = (
                     self.queue.get_or_init(TaskQueue::new).in_this_process(),
@@ -62,7 +64,7 @@ impl ExecutorServer {
                 if self.is_asynchronous {
                     queue.enqueue(task)?
                 } else {
-                    queue.run(task)
+                    queue.run(task)?
                 }
                 Ok(Function::from_callee(FutureServer { queue: queue.clone(), outcome }, None)
                     .into())

@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 use super::hint::FunctionHints;
 use super::signature::Signature;
 use crate::convert::Reader;
+use crate::error::memory;
 use crate::function::{Args, Callee, Function, Reply};
 use crate::process::user_code::run_user_code;
 use crate::sys::scratch::Scratch;
@@ -69,7 +70,7 @@ pub trait Call<'a>: Sized {
         let read = |(index, source)| {
             T::from_value(&source).map_err(|mismatch| self.signature().rest_error(index, mismatch))
         };
-        self.surplus().enumerate().map(read).collect()
+        memory::collect(self.surplus().enumerate().map(read))
     }
 }
 

@@ -28,6 +28,7 @@ impl<'s, 'a, S: Source<'a>> Record<'s, S> {
         let mut unknown = None;
         let is_mapping = source.entries(|key: &str, Ignored| {
             unknown = unknown.or(Some(key).filter(|key| !fields.contains(key)));
+            Ok(())
         })?;
         match unknown {
             None => Ok(Self { source, fields, is_mapping }),

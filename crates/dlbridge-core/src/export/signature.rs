@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use smallvec::{SmallVec, smallvec};
 
+use crate::error::memory::brief;
 use crate::error::{Diagnosis, Reason};
 use crate::function::Summary;
 use crate::{Error, Mismatch, Result};
@@ -68,7 +69,7 @@ impl Signature {
         for (index, name) in (given..).zip(names) {
             let name = name?;
             let Some(param) = self.params.iter().position(|param| param.name == name) else {
-                return fail(format!("got an unexpected keyword argument '{name}'"));
+                return fail(format!("got an unexpected keyword argument '{}'", brief(name)));
             };
             if binding[param].replace(index.try_into()?).is_some() {
                 return fail(format!("got multiple values for argument '{name}'"));

@@ -10,6 +10,7 @@ use dlbridge_abi::dlpack::DLTensor;
 use smallvec::SmallVec;
 
 use crate::convert::Packer;
+use crate::error::memory;
 use crate::object::Object;
 use crate::{Error, IntoValue, Result, Sink, Value, ValueRef};
 
@@ -236,6 +237,7 @@ impl IntoArgs for &[Value] {
 
 impl IntoArgs for &[&ValueRef] {
     fn lend<R>(self, call: impl FnOnce(&[ValueRef]) -> Result<R>) -> Result<R> {
+        memory::make_room_for_arguments(self.len())?;
         let raw: SmallVec<[Any; 8]> = self.iter().map(|value| *value.as_raw()).collect();
         // SAFETY: `self` keeps the values borrowed.
         call(unsafe { ValueRef::from_raw_slice(&raw) })
@@ -244,8 +246,13 @@ impl IntoArgs for &[&ValueRef] {
 
 impl<T: IntoValue> IntoArgs for Vec<T> {
     fn lend<R>(self, call: impl FnOnce(&[ValueRef]) -> Result<R>) -> Result<R> {
-        let pack = |argument: T| argument.into_value(Packer::new());
-        let packed = self.into_iter().map(pack).collect::<Result<SmallVec<[_; 8]>>>()?;
+        memory::make_room_for_arguments(self.len())?;
+        let mut packed = SmallVec::<[_; 8]>::with_capacity(self.len());
+        for argument in self {
+            memory::pace(packed.len())?;
+            packed.push(argument.into_value(Packer::new())?);
+        }
+        memory::make_room_for_arguments(packed.len())?;
         let raw: SmallVec<[Any; 8]> = packed.iter().map(Packed::as_raw).collect();
         // SAFETY: `packed` stays in place until the call is over.
         call(unsafe { ValueRef::from_raw_slice(&raw) })

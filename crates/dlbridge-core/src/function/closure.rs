@@ -38,7 +38,8 @@ impl<F: Fn(&[ValueRef]) -> Result<Value> + Send + Sync + 'static> Callee for Clo
         match args.names() {
             [] => reply.send(run_user_code(|| (self.0)(args.values()))),
             [name, ..] => Err(Error::type_error(format!(
-                "the function takes no keyword arguments, got {name:?}"
+                "the function takes no keyword arguments, got {}",
+                crate::error::memory::brief(format_args!("{name:?}"))
             ))),
         }
     }

@@ -13,6 +13,7 @@ pub use self::closure::TypedClosure;
 pub use self::object::{Callee, Reply, SharedCallee, answer_safe_call};
 pub use self::summary::{DirectEntry, NamedClass, Summary};
 use crate::convert::Reader;
+use crate::error::memory;
 use crate::object::Object;
 use crate::sys::scratch::Scratch;
 use crate::{Error, FromValue, IntoValue, Result, Value};
@@ -52,11 +53,11 @@ impl Function {
     ) -> Result<R> {
         let (mut names, mut named) = (Vec::new(), Vec::new());
         for (name, value) in keywords {
-            names.push(Value::from(name));
-            named.push(Value::new(value)?);
+            memory::push(&mut names, Value::text(name)?)?;
+            memory::push(&mut named, Value::new(value)?)?;
         }
         typed_result(args.lend(|positional| {
-            let all: Vec<_> = positional.iter().chain(Value::as_refs(&named)).collect();
+            let all = memory::collect(positional.iter().chain(Value::as_refs(&named)).map(Ok))?;
             let names = Value::as_refs(&names);
             all.as_slice().lend(|all| self.call_erased(Args::new(all, names), !R::IGNORES_VALUE))
         }))

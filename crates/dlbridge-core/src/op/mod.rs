@@ -13,7 +13,7 @@ use crate::{Error, Function, IntoArgs, Result, Tensor, TensorRef, Value, ValueRe
 /// Wraps a function, and enforces the rules that every framework assumes of an op.
 ///
 /// The inputs are aligned, in C order and cannot be written. The function delivers its results only
-/// by filling its outputs.
+/// by filling its outputs, which on the CPU start as zeros.
 #[derive(Clone)]
 pub struct Kernel(Function);
 
@@ -100,6 +100,9 @@ impl Callee for Kernel {
         let (count, tensors) = positional.split_last().ok_or_else(malformed)?;
         let (inputs, outputs) = tensors.split_at_checked(count.get()?).ok_or_else(malformed)?;
         let inputs = inputs.iter().map(ValueRef::get).collect::<Result<SmallVec<[_; 8]>>>()?;
+        for output in outputs {
+            xla::clear(&[&*output.get::<Tensor>()?]);
+        }
         let rest: SmallVec<[_; 8]> = outputs.iter().chain(attributes).collect();
         self.run_owned(&inputs, &rest, names)
     }

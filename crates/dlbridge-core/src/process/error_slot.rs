@@ -6,6 +6,7 @@
 use std::cell::Cell;
 
 use crate::Error;
+use crate::process::host;
 use crate::process::shared::shared;
 use crate::tvm::TvmErrorSlot;
 
@@ -23,11 +24,13 @@ pub(crate) fn raise(error: Error) {
 
 #[cold]
 pub(crate) fn take() -> Error {
-    TvmErrorSlot::find()
-        .and_then(TvmErrorSlot::take)
-        .or_else(|| (shared().swap_error)(None))
-        .unwrap_or_else(|| {
-            Error::runtime_error("a function failed without raising an error")
-                .with_status(crate::Status::Internal)
-        })
+    let raised =
+        TvmErrorSlot::find().and_then(TvmErrorSlot::take).or_else(|| (shared().swap_error)(None));
+    // A function that polls for signals leaves the handler's exception pending in Python. It then
+    // raises an error of this kind, or in older releases none.
+    let may_be_pending = raised.as_ref().is_none_or(|error| error.kind() == "EnvErrorAlreadySet");
+    may_be_pending.then(host::take_exception).flatten().or(raised).unwrap_or_else(|| {
+        Error::runtime_error("a function failed without raising an error")
+            .with_status(crate::Status::Internal)
+    })
 }

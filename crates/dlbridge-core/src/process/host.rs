@@ -35,6 +35,26 @@ pub struct HostHooks {
     pub before_foreign_call: extern "C" fn() -> Option<Error>,
     /// Drops the last reference to another library's object, whose deleter may need the host.
     pub release_foreign: extern "C" fn(Object),
+    /// Takes the exception that foreign code has left pending on this thread.
+    pub take_exception: extern "C" fn() -> Option<Error>,
+    /// Tells apart the executors of the tasks that share a thread.
+    pub executor_scopes: ExecutorScopes,
+}
+
+/// How the host keeps the current executor. A scope is one use of [`Executor::enter`], and its
+/// number is never 0.
+///
+/// [`Executor::enter`]: crate::Executor::enter
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct ExecutorScopes {
+    /// Opens a scope, and returns its number. The flag says that it may outlast its caller's
+    /// frame, as a `with` block in a coroutine does.
+    pub open: extern "C" fn(Function, bool) -> u64,
+    /// Ends a scope of this thread. They may end in any order.
+    pub close: extern "C" fn(u64),
+    /// The caller's executor. It also writes the number of that one's scope, if there is one.
+    pub current: extern "C" fn(&mut u64) -> Option<Function>,
 }
 
 impl HostHooks {
@@ -82,6 +102,14 @@ pub fn is_exiting() -> bool {
     host_of_revision_1().is_some_and(|host| (host.is_exiting)())
 }
 
+pub(crate) fn take_exception() -> Option<Error> {
+    (host_of_revision_1()?.take_exception)()
+}
+
+pub(crate) fn executor_scopes() -> Option<&'static ExecutorScopes> {
+    Some(&host_of_revision_1()?.executor_scopes)
+}
+
 /// Fails with `KeyboardInterrupt` once the user has pressed Ctrl-C.
 ///
 /// Call it now and then in a long loop. It is cheap, and needs neither the GIL nor any Python
@@ -101,8 +129,9 @@ pub fn call_by_token<R: for<'a> FromValue<'a>>(token: &str, args: impl IntoArgs)
             "cannot call '{token}': no trampoline to Python is installed"
         )));
     };
-    let (token, mut result) = (Value::from(token), Value::NONE);
+    let (token, mut result) = (Value::text(token)?, Value::NONE);
     typed_result(args.lend(|args| {
+        crate::error::memory::make_room_for_arguments(args.len())?;
         let all: smallvec::SmallVec<[&ValueRef; 8]> =
             std::iter::once(&*token).chain(args).collect();
         all.as_slice().lend(|all| {

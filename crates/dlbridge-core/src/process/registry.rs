@@ -2,6 +2,7 @@
 
 use std::sync::OnceLock;
 
+use crate::error::memory::brief;
 use crate::process::shared::shared;
 use crate::sys::fork::at_fork;
 use crate::{Dict, Error, Function, Result, Value, tvm};
@@ -58,7 +59,7 @@ pub(crate) fn hand_over() -> Result<()> {
 /// ```
 pub fn register_global_func(name: &str, function: Function) -> Result<()> {
     if tvm::global_function(name).is_none()
-        && globals().insert_new(&Value::from(name), &Value::from(function.clone()))
+        && globals().insert_new(&Value::text(name)?, &Value::from(function.clone()))
     {
         tvm::replace_global(name, &function);
         return Ok(());
@@ -67,7 +68,7 @@ pub fn register_global_func(name: &str, function: Function) -> Result<()> {
 }
 
 fn taken(name: &str) -> Error {
-    Error::value_error(format!("a global function named '{name}' is already registered"))
+    Error::value_error(format!("a global function named '{}' is already registered", brief(name)))
 }
 
 /// Like [`register_global_func`], but replaces any function of that name, and returns it.

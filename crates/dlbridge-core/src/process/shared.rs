@@ -5,6 +5,7 @@
 
 use std::cell::Cell;
 use std::ffi::c_void;
+use std::mem::offset_of;
 use std::ptr;
 
 use dlbridge_abi::call::Deleter;
@@ -12,7 +13,9 @@ use dlbridge_abi::call::Deleter;
 use super::{error_slot, registry};
 use crate::process::host::HostHooks;
 use crate::sys::c_types::{AtomicRef, Detach};
+use crate::sys::lock::SpinLock;
 use crate::tensor::{borrow, stream};
+use crate::value::container::local_nesting_lock;
 use crate::{Device, Dict, Error, Function, Result, TensorRef, object};
 
 /// The version of the table's layout. Appending a field keeps it, and any other change raises it.
@@ -39,6 +42,7 @@ pub struct Shared {
     pub(crate) swap_error: extern "C" fn(Option<Error>) -> Option<Error>,
     pub(crate) swap_executor: extern "C" fn(Option<Function>) -> Option<Function>,
     pub(crate) globals: extern "C" fn() -> &'static Dict,
+    nesting_lock: extern "C" fn() -> &'static SpinLock,
 }
 
 /// One copy of dlbridge. Its objects are known by their deleter.
@@ -76,6 +80,7 @@ static LOCAL: Shared = Shared {
     swap_error: error_slot::swap,
     swap_executor: swap_executor,
     globals: registry::local_globals,
+    nesting_lock: local_nesting_lock,
 };
 
 static CURRENT: AtomicRef<&'static Shared> = AtomicRef::new(&LOCAL);
@@ -84,6 +89,15 @@ static CURRENT: AtomicRef<&'static Shared> = AtomicRef::new(&LOCAL);
 extern "C" fn swap_executor(executor: Option<Function>) -> Option<Function> {
     thread_local!(static CURRENT: Cell<Option<Function>> = const { Cell::new(None) });
     CURRENT.try_with(|current| current.replace(executor)).ok().flatten()
+}
+
+impl Shared {
+    /// The lock under which one container is put into another. A table of revision 0 has none, so
+    /// beside it each copy has its own.
+    pub(crate) fn nesting_lock(&self) -> &'static SpinLock {
+        let is_there = offset_of!(Self, nesting_lock) < self.size as usize;
+        if is_there { (self.nesting_lock)() } else { local_nesting_lock() }
+    }
 }
 
 /// The table in use.

@@ -2,6 +2,7 @@
 
 pub(crate) mod c_types;
 pub(crate) mod fork;
+pub(crate) mod heap;
 pub(crate) mod library;
 pub(crate) mod lock;
 pub(crate) mod membarrier;

@@ -7,6 +7,7 @@ use dlbridge_abi::call::type_index;
 use super::reflection::{Field, Type};
 use super::{Api, globals};
 use crate::convert::{Read, hint_kinds as kinds, object_into_value};
+use crate::error::memory::brief;
 use crate::object::Object;
 use crate::{Error, FromValue, Function, IntoArgs, IntoValue, Result, Source, Value, ValueRef};
 
@@ -27,11 +28,14 @@ pub struct ForeignClass(Type);
 impl ForeignClass {
     /// The class with this type key. An unknown key is a `ValueError`.
     pub fn named(key: &str) -> Result<Self> {
-        Type::named(Api::require(&format!("the class '{key}'"))?, key)
+        Type::named(Api::require(&format!("the class '{}'", brief(key)))?, key)
             .filter(|found| found.index() >= type_index::DYN_OBJECT_BEGIN)
             .map(Self)
             .ok_or_else(|| {
-                Error::value_error(format!("no library has registered a class named '{key}'"))
+                Error::value_error(format!(
+                    "no library has registered a class named '{}'",
+                    brief(key)
+                ))
             })
     }
 
@@ -90,7 +94,7 @@ impl ForeignClass {
     }
 
     fn lacks(self, what: &str, name: &str) -> Error {
-        Error::new("AttributeError", format!("{} has no {what} '{name}'", self.key()))
+        Error::new("AttributeError", format!("{} has no {what} '{}'", self.key(), brief(name)))
     }
 
     /// The record in the type table.

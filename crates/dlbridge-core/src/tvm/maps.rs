@@ -4,6 +4,7 @@ use dlbridge_abi::call::type_index;
 
 use super::api::{Api, call, exclusively};
 use super::reflection::Type;
+use crate::error::memory;
 use crate::object::Object;
 use crate::{Error, Function, Result, Value};
 
@@ -52,7 +53,7 @@ impl MapFunctions {
             let entry = (call(&cursor, (KEY,))?, call(&cursor, (VALUE,))?);
             call::<()>(&cursor, (ADVANCE,)).map(|()| entry)
         };
-        (0..size).map(next).collect()
+        memory::collect((0..size).map(next))
     }
 }
 

@@ -10,6 +10,7 @@ use dlbridge_abi::call::type_index as index;
 use smallvec::SmallVec;
 
 use super::Api;
+use crate::error::memory;
 use crate::layout::COrder;
 use crate::object::Object;
 use crate::value::Unpacked;
@@ -47,6 +48,7 @@ pub(crate) fn call_translated(
     values: &[ValueRef],
     call: impl FnOnce(&[ValueRef]) -> Result<Value>,
 ) -> Result<Value> {
+    memory::make_room_for_arguments(values.len())?;
     let mut translation = Translation::default();
     translation.is_call = true;
     let stand_ins = values
@@ -126,12 +128,12 @@ impl Translation {
             _ => return Ok(None),
         };
         if let Some(stand_in) = &stand_in {
-            self.originals.insert(address(stand_in), value.to_value()?);
+            memory::insert(&mut self.originals, address(stand_in), value.to_value()?)?;
         }
         // Nested containers are remembered even without a stand-in. Otherwise a value that was
         // built by repeating `x = [x, x]` would take exponential time.
         if stand_in.is_some() || (depth > 0 && !matches!(value.unpack(), Unpacked::Tensor(_))) {
-            self.seen.insert(address(value), (value.to_value()?, stand_in.clone()));
+            memory::insert(&mut self.seen, address(value), (value.to_value()?, stand_in.clone()))?;
         }
         Ok(stand_in)
     }
@@ -141,7 +143,9 @@ impl Translation {
         let mut changed = None;
         for (index, value) in values.iter().enumerate() {
             if let Some(stand_in) = self.translate(value, depth + 1)? {
-                changed.get_or_insert_with(|| values.to_vec())[index] = stand_in;
+                let mut copy = changed.map_or_else(|| memory::copy(values), Ok)?;
+                copy[index] = stand_in;
+                changed = Some(copy);
             }
         }
         Ok(changed)
@@ -168,7 +172,7 @@ impl Translation {
     }
 
     fn list(&mut self, list: &List, depth: usize) -> Result<Option<Value>> {
-        let elements = list.to_vec();
+        let elements = list.try_to_vec()?;
         let translated = self.elements(&elements, depth)?;
         if Api::find().is_some_and(|api| !api.has_lists) {
             return Ok(Some(Array::new(translated.unwrap_or(elements))?.into()));
@@ -188,7 +192,8 @@ impl Translation {
     /// object, which it can hold but not read.
     fn map(&mut self, map: &Map, depth: usize) -> Result<Option<Value>> {
         let Some(api) = Api::find() else { return Ok(None) };
-        let flat: Vec<_> = map.entries().into_iter().flat_map(<[Value; 2]>::from).collect();
+        let flat =
+            memory::collect(map.try_entries()?.into_iter().flat_map(|(k, v)| [Ok(k), Ok(v)]))?;
         let flat = self.elements(&flat, depth)?.unwrap_or(flat);
         let Some((ours, functions)) = map.as_dict().zip(api.dict.as_ref()) else {
             return api.map.make(&flat).map(Some);
@@ -196,7 +201,7 @@ impl Translation {
         let copy: Dict = functions.make(&flat)?.get()?;
         self.after_call.push(AfterCall::UpdateDict {
             ours,
-            sent: copy.entries(),
+            sent: copy.try_entries()?,
             copy: copy.clone(),
         });
         Ok(Some(copy.into()))
@@ -225,7 +230,7 @@ impl Translation {
                 Err(Error::new("BufferError", message))
             }
             AfterCall::UpdateList { ours, copy, sent } => {
-                let now = copy.to_vec();
+                let now = copy.try_to_vec()?;
                 if now.iter().map(|it| it.bits()).eq(sent.iter().map(|it| it.bits())) {
                     return Ok(());
                 }
@@ -235,6 +240,7 @@ impl Translation {
             // the dict during the call are kept.
             AfterCall::UpdateDict { ours, copy, sent } => {
                 let bits = |(key, value): &(Value, Value)| (key.bits(), value.bits());
+                memory::make_room_for::<[(Value, Value); 3]>(sent.len())?;
                 let before: HashSet<_> = sent.iter().map(bits).collect();
                 for (key, _) in sent {
                     if copy.get::<()>(key)?.is_none() {
@@ -242,7 +248,7 @@ impl Translation {
                     }
                 }
                 for (key, value) in
-                    copy.entries().into_iter().filter(|it| !before.contains(&bits(it)))
+                    copy.try_entries()?.into_iter().filter(|it| !before.contains(&bits(it)))
                 {
                     ours.insert(self.original(key), self.original(value))?;
                 }

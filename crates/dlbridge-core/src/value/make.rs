@@ -6,21 +6,26 @@ use std::ptr;
 
 use dlbridge_abi::call::{BigIntCell, ByteArray, OpaqueCell, Payload, ShapeCell, type_index};
 
+use crate::error::memory;
 use crate::object::{Object, ObjectInfo};
-use crate::{DataType, Device, Pointer, Value};
+use crate::{DataType, Device, Pointer, Result, Value};
 
 const SMALL_LEN: usize = 7;
 
 impl Value {
     /// A string that need not be valid UTF-8; that is checked when it is read.
-    pub(crate) fn text(text: &[u8]) -> Self {
-        Self::byte_string(type_index::SMALL_STR, type_index::STR, text)
+    #[doc(hidden)]
+    pub fn text(text: impl AsRef<[u8]>) -> Result<Self> {
+        let text = text.as_ref();
+        memory::make_room(text.len())?;
+        Ok(Self::byte_string(type_index::SMALL_STR, type_index::STR, text))
     }
 
     /// A copy of `bytes`.
     #[doc(hidden)]
-    pub fn bytes(bytes: &[u8]) -> Self {
-        Self::byte_string(type_index::SMALL_BYTES, type_index::BYTES, bytes)
+    pub fn bytes(bytes: &[u8]) -> Result<Self> {
+        memory::make_room(bytes.len())?;
+        Ok(Self::byte_string(type_index::SMALL_BYTES, type_index::BYTES, bytes))
     }
 
     fn byte_string(small_index: i32, heap_index: i32, content: &[u8]) -> Self {
@@ -44,9 +49,10 @@ impl Value {
         .into()
     }
 
-    pub(crate) fn shape(sizes: &[i64]) -> Self {
+    pub(crate) fn shape(sizes: &[i64]) -> Result<Self> {
+        memory::make_room(size_of_val(sizes))?;
         // SAFETY: the cell describes the tail.
-        unsafe { with_words(type_index::SHAPE, sizes, |data, size| ShapeCell { data, size }) }
+        Ok(unsafe { with_words(type_index::SHAPE, sizes, |data, size| ShapeCell { data, size }) })
     }
 
     /// An integer from two's-complement words, least significant first.
@@ -119,7 +125,7 @@ impl From<f64> for Value {
 
 impl From<&str> for Value {
     fn from(text: &str) -> Self {
-        Self::text(text.as_bytes())
+        Self::byte_string(type_index::SMALL_STR, type_index::STR, text.as_bytes())
     }
 }
 

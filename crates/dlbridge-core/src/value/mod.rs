@@ -129,8 +129,8 @@ impl ValueRef {
             return Ok(object.clone().into());
         }
         match self.unpack() {
-            Unpacked::Str(text) => Ok(Value::text(text)),
-            Unpacked::Bytes(bytes) => Ok(Value::bytes(bytes)),
+            Unpacked::Str(text) => Value::text(text),
+            Unpacked::Bytes(bytes) => Value::bytes(bytes),
             Unpacked::Moved(slot) => slot.take(),
             Unpacked::LentTensor(_) => Err(Error::keeps_lent_tensor()),
             Unpacked::Unknown(index) => Err(Unpacked::unknown(index)),

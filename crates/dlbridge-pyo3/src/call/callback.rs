@@ -1,8 +1,9 @@
 //! Python callables as functions that Rust can call from any thread.
 
+use std::collections::HashMap;
 use std::ptr;
 
-use dlbridge_core::for_python::{Args, Callee, Lending, Reply};
+use dlbridge_core::for_python::{Args, Callee, Lending, Reply, memory};
 use dlbridge_core::{Function, Mismatch, Result, ValueRef};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
@@ -11,7 +12,7 @@ use pyo3::{Borrowed, ffi};
 use crate::call::PythonCallee;
 use crate::classes::lent::{is_lent, wrap_lent};
 use crate::convert::{Frame, is_number, number_to_object, read_object, to_object};
-use crate::cpython::{CallArgs, OrError};
+use crate::cpython::{CallArgs, new_str, new_tuple};
 use crate::error::Exception;
 use crate::runtime::{OnceClass, StrongRef, check_stack, init, runtime, with_python};
 use crate::tensor::{check_producible, fast_path};
@@ -121,6 +122,7 @@ pub(crate) fn invoke<'py, R>(
     finish: impl FnOnce(Result<Obj<'py>>) -> Result<R>,
 ) -> Result<R> {
     let py = callable.py();
+    memory::make_room_for_arguments(args.values().len())?;
     Lending::during(
         #[inline(always)]
         |lending| {
@@ -184,16 +186,16 @@ fn read_result(result: &Obj<'_>, class: TensorClass<'_, '_>, reply: Reply<'_>) -
 
 #[cold]
 fn name_tuple<'py>(py: Python<'py>, args: Args<'_>) -> Result<Bound<'py, PyTuple>> {
-    let names = args.names().iter().map(|name| name.get::<String>()).collect::<Result<Vec<_>>>()?;
+    let names = memory::collect(args.names().iter().map(|name| name.get::<String>()))?;
     // A vectorcall may assume that the names differ.
-    if let Some((_, twice)) =
-        names.iter().enumerate().find(|(index, name)| names[..*index].contains(name))
-    {
-        return Err(dlbridge_core::Error::type_error(format!(
-            "the keyword '{twice}' is given twice"
-        )));
+    let mut seen = HashMap::new();
+    for name in &names {
+        if memory::insert(&mut seen, name, ())?.is_some() {
+            let message = format!("the keyword '{}' is given twice", memory::brief(name));
+            return Err(dlbridge_core::Error::type_error(message));
+        }
     }
-    PyTuple::new(py, names).or_error(py)
+    new_tuple(py, &memory::collect(names.iter().map(|name| new_str(py, name.as_bytes())))?)
 }
 
 impl Callee for PythonCallee {
@@ -207,6 +209,7 @@ impl Callee for PythonCallee {
         with_python(
             #[inline(always)]
             move |py| {
+                super::interrupt::check_before_calling(self.callable(py))?;
                 if is_simple && !runtime().is_py_func(self.callable(py)) {
                     self.call_with_numbers(py, values, reply)
                 } else {

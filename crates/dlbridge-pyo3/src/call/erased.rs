@@ -1,7 +1,7 @@
 //! Calls from Python to a function whose types are not known here, with the call ABI's values.
 
 use dlbridge_core::for_macros::Summary;
-use dlbridge_core::for_python::{Args, Unpacked};
+use dlbridge_core::for_python::{Args, Unpacked, memory};
 use dlbridge_core::{
     Error, Function, IntoArgs, IntoValue, Mismatch, Result, Sink, Value, ValueRef,
 };
@@ -105,7 +105,9 @@ impl IntoValue for Argument {
 fn convert_and_call<'a>(invocation: Invocation<'a>, function: &Function) -> Result<Obj<'a>> {
     let Invocation { frame, arguments, .. } = invocation;
     check_stack()?;
-    let (mut values, mut moved) = (SmallVec::<[Value; 8]>::new(), Vec::new());
+    let count = arguments.values().len();
+    memory::make_room_for_arguments(count)?;
+    let (mut values, mut moved) = (SmallVec::<[Value; 8]>::with_capacity(count), Vec::new());
     for (index, object) in arguments.values().iter().enumerate() {
         if let Some(int) = exact_int(object) {
             values.push(int.into());
@@ -117,6 +119,7 @@ fn convert_and_call<'a>(invocation: Invocation<'a>, function: &Function) -> Resu
             values.push(tensor.clone().into());
             continue;
         }
+        memory::pace(index)?;
         let blame = |mismatch: Mismatch| mismatch.about(format_args!("argument {}", index + 1));
         values.push(frame.read(object).map_err(blame)?);
         if matches!(Route::of(object)?, Route::Moved) {
@@ -140,7 +143,8 @@ fn call_with_extras(
     values: &mut SmallVec<[Value; 8]>,
     moved: &[usize],
 ) -> Result<Value> {
-    let names = invocation.arguments.name_texts().map(|name| name.map(Value::from));
+    let names = invocation.arguments.name_texts().map(|name| name.and_then(Value::text));
+    memory::make_room_for_arguments(values.len())?;
     let names = names.collect::<Result<SmallVec<[_; 4]>>>()?;
     let call = |values: &[ValueRef]| {
         names.as_slice().lend(|names| function.call_erased(Args::new(values, names), true))
@@ -151,7 +155,7 @@ fn call_with_extras(
         if moved.is_empty() {
             return values.as_slice().lend(call);
         }
-        let pass = |(index, value)| match moved.contains(&index) {
+        let pass = |(index, value)| match moved.binary_search(&index).is_ok() {
             true => Argument::Moved(value),
             false => Argument::Shared(value),
         };

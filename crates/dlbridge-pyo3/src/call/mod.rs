@@ -3,6 +3,7 @@
 mod builtins;
 mod callback;
 mod erased;
+mod executor_scopes;
 mod exported;
 mod interrupt;
 mod operators;
@@ -17,8 +18,9 @@ pub use self::callback::convert_func;
 pub(crate) use self::erased::CallWrapper;
 #[cfg(feature = "package")]
 pub(crate) use self::erased::call_function;
+pub(crate) use self::executor_scopes::EXECUTOR_SCOPES;
 pub use self::exported::{Builtin, direct_entry};
-pub(crate) use self::interrupt::check_interrupt;
+pub(crate) use self::interrupt::{check_interrupt, take_exception};
 #[cfg(feature = "package")]
 pub(crate) use self::prologue::Options;
 pub(crate) use self::shared_layouts::{BuiltinCallee, PythonCallee};

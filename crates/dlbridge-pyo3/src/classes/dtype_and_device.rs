@@ -10,9 +10,9 @@ use super::{Definition, comparison, define_no_copies, into_python, read_object, 
 use crate::TypeObj;
 use crate::call::PythonCallee;
 use crate::convert::Route;
-use crate::cpython::OrError;
 use crate::cpython::entry::returning_error;
-use crate::error::is_ordinary;
+use crate::cpython::{OrError, text_of};
+use crate::error::Fallback;
 use crate::runtime::with_python;
 use crate::tensor::frameworks::numpy;
 use crate::wrapper::Behaviour;
@@ -40,7 +40,7 @@ where
         into_python(this.py(), wrapped::<T>(this)?.to_string())
     })?;
     class.method(c"__repr__", c"", |this, _| {
-        let class = this.get_type().name().or_error(this.py())?;
+        let class = text_of(&this.get_type().name().or_error(this.py())?)?;
         into_python(this.py(), format!("dlbridge.{class}('{}')", wrapped::<T>(this)?))
     })?;
     class.method(c"__eq__", c"", |this, arguments| {
@@ -49,11 +49,8 @@ where
         if !matches!(Route::of(other)?, Route::Leaf(_) | Route::Wrapper | Route::Callable) {
             return comparison(py, None);
         }
-        match read_object::<T>(other, "the operand") {
-            Ok(other) => comparison(py, Some(wrapped::<T>(this)? == other)),
-            Err(error) if is_ordinary(py, &error) => comparison(py, None),
-            Err(error) => Err(error),
-        }
+        let other = read_object::<T>(other, "the operand").unless_failed(py)?;
+        comparison(py, other.map(|other| wrapped::<T>(this).map(|own| own == other)).transpose()?)
     })?;
     class.method(c"__hash__", c"", |this, _| {
         let py = this.py();

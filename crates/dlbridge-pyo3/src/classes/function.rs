@@ -28,7 +28,10 @@ pub(super) fn define<'py>(base: &TypeObj<'py>) -> Result<TypeObj<'py>> {
     class.method(c"__repr__", c"", |this, _| {
         let (py, function) = (this.py(), wrapped::<Function>(this)?);
         let what = match (PythonCallee::of(&function), function.summary()) {
-            (Some(callback), _) => format!("of {}", callback.callable(py).repr().or_error(py)?),
+            (Some(callback), _) => format!(
+                "of {}",
+                crate::cpython::text_of(&callback.callable(py).repr().or_error(py)?)?
+            ),
             (_, Some(summary)) => summary.name().to_owned(),
             _ => format!("at {:p}", function.as_object().as_raw()),
         };

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use super::Definition;
 use crate::TypeObj;
 use crate::cpython::{OrError, class_of};
-use crate::error::{STATUS_ATTRIBUTE, is_ordinary};
+use crate::error::{Fallback, STATUS_ATTRIBUTE};
 
 pub(super) fn define(py: Python<'_>) -> Result<TypeObj<'_>> {
     let doc = c"Rust code panicked. Unlike PyO3's PanicException, `except Exception` catches it.";
@@ -24,10 +24,9 @@ pub(super) fn define(py: Python<'_>) -> Result<TypeObj<'_>> {
     // and its complaint would hide a worker's real error.
     class.method(c"__reduce__", c"", |this, _| {
         let py = this.py();
-        let class = match py.import("dlbridge").or_error(py) {
-            Ok(_) => class_of(this).to_owned(),
-            Err(error) if is_ordinary(py, &error) => py.get_type::<PyRuntimeError>(),
-            Err(error) => return Err(error),
+        let class = match py.import("dlbridge").or_error(py).unless_failed(py)? {
+            Some(_) => class_of(this).to_owned(),
+            None => py.get_type::<PyRuntimeError>(),
         };
         let reduced =
             || (class, this.getattr("args")?, this.getattr("__dict__")?).into_pyobject(py);

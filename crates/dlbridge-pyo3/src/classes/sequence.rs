@@ -1,14 +1,17 @@
 //! `dlbridge.Array` and `dlbridge.List`. An element is converted only when it is read.
 
-use dlbridge_core::for_python::Unpacked;
+use dlbridge_core::for_python::{Unpacked, memory};
 use dlbridge_core::{Error, List, Result, Value};
+use pyo3::exceptions::PyOverflowError;
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PySlice, PyTuple};
 
 use super::{
     Definition, comparison, discard, element_into_python, into_python, read_object, wrapped,
 };
-use crate::cpython::OrError;
+use crate::cpython::{OrError, new_list};
+use crate::error::is_builtin;
 use crate::wrapper::{self, Behaviour};
 use crate::{Obj, TypeObj};
 
@@ -35,7 +38,9 @@ fn element<'py>(this: &Obj<'py>, index: usize) -> Result<Obj<'py>> {
 /// The position that `index` means, which counts from the end if it is negative.
 fn position(this: &Obj<'_>, index: &Obj<'_>) -> Result<Option<usize>> {
     let index = match index.extract::<isize>().or_error(this.py()) {
-        Err(error) if error.kind() == "OverflowError" => return Err(out_of_range()),
+        Err(error) if is_builtin::<PyOverflowError>(this.py(), &error, "OverflowError") => {
+            return Err(out_of_range());
+        }
         index => index?,
     };
     Ok(index.try_into().ok().or_else(|| length(this)?.checked_add_signed(index)))
@@ -59,7 +64,7 @@ fn define_common(class: &Definition<'_>) -> Result<()> {
         let range = slice.indices(length(this).unwrap_or(0) as isize).or_error(py)?;
         let elements = (0..range.slicelength as isize)
             .map(|count| element(this, (range.start + count * range.step) as usize));
-        Ok(PyList::new(py, elements.collect::<Result<Vec<_>>>()?).or_error(py)?.into_any())
+        new_list(py, memory::collect(elements)?)
     })?;
     class.method(c"__eq__", c"", |this, arguments| {
         let ([other], py) = (arguments.exactly()?, this.py());
@@ -67,6 +72,10 @@ fn define_common(class: &Definition<'_>) -> Result<()> {
             || other.is_instance_of::<PyTuple>()
             || length(other).is_some();
         let equal = || {
+            // Unequal lengths decide without converting anything, as in `while queue != []`.
+            if length(this) != Some(other.len().or_error(py)?) {
+                return Ok(false);
+            }
             Ok::<_, Error>(
                 this.is(other) || builtin_list(this)?.eq(builtin_list(other)?).or_error(py)?,
             )
@@ -75,14 +84,8 @@ fn define_common(class: &Definition<'_>) -> Result<()> {
     })?;
     class.method(c"__repr__", c"", |this, _| {
         let py = this.py();
-        into_python(
-            py,
-            format!(
-                "dlbridge.{}({})",
-                this.get_type().name().or_error(py)?,
-                builtin_list(this)?.repr().or_error(py)?
-            ),
-        )
+        let parts = (this.get_type().name().or_error(py)?, builtin_list(this)?);
+        intern!(py, "dlbridge.%s(%r)").rem(parts).or_error(py)
     })?;
     class.mix_in("Sequence", &["__iter__", "__contains__", "__reversed__", "index", "count"])
 }
@@ -104,28 +107,35 @@ pub(super) fn define_array<'py>(base: &TypeObj<'py>) -> Result<TypeObj<'py>> {
 /// Changes a slice the way a builtin list does, without converting the elements that stay.
 fn edit_slice<'py>(
     this: &Obj<'py>,
-    slice: &Obj<'_>,
+    slice: &Bound<'_, PySlice>,
     replacement: Option<&Obj<'_>>,
 ) -> Result<Obj<'py>> {
     let (py, list) = (this.py(), wrapped::<List>(this)?);
     // The replacement is read before the list, since iterating can run Python that changes the
     // list.
     let replacement = replacement.map(elements_of).transpose()?;
-    let mut values = list.to_vec();
-    let order = PyList::new(py, 0..values.len()).or_error(py)?.into_any();
-    match replacement {
-        Some(replacement) => {
-            let kept = values.len();
-            values.extend(replacement);
-            order.set_item(slice, PyList::new(py, kept..values.len()).or_error(py)?)
-        }
-        None => order.del_item(slice),
+    let range = slice.indices(list.len() as isize).or_error(py)?;
+    let (start, count) = (range.start as usize, range.slicelength);
+    if range.step == 1 {
+        let old = list.splice(start..start + count, replacement.unwrap_or_default())?;
+        return discard(py, [old.into()]);
     }
-    .or_error(py)?;
-    list.assign(
-        order.extract::<Vec<usize>>().or_error(py)?.into_iter().map(|index| &values[index]),
-    )?;
-    discard(py, values)
+    if let Some(given) = replacement.as_ref().map(Vec::len).filter(|&given| given != count) {
+        return Err(Error::value_error(format!(
+            "attempt to assign sequence of size {given} to extended slice of size {count}"
+        )));
+    }
+    let old = list.try_to_vec()?;
+    let edited = old.iter().enumerate().filter_map(|(index, value)| {
+        let distance = index as isize - range.start;
+        let place = usize::try_from(distance / range.step).ok();
+        match place.filter(|&place| distance % range.step == 0 && place < count) {
+            Some(place) => replacement.as_ref().map(|replacement| &replacement[place]),
+            None => Some(value),
+        }
+    });
+    list.assign(edited)?;
+    discard(py, old)
 }
 
 pub(super) fn define_list<'py>(base: &TypeObj<'py>) -> Result<TypeObj<'py>> {
@@ -143,8 +153,8 @@ pub(super) fn define_list<'py>(base: &TypeObj<'py>) -> Result<TypeObj<'py>> {
     })?;
     class.method(c"__setitem__", c"", |this, arguments| {
         let [index, value] = arguments.exactly()?;
-        if index.is_instance_of::<PySlice>() {
-            return edit_slice(this, index, Some(value));
+        if let Ok(slice) = index.cast() {
+            return edit_slice(this, slice, Some(value));
         }
         let index = position(this, index)?.ok_or_else(out_of_range)?;
         discard(
@@ -154,8 +164,8 @@ pub(super) fn define_list<'py>(base: &TypeObj<'py>) -> Result<TypeObj<'py>> {
     })?;
     class.method(c"__delitem__", c"", |this, arguments| {
         let [index] = arguments.exactly()?;
-        if index.is_instance_of::<PySlice>() {
-            return edit_slice(this, index, None);
+        if let Ok(slice) = index.cast() {
+            return edit_slice(this, slice, None);
         }
         let index = position(this, index)?.ok_or_else(out_of_range)?;
         discard(this.py(), [wrapped::<List>(this)?.remove(index)?])
@@ -214,7 +224,7 @@ pub(super) fn define_list<'py>(base: &TypeObj<'py>) -> Result<TypeObj<'py>> {
         c"reverse($self, /)\n--\n\nReverses in place.",
         |this, arguments| {
             let ([], list) = (arguments.exactly()?, wrapped::<List>(this)?);
-            into_python(this.py(), list.assign(list.to_vec().into_iter().rev()))
+            into_python(this.py(), list.assign(list.try_to_vec()?.into_iter().rev()))
         },
     )?;
     class.mix_in("MutableSequence", &["extend", "remove", "__iadd__"])?;

@@ -3,8 +3,8 @@
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 
-use dlbridge_core::for_python::{Read, Scratch};
-use dlbridge_core::{Device, FromValue, Function, Stream, Value, ValueRef};
+use dlbridge_core::for_python::{Read, Scratch, memory};
+use dlbridge_core::{Device, FromValue, Function, Result, Stream, Value, ValueRef};
 use pyo3::Borrowed;
 use pyo3::prelude::*;
 use pyo3::types::PyType;
@@ -142,12 +142,12 @@ impl<'a> Frame<'a> {
     }
 
     /// A function that calls `callable` with tensors of this call's class.
-    pub fn callback(&self, callable: &Obj<'_>, origin: &Obj<'_>) -> Function {
+    pub fn callback(&self, callable: &Obj<'_>, origin: &Obj<'_>) -> Result<Function> {
         let function = PythonCallee::function(callable, Some(origin), self.tensor_class());
         if self.tensor_class().is_none() {
-            self.rare().waiting.borrow_mut().push(function.clone());
+            memory::push(&mut self.rare().waiting.borrow_mut(), function.clone())?;
         }
-        function
+        Ok(function)
     }
 
     /// The call's stream on `device`. The first tensor there decides, by proposing its own.
@@ -177,9 +177,8 @@ impl<'a> Frame<'a> {
             return Ok(value.clone());
         }
         let value = convert()?;
-        let replaced = converted
-            .borrow_mut()
-            .insert(address, (StrongRef::new(container.clone()), value.clone()));
+        let entry = (StrongRef::new(container.clone()), value.clone());
+        let replaced = memory::insert(&mut converted.borrow_mut(), address, entry)?;
         drop(replaced);
         Ok(value)
     }

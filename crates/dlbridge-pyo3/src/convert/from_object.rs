@@ -1,6 +1,6 @@
 //! Any Python object as a type-erased value.
 
-use dlbridge_core::for_python::{Object, Read, Segment, Unpacked};
+use dlbridge_core::for_python::{Object, Read, Segment, Unpacked, memory};
 use dlbridge_core::{Array, Function, Map, Result, Source, Value};
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyBytes, PyInt};
@@ -9,7 +9,7 @@ use super::{PySource, Route};
 use crate::call::{BuiltinCallee, PythonCallee};
 use crate::classes::moved;
 use crate::cpython::{OrError, class_of, exact_int};
-use crate::error::is_ordinary;
+use crate::error::Fallback;
 use crate::runtime::StrongRef;
 use crate::tensor::{self, buffer, capsule};
 use crate::{Obj, wrapper};
@@ -33,6 +33,7 @@ pub(crate) fn integer(object: &Obj<'_>) -> Result<Value> {
         &signed,
     )?;
     let (words, _) = bytes.cast::<PyBytes>().or_error(py)?.as_bytes().as_chunks();
+    memory::make_room_for::<[i64; 2]>(words.len())?;
     Ok(Value::integer(&words.iter().copied().map(i64::from_le_bytes).collect::<Vec<_>>()))
 }
 
@@ -46,8 +47,11 @@ impl PySource<'_, '_> {
         Ok(match Route::of(object)? {
             Route::Leaf(convert) | Route::Foreign(convert) => convert(object)?,
             Route::Bytes => match object.cast::<PyByteArray>() {
-                Ok(mutable) => Value::bytes(&mutable.to_vec()),
-                Err(_) => Value::bytes(self.bytes()?.unwrap_or_default()),
+                Ok(mutable) => {
+                    memory::make_room(mutable.len())?;
+                    Value::bytes(&mutable.to_vec())?
+                }
+                Err(_) => Value::bytes(self.bytes()?.unwrap_or_default())?,
             },
             Route::Sequence => self.container(|| self.sequence())?,
             Route::Mapping => self.container(|| self.mapping())?,
@@ -57,21 +61,18 @@ impl PySource<'_, '_> {
                 StrongRef::opaque(object.clone())
             }
             Route::Tensor(adapter) => tensor::import(adapter, object, frame)?.into(),
-            Route::Buffer => match tensor::import(&buffer::ADAPTER, object, frame) {
-                Ok(tensor) => tensor.into(),
-                Err(mismatch) => match mismatch.about("a buffer") {
-                    error if is_ordinary(frame.py(), &error) => StrongRef::opaque(object.clone()),
-                    error => return Err(error.into()),
-                },
-            },
+            Route::Buffer => tensor::import(&buffer::ADAPTER, object, frame)
+                .map_err(|mismatch| mismatch.about("a buffer"))
+                .unless_failed(frame.py())?
+                .map_or_else(|| StrongRef::opaque(object.clone()), Value::from),
             Route::Callable => self.callable()?.into(),
             Route::Opaque => StrongRef::opaque(object.clone()),
         })
     }
 
     pub(super) fn callable(&self) -> Result<Function> {
-        Ok(BuiltinCallee::find(self.object())?
-            .unwrap_or_else(|| self.frame().callback(self.object(), self.object())))
+        BuiltinCallee::find(self.object())?
+            .map_or_else(|| self.frame().callback(self.object(), self.object()), Ok)
     }
 
     pub(super) fn wrapped(&self) -> Read<Value> {
@@ -90,7 +91,7 @@ impl PySource<'_, '_> {
                 if let Some(callback) =
                     PythonCallee::of(function).filter(|it| it.tensor_class(frame.py()).is_none())
                 {
-                    return Ok(frame.callback(callback.callable(frame.py()), object).into());
+                    return Ok(frame.callback(callback.callable(frame.py()), object)?.into());
                 }
             }
             Unpacked::Array(_) | Unpacked::List(_) | Unpacked::Map(_)
@@ -131,7 +132,7 @@ impl PySource<'_, '_> {
 
     fn mapping(&self) -> Read<Value> {
         let mut entries = Vec::new();
-        self.entries(|key: Value, value: Value| entries.push((key, value)))?;
+        self.entries(|key: Value, value: Value| memory::push(&mut entries, (key, value)))?;
         Ok(Map::new(entries)?.into())
     }
 }

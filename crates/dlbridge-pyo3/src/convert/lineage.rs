@@ -4,6 +4,7 @@ use dlbridge_core::Result;
 use pyo3::prelude::*;
 
 use crate::cpython::{OrError, loaded_module, optional_attribute};
+use crate::error::Fallback;
 use crate::{Obj, TypeObj};
 
 /// A class, with the top-level package and the name of each of its ancestors.
@@ -18,7 +19,7 @@ fn text_attribute(object: &Obj<'_>, name: &str) -> String {
             .map(|text| text.extract().or_error(object.py()))
             .transpose()
     };
-    text().ok().flatten().unwrap_or_default()
+    text().ok_for_now(object.py()).flatten().unwrap_or_default()
 }
 
 pub(crate) fn module_of(object: &Obj<'_>) -> String {

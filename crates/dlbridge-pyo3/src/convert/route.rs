@@ -68,7 +68,7 @@ static RULES: &[&Rule] = &[
     rule!(derives::<PyInt> => Route::Leaf(integer)),
     rule!(derives::<PyFloat> => Route::Leaf(real)),
     &tvm_ffi::DTYPE,
-    rule!(derives::<PyString> => Route::Leaf(|text| Ok(text.extract::<&str>().or_error(text.py())?.into()))),
+    rule!(derives::<PyString> => Route::Leaf(|text| Value::text(text.extract::<&str>().or_error(text.py())?))),
     rule!(|class| Ok(derives::<PyBytes>(class)? || derives::<PyByteArray>(class)?) => Route::Bytes),
     rule!(|class| Ok(derives::<PyList>(class)? || derives::<PyTuple>(class)?) => Route::Sequence),
     rule!(derives::<PyDict> => Route::Mapping),
@@ -134,6 +134,8 @@ impl Route {
     #[cold]
     fn decide(class: &TypeObj<'_>) -> Result<&'static Self> {
         let lineage = Lineage::of(class);
+        // An interrupt may have hidden a name, and a wrong answer would be cached.
+        crate::error::check_postponed()?;
         // A lookup gives the class a tag if it has none.
         lineage.has("__dlpack__")?;
         let (entry, key) = place(class);

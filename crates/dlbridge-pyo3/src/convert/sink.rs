@@ -2,13 +2,12 @@
 
 use std::path::Path;
 
-use dlbridge_core::for_python::Object;
+use dlbridge_core::for_python::{Object, memory};
 use dlbridge_core::{Result, Sink, TensorRef, Value, ValueRef};
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyDict, PyList, PyString, PyTuple};
 
 use super::{into_object, to_object};
-use crate::cpython::OrError;
+use crate::cpython::{OrError, new_bytes, new_dict, new_list, new_str, new_tuple};
 use crate::{Obj, TensorClass};
 
 /// The [`Sink`] for Python objects. Rust's collections become Python's own.
@@ -51,28 +50,31 @@ impl<'a, 'py> Sink<'a> for PySink<'_, 'py> {
 
     #[inline]
     fn str(self, text: &str) -> Result<Obj<'py>> {
-        Ok(PyString::new(self.py, text).into_any())
+        new_str(self.py, text.as_bytes())
     }
 
     fn bytes(self, bytes: &[u8]) -> Result<Obj<'py>> {
-        Ok(PyBytes::new(self.py, bytes).into_any())
+        new_bytes(self.py, bytes)
     }
 
     fn path(self, path: &Path) -> Result<Obj<'py>> {
+        // PyO3 panics if it cannot make the string, which may take four bytes per character.
+        memory::make_room_for::<[u8; 5]>(path.as_os_str().len())?;
         path.into_pyobject(self.py).or_error(self.py)
     }
 
     fn list(self, items: impl Iterator<Item = Result<Obj<'py>>>) -> Result<Obj<'py>> {
-        Ok(PyList::new(self.py, items.collect::<Result<Vec<_>>>()?).or_error(self.py)?.into_any())
+        new_list(self.py, memory::collect(items)?)
     }
 
     fn tuple<const N: usize>(self, items: [Obj<'py>; N]) -> Result<Obj<'py>> {
-        Ok(PyTuple::new(self.py, items).or_error(self.py)?.into_any())
+        new_tuple(self.py, &items).map(Bound::into_any)
     }
 
     fn map(self, entries: impl Iterator<Item = Result<[Obj<'py>; 2]>>) -> Result<Obj<'py>> {
-        let dict = PyDict::new(self.py);
-        for entry in entries {
+        let dict = new_dict(self.py)?;
+        for (index, entry) in entries.enumerate() {
+            memory::pace(index)?;
             let [key, value] = entry?;
             dict.set_item(key, value).or_error(self.py)?;
         }

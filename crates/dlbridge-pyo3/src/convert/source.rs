@@ -3,9 +3,10 @@
 use std::cell::Cell;
 use std::path::PathBuf;
 
-use dlbridge_core::for_python::{MAX_DEPTH, Read, Reader, Scratch, Segment, too_deep};
+use dlbridge_core::for_python::{MAX_DEPTH, Read, Reader, Scratch, Segment, memory, too_deep};
 use dlbridge_core::{
-    DataType, Error, FromValue, Function, Mismatch, Source, Tensor, TensorRef, Value, ValueRef,
+    DataType, Error, FromValue, Function, Mismatch, Result, Source, Tensor, TensorRef, Value,
+    ValueRef,
 };
 use pyo3::prelude::*;
 use pyo3::sync::critical_section::with_critical_section;
@@ -13,7 +14,8 @@ use pyo3::types::{PyBool, PyByteArray, PyBytes, PyDict, PyFloat, PyList, PyStrin
 use smallvec::SmallVec;
 
 use super::{Frame, Route, type_name};
-use crate::cpython::{OrError, class_of, exact_int, optional_attribute, utf8};
+use crate::cpython::{OrError, class_of, exact_int, optional_attribute, text_of, utf8};
+use crate::error::Fallback;
 use crate::runtime::check_stack;
 use crate::tensor::fast_path;
 use crate::tensor::frameworks::numpy;
@@ -156,6 +158,22 @@ impl<'o, 'a> PySource<'o, 'a> {
     }
 }
 
+fn reserve<A: smallvec::Array>(items: &mut SmallVec<A>, count: usize) -> Result<()> {
+    memory::make_room_for::<A::Item>(count).map(|()| items.reserve_exact(count))
+}
+
+/// Records that the value of `mismatch` lies under `key`.
+#[cold]
+fn at_key(mismatch: Mismatch, key: &Obj<'_>) -> Mismatch {
+    if mismatch.is_passed_on() {
+        return mismatch;
+    }
+    match key.repr().or_error(key.py()).and_then(|repr| text_of(&repr)).unless_failed(key.py()) {
+        Ok(key) => mismatch.at(Segment(format!("[{}]", key.unwrap_or_default()))),
+        Err(interrupt) => interrupt.into(),
+    }
+}
+
 impl<'a> Source<'a> for PySource<'_, 'a> {
     fn type_name(&self) -> String {
         type_name(&class_of(self.object))
@@ -226,6 +244,8 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
         }
         let text =
             py.import("os").and_then(|os| os.call_method1("fsdecode", (object,))).or_error(py)?;
+        // PyO3 encodes the text and copies that, and cannot report a lack of memory for either.
+        memory::make_room_for::<[u8; 8]>(text.len().or_error(py)?)?;
         Ok(Some(text.extract::<std::ffi::OsString>().or_error(py)?.into()))
     }
 
@@ -315,7 +335,7 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
 
     fn entries<K: FromValue<'a>, V: FromValue<'a>>(
         &self,
-        mut visit: impl FnMut(K, V),
+        mut visit: impl FnMut(K, V) -> Result<()>,
     ) -> Read<bool> {
         let py = self.frame.py();
         let Ok(dict) = self.object.cast::<PyDict>() else {
@@ -326,18 +346,21 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
         // such as `OrderedDict` may keep an order of its own.
         let mut items = SmallVec::<[(Obj<'a>, Obj<'a>); 16]>::new();
         if dict.is_exact_instance_of::<PyDict>() {
+            reserve(&mut items, dict.len())?;
             with_critical_section(dict, || dict.iter().for_each(|item| items.push(item)));
         } else {
-            for item in dict.as_mapping().items().or_error(py)? {
+            let pairs = dict.as_mapping().items().or_error(py)?;
+            reserve(&mut items, pairs.len())?;
+            for item in pairs {
                 items.push(item.extract().or_error(py)?);
             }
         }
-        for (key, value) in &items {
-            let at_key = |mismatch: Mismatch| {
-                let key = key.repr().or_error(py).and_then(|text| utf8(&text).map(str::to_owned));
-                mismatch.at(Segment(format!("[{}]", key.unwrap_or_default())))
-            };
-            visit(self.child(key).map_err(Mismatch::in_key)?, self.child(value).map_err(at_key)?);
+        for (index, (key, value)) in items.iter().enumerate() {
+            memory::pace(index)?;
+            visit(
+                self.child(key).map_err(Mismatch::in_key)?,
+                self.child(value).map_err(|mismatch| at_key(mismatch, key))?,
+            )?;
         }
         Ok(true)
     }

@@ -1,13 +1,15 @@
 //! Any type-erased value as a Python object.
 
 use dlbridge_abi::call::type_index;
-use dlbridge_core::for_python::Unpacked;
+use dlbridge_core::for_python::{Unpacked, memory};
 use dlbridge_core::{Error, FromValue, Result, Tensor, Value, ValueRef};
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyBytes, PyInt, PyTuple};
+use pyo3::types::{PyBool, PyInt};
 
 use crate::call::{BuiltinCallee, PythonCallee};
-use crate::cpython::{OrError, call_with, host_object, new_float, new_int, new_str};
+use crate::cpython::{
+    OrError, call_with, host_object, new_bytes, new_float, new_int, new_str, new_tuple,
+};
 use crate::error::to_exception;
 use crate::runtime::runtime;
 use crate::{Obj, TensorClass, tensor};
@@ -74,22 +76,25 @@ fn rare_to_object<'py>(
         | Unpacked::Float(_)
         | Unpacked::Tensor(_) => to_object(py, value, class),
         Unpacked::BigInt(words) => {
-            let bytes: Vec<u8> = words.iter().flat_map(|word| word.to_le_bytes()).collect();
+            let bytes = memory::collect(words.iter().map(|word| Ok(word.to_le_bytes())))?;
             let from_bytes = py.get_type::<PyInt>().getattr("from_bytes").or_error(py)?;
             let signed = [("signed", PyBool::new(py, true).to_owned().into_any())];
             call_with(
                 &from_bytes,
-                &[&PyBytes::new(py, &bytes), pyo3::intern!(py, "little")],
+                &[&new_bytes(py, bytes.as_flattened())?, pyo3::intern!(py, "little")],
                 &signed,
             )
         }
         Unpacked::Str(text) => new_str(py, text),
-        Unpacked::Bytes(bytes) => Ok(PyBytes::new(py, bytes).into_any()),
+        Unpacked::Bytes(bytes) => new_bytes(py, bytes),
         Unpacked::Pointer(pointer) => py
             .import("ctypes")
             .and_then(|ctypes| ctypes.call_method1("c_void_p", (pointer.0,)))
             .or_error(py),
-        Unpacked::Shape(sizes) => Ok(PyTuple::new(py, sizes).or_error(py)?.into_any()),
+        Unpacked::Shape(sizes) => {
+            let sizes = memory::collect(sizes.iter().map(|&size| new_int(py, size)))?;
+            new_tuple(py, &sizes).map(Bound::into_any)
+        }
         Unpacked::ForeignTensor(_) => tensor::export_foreign(py, value, class),
         // `to_value` refuses this, since Python could keep the object after the memory is gone. A
         // callback's lent arguments do not come here; see `call/callback.rs`.

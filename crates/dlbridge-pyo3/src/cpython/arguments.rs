@@ -5,7 +5,7 @@ use std::ffi::CStr;
 use std::slice;
 
 use dlbridge_core::for_macros::{Param, Signature, Summary};
-use dlbridge_core::for_python::Scratch;
+use dlbridge_core::for_python::{Scratch, memory};
 use dlbridge_core::{Error, Result};
 use pyo3::prelude::*;
 use pyo3::types::{PyString, PyTuple};
@@ -161,8 +161,8 @@ impl<'a> Arguments<'a> {
         let keywords = self.name_texts().zip(named).map(|(name, value)| Ok((name?, value.clone())));
         call_with(
             callable,
-            &positional.iter().collect::<Vec<_>>(),
-            &keywords.collect::<Result<Vec<_>>>()?,
+            &memory::collect(positional.iter().map(Ok))?,
+            &memory::collect(keywords)?,
         )
     }
 }

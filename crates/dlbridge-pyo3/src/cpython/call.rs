@@ -6,11 +6,12 @@ use std::mem::MaybeUninit;
 use std::ptr;
 
 use dlbridge_core::Result;
+use dlbridge_core::for_python::memory;
 use pyo3::ffi::{self, PyObject};
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyString, PyTuple};
+use pyo3::types::PyTuple;
 
-use super::{borrowed_slice, owned};
+use super::{borrowed_slice, new_dict, new_name, new_tuple, owned};
 use crate::Obj;
 use crate::cpython::OrError;
 
@@ -107,7 +108,7 @@ fn call_with_tuple<'py>(
     names: Option<&Bound<'py, PyTuple>>,
 ) -> Result<Obj<'py>> {
     let py = callable.py();
-    let (positional, keywords) = (PyTuple::new(py, positional).or_error(py)?, PyDict::new(py));
+    let (positional, keywords) = (new_tuple(py, positional)?, new_dict(py)?);
     for (name, value) in names.into_iter().flatten().zip(named) {
         keywords.set_item(name, value).or_error(py)?;
     }
@@ -130,8 +131,9 @@ pub fn call_with<'py>(
     keywords: &[(&str, Obj<'py>)],
 ) -> Result<Obj<'py>> {
     let py = callable.py();
-    let names = PyTuple::new(py, keywords.iter().map(|(name, _)| PyString::intern(py, name)))
-        .or_error(py)?;
+    let names = memory::collect(keywords.iter().map(|(name, _)| new_name(py, name)))?;
+    let names = new_tuple(py, &names)?;
+    memory::make_room_for_arguments(args.len() + keywords.len())?;
     CallArgs::with(args.len() + keywords.len(), |list| {
         let values = args.iter().copied().chain(keywords.iter().map(|(_, value)| value));
         values.for_each(|value| list.push(value.clone()));

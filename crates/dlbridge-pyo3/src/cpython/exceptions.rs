@@ -100,6 +100,13 @@ pub fn set_exception(class: &TypeObj<'_>, value: &Obj<'_>) {
     unsafe { ffi::PyErr_SetObject(class.as_ptr(), value.as_ptr()) }
 }
 
+/// Has the main thread run `work` between two bytecodes, unless too much is waiting already. Like a
+/// signal handler, `work` may raise, and then returns -1.
+pub fn call_soon(_: Python<'_>, work: extern "C" fn(*mut std::ffi::c_void) -> std::ffi::c_int) {
+    // SAFETY: Python is running, and `work` is safe to call with any argument.
+    unsafe { ffi::Py_AddPendingCall(Some(work), std::ptr::null_mut()) };
+}
+
 /// Raises a `MemoryError` without allocating.
 pub fn set_memory_error(_: Python<'_>) {
     // SAFETY: the thread is attached.

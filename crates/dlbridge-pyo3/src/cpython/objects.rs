@@ -5,7 +5,7 @@ use std::ffi::{CStr, c_void};
 use std::ptr::{self, NonNull};
 
 use dlbridge_core::for_macros::NamedClass;
-use dlbridge_core::for_python::HostObject;
+use dlbridge_core::for_python::{HostObject, memory};
 use dlbridge_core::{Error, Result};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyString, PyTuple, PyType};
@@ -119,7 +119,7 @@ pub fn utf8<'a>(text: &'a Bound<'_, PyString>) -> Result<&'a str> {
 pub fn optional_attribute<'py>(object: &Obj<'py>, name: &str) -> Result<Option<Obj<'py>>> {
     let py = object.py();
     // Interned, because only then does the lookup give a class its version tag.
-    let name = PyString::intern(py, name);
+    let name = new_name(py, name)?;
     // SAFETY: both objects are alive, and the call returns a new reference or sets an exception.
     unsafe {
         let found = ffi::PyObject_GetAttr(object.as_ptr(), name.as_ptr());
@@ -252,6 +252,68 @@ pub fn new_float(py: Python<'_>, value: f64) -> Result<Obj<'_>> {
 pub fn new_str<'py>(py: Python<'py>, text: &[u8]) -> Result<Obj<'py>> {
     // SAFETY: the call checks and copies the bytes, and returns a new reference or raises.
     unsafe { owned(py, ffi::PyUnicode_FromStringAndSize(text.as_ptr().cast(), text.len() as _)) }
+}
+
+// PyO3's own constructors of the next five types panic when there is no memory.
+
+/// A new interned `str`.
+pub fn new_name<'py>(py: Python<'py>, name: &str) -> Result<Obj<'py>> {
+    let mut name = new_str(py, name.as_bytes())?.into_ptr();
+    // SAFETY: the call swaps our reference to a `str` for another.
+    unsafe {
+        ffi::PyUnicode_InternInPlace(&raw mut name);
+        owned(py, name)
+    }
+}
+
+/// A new `bytes`.
+pub fn new_bytes<'py>(py: Python<'py>, bytes: &[u8]) -> Result<Obj<'py>> {
+    // SAFETY: the call copies the bytes, and returns a new reference or raises.
+    unsafe { owned(py, ffi::PyBytes_FromStringAndSize(bytes.as_ptr().cast(), bytes.len() as _)) }
+}
+
+/// A new, empty `dict`.
+pub fn new_dict(py: Python<'_>) -> Result<Bound<'_, PyDict>> {
+    // SAFETY: the call returns a new reference to a dict, or raises.
+    unsafe { Ok(owned(py, ffi::PyDict_New())?.cast_into_unchecked()) }
+}
+
+/// A new `list`.
+pub fn new_list<'py>(py: Python<'py>, items: Vec<Obj<'py>>) -> Result<Obj<'py>> {
+    // SAFETY: every place of the new list takes over one reference before any Python can run.
+    unsafe {
+        let list = owned(py, ffi::PyList_New(items.len() as _))?;
+        for (index, item) in (0..).zip(items) {
+            ffi::PyList_SET_ITEM(list.as_ptr(), index, item.into_ptr());
+        }
+        Ok(list)
+    }
+}
+
+/// A new `tuple`.
+pub fn new_tuple<'py>(py: Python<'py>, items: &[Obj<'py>]) -> Result<Bound<'py, PyTuple>> {
+    // SAFETY: as in `new_list`.
+    unsafe {
+        let tuple = owned(py, ffi::PyTuple_New(items.len() as _))?;
+        for (index, item) in (0..).zip(items) {
+            ffi::PyTuple_SET_ITEM(tuple.as_ptr(), index, item.clone().into_ptr());
+        }
+        Ok(tuple.cast_into_unchecked())
+    }
+}
+
+/// `str(object)` for a name or a message, cut short if it is very long.
+///
+/// Never format an object with `Display` or `Debug`. Those swallow a Ctrl-C, even for a `str`.
+pub fn text_of<T>(object: &Bound<'_, T>) -> Result<String> {
+    let (object, py) = (object.as_any(), object.py());
+    let text = object.str().or_error(py)?;
+    match utf8(&text) {
+        Err(error) if error.kind() == "UnicodeEncodeError" => {
+            Ok(memory::brief(text.to_string_lossy()))
+        }
+        text => text.map(memory::brief),
+    }
 }
 
 /// `operator.index(object)`, which is an exact `int`.

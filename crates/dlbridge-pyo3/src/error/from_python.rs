@@ -2,12 +2,12 @@
 
 use std::borrow::Cow;
 
-use dlbridge_core::for_python::Object;
+use dlbridge_core::for_python::{Object, memory};
 use dlbridge_core::{Error, Result, Status};
 use pyo3::prelude::*;
 
-use super::original;
 use super::status::{status_of, well_known};
+use super::{Fallback, original};
 use crate::Obj;
 use crate::cpython::{OrError, c_name, class_of, sparing_exception, take_exception};
 use crate::runtime::{StrongRef, with_python_even_at_exit};
@@ -32,8 +32,9 @@ fn render(payload: &Object) -> (String, String) {
         let Some(exception) = original(py, payload) else { return Default::default() };
         sparing_exception(py, || {
             let message = exception.str().or_error(py).and_then(|text| lossy(&text));
-            let message = message.unwrap_or_else(|_| "<the exception's str() failed>".into());
-            (message, backtrace(&exception).unwrap_or_default())
+            let message =
+                message.ok_for_now(py).unwrap_or_else(|| "<the exception's str() failed>".into());
+            (message, backtrace(&exception).ok_for_now(py).unwrap_or_default())
         })
     };
     with_python_even_at_exit(render)
@@ -42,7 +43,10 @@ fn render(payload: &Object) -> (String, String) {
 
 fn lossy(text: &Obj<'_>) -> Result<String> {
     let bytes = text.call_method1("encode", ("utf-8", "backslashreplace")).or_error(text.py())?;
-    Ok(String::from_utf8_lossy(bytes.extract().or_error(text.py())?).into_owned())
+    let bytes: &[u8] = bytes.extract().or_error(text.py())?;
+    // An error's text is copied again when it is given a cause or a status, which cannot fail.
+    memory::make_room_for::<[u8; 3]>(bytes.len())?;
+    Ok(String::from_utf8_lossy(bytes).into_owned())
 }
 
 /// The frames in the ABI's form, innermost first.

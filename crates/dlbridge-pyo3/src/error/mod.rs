@@ -1,17 +1,20 @@
 //! Exceptions as errors, and errors as exceptions.
 
 mod exception;
+mod fallback;
 mod from_python;
 mod status;
 mod to_python;
 
 use dlbridge_core::Error;
 use dlbridge_core::for_python::{Object, Unpacked};
-use pyo3::exceptions::{self as builtin, PyBaseException};
+use pyo3::PyTypeInfo;
+use pyo3::exceptions::PyBaseException;
 use pyo3::prelude::*;
 
 pub use self::exception::Exception;
 pub(crate) use self::exception::adopt_error;
+pub(crate) use self::fallback::{Fallback, check_postponed, is_ordinary};
 pub(crate) use self::status::{STATUS_ATTRIBUTE, status_of};
 pub(crate) use self::to_python::to_exception;
 use crate::cpython::{AsException, host_object, optional_attribute};
@@ -42,16 +45,20 @@ fn original<'py>(py: Python<'py>, payload: &Object) -> Option<Bound<'py, PyBaseE
     })
 }
 
-/// Whether a fallback may ignore `error`. It must not ignore `KeyboardInterrupt`, or any other
-/// exception that does not derive from `Exception`.
-pub(crate) fn is_ordinary(py: Python<'_>, error: &Error) -> bool {
-    let original = error.payload().and_then(|payload| original(py, payload));
-    original.is_none_or(|exception| exception.is_instance_of::<builtin::PyException>())
+/// The exception that `error` came from.
+fn exception_in<'py>(py: Python<'py>, error: &Error) -> Option<Bound<'py, PyBaseException>> {
+    original(py, error.payload()?)
+}
+
+/// Whether `error` is exactly Python's builtin exception `T`, whose name is `kind`. The kind alone
+/// does not tell, since a user's class may have any name.
+pub(crate) fn is_builtin<T: PyTypeInfo>(py: Python<'_>, error: &Error, kind: &str) -> bool {
+    error.kind() == kind && exception_in(py, error).is_none_or(|it| it.is_exact_instance_of::<T>())
 }
 
 pub(crate) fn was_logged(py: Python<'_>, error: &Error) -> bool {
-    let original = error.payload().and_then(|payload| original(py, payload));
-    original.is_some_and(|exception| {
-        matches!(optional_attribute(&exception, LOGGED_ATTRIBUTE), Ok(Some(_)))
-    })
+    let mark = |exception: Bound<'_, _>| {
+        optional_attribute(exception.as_any(), LOGGED_ATTRIBUTE).ok_for_now(py).flatten().is_some()
+    };
+    exception_in(py, error).is_some_and(mark)
 }

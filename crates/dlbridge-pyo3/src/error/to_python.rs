@@ -1,20 +1,36 @@
 //! Errors as exceptions.
 
+use dlbridge_core::for_python::{Reason, memory};
 use dlbridge_core::{Error, Result, Status};
 use pyo3::exceptions::{self as builtin, PyBaseException};
 use pyo3::prelude::*;
-use pyo3::types::{PyString, PyType};
+use pyo3::types::PyType;
 
-use super::{LOGGED_ATTRIBUTE, REGISTRY, STATUS_ATTRIBUTE, original, status_of};
-use crate::TypeObj;
+use super::{
+    Fallback, LOGGED_ATTRIBUTE, REGISTRY, STATUS_ATTRIBUTE, check_postponed, exception_in,
+    status_of,
+};
 use crate::cpython::{
-    OrError, class_of, optional_attribute, restore_exception, set_exception, set_memory_error,
+    OrError, class_of, new_str, optional_attribute, restore_exception, set_exception,
+    set_memory_error,
 };
 use crate::runtime::{init, runtime};
+use crate::{Obj, TypeObj};
+
+/// The class of this name that was given to `dlbridge.register_error`.
+fn registered<'py>(py: Python<'py>, kind: &str) -> Result<Option<Obj<'py>>> {
+    init(py)?;
+    let class = runtime().get(py, REGISTRY)?.call_method1("get", (kind,)).or_error(py)?;
+    Ok(Some(class).filter(|class| !class.is_none()))
+}
 
 fn class_for<'py>(py: Python<'py>, error: &Error) -> Result<Option<TypeObj<'py>>> {
     let found = match error.kind() {
-        "PanicError" => Some(init(py).and_then(|()| runtime().get(py, "PanicError"))?),
+        "PanicError" => {
+            let may_be_users = error.explanation().reason == Reason::OTHER;
+            let users = registered(py, "PanicError")?.filter(|_| may_be_users);
+            Some(users.map_or_else(|| runtime().get(py, "PanicError"), Ok)?)
+        }
         // This is a daemon thread that is about to be stopped anyway. `SystemExit` ends it without
         // printing a traceback.
         _ if error.is_shutdown() && runtime().was_closed_by_another_thread() => {
@@ -23,12 +39,7 @@ fn class_for<'py>(py: Python<'py>, error: &Error) -> Result<Option<TypeObj<'py>>
         _ if error.is_shutdown() => None,
         kind => match optional_attribute(py.import("builtins").or_error(py)?.as_any(), kind)? {
             Some(builtin) => Some(builtin),
-            None => Some(
-                init(py)
-                    .and_then(|()| runtime().get(py, REGISTRY))?
-                    .call_method1("get", (kind,))
-                    .or_error(py)?,
-            ),
+            None => registered(py, kind)?,
         },
     };
     let class = found.and_then(|found| found.cast_into::<PyType>().ok());
@@ -41,24 +52,34 @@ pub(crate) fn to_exception<'py>(
     py: Python<'py>,
     error: &Error,
 ) -> Result<Bound<'py, PyBaseException>> {
-    let exception = match error.payload().and_then(|payload| original(py, payload)) {
-        Some(original) => original,
-        None => {
-            let make = |class: TypeObj<'py>, text: &str| {
-                class.call1((PyString::new(py, text),)).or_error(py)
-            };
-            // Some builtins, such as `UnicodeDecodeError`, cannot be made from a message.
-            let fitting = class_for(py, error)?.and_then(|class| make(class, error.message()).ok());
-            let fallback = || make(py.get_type::<builtin::PyRuntimeError>(), &error.to_string());
-            fitting.map_or_else(fallback, Ok)?.cast_into().or_error(py)?
-        }
-    };
-    if let Some(cause) = error.cause() {
-        exception.setattr("__cause__", to_exception(py, cause)?).or_error(py)?;
+    let outermost = without_cause(py, error)?;
+    let mut effect = outermost.clone();
+    for cause in error.chain().skip(1) {
+        let cause = without_cause(py, cause)?;
+        effect.setattr("__cause__", &cause).or_error(py)?;
+        effect = cause;
     }
+    Ok(outermost)
+}
+
+fn new_exception<'py>(py: Python<'py>, error: &Error) -> Result<Bound<'py, PyBaseException>> {
+    let make = |class: TypeObj<'py>, text: &str| {
+        class.call1((new_str(py, text.as_bytes())?,)).or_error(py)
+    };
+    let fallback = || {
+        memory::make_room_for::<[u8; 2]>(error.message().len())?;
+        make(py.get_type::<builtin::PyRuntimeError>(), &error.to_string())
+    };
+    // Some builtins, such as `UnicodeDecodeError`, cannot be made from a message.
+    let fitting = class_for(py, error)?.map(|class| make(class, error.message()).unless_failed(py));
+    fitting.transpose()?.flatten().map_or_else(fallback, Ok)?.cast_into().or_error(py)
+}
+
+fn without_cause<'py>(py: Python<'py>, error: &Error) -> Result<Bound<'py, PyBaseException>> {
+    let exception = exception_in(py, error).map_or_else(|| new_exception(py, error), Ok)?;
     if error.has_been_logged() {
         // An exception that takes no attributes is merely logged twice.
-        let _ = exception.setattr(LOGGED_ATTRIBUTE, true).or_error(py);
+        exception.setattr(LOGGED_ATTRIBUTE, true).or_error(py).unless_failed(py)?;
     }
     // If the error's status is unknown, the exception keeps the status of its class.
     if error.status() != Status::Unknown && status_of(&exception) != error.status() {
@@ -85,13 +106,17 @@ fn plain_class<'py>(py: Python<'py>, error: &Error) -> Option<TypeObj<'py>> {
 /// Raises `error` in Python.
 #[cold]
 pub(super) fn raise(py: Python<'_>, error: Error) {
+    let error = check_postponed().err().unwrap_or(error);
     if let Some(class) = plain_class(py, &error) {
-        return set_exception(&class, &PyString::new(py, error.message()));
+        return match new_str(py, error.message().as_bytes()) {
+            Ok(message) => set_exception(&class, &message),
+            Err(_) => set_memory_error(py),
+        };
     }
     // If the exception cannot be made, the reason for that is raised instead.
     let (exception, error) = match to_exception(py, &error) {
         Ok(exception) => (Some(exception), error),
-        Err(failure) => (failure.payload().and_then(|payload| original(py, payload)), failure),
+        Err(failure) => (exception_in(py, &failure), failure),
     };
     let is_original = error.payload().is_some();
     // Releasing the error can run Python, which must not find an exception pending.

@@ -18,13 +18,14 @@ use crate::error::{Exception, is_ordinary, to_exception};
 use crate::runtime::without_gil;
 
 thread_local! {
-    /// The `with` blocks that this thread is in, innermost last.
+    /// The `with` blocks that this thread's tasks are in, latest last, with their executors' ids.
     static ENTERED: RefCell<Vec<(usize, ExecutorGuard)>> = const { RefCell::new(Vec::new()) };
 }
 
 /// Runs submitted functions in order: on a thread of its own, or at once if not asynchronous.
 ///
-/// In a `with` block it is the thread's current executor, and the block's end waits for it.
+/// In a `with` block it is the current executor of the thread, asyncio task or greenlet,
+/// and the block's end waits for it.
 #[pyclass(frozen, module = "dlbridge")]
 pub(crate) struct Executor(dlbridge_core::Executor);
 
@@ -37,7 +38,7 @@ impl Executor {
         Self(if asynchronous { Native::asynchronous() } else { Native::synchronous() })
     }
 
-    /// This thread's executor. Unless one has been entered, that is a new synchronous one.
+    /// The current executor. Unless one has been entered, that is a new synchronous one.
     #[staticmethod]
     fn current() -> Self {
         Self(dlbridge_core::Executor::current())
@@ -84,7 +85,7 @@ impl Executor {
 
     fn __enter__(this: Bound<'_, Self>) -> Bound<'_, Self> {
         let executor = &this.get().0;
-        let entry = (executor.id(), executor.enter());
+        let entry = (executor.id(), executor.open_scope(true));
         ENTERED.with_borrow_mut(|entered| entered.push(entry));
         this
     }
@@ -96,10 +97,16 @@ impl Executor {
         _value: &Obj<'_>,
         _traceback: &Obj<'_>,
     ) -> Result<(), Exception> {
-        let innermost =
-            ENTERED.with_borrow_mut(|entered| entered.pop_if(|(id, _)| *id == self.0.id()));
+        let (_, own_scope) = dlbridge_core::Executor::current_with_scope();
+        let innermost = ENTERED.with_borrow_mut(|entered| {
+            // Where the caller has no block of its own, it may end one that another task began, as
+            // the task that finalises an async generator does.
+            let own = entered.iter().rposition(|(_, guard)| guard.scope() == own_scope);
+            let index = own.or_else(|| entered.iter().rposition(|(id, _)| *id == self.0.id()))?;
+            (entered[index].0 == self.0.id()).then(|| entered.remove(index))
+        });
         drop(innermost.ok_or_else(|| {
-            Error::runtime_error("this executor is not the one that the thread entered last")
+            Error::runtime_error("this executor is not the one that was entered last")
         })?);
         match without_gil(class.py(), || self.0.wait()) {
             Err(error) if class.is_none() || !is_ordinary(class.py(), &error) => Err(error.into()),
@@ -277,7 +284,7 @@ impl Drop for Future {
     }
 }
 
-/// Puts f(*args, **kwargs) on this thread's current executor, and returns its Future.
+/// Puts f(*args, **kwargs) on the current executor, and returns its Future.
 #[pyfunction]
 #[pyo3(signature = (f, /, *args, **kwargs))]
 pub(crate) fn submit(

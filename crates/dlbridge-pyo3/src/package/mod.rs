@@ -6,6 +6,7 @@ mod op;
 mod pickle;
 mod routes;
 
+use dlbridge_core::for_python::memory;
 use dlbridge_core::{Error, Function, Result, Status, Tensor, Value};
 use pyo3::exceptions::PyBaseException;
 use pyo3::prelude::*;
@@ -117,6 +118,8 @@ fn hint_kinds() -> Vec<(&'static str, Vec<&'static str>, Annotations)> {
 #[pyfunction]
 fn set_global(name: &str, f: &Obj<'_>, replace: bool) -> Result<(), Exception> {
     let function = read_object(f, "register_global_func(): argument 'f'")?;
+    // The registry copies the name, and replacing a function has no way to fail.
+    memory::make_room_for::<[u8; 2]>(name.len())?;
     if replace {
         release(f.py(), dlbridge_core::replace_global_func(name, function));
         return Ok(());
@@ -126,6 +129,8 @@ fn set_global(name: &str, f: &Obj<'_>, replace: bool) -> Result<(), Exception> {
 
 #[pyfunction]
 fn get_global<'py>(py: Python<'py>, name: &str) -> PyResult<Obj<'py>> {
+    // A failed lookup would look like a missing function.
+    memory::make_room(name.len()).map_err(Exception::from)?;
     to_python(py, dlbridge_core::get_global_func(name))
 }
 
@@ -151,7 +156,8 @@ fn list_global_funcs() -> Vec<String> {
 #[pyfunction]
 fn register_error(cls: &Bound<'_, PyType>, status: &str) -> Result<(), Exception> {
     if !cls.is_subclass_of::<PyBaseException>()? {
-        return Err(Error::type_error(format!("{} is not an exception class", cls.name()?)).into());
+        let name = crate::cpython::text_of(&cls.name()?)?;
+        return Err(Error::type_error(format!("{name} is not an exception class")).into());
     }
     let failures = || (1..).map_while(Status::from_code);
     let Some(status) = failures().find(|known| known.name() == status) else {

@@ -30,8 +30,8 @@ fn op_kernel<'py>(function: &Obj<'py>) -> PyResult<Obj<'py>> {
 
 /// A new Tensor on the host, for a framework whose own cannot be written.
 #[pyfunction]
-fn op_output(dtype: &Obj<'_>, shape: Vec<usize>) -> Result<PyTensor, Exception> {
-    Ok(Tensor::zeros_of(extract::<DataType>(dtype)?, shape)?.into())
+fn op_output(dtype: &Obj<'_>, shape: &Obj<'_>) -> Result<PyTensor, Exception> {
+    Ok(Tensor::zeros_of(extract::<DataType>(dtype)?, extract::<Vec<usize>>(shape)?)?.into())
 }
 
 /// `output` as a tensor of the same kind as `input`.

@@ -44,14 +44,16 @@ fn tensor_parts<'py>(tensor: &Obj<'py>) -> Result<(Obj<'py>, Option<Vec<isize>>,
 #[pyfunction]
 fn tensor_of_parts<'py>(
     dtype: &Obj<'py>,
-    shape: Vec<i64>,
-    strides: Option<Vec<i64>>,
+    shape: &Obj<'py>,
+    strides: &Obj<'py>,
     read_only: bool,
     padded: bool,
     data: &Obj<'py>,
 ) -> Result<Obj<'py>, Exception> {
     const SUBJECT: &str = "the pickled tensor";
     let dtype: DataType = read_object(dtype, "the pickled tensor's dtype")?;
+    let shape: Vec<i64> = read_object(shape, "the pickled tensor's shape")?;
+    let strides: Option<Vec<i64>> = read_object(strides, "the pickled tensor's strides")?;
     let mut bytes = buffer::import(data).map_err(|mismatch| mismatch.about(SUBJECT))?;
     let width = usize::from(dtype.bits()) * usize::from(dtype.lanes());
     let is_aligned = crate::tensor::is_aligned(&bytes, (width / 8).min(64));

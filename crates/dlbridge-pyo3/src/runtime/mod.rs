@@ -19,8 +19,10 @@ mod tracers;
 // `gate` and `queue` take their atomics from here, so that a test can give them loom's.
 use std::sync::atomic;
 
-use self::attach::{Attachment, is_attached};
-pub(crate) use self::attach::{is_python_thread, with_python, with_python_even_at_exit};
+use self::attach::Attachment;
+pub(crate) use self::attach::{
+    is_attached, is_python_thread, with_python, with_python_even_at_exit,
+};
 pub(crate) use self::detach::{
     lend_detach, release_foreign, release_value, without_gil, without_gil_for,
 };

@@ -134,6 +134,24 @@ pub(super) fn lend<'a>(
     }
 }
 
+/// Fills the outputs that safe Rust can read with zeros, since frameworks allocate them
+/// uninitialised. Nothing else may be using them yet.
+#[inline]
+pub(in crate::op) fn clear(outputs: &[&TensorRef]) {
+    // Memory that has streams may have been recycled while earlier kernels still use it.
+    let is_for_host = |it: &TensorRef| it.device().is_host() && !it.device().has_streams();
+    for output in outputs {
+        if is_for_host(output)
+            && output.is_c_contiguous()
+            && !output.is_read_only()
+            && !output.is_empty()
+        {
+            // SAFETY: these are the tensor's own writable bytes, which its op has just allocated.
+            unsafe { output.data_ptr().cast::<u8>().write_bytes(0, output.nbytes()) };
+        }
+    }
+}
+
 /// Copies `source` into `output`, a result from [`describe`] on the host.
 pub(super) fn fill(output: &TensorRef, source: &Tensor) -> Result<()> {
     let source = source.to_bytes()?;

@@ -2,7 +2,6 @@
 #![allow(unsafe_code)]
 
 use std::ffi::CString;
-use std::iter::successors;
 use std::mem::offset_of;
 use std::ptr;
 
@@ -152,7 +151,7 @@ impl Call<'_> {
 
     #[cold]
     fn fail(self, error: &Error) -> Failure {
-        let chain = successors(Some(error), |error| error.cause()).map(Error::to_string);
+        let chain = error.chain().map(Error::to_string);
         let message = chain.collect::<Vec<_>>().join("\nCaused by ").replace('\0', "\\0");
         let message = CString::new(message).unwrap_or_default();
         let mut args = xla::ErrorCreateArgs {

@@ -7,5 +7,6 @@ mod buffers;
 mod handler;
 mod site;
 
+pub(super) use self::buffers::clear;
 pub use self::handler::{CPU_HANDLER, CUDA_HANDLER};
 pub use self::site::bind;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::buffers::{fill, lend};
+use super::buffers::{clear, fill, lend};
 use crate::error::Reason;
 use crate::function::Args;
 use crate::op::Kernel;
@@ -73,6 +73,7 @@ impl Site {
         let (inputs, outputs) = buffers.split_at(input_count);
         let on_host = || buffers.iter().all(|buffer| buffer.device().is_host());
         if !(self.needs_copies.load(Ordering::Relaxed) && on_host()) {
+            clear(outputs);
             let values = lend(buffers, &self.attributes, scratch);
             let outcome = self.kernel.run(inputs, Args::new(values, Value::as_refs(&self.names)));
             // No signature says whether a function needs owned tensors, so lent ones are tried
@@ -100,8 +101,7 @@ impl Site {
 
 #[cold]
 fn may_need_owned_tensors(error: &Error) -> bool {
-    let mut chain = std::iter::successors(Some(error), |error| error.cause());
-    chain.any(|error| match error.explanation().reason {
+    error.chain().any(|error| match error.explanation().reason {
         Reason::NEEDS_OWNED_TENSOR => true,
         // C++ refuses a bare `DLTensor*` for a `Tensor` parameter with this kind and nothing more.
         Reason::UNKNOWN => error.kind() == "TypeError",

@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use dlbridge_abi::dlpack::{DLDataType, type_code as code};
 
+use crate::error::memory::brief;
 use crate::{Element, Error, Result};
 
 /// The type of a tensor's elements: any DLPack code, width and number of lanes.
@@ -151,6 +152,8 @@ impl FromStr for DataType {
         parsed
             .map(|((code, bits), lanes)| Self::new(code, bits, lanes))
             .filter(|dtype| dtype.width() > 0)
-            .ok_or_else(|| Error::value_error(format!("'{name}' is not the name of a dtype")))
+            .ok_or_else(|| {
+                Error::value_error(format!("'{}' is not the name of a dtype", brief(name)))
+            })
     }
 }

@@ -8,6 +8,7 @@ use std::str::FromStr;
 
 use dlbridge_abi::dlpack::{DLDevice, device_type as kind};
 
+use crate::error::memory::brief;
 use crate::tensor::descriptor::dtype::digits;
 use crate::{Error, Result};
 
@@ -143,6 +144,8 @@ impl FromStr for Device {
             .or_else(|| digits(name.strip_prefix("device")?))
             .zip(digits(index))
             .map(|(device_type, index)| Self::new(device_type, index))
-            .ok_or_else(|| Error::value_error(format!("'{text}' is not the name of a device")))
+            .ok_or_else(|| {
+                Error::value_error(format!("'{}' is not the name of a device", brief(text)))
+            })
     }
 }

@@ -115,5 +115,9 @@ impl Drop for Lending<'_> {
 /// expected a real tensor. The caller can then try again with owned tensors.
 #[cold]
 fn note_lent_tensors(error: Error) -> Error {
-    if error.kind() == "TypeError" { error.with_reason(Reason::NEEDS_OWNED_TENSOR) } else { error }
+    if error.is_builtin("TypeError") {
+        error.with_reason(Reason::NEEDS_OWNED_TENSOR)
+    } else {
+        error
+    }
 }

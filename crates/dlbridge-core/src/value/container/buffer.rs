@@ -5,11 +5,14 @@
 
 use std::cell::UnsafeCell;
 use std::ffi::c_void;
+use std::ops::Range;
 use std::ptr;
 
 use dlbridge_abi::call::{SeqCell, type_index};
 
+use super::fork::with_lock;
 use super::nesting::{drop_values, info_around, mutable};
+use crate::error::memory;
 use crate::object::{Object, ObjectInfo};
 use crate::sys::c_types::slice_or_empty;
 use crate::sys::lock::SpinLock;
@@ -35,6 +38,7 @@ impl Buffer {
         let mut buffer = Self::new();
         buffer.reserve(values.size_hint().0)?;
         for value in values {
+            memory::pace(buffer.len())?;
             let value = value?;
             buffer.reserve(1)?;
             buffer.insert(buffer.len(), value);
@@ -65,6 +69,7 @@ impl Buffer {
             return Ok(());
         }
         let capacity = needed.max(2 * self.len());
+        memory::make_room_for::<Value>(capacity)?;
         // SAFETY: the values move to a new block that fits them, and the old block is freed in
         // the way that the cell asks for.
         unsafe {
@@ -91,6 +96,39 @@ impl Buffer {
             place.write(value.into_raw());
         }
         self.0.size += 1;
+    }
+
+    /// Replaces the values in `range` with those of `other`, which gets the replaced ones. The
+    /// range is cut to fit.
+    pub fn exchange(&mut self, range: Range<usize>, other: &mut Self) -> Result<()> {
+        let end = range.end.min(self.len());
+        let start = range.start.min(end);
+        if (start, end) == (0, self.len()) {
+            std::mem::swap(self, other);
+            return Ok(());
+        }
+        let (leaving, coming) = (end - start, other.len());
+        self.reserve(coming.saturating_sub(leaving))?;
+        other.reserve(leaving.saturating_sub(coming))?;
+        let common = leaving.min(coming);
+        self.as_mut_slice()[start..][..common].swap_with_slice(&mut other.as_mut_slice()[..common]);
+        if coming > leaving {
+            self.take_from(end, other, common..coming);
+        } else {
+            other.take_from(common, self, start + common..end);
+        }
+        Ok(())
+    }
+
+    /// Moves the values in `range` of `source` before `index`. There must be room.
+    fn take_from(&mut self, index: usize, source: &mut Self, range: Range<usize>) {
+        for moved in &mut source.as_mut_slice()[range.clone()] {
+            self.insert(self.len(), std::mem::take(moved));
+        }
+        self.as_mut_slice()[index..].rotate_right(range.len());
+        source.as_mut_slice()[range.start..].rotate_left(range.len());
+        // The values that fall off the end are the `None`s that `take` left.
+        source.0.size -= range.len() as i64;
     }
 
     pub fn remove(&mut self, index: usize) -> Option<Value> {
@@ -148,6 +186,12 @@ impl List {
             return crate::tvm::exclusively(|| section(unsafe { &mut *self.0.body_ptr() }));
         };
         // SAFETY: the lock makes this the only reference.
-        head.lock.with(|| section(unsafe { &mut *head.buffer.get() }))
+        with_lock(&head.lock, || section(unsafe { &mut *head.buffer.get() }))
+    }
+}
+
+impl AsRef<[Value]> for Buffer {
+    fn as_ref(&self) -> &[Value] {
+        self.as_slice()
     }
 }

@@ -4,6 +4,8 @@ use std::borrow::Cow;
 use std::hash::{Hash, Hasher};
 use std::ops::Range;
 
+use dlbridge_abi::call::type_index;
+
 use crate::convert::big_to_float;
 use crate::value::Unpacked;
 use crate::{DataType, Device, Pointer, Value, ValueRef};
@@ -38,8 +40,16 @@ fn exact_float(words: &[i64]) -> Option<f64> {
     fits.then(|| big_to_float(words)).filter(|float| float.is_finite())
 }
 
+/// Keys are compared under a lock, and unpacking such a map may search for `libtvm_ffi`.
+fn is_foreign_map(value: &ValueRef) -> bool {
+    matches!(value.as_raw().type_index, type_index::MAP | type_index::DICT)
+}
+
 fn leaf(value: &ValueRef) -> Leaf<'_> {
     let object = value.as_object().map_or(0, |object| object.as_raw().addr());
+    if is_foreign_map(value) {
+        return Leaf::Identity(object);
+    }
     match value.unpack() {
         Unpacked::None => Leaf::None,
         Unpacked::Bool(value) => Leaf::Int(value.into()),
@@ -63,6 +73,9 @@ fn leaf(value: &ValueRef) -> Leaf<'_> {
 
 /// The elements of a shape, or of an array of ours, whose depth is known to be bounded.
 fn elements(value: &ValueRef) -> Option<Cow<'_, [Value]>> {
+    if is_foreign_map(value) {
+        return None;
+    }
     match value.unpack() {
         Unpacked::Array(array) if array.0.is_ours() => Some(Cow::Borrowed(array)),
         // Python sees a tuple, which comes back as an array.

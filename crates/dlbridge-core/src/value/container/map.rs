@@ -4,7 +4,7 @@ use std::fmt;
 
 use dlbridge_abi::call::type_index;
 
-use super::nesting::prepare_insert;
+use super::nesting::{insert_checked, prepare_insert};
 use crate::convert::{hint_kinds as kinds, object_into_value};
 use crate::object::{Object, Role};
 use crate::sys::lock::SpinLock;
@@ -34,18 +34,29 @@ impl Map {
         Self::from_values(entries.into_iter().map(owned))
     }
 
-    pub(crate) fn from_values(
-        entries: impl Iterator<Item = Result<(Value, Value)>>,
-    ) -> Result<Self> {
-        Self::frozen(entries.collect::<Result<_>>()?)
+    /// How many entries there are.
+    ///
+    /// # Panics
+    /// If the map is one of `libtvm_ffi`, and that library fails.
+    pub fn len(&self) -> usize {
+        self.try_len().expect("the map cannot be read")
     }
 
-    /// How many entries there are.
-    pub fn len(&self) -> usize {
+    #[doc(hidden)]
+    pub fn try_len(&self) -> Result<usize> {
         match self.operations() {
-            Some(operations) => (operations.len)(self),
-            None => foreign_map::len(&self.0).unwrap_or(0),
+            Some(operations) => Ok((operations.len)(self)),
+            None => foreign_map::len(&self.0),
         }
+    }
+
+    /// The entries as they are now, in the order of insertion.
+    ///
+    /// # Panics
+    /// If there is no memory for them, or the map is one of `libtvm_ffi` and that library fails.
+    /// [`Map::try_entries`] returns the error instead.
+    pub fn entries(&self) -> Vec<(Value, Value)> {
+        self.try_entries().expect("the map cannot be read")
     }
 
     /// Whether there are no entries.
@@ -55,15 +66,15 @@ impl Map {
 
     /// The value of `key` as a `T`, or `None` if there is no such key.
     pub fn get<T: for<'a> FromValue<'a>>(&self, key: impl IntoValue) -> Result<Option<T>> {
-        self.lookup(&Value::new(key)?).map(|value| value.get()).transpose()
+        self.lookup(&Value::new(key)?)?.map(|value| value.get()).transpose()
     }
 
-    pub(crate) fn lookup(&self, key: &Value) -> Option<Value> {
+    pub(crate) fn lookup(&self, key: &Value) -> Result<Option<Value>> {
         let Some(operations) = self.operations() else {
-            return foreign_map::get(&self.0, key).ok()?;
+            return foreign_map::get(&self.0, key);
         };
         let mut found = Value::NONE;
-        (operations.get)(self, key, &mut found).then_some(found)
+        Ok((operations.get)(self, key, &mut found).then_some(found))
     }
 
     /// The same object as a dict, if it is one.
@@ -110,18 +121,29 @@ impl Dict {
     }
 
     /// The entries as they are now, in the order of insertion.
+    ///
+    /// # Panics
+    /// As [`Map::entries`] does.
     pub fn entries(&self) -> Vec<(Value, Value)> {
         self.0.entries()
     }
 
+    /// Like [`Dict::entries`], but returns its error.
+    pub fn try_entries(&self) -> Result<Vec<(Value, Value)>> {
+        self.0.try_entries()
+    }
+
     /// Sets the value of `key`, and returns the old one.
     pub fn insert(&self, key: impl IntoValue, value: impl IntoValue) -> Result<Option<Value>> {
-        let (key, value) = (Value::new(key)?, Value::new(value)?);
-        let (key, mut value) = (prepare_insert(&self.0.0, key)?, prepare_insert(&self.0.0, value)?);
-        let Some(operations) = self.0.operations() else {
-            return foreign_map::insert(&self.0.0, &key, &value);
-        };
-        Ok((operations.insert)(&self.0, &key, &mut value, false).then_some(value))
+        let (map, key, value) = (&self.0, Value::new(key)?, Value::new(value)?);
+        let mut entry = [prepare_insert(&map.0, key)?, prepare_insert(&map.0, value)?];
+        if let Some(error) = map.additions().and_then(|it| (it.reserve)(map)) {
+            return Err(error);
+        }
+        insert_checked(&map.0, &mut entry, |[key, value]| match map.operations() {
+            Some(it) => Ok((it.insert)(map, key, value, false).then(|| std::mem::take(value))),
+            None => foreign_map::insert(&map.0, key, value),
+        })
     }
 
     /// Adds an entry to a dict of ours unless the key is there, and says whether it did. It skips
@@ -137,6 +159,22 @@ impl Dict {
             return foreign_map::remove(&self.0.0, &key);
         };
         Ok((operations.remove)(&self.0, &key, &mut removed).then_some(removed))
+    }
+
+    /// Removes the entry that was inserted last, and returns it.
+    #[doc(hidden)]
+    pub fn pop(&self) -> Result<Option<(Value, Value)>> {
+        if let Some(additions) = self.0.additions() {
+            let mut entry = [Value::NONE; 2];
+            return Ok((additions.pop)(&self.0, &mut entry).then(|| entry.into()));
+        }
+        while let Some((key, _)) = self.try_entries()?.pop() {
+            // Another thread may have removed the entry meanwhile.
+            if let Some(value) = self.remove(&key)? {
+                return Ok(Some((key, value)));
+            }
+        }
+        Ok(None)
     }
 
     pub(crate) fn lock(&self) -> &SpinLock {
@@ -164,7 +202,10 @@ impl From<Dict> for Value {
 
 impl fmt::Debug for Map {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_map().entries(self.entries()).finish()
+        match self.try_entries() {
+            Ok(entries) => f.debug_map().entries(entries).finish(),
+            Err(error) => write!(f, "<a map that cannot be read: {error}>"),
+        }
     }
 }
 

@@ -8,14 +8,16 @@ use std::hash::RandomState;
 
 use dlbridge_abi::call::type_index;
 use hashlink::LinkedHashMap;
+use hashlink::linked_hash_map::Entry::{Occupied, Vacant};
 
+use super::cursor::Unvisited;
+use super::fork::with_lock;
 use super::key::Key;
 use super::nesting::{drop_values, info_around, mutable};
+use crate::error::memory;
 use crate::object::{Object, ObjectInfo, Role};
 use crate::sys::lock::SpinLock;
-use crate::{Map, Result, Value};
-
-type Table = LinkedHashMap<Key, Value, RandomState>;
+use crate::{Error, Map, Result, Value};
 
 /// Functions that return `bool` say whether the key was there.
 #[repr(C)]
@@ -28,6 +30,26 @@ pub(super) struct Operations {
     pub remove: extern "C" fn(&Map, key: &Value, removed: &mut Value) -> bool,
     /// Fills `room` with keys and values if they all fit, and returns how many entries there are.
     pub entries: unsafe extern "C" fn(&Map, room: *mut [Value; 2], capacity: usize) -> usize,
+    // The rest is there from revision 1 on; see `Map::additions`.
+    /// Fails unless there is memory for one more entry.
+    pub reserve: extern "C" fn(&Map) -> Option<Error>,
+    /// Removes the entry that was inserted last, and says whether there was one.
+    pub pop: extern "C" fn(&Map, removed: &mut [Value; 2]) -> bool,
+    /// Overwrites `room` with the first unvisited keys that fit, and returns how many did.
+    keys: unsafe extern "C" fn(&Map, &mut Unvisited, room: *mut Value, capacity: usize) -> usize,
+}
+
+impl Operations {
+    /// Replaces the first of `room`, which must all be `None`, and returns how many it replaced.
+    pub fn fill_with_keys(
+        &self,
+        map: &Map,
+        unvisited: &mut Unvisited,
+        room: &mut [Value],
+    ) -> usize {
+        // SAFETY: the slice has room for that many values.
+        unsafe { (self.keys)(map, unvisited, room.as_mut_ptr(), room.len()) }
+    }
 }
 
 #[repr(C)]
@@ -37,31 +59,73 @@ pub(crate) struct MapHead {
 }
 
 /// The entries of a map, in the order of insertion.
-pub(crate) struct MapTable(Table);
+#[derive(Default)]
+pub(crate) struct MapTable {
+    entries: LinkedHashMap<Key, Entry, RandomState>,
+    /// How many keys have ever been inserted.
+    inserted: u64,
+}
 
-static OPERATIONS: Operations = Operations { len, get, insert, remove, entries };
+struct Entry {
+    /// How many keys were inserted before this one.
+    number: u64,
+    value: Value,
+}
+
+impl MapTable {
+    fn reserve(&mut self, more: usize) -> Result<()> {
+        // The hash table holds pointers, and may be more than twice as large as it must be.
+        if self.entries.capacity() - self.entries.len() < more {
+            memory::make_room_for::<[usize; 3]>(self.entries.len().saturating_add(more))?;
+            self.entries.reserve(more);
+        }
+        memory::pace(self.inserted as usize)
+    }
+
+    /// Does what [`Operations::insert`] says.
+    fn insert(&mut self, key: &Value, value: &mut Value, keep_old: bool) -> bool {
+        match self.entries.entry(Key(key.clone())) {
+            Occupied(_) if keep_old => {}
+            Occupied(mut old) => std::mem::swap(&mut old.get_mut().value, value),
+            Vacant(place) => {
+                place.insert(Entry { number: self.inserted, value: std::mem::take(value) });
+                self.inserted += 1;
+                return false;
+            }
+        }
+        true
+    }
+}
+
+static OPERATIONS: Operations =
+    Operations { len, get, insert, remove, entries, reserve, pop, keys };
 
 const fn info_for(role: Role) -> ObjectInfo {
     ObjectInfo { role, ..ObjectInfo::plain(type_index::OBJECT) }
 }
 
 impl Map {
-    pub(super) fn frozen(entries: Vec<(Value, Value)>) -> Result<Self> {
-        let values = entries.iter().flat_map(|(key, value)| [key, value]);
-        Ok(Self::build(info_around(info_for(Role::MAP), values)?, entries))
+    pub(crate) fn from_values(
+        entries: impl Iterator<Item = Result<(Value, Value)>>,
+    ) -> Result<Self> {
+        let mut table = MapTable::default();
+        table.reserve(entries.size_hint().0)?;
+        for entry in entries {
+            let (key, mut value) = entry?;
+            table.reserve(1)?;
+            table.insert(&key, &mut value, false);
+        }
+        let values = table.entries.iter().flat_map(|(key, entry)| [&key.0, &entry.value]);
+        Ok(Self::build(info_around(info_for(Role::MAP), values)?, table))
     }
 
     pub(super) fn mutable() -> Self {
-        Self::build(mutable(info_for(Role::DICT)), Vec::new())
+        Self::build(mutable(info_for(Role::DICT)), MapTable::default())
     }
 
-    fn build(info: ObjectInfo, entries: Vec<(Value, Value)>) -> Self {
-        let mut table = Table::with_capacity_and_hasher(entries.len(), RandomState::new());
-        for (key, value) in entries {
-            table.replace(Key(key), value);
-        }
+    fn build(info: ObjectInfo, table: MapTable) -> Self {
         let head = MapHead { operations: &OPERATIONS, lock: SpinLock::new() };
-        Self(Object::new(info, head, MapTable(table).into()))
+        Self(Object::new(info, head, table.into()))
     }
 
     /// A map of `libtvm_ffi` has a type index of its own, and no head.
@@ -73,14 +137,19 @@ impl Map {
         self.head().map(|head| head.operations)
     }
 
+    /// The operations, if they include those that revision 1 added.
+    pub(super) fn additions(&self) -> Option<&Operations> {
+        self.operations().filter(|_| self.0.revision() >= Some(1))
+    }
+
     pub(super) fn spin_lock(&self) -> &SpinLock {
         &self.head().expect("only a dict of ours is asked for its lock").lock
     }
 
-    /// The entries as they are now, in the order of insertion.
-    pub fn entries(&self) -> Vec<(Value, Value)> {
+    /// Like [`Map::entries`], but returns its error.
+    pub fn try_entries(&self) -> Result<Vec<(Value, Value)>> {
         let Some(operations) = self.operations() else {
-            return crate::tvm::foreign_map::entries(&self.0).unwrap_or_default();
+            return crate::tvm::foreign_map::entries(&self.0);
         };
         let mut room = Vec::<[Value; 2]>::new();
         loop {
@@ -89,61 +158,87 @@ impl Map {
             if count <= room.capacity() {
                 // SAFETY: they fitted, so they were written.
                 unsafe { room.set_len(count) };
-                return room.into_iter().map(Into::into).collect();
+                return Ok(room.into_iter().map(Into::into).collect());
             }
-            room.reserve(count);
+            room = memory::with_capacity(count)?;
         }
     }
 }
 
 /// Runs `section` under the lock. It must not drop the last reference to a value.
-fn locked<R>(map: &Map, section: impl FnOnce(&mut Table) -> R) -> R {
+fn locked<R>(map: &Map, section: impl FnOnce(&mut MapTable) -> R) -> R {
     let (head, table) =
         map.0.downcast_local::<MapHead>().expect("only this copy's maps have its operations");
     // SAFETY: the lock makes this the only reference.
-    head.lock.with(|| section(unsafe { &mut (*table.get()).0 }))
+    with_lock(&head.lock, || section(unsafe { &mut *table.get() }))
 }
 
 extern "C" fn len(map: &Map) -> usize {
-    locked(map, |table| table.len())
+    locked(map, |table| table.entries.len())
 }
 
 extern "C" fn get(map: &Map, key: &Value, found: &mut Value) -> bool {
     let key = Key(key.clone());
-    locked(map, |table| table.get(&key).cloned()).map(|value| *found = value).is_some()
+    let value = locked(map, |table| table.entries.get(&key).map(|entry| entry.value.clone()));
+    value.map(|value| *found = value).is_some()
 }
 
 extern "C" fn insert(map: &Map, key: &Value, value: &mut Value, keep_old: bool) -> bool {
-    let key = Key(key.clone());
-    locked(map, |table| match table.get_mut(&key) {
-        Some(_) if keep_old => true,
-        Some(old) => {
-            std::mem::swap(old, value);
-            true
-        }
-        None => table.insert(key, std::mem::take(value)).is_some(),
-    })
+    locked(map, |table| table.insert(key, value, keep_old))
 }
 
 extern "C" fn remove(map: &Map, key: &Value, removed: &mut Value) -> bool {
     let key = Key(key.clone());
-    locked(map, |table| table.remove_entry(&key)).map(|(_, value)| *removed = value).is_some()
+    let entry = locked(map, |table| table.entries.remove_entry(&key));
+    entry.map(|(_, entry)| *removed = entry.value).is_some()
 }
 
 unsafe extern "C" fn entries(map: &Map, room: *mut [Value; 2], capacity: usize) -> usize {
     locked(map, |table| {
-        if table.len() <= capacity {
-            for (index, (key, value)) in table.iter().enumerate() {
+        if table.entries.len() <= capacity {
+            for (index, (key, entry)) in table.entries.iter().enumerate() {
                 // SAFETY: the caller has room for `capacity` entries.
-                unsafe { room.add(index).write([key.0.clone(), value.clone()]) };
+                unsafe { room.add(index).write([key.0.clone(), entry.value.clone()]) };
             }
         }
-        table.len()
+        table.entries.len()
+    })
+}
+
+extern "C" fn reserve(map: &Map) -> Option<Error> {
+    locked(map, |table| table.reserve(1)).err()
+}
+
+extern "C" fn pop(map: &Map, removed: &mut [Value; 2]) -> bool {
+    let last = locked(map, |table| table.entries.pop_back());
+    last.map(|(key, entry)| *removed = [key.0, entry.value]).is_some()
+}
+
+unsafe extern "C" fn keys(
+    map: &Map,
+    unvisited: &mut Unvisited,
+    room: *mut Value,
+    capacity: usize,
+) -> usize {
+    locked(map, |table| {
+        unvisited.end = unvisited.end.min(table.inserted);
+        let range = unvisited.range();
+        let mut remaining = (table.entries.iter())
+            .skip_while(|(_, entry)| entry.number < range.start)
+            .take_while(|(_, entry)| entry.number < range.end);
+        let mut count = 0;
+        for (key, _) in remaining.by_ref().take(capacity) {
+            // SAFETY: the caller has room for `capacity` keys.
+            unsafe { room.add(count).write(key.0.clone()) };
+            count += 1;
+        }
+        unvisited.first = remaining.next().map_or(range.end, |(_, entry)| entry.number);
+        count
     })
 }
 
 impl Drop for MapTable {
     fn drop(&mut self) {
-        drop_values(self.0.drain().flat_map(|(key, value)| [key.0, value]));
+        drop_values(self.entries.drain().flat_map(|(key, entry)| [key.0, entry.value]));
     }
 }

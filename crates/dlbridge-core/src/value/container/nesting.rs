@@ -1,9 +1,15 @@
 //! Keeps nested containers from overflowing the stack or leaking in cycles.
 
 use std::cell::{Cell, RefCell};
-use std::collections::HashSet;
+use std::collections::HashMap;
+use std::mem::ManuallyDrop;
+use std::sync::atomic::{AtomicBool, Ordering};
 
+use crate::error::memory;
 use crate::object::{Object, ObjectInfo, Role};
+use crate::process::shared::shared;
+use crate::sys::fork::at_fork;
+use crate::sys::lock::SpinLock;
 use crate::value::Unpacked;
 use crate::{Error, Mismatch, Result, Value, ValueRef};
 
@@ -57,76 +63,144 @@ fn may_bring_tensors(value: &ValueRef) -> bool {
     }
 }
 
-/// Prepares the mutable `container` for `value`, unless that would close a cycle or nest too deep.
-///
-/// Returns what to put in, which for another library's container is the value's foreign form.
+/// What to put into the mutable `container` for `value`. For another library's container, that is
+/// the value's foreign form.
 pub(super) fn prepare_insert(container: &Object, value: Value) -> Result<Value> {
-    if is_container(&value) {
-        check_nesting(container, &value)?;
-    }
     if may_bring_tensors(&value) {
         container.note_tensors();
     }
     if container.is_ours() { Ok(value) } else { crate::tvm::give_away(value) }
 }
 
-fn check_nesting(container: &Object, value: &ValueRef) -> Result<()> {
-    let mut level = vec![value.to_value()?];
-    // The containers that were seen stay alive here, so that no address is reused meanwhile.
-    let (mut seen, mut alive) = (HashSet::new(), Vec::new());
-    for _ in 0..MAX_DEPTH {
-        if level.is_empty() {
-            return Ok(());
+/// Lets `insert` put `values` into the mutable `container`, unless that would close a cycle or nest
+/// too deep. It may run under a lock, so it must not drop the last reference to a value.
+pub(super) fn insert_checked<V: AsRef<[Value]>, R>(
+    container: &Object,
+    values: &mut V,
+    insert: impl FnOnce(&mut V) -> Result<R>,
+) -> Result<R> {
+    let queue = to_search(values.as_ref(), 1)?;
+    if queue.is_empty() {
+        return insert(values);
+    }
+    // Two threads could each add one half of a cycle, so the search and the insertion are one step.
+    let mut search = Search { queue, ..Search::default() };
+    shared().nesting_lock().with(|| search.check(container).and_then(|()| insert(values)))
+}
+
+/// This copy's lock for [`insert_checked`]. All copies use that of the first.
+pub(crate) extern "C" fn local_nesting_lock() -> &'static SpinLock {
+    static LOCK: SpinLock = SpinLock::new();
+    static IS_WATCHING_FORKS: AtomicBool = AtomicBool::new(false);
+    // It guards no data of its own, so a child can simply take it from a thread that is gone.
+    extern "C" fn release() {
+        LOCK.release();
+    }
+    if !IS_WATCHING_FORKS.swap(true, Ordering::Relaxed) {
+        at_fork(None, None, Some(release));
+    }
+    &LOCK
+}
+
+/// Those of `values` through which a mutable container may be reached. The depth of the others is
+/// known, and is checked here. The values lie within `depth` containers.
+fn to_search(values: &[Value], depth: usize) -> Result<Vec<Value>> {
+    let mut found = Vec::new();
+    for value in values.iter().filter(|value| is_container(value)) {
+        if depth + usize::from(value.as_object().map_or(0, Object::depth).max(1)) > MAX_DEPTH {
+            return Err(too_deep().about("a container"));
         }
-        for value in std::mem::take(&mut level) {
-            let address = value.as_object().map(Object::as_raw);
-            if address == Some(container.as_raw()) {
-                return Err(Error::value_error("a container cannot hold itself"));
-            }
-            if seen.insert(address) {
-                level.extend(children(&value).into_iter().filter(|child| is_container(child)));
-                alive.push(value);
-            }
+        if may_bring_tensors(value) {
+            memory::push(&mut found, value.clone())?;
         }
     }
-    Err(too_deep().about("a container"))
+    Ok(found)
 }
 
 fn is_container(value: &ValueRef) -> bool {
     matches!(value.unpack(), Unpacked::Array(_) | Unpacked::List(_) | Unpacked::Map(_))
 }
 
-fn children(value: &ValueRef) -> Vec<Value> {
-    match value.unpack() {
-        Unpacked::Array(array) => array.to_vec(),
-        Unpacked::List(list) => list.to_vec(),
-        Unpacked::Map(map) => map.entries().into_iter().flat_map(<[Value; 2]>::from).collect(),
-        _ => Vec::new(),
+/// A search through nested containers, one level at a time.
+///
+/// It keeps all that it has met, so that no address is reused and nothing dies under the lock.
+#[derive(Default)]
+struct Search {
+    /// The containers to look into, in the order in which they were met.
+    queue: Vec<Value>,
+    /// The addresses of those that have been looked into.
+    seen: HashMap<usize, ()>,
+    /// What the lists and maps among them held.
+    copies: Vec<Vec<Value>>,
+}
+
+impl Search {
+    fn check(&mut self, container: &Object) -> Result<()> {
+        let (mut depth, mut next) = (1, 0);
+        while next < self.queue.len() {
+            depth += 1;
+            for index in std::mem::replace(&mut next, self.queue.len())..self.queue.len() {
+                self.visit(self.queue[index].clone(), depth, container)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn visit(&mut self, value: Value, depth: usize, container: &Object) -> Result<()> {
+        let address = value.as_object().map_or(0, |object| object.as_raw().addr());
+        if address == container.as_raw().addr() {
+            return Err(Error::value_error("a container cannot hold itself"));
+        }
+        if memory::insert(&mut self.seen, address, ())?.is_some() {
+            return Ok(());
+        }
+        let children = match value.unpack() {
+            Unpacked::Array(array) => to_search(array, depth)?,
+            Unpacked::List(list) => to_search(self.keep(list.try_to_vec()?)?, depth)?,
+            Unpacked::Map(map) => {
+                let flat = map.try_entries()?.into_iter().flat_map(<[Value; 2]>::from);
+                to_search(self.keep(memory::collect(flat.map(Ok))?)?, depth)?
+            }
+            _ => Vec::new(),
+        };
+        children.into_iter().try_for_each(|child| memory::push(&mut self.queue, child))
+    }
+
+    fn keep(&mut self, contents: Vec<Value>) -> Result<&[Value]> {
+        memory::push(&mut self.copies, contents)?;
+        Ok(&self.copies[self.copies.len() - 1])
     }
 }
 
-/// Drops a container's values with bounded recursion.
+/// Drops the values in a container or an error with bounded recursion.
 ///
-/// Mutable containers can be chained to any depth by growing the innermost one.
-pub(super) fn drop_values(values: impl Iterator<Item = Value>) {
+/// Mutable containers can be chained to any depth by growing the innermost one, and errors by
+/// giving each a cause.
+pub(crate) fn drop_values(values: impl Iterator<Item = Value>) {
     const DEEPEST: usize = 32;
+    // Neither has a destructor, so both still work while the thread exits.
     thread_local! {
         static DEPTH: Cell<usize> = const { Cell::new(0) };
-        static POSTPONED: RefCell<Vec<Value>> = const { RefCell::new(Vec::new()) };
+        static POSTPONED: RefCell<ManuallyDrop<Vec<Value>>> =
+            const { RefCell::new(ManuallyDrop::new(Vec::new())) };
     }
-    let depth = DEPTH.get();
-    if depth >= DEEPEST {
-        // The outermost call drops these later. While the thread exits, `POSTPONED` may be gone
-        // already, and the values are then dropped here, with the unused closure.
-        let _ = POSTPONED.try_with(|postponed| postponed.borrow_mut().extend(values));
+    if DEPTH.get() >= DEEPEST {
+        for value in values.filter(|value| value.as_object().is_some()) {
+            // Without memory to postpone it, the value is dropped here after all.
+            if POSTPONED.with_borrow_mut(|postponed| postponed.try_reserve(1)).is_ok() {
+                POSTPONED.with_borrow_mut(|postponed| postponed.push(value));
+            }
+        }
         return;
     }
-    DEPTH.set(depth + 1);
+    // A destructor may switch greenlets, so these calls need not end in the reverse order of their
+    // start. Hence the depth is counted and not restored, and every call drops what is postponed.
+    DEPTH.set(DEPTH.get() + 1);
     values.for_each(drop);
-    while depth == 0
-        && let Ok(Some(value)) = POSTPONED.try_with(|postponed| postponed.borrow_mut().pop())
+    while let postponed = POSTPONED.with_borrow_mut(|postponed| std::mem::take(&mut **postponed))
+        && !postponed.is_empty()
     {
-        drop(value);
+        drop(postponed);
     }
-    DEPTH.set(depth);
+    DEPTH.set(DEPTH.get() - 1);
 }

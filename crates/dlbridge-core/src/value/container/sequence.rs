@@ -1,11 +1,12 @@
 //! Immutable arrays and mutable lists.
 
 use std::fmt;
-use std::ops::Deref;
+use std::ops::{Deref, Range};
 
 use super::buffer::Buffer;
-use super::nesting::prepare_insert;
+use super::nesting::{insert_checked, prepare_insert};
 use crate::convert::{hint_kinds as kinds, object_into_value};
+use crate::error::memory;
 use crate::object::Object;
 use crate::{Error, FromValue, IntoValue, Result, Value};
 
@@ -93,12 +94,13 @@ impl List {
 
     /// Replaces the element at `index`, and returns the old one.
     pub fn set(&self, index: usize, value: impl IntoValue) -> Result<Value> {
-        let mut value = self.prepare_insert(value)?;
-        self.locked(|buffer| {
-            buffer.as_mut_slice().get_mut(index).map(|old| std::mem::swap(old, &mut value))
+        insert_checked(&self.0, &mut [self.prepare_insert(value)?], |[value]| {
+            self.locked(|buffer| {
+                let old =
+                    buffer.as_mut_slice().get_mut(index).ok_or_else(|| out_of_range(index))?;
+                Ok(std::mem::replace(old, std::mem::take(value)))
+            })
         })
-        .ok_or_else(|| out_of_range(index))?;
-        Ok(value)
     }
 
     /// Appends an element.
@@ -108,11 +110,12 @@ impl List {
 
     /// Puts an element before `index`, or at the end if that is past it.
     pub fn insert(&self, index: usize, value: impl IntoValue) -> Result<()> {
-        let mut value = self.prepare_insert(value)?;
-        self.locked(|buffer| {
-            buffer.reserve(1)?;
-            buffer.insert(index.min(buffer.as_slice().len()), std::mem::take(&mut value));
-            Ok(())
+        insert_checked(&self.0, &mut [self.prepare_insert(value)?], |[value]| {
+            self.locked(|buffer| {
+                buffer.reserve(1)?;
+                buffer.insert(index.min(buffer.as_slice().len()), std::mem::take(value));
+                Ok(())
+            })
         })
     }
 
@@ -128,9 +131,19 @@ impl List {
 
     /// Replaces all elements at once.
     pub fn assign(&self, items: impl IntoIterator<Item: IntoValue>) -> Result<()> {
-        let mut new = Buffer::collect(items.into_iter().map(|item| self.prepare_insert(item)))?;
-        self.locked(|buffer| std::mem::swap(buffer, &mut new));
-        Ok(())
+        self.splice(0..usize::MAX, items).map(drop)
+    }
+
+    /// Replaces the elements in `range`, which is cut to fit, and returns a list of the old ones.
+    #[doc(hidden)]
+    pub fn splice(
+        &self,
+        range: Range<usize>,
+        items: impl IntoIterator<Item: IntoValue>,
+    ) -> Result<Self> {
+        let mut other = Buffer::collect(items.into_iter().map(|item| self.prepare_insert(item)))?;
+        insert_checked(&self.0, &mut other, |other| self.locked(|own| own.exchange(range, other)))?;
+        Ok(Self::from_buffer(other))
     }
 
     /// The elements as they are now.
@@ -138,8 +151,14 @@ impl List {
         self.locked(|buffer| buffer.as_slice().to_vec())
     }
 
+    /// Like [`List::to_vec`], but fails if there is no memory.
+    #[doc(hidden)]
+    pub fn try_to_vec(&self) -> Result<Vec<Value>> {
+        self.locked(|buffer| memory::copy(buffer.as_slice()))
+    }
+
     pub(crate) fn to_array(&self) -> Result<Array> {
-        Array::new(self.to_vec())
+        Array::new(self.try_to_vec()?)
     }
 }
 

@@ -7,10 +7,11 @@ mod outputs;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use dlbridge_core::for_python::{Args, RawArgs, Unpacked};
+use dlbridge_core::for_python::{Args, RawArgs, Unpacked, memory};
 use dlbridge_core::{
     Array, Error, Executor, IntoArgs, Map, Result, Status, Tensor, TensorRef, Value, ValueRef,
 };
+use pyo3::exceptions::PySystemError;
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 use pyo3::{PyTraverseError, PyVisit};
@@ -18,9 +19,9 @@ use pyo3::{PyTraverseError, PyVisit};
 use self::outputs::Output;
 use super::callback::invoke;
 use crate::convert::read_object;
-use crate::cpython::OrError;
 use crate::cpython::entry::returning_error;
-use crate::error::Exception;
+use crate::cpython::{OrError, new_str, text_of};
+use crate::error::{Exception, Fallback, is_builtin};
 use crate::runtime::{check_stack, runtime, with_python, without_gil};
 use crate::{Obj, TensorClass};
 
@@ -93,8 +94,8 @@ impl PyFunc {
         crate::classes::pickling::format(py)?.call_method1("record", fields)
     }
 
-    fn __repr__(&self, py: Python<'_>) -> PyResult<String> {
-        Ok(format!("{} ({})", self.token, self.function.bind(py).repr()?))
+    fn __repr__(&self, py: Python<'_>) -> Result<String, Exception> {
+        Ok(format!("{} ({})", self.token, text_of(&self.function.bind(py).repr()?)?))
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
@@ -119,7 +120,7 @@ impl PyFunc {
         let function = self.function.bind(py);
         match self.mode {
             Mode::Numpy => {
-                args.values().iter().map(read_only).collect::<Result<Vec<_>>>().and_then(|values| {
+                memory::collect(args.values().iter().map(read_only)).and_then(|values| {
                     values.as_slice().lend(|values| {
                         invoke(function, class, Args::new(values, args.names()), |result| {
                             check(&result?)
@@ -137,7 +138,11 @@ impl PyFunc {
                     } else {
                         Ok(())
                     };
-                    result.and_then(|result| pending.and_then(|()| check(&result)))
+                    // The function's own exception comes first, unless Ctrl-C ended the wait.
+                    match result {
+                        Ok(result) => pending.and_then(|()| check(&result)),
+                        Err(error) => pending.unless_failed(py).and(Err(error)),
+                    }
                 })
             }
         }
@@ -147,7 +152,7 @@ impl PyFunc {
     /// Asks the engine to log `error`, unless it is routine or has been logged further in.
     #[cold]
     fn report(&self, py: Python<'_>, mut error: Error) -> Error {
-        if error.kind() == "SystemError" {
+        if is_builtin::<PySystemError>(py, &error, "SystemError") {
             // With no Python frame, it is a C function that returned null and raised nothing.
             if error.traceback().is_empty() {
                 let message = format!("{} failed without raising an exception", self.token);
@@ -181,7 +186,8 @@ fn read_only(value: &ValueRef) -> Result<Value> {
             Array::new(array.iter().map(|element| read_only(element)))?.into()
         }
         Unpacked::Map(map) if map.as_dict().is_none() => {
-            Map::new(map.entries().into_iter().map(|(key, value)| (key, read_only(&value))))?.into()
+            Map::new(map.try_entries()?.into_iter().map(|(key, value)| (key, read_only(&value))))?
+                .into()
         }
         _ => value.to_value()?,
     })
@@ -203,14 +209,16 @@ pub(crate) extern "C" fn call_by_token(args: RawArgs<'_>, result: &mut Value) ->
         let (token, args) =
             args.get().values().split_first().expect("the core passes the token first");
         let token: String = token.get()?;
+        let key = new_str(py, token.as_bytes())?;
         let namespace = runtime().namespace(py)?;
         let found = || {
-            namespace.get_item(TABLE)?.map(|table| table.call_method1("get", (&token,))).transpose()
+            namespace.get_item(TABLE)?.map(|table| table.call_method1("get", (&key,))).transpose()
         };
         match found().or_error(py)?.and_then(|found| found.cast_into::<PyFunc>().ok()) {
             Some(operation) => operation.get().run(py, Args::positional(args), None),
             None => Err(Error::value_error(format!(
-                "the token '{token}' is unknown: no py_func had it, or its Function has been dropped"
+                "the token '{}' is unknown: no py_func had it, or its Function has been dropped",
+                memory::brief(&token)
             ))),
         }
     };

@@ -3,7 +3,7 @@
 use std::fmt::{self, Display};
 
 use dlbridge_core::element::Complex;
-use dlbridge_core::for_python::{MAX_RANK, Number, Read};
+use dlbridge_core::for_python::{MAX_RANK, Number, Read, Unpacked, memory};
 use dlbridge_core::{
     Array, DataType, Error, FromValue, IntoValue, Mismatch, Result, Sink, Source, Status, Tensor,
     Value,
@@ -40,7 +40,9 @@ impl IntoValue for &Output {
         match self {
             Output::Str => sink.str("str"),
             Output::Bytes => sink.str("bytes"),
-            Output::Tensor { dtype, shape } => (*dtype, shape.clone()).into_value(sink),
+            Output::Tensor { dtype, shape } => {
+                (*dtype, shape.as_deref().map(memory::copy).transpose()?).into_value(sink)
+            }
         }
     }
 }
@@ -52,9 +54,12 @@ impl Display for Output {
             Self::Bytes => f.write_str("bytes"),
             Self::Tensor { dtype, shape: None } => write!(f, "a tensor of {dtype}"),
             Self::Tensor { dtype, shape: Some(shape) } => {
-                let size =
-                    |size: &Option<usize>| size.map_or("None".into(), |size| size.to_string());
-                write!(f, "{dtype}[{}]", shape.iter().map(size).collect::<Vec<_>>().join(", "))
+                write!(f, "{dtype}[")?;
+                for (axis, size) in shape.iter().enumerate() {
+                    let size: &dyn Display = size.as_ref().map_or(&"None", |size| size);
+                    write!(f, "{}{size}", if axis == 0 { "" } else { ", " })?;
+                }
+                f.write_str("]")
             }
         }
     }
@@ -72,11 +77,12 @@ fn sequence_length(object: &Obj<'_>) -> Option<usize> {
 pub(super) fn check(token: &str, outputs: &[Output], result: &Obj<'_>) -> Result<Value> {
     let py = result.py();
     // A nested `py_func` returns several outputs as a `dlbridge.Array`, which counts as a tuple.
-    let unpacked = matches!(Route::of(result)?, Route::Wrapper)
-        .then(|| crate::wrapper::value_of(result)?.get::<Array>().ok())
-        .flatten();
-    let unpacked =
-        unpacked.map(|_| py.get_type::<PyTuple>().call1((result,)).or_error(py)).transpose()?;
+    let is_sequence = |value: &Value| {
+        matches!(value.unpack(), Unpacked::Array(_) | Unpacked::List(_) | Unpacked::Shape(_))
+    };
+    let unpacked = (crate::wrapper::value_of(result).is_some_and(is_sequence))
+        .then(|| py.get_type::<PyTuple>().call1((result,)).or_error(py))
+        .transpose()?;
     let result = unpacked.as_ref().unwrap_or(result);
 
     let length = sequence_length(result);
@@ -118,7 +124,8 @@ fn output_error(py: Python<'_>, mismatch: Mismatch, token: &str, index: usize) -
     if is_worded || !is_ordinary(py, &error) || error.status() == Status::ResourceExhausted {
         return error;
     }
-    Error::value_error(format!("{subject} cannot be converted: {error}")).with_cause(error)
+    Error::value_error(format!("{subject} cannot be converted: {}", memory::brief(&error)))
+        .with_cause(error)
 }
 
 impl Output {
@@ -196,8 +203,7 @@ impl Output {
                     Mismatch::wrong_type(self, type_name(&class_of(object)))
                 }
             };
-            numbers.push(number(object, frame)?.ok_or_else(got)?);
-            return Ok(());
+            return Ok(memory::push(numbers, number(object, frame)?.ok_or_else(got)?)?);
         };
         if sequence_length(object) != Some(length) {
             return Err(ragged());
@@ -209,7 +215,6 @@ impl Output {
 }
 
 fn number<'a>(object: &Obj<'_>, frame: &'a Frame<'a>) -> Read<Option<Number>> {
-    use dlbridge_core::for_python::Unpacked;
     if !matches!(Route::of(object)?, Route::Leaf(_) | Route::Opaque) {
         return Ok(None);
     }

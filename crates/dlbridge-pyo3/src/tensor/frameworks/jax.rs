@@ -148,7 +148,11 @@ fn export<'py>(tensor: &Tensor, class: &TypeObj<'py>) -> Result<Option<Obj<'py>>
         Err(error)
             if tensor.is_read_only()
                 && tensor.device().is_host()
-                && error.kind() == "BufferError" =>
+                && crate::error::is_builtin::<pyo3::exceptions::PyBufferError>(
+                    py,
+                    &error,
+                    "BufferError",
+                ) =>
         {
             dunder::offer(&from_dlpack, &tensor.copy()?)
         }

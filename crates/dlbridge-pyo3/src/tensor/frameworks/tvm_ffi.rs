@@ -36,7 +36,7 @@ pub(crate) static OBJECT: Rule = Rule {
 pub(crate) static DTYPE: Rule = Rule {
     claims: |class| Ok(class.inherits(PACKAGE, "dtype")),
     route: Route::Leaf(|dtype| {
-        Ok(Value::from(dtype.extract::<&str>().or_error(dtype.py())?).get::<DataType>()?.into())
+        Ok(Value::text(dtype.extract::<&str>().or_error(dtype.py())?)?.get::<DataType>()?.into())
     }),
 };
 

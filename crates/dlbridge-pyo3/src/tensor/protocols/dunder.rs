@@ -3,11 +3,13 @@
 use dlbridge_abi::dlpack::{VERSION, device_type};
 use dlbridge_core::for_python::{Managed, Read};
 use dlbridge_core::{Device, Error, Result, Stream, Tensor};
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyInt;
 
 use crate::convert::{Frame, module_of, package_of};
 use crate::cpython::{OrError, call_method, call_with, loaded_module, optional_attribute};
+use crate::error::{Fallback, is_builtin};
 use crate::tensor::{Adapter, as_native, capsule, stream_named_by};
 use crate::{Obj, TypeObj};
 
@@ -42,7 +44,9 @@ pub(crate) fn request_on(object: &Obj<'_>, stream: Option<usize>) -> Read<Manage
     let keywords: Vec<_> = [("max_version", max_version)].into_iter().chain(stream).collect();
     let capsule = match call_with(&method, &[], &keywords) {
         // A subclass of `TypeError` is a framework's refusal, not an unknown keyword.
-        Err(error) if error.kind() == "TypeError" => call_with(&method, &[], &keywords[1..]),
+        Err(error) if is_builtin::<PyTypeError>(py, &error, "TypeError") => {
+            call_with(&method, &[], &keywords[1..])
+        }
         result => result,
     };
     capsule::take(&capsule?)
@@ -68,11 +72,7 @@ fn advertised_stream(object: &Obj<'_>, device: Device) -> Result<Option<Stream>>
         (!number.is_none()).then(|| stream_named_by(&number, device)).transpose()
     };
     // Producers refuse the interface for tensors that DLPack can carry, such as bfloat16 ones.
-    read().or_else(
-        |error: Error| {
-            if crate::error::is_ordinary(py, &error) { Ok(None) } else { Err(error) }
-        },
-    )
+    Ok(read().unless_failed(py)?.flatten())
 }
 
 /// The protocol calls CUDA's default stream 1, since 0 would be ambiguous there.

@@ -14,8 +14,8 @@ use self::api::Api;
 pub(in crate::tensor) use self::fields::Readable;
 use super::lookup;
 use crate::convert::{Frame, Lineage, Route, Rule, integer, real};
-use crate::cpython::{CallArgs, OrError, class_of};
-use crate::error::is_ordinary;
+use crate::cpython::{CallArgs, OrError, class_of, text_of};
+use crate::error::{Fallback, is_ordinary};
 use crate::runtime::StrongRef;
 use crate::tensor::{Adapter, buffer, capsule, dunder, unfit_for};
 use crate::{Obj, TypeObj};
@@ -93,7 +93,7 @@ fn scalar(scalar: &Obj<'_>) -> Result<Value> {
     let py = scalar.py();
     let kind: char =
         scalar.getattr("dtype").and_then(|dtype| dtype.getattr("kind")?.extract()).or_error(py)?;
-    let name = || class_of(scalar).name().map(|name| name.to_string()).or_error(py);
+    let name = || text_of(&class_of(scalar).name().or_error(py)?);
     match kind {
         'b' => Ok(scalar.is_truthy().or_error(py)?.into()),
         'i' | 'u' => integer(scalar),
@@ -137,7 +137,7 @@ fn import_by_protocols(array: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
             "an array of numbers in native byte order",
             format_args!(
                 "numpy.ndarray of dtype {}; convert it with `astype` first",
-                dtype.str().or_error(py)?
+                text_of(&dtype)?
             ),
         )),
     }
@@ -186,10 +186,10 @@ fn extended_descriptor<'py>(py: Python<'py>, tensor: &Tensor) -> Result<Obj<'py>
     let refuse = |why, cause: Error| unfit_for("NumPy", tensor, why).with_cause(cause);
     py.import("ml_dtypes")
         .or_error(py)
-        .map_err(|cause| refuse("its dtype takes the ml_dtypes package", cause))?;
+        .reworded(py, |cause| refuse("its dtype takes the ml_dtypes package", cause))?;
     let descriptor = lookup(py, "ml_dtypes", &tensor.dtype().to_string())
         .and_then(|scalar_type| lookup(py, "numpy", "dtype")?.call1((scalar_type,)).or_error(py))
-        .map_err(|cause| refuse("it has no such dtype", cause))?;
+        .reworded(py, |cause| refuse("it has no such dtype", cause))?;
     let item_size: u32 =
         descriptor.getattr("itemsize").and_then(|size| size.extract()).or_error(py)?;
     if 8 * item_size == tensor.pitch() {

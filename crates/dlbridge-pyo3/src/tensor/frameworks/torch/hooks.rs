@@ -8,6 +8,7 @@ use pyo3::types::PyTuple;
 
 use super::Torch;
 use crate::cpython::{OrError, call, call_method, sparing_exception};
+use crate::error::Fallback;
 use crate::runtime::{StrongRefPair, run_when_attached};
 use crate::tensor::{given_other_memory, origin, share_with};
 
@@ -37,7 +38,7 @@ pub(super) fn advance_version(py: Python<'_>, tensor: &TensorRef) {
         call(torch.increment_version.bind(py), &[&argument]).map(drop)
     };
     // It fails only for inference tensors of older releases, which have no counter.
-    let _ = sparing_exception(py, || catch_panic(advance));
+    sparing_exception(py, || catch_panic(advance).ok_for_now(py));
 }
 
 extern "C" fn on_write(tensor: &Tensor) {

@@ -13,7 +13,8 @@ use self::shim::Shim;
 pub(in crate::tensor) use self::shim::{borrow, import as import_directly};
 use super::{get_or_load, lookup};
 use crate::convert::{Frame, Lineage, Route, Rule};
-use crate::cpython::{OrError, call, call_method, class_of};
+use crate::cpython::{OrError, call, call_method, class_of, text_of};
+use crate::error::Fallback;
 use crate::runtime::StrongRef;
 use crate::tensor::exchange::Table;
 use crate::tensor::{
@@ -46,7 +47,7 @@ pub(crate) static CUSTOM_TENSOR: Rule = Rule {
 pub(crate) static DTYPE: Rule = Rule {
     claims: |class| Ok(class.is("torch", "dtype")),
     route: Route::Leaf(|dtype| {
-        let name = dtype.str().or_error(dtype.py())?.to_string();
+        let name = text_of(dtype)?;
         let parsed = name.trim_start_matches("torch.").parse::<dlbridge_core::DataType>();
         Ok(parsed.map_or_else(|_| StrongRef::opaque(dtype.clone()), Value::from))
     }),
@@ -100,7 +101,8 @@ impl Torch {
             increments_lists: increment_version
                 .call1((pyo3::types::PyTuple::empty(py),))
                 .or_error(py)
-                .is_ok(),
+                .unless_failed(py)?
+                .is_some(),
             increment_version: StrongRef::new(increment_version),
             tensor_class: StrongRef::new(class.into_any()),
         })
@@ -213,7 +215,7 @@ fn check_not_transformed(tensor: &Obj<'_>) -> Read<()> {
     let py = tensor.py();
     let ask =
         || call(&lookup(py, "torch", "_C._functorch.is_functorch_wrapped_tensor")?, &[tensor]);
-    if ask().is_ok_and(|answer| answer.is(PyBool::new(py, true))) {
+    if ask().unless_failed(py)?.is_some_and(|answer| answer.is(PyBool::new(py, true))) {
         return Err(Mismatch::new(
             "ValueError",
             "is inside torch.vmap or torch.func, so it has elements but no memory; make the \
@@ -245,7 +247,7 @@ fn check_dense(tensor: &Obj<'_>) -> Read<()> {
         ));
     }
     if !layout.is(&lookup(py, "torch", "strided")?) {
-        let layout = layout.str().or_error(py)?;
+        let layout = text_of(&layout)?;
         return Err(Mismatch::wrong_type(
             "a dense tensor",
             format_args!("one of layout {layout}; call to_dense() first"),
@@ -293,7 +295,7 @@ fn is_well_aligned(tensor: &TensorRef) -> bool {
 
 fn device(device: &Obj<'_>) -> Result<Value> {
     let py = device.py();
-    let mut name = device.str().or_error(py)?.to_string();
+    let mut name = text_of(device)?;
     // To torch, a bare `cuda` is the current GPU, and an AMD GPU is `cuda` too.
     if name == "cuda"
         && lookup(py, "torch", "cuda.is_initialized")?
@@ -301,8 +303,10 @@ fn device(device: &Obj<'_>) -> Result<Value> {
             .and_then(|is| is.is_truthy())
             .or_error(py)?
     {
-        name =
-            format!("cuda:{}", lookup(py, "torch", "cuda.current_device")?.call0().or_error(py)?);
+        name = format!(
+            "cuda:{}",
+            text_of(&lookup(py, "torch", "cuda.current_device")?.call0().or_error(py)?)?
+        );
     }
     if !lookup(py, "torch", "version.hip")?.is_none() {
         name = name.replace("cuda", "rocm");
