@@ -110,6 +110,23 @@ def test_autograd_notices_a_write_to_what_it_saved(write):
         loss.backward()
 
 
+@every_class
+@pytest.mark.parametrize("hold", [lambda x: x, dlbridge.from_dlpack])
+def test_autograd_notices_both_ends_of_a_mutable_view(wrap, hold):
+    saved, losses = torch.ones(2), []
+
+    def refuse_the_last_loss_and_make_another():
+        if losses:
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                losses[-1].backward()
+        losses.append((torch.ones(2, requires_grad=True) * saved).sum())
+
+    step = refuse_the_last_loss_and_make_another
+    step()
+    probe.write_between(hold(wrap(saved)), step, 5, step)
+    assert (len(losses), saved.tolist()) == (3, [5, 5])
+
+
 def test_a_call_that_fails_after_its_mutable_view_advances_the_version():
     t = torch.ones(2)
     with pytest.raises(ZeroDivisionError):
@@ -224,10 +241,9 @@ def keep_owned(t):
 @pytest.mark.parametrize("replace", [lambda t, new: setattr(t, "data", new), torch.Tensor.set_])
 def test_a_stored_tensor_survives_new_storage(wrap, keep, replace):
     t = wrap(torch.arange(64.0)).detach()
-    storage = torch.multiprocessing.reductions.StorageWeakRef(t.untyped_storage())
     read = keep(t)
     replace(t, torch.zeros(2))
-    assert not storage.expired()
+    _in_freed_memory = [torch.zeros(64) for _ in range(20)]
     assert read() == list(range(64))
 
 

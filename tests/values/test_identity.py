@@ -99,16 +99,16 @@ def test_weak_references_do_not_survive_into_a_revived_wrapper():
     assert during[0] is parent.child
 
 
-def test_parked_memory_is_freed_with_its_object():
-    def park():
+def test_wrappers_that_die_before_their_objects_leave_nothing():
+    def churn():
         for _ in range(2000):
             assert probe.Parent().child.count == len(probe.echo([[]])[0])
             parent = probe.Parent()
             assert parent.child.count == 0
 
-    park()
+    churn()
     before = sys.getallocatedblocks()
-    park()
+    churn()
     assert sys.getallocatedblocks() - before < 200
 
 

@@ -1,7 +1,7 @@
 //! Starts this copy of dlbridge, and fills the runtime's table and the core's hooks.
 
 use dlbridge_core::for_macros::ClassInfo;
-use dlbridge_core::for_python::{Args, HostHooks, HostObject, StrRef};
+use dlbridge_core::for_python::{Args, HostHooks, HostObject, OrphanedWrapper, StrRef};
 use dlbridge_core::{Error, Result, Tensor, Value, ValueRef};
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict};
@@ -31,6 +31,7 @@ impl Services for ThisCopy {
         // The code above runs Python, so another copy may have published its table meanwhile. This
         // copy then joins that one, and the classes made above are never used.
         runtime::publish_or_join(py)?;
+        runtime::borrowed::join(py)?;
         dlbridge_core::for_python::set_error_adopter(adopt_error);
         HOOKS.complete_installed();
         runtime::watch_fork();
@@ -87,7 +88,7 @@ impl Services for ThisCopy {
 static HOOKS: HostHooks = HostHooks {
     size: size_of::<HostHooks>(),
     check_interrupt,
-    free_wrapper: wrapper::free_parked,
+    free_wrapper,
     attribute,
     call_by_token: py_func::call_by_token,
     scalar_type: classes::dtype_and_device::scalar_type,
@@ -98,6 +99,9 @@ static HOOKS: HostHooks = HostHooks {
     take_exception,
     executor_scopes: EXECUTOR_SCOPES,
 };
+
+/// Only revision 0 leaves anything in the wrapper slot of a dead object.
+extern "C" fn free_wrapper(_: OrphanedWrapper) {}
 
 extern "C" fn check_stack() -> Option<Error> {
     runtime::check_stack().err()

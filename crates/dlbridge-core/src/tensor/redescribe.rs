@@ -119,7 +119,8 @@ impl Tensor {
     /// `raw` must have this tensor's origin or none. Unless its elements lie within this tensor's,
     /// the result must be dropped without reading any.
     unsafe fn alias(&self, raw: RawDescriptor) -> Read<Self> {
-        static FORWARD: ProducerHooks = ProducerHooks { share, on_write: Some(on_write) };
+        static FORWARD: ProducerHooks =
+            ProducerHooks { share, on_write: Some(on_write), on_borrowed_write: None };
         extern "C" fn share(_: &TensorRef, _: &mut Option<Tensor>) -> Option<Error> {
             None
         }

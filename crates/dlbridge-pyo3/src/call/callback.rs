@@ -14,6 +14,7 @@ use crate::classes::lent::{is_lent, wrap_lent};
 use crate::convert::{Frame, is_number, number_to_object, read_object, to_object};
 use crate::cpython::{CallArgs, new_str, new_tuple};
 use crate::error::Exception;
+use crate::runtime::borrowed::callbacks;
 use crate::runtime::{OnceClass, StrongRef, check_stack, init, runtime, with_python};
 use crate::tensor::{check_producible, fast_path};
 use crate::{Obj, TensorClass};
@@ -33,6 +34,7 @@ impl PythonCallee {
             origin: origin.map(hold),
             tensor_class: OnceClass::new(),
         };
+        callbacks::add();
         callback.adopt_class(class);
         Function::from_shared_callee(callback, None)
     }
@@ -110,6 +112,12 @@ impl PythonCallee {
             return read_result(&result, self.tensor_class(result.py()), reply);
         }
         Ok(())
+    }
+}
+
+impl Drop for PythonCallee {
+    fn drop(&mut self) {
+        callbacks::remove();
     }
 }
 

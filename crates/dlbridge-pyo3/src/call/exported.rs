@@ -14,6 +14,7 @@ use crate::cpython::entry::Handler;
 use crate::cpython::{Arguments, FunctionDefinition};
 use crate::error::Exception;
 use crate::runtime::init;
+use crate::tensor::fast_path;
 use crate::{Obj, initialize};
 
 /// The definition of an exported function's builtin.
@@ -111,6 +112,7 @@ impl<'a, E: Export> Call<'a> for PyCall<'a, E> {
 
     #[inline(always)]
     fn run<R: Send>(&self, body: impl FnOnce() -> R + Send) -> R {
+        fast_path::keep_borrowed_memory(self.invocation.arguments, self.invocation.frame);
         self.invocation.run(body)
     }
 

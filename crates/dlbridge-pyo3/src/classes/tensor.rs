@@ -30,7 +30,7 @@ pub(crate) fn tensor_of<'a>(object: &'a Obj<'_>) -> Result<&'a Tensor> {
 
 pub(super) fn define<'py>(base: &TypeObj<'py>) -> Result<TypeObj<'py>> {
     let doc = c"A tensor that native code holds. Any framework can take it without a copy.";
-    let class = Definition::new(base, c"dlbridge.Tensor", doc, Behaviour::Buffer)?;
+    let class = Definition::new(base, c"dlbridge.Tensor", doc, Behaviour::Tensor)?;
     class.property(c"shape", c"The size of each axis.", |this| {
         into_python(this.py(), Shape::from(tensor_of(this)?.shape()))
     })?;

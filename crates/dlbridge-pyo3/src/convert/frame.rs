@@ -11,6 +11,7 @@ use pyo3::types::PyType;
 
 use super::PySource;
 use crate::call::PythonCallee;
+use crate::runtime::borrowed::{self, Anchorable};
 use crate::runtime::{AttachedScratch, StrongRef, release_value, with_python_even_at_exit};
 use crate::{Obj, TensorClass};
 
@@ -79,6 +80,12 @@ impl<'a> Frame<'a> {
     #[inline]
     pub fn keep(&self, object: &Obj<'_>) -> &'a Obj<'a> {
         self.scratch.keep(object)
+    }
+
+    /// Keeps the memory that `tensor` has now alive through any Python that runs in this frame.
+    #[inline]
+    pub fn keep_memory<F: Anchorable>(&self, tensor: &'a Obj<'a>) -> Result<()> {
+        borrowed::list::<F>(tensor, self.scratch)
     }
 
     /// Keeps `value` alive until the frame ends.

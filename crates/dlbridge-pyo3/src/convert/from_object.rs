@@ -44,7 +44,7 @@ pub(crate) fn real(object: &Obj<'_>) -> Result<Value> {
 impl PySource<'_, '_> {
     pub(super) fn convert(&self) -> Read<Value> {
         let (object, frame) = (self.object(), self.frame());
-        Ok(match Route::of(object)? {
+        Ok(match self.route()? {
             Route::Leaf(convert) | Route::Foreign(convert) => convert(object)?,
             Route::Bytes => match object.cast::<PyByteArray>() {
                 Ok(mutable) => {

@@ -16,16 +16,17 @@ use smallvec::SmallVec;
 use super::{Frame, Route, type_name};
 use crate::cpython::{OrError, class_of, exact_int, optional_attribute, text_of, utf8};
 use crate::error::Fallback;
+use crate::runtime::borrowed::anchor_before_converting;
 use crate::runtime::check_stack;
 use crate::tensor::fast_path;
-use crate::tensor::frameworks::numpy;
+use crate::tensor::frameworks::{numpy, torch};
 use crate::{Obj, tensor};
 
 /// The [`Source`] of a Python object that lives for `'o`, in a frame that lives for `'a`.
 pub(crate) struct PySource<'o, 'a> {
     object: &'o Obj<'a>,
     /// The object again, once it is known to live as long as the frame.
-    anchored: Cell<Option<&'a Obj<'a>>>,
+    kept: Cell<Option<&'a Obj<'a>>>,
     /// Its erased form, once that is made. Making it can consume the object, as with a capsule.
     erased: Cell<Option<&'a ValueRef>>,
     frame: &'a Frame<'a>,
@@ -44,7 +45,7 @@ impl<'a> PySource<'a, 'a> {
     /// Reads an argument, which its caller keeps alive.
     #[inline(always)]
     pub fn argument(object: &'a Obj<'a>, frame: &'a Frame<'a>) -> Self {
-        Self { anchored: Cell::new(Some(object)), ..Self::temporary(object, frame, 0) }
+        Self { kept: Cell::new(Some(object)), ..Self::temporary(object, frame, 0) }
     }
 }
 
@@ -52,14 +53,7 @@ impl<'o, 'a> PySource<'o, 'a> {
     /// Reads an object that may go away, such as an element of a list that another thread changes.
     #[inline(always)]
     pub fn temporary(object: &'o Obj<'a>, frame: &'a Frame<'a>, depth: usize) -> Self {
-        Self {
-            object,
-            anchored: Cell::new(None),
-            erased: Cell::new(None),
-            frame,
-            outer: None,
-            depth,
-        }
+        Self { object, kept: Cell::new(None), erased: Cell::new(None), frame, outer: None, depth }
     }
 
     pub(super) fn object(&self) -> &'o Obj<'a> {
@@ -74,11 +68,21 @@ impl<'o, 'a> PySource<'o, 'a> {
         self.depth
     }
 
+    /// How the object is converted. That may run its Python code, so earlier tensors are anchored.
+    #[inline]
+    pub(super) fn route(&self) -> Result<&'static Route> {
+        let route = Route::of(self.object)?;
+        if !std::ptr::eq(route, &torch::TENSOR.route) {
+            anchor_before_converting(self.object)?;
+        }
+        Ok(route)
+    }
+
     #[inline(always)]
-    fn anchor(&self) -> &'a Obj<'a> {
-        self.anchored.get().unwrap_or_else(|| {
+    fn kept(&self) -> &'a Obj<'a> {
+        self.kept.get().unwrap_or_else(|| {
             let kept = self.frame.keep(self.object);
-            self.anchored.set(Some(kept));
+            self.kept.set(Some(kept));
             kept
         })
     }
@@ -113,7 +117,7 @@ impl<'o, 'a> PySource<'o, 'a> {
     /// A reader of the erased form, if the object is one of ours or has been converted already.
     fn native(&self) -> Read<Option<Reader<'a>>> {
         let is_native = self.erased.get().is_some()
-            || matches!(Route::of(self.object)?, Route::Wrapper | Route::Moved | Route::Foreign(_));
+            || matches!(self.route()?, Route::Wrapper | Route::Moved | Route::Foreign(_));
         is_native.then(|| Ok(Reader::new(self.value_ref()?, self.frame.scratch()))).transpose()
     }
 
@@ -138,9 +142,9 @@ impl<'o, 'a> PySource<'o, 'a> {
 
     #[inline(never)]
     fn tensor_ref_by_route(&self) -> Read<Option<&'a TensorRef>> {
-        let route = Route::of(self.object)?;
+        let route = self.route()?;
         if let Route::Tensor(adapter) = route
-            && let Some(tensor) = (adapter.borrow)(self.anchor(), self.frame)?
+            && let Some(tensor) = (adapter.borrow)(self.kept(), self.frame)?
         {
             self.frame.note_tensor_class(Some(class_of(self.object)));
             return Ok(Some(tensor));
@@ -201,7 +205,7 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
 
     #[inline(always)]
     fn quick_str(&self) -> Option<&'a str> {
-        utf8(self.anchored.get()?.cast_exact().ok()?).ok()
+        utf8(self.kept.get()?.cast_exact().ok()?).ok()
     }
 
     #[inline(always)]
@@ -210,7 +214,7 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
         dtype: DataType,
         rank: Option<usize>,
     ) -> Option<(&'a TensorRef, &'a Scratch)> {
-        let object = self.anchored.get()?;
+        let object = self.kept.get()?;
         let (class, scratch) = (class_of(object), self.frame.scratch());
         let tensor = fast_path::borrow_quickly(object, scratch, dtype, rank)?;
         self.frame.note_lasting_tensor_class(class);
@@ -222,7 +226,7 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
         if !self.object.is_instance_of::<PyString>() {
             return self.native_str();
         }
-        Ok(self.anchor().cast().ok().map(utf8).transpose()?)
+        Ok(self.kept().cast().ok().map(utf8).transpose()?)
     }
 
     fn bytes(&self) -> Read<Option<&'a [u8]>> {
@@ -230,7 +234,7 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
         if self.object.is_instance_of::<PyByteArray>() {
             return Reader::new(self.value_ref()?, self.frame.scratch()).bytes();
         }
-        match self.anchor().cast::<PyBytes>() {
+        match self.kept().cast::<PyBytes>() {
             Ok(bytes) => Ok(Some(bytes.as_bytes())),
             Err(_) => self.native()?.map_or(Ok(None), |reader| reader.bytes()),
         }
@@ -238,6 +242,7 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
 
     fn path(&self) -> Read<Option<PathBuf>> {
         let (object, py) = (self.object, self.frame.py());
+        anchor_before_converting(object)?;
         let is_text = object.is_instance_of::<PyString>() || object.is_instance_of::<PyBytes>();
         if !is_text && optional_attribute(object, "__fspath__")?.is_none() {
             return self.native()?.map_or(Ok(None), |reader| reader.path());
@@ -255,7 +260,7 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
 
     #[inline(always)]
     fn tensor_ref(&self) -> Read<Option<&'a TensorRef>> {
-        let object = self.anchor();
+        let object = self.kept();
         let Some(tensor) = fast_path::borrow(object, self.frame)? else {
             return self.tensor_ref_by_route();
         };
@@ -264,7 +269,7 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
     }
 
     fn tensor(&self) -> Read<Option<Tensor>> {
-        match Route::of(self.object)? {
+        match self.route()? {
             _ if self.erased.get().is_some() => {
                 self.native()?.map_or(Ok(None), |reader| reader.tensor())
             }
@@ -349,6 +354,7 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
             reserve(&mut items, dict.len())?;
             with_critical_section(dict, || dict.iter().for_each(|item| items.push(item)));
         } else {
+            anchor_before_converting(dict)?;
             let pairs = dict.as_mapping().items().or_error(py)?;
             reserve(&mut items, pairs.len())?;
             for item in pairs {

@@ -10,7 +10,7 @@ use dlbridge_core::{Error, Result};
 use pyo3::{Python, ffi};
 
 use super::gate_shards::{self, GateToken};
-use super::{release, tracers};
+use super::{borrowed, release, tracers};
 use crate::cpython::entry::attached;
 use crate::runtime::{Runtime, runtime};
 
@@ -162,6 +162,7 @@ pub(crate) fn with_python<R>(body: impl for<'py> FnOnce(Python<'py>) -> Result<R
     }
     // SAFETY: the thread is attached until the guard is dropped.
     let py = unsafe { attached(|py| py) };
+    borrowed::anchor_all(py)?;
     release::drain_if_pending(py, runtime);
     body(py)
 }

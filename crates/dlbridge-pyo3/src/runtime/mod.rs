@@ -1,6 +1,7 @@
 //! The state that all copies of dlbridge share on the Python side: the GIL, the exit, and releases.
 
 mod attach;
+pub(crate) mod borrowed;
 mod detach;
 mod exit;
 mod gate;
@@ -27,11 +28,11 @@ pub(crate) use self::detach::{
     lend_detach, release_foreign, release_value, without_gil, without_gil_for,
 };
 pub(crate) use self::exit::{before_foreign_call, is_exiting, watch_exit, watch_fork};
-pub(crate) use self::release::{find_main_thread, when_attached};
+pub(crate) use self::release::find_main_thread;
 pub(crate) use self::services::{Services, ThisCopy, init};
 pub(crate) use self::stack::check_stack;
 pub(crate) use self::strong_ref::{
-    AttachedScratch, DropAttached, OnceClass, StrongRef, StrongRefPair, run_when_attached,
+    Anchor, AttachedScratch, DropAttached, OnceClass, StrongRef, run_when_attached,
 };
 pub(crate) use self::table::{
     Runtime, is_native_tensor_class, is_published, publish_or_join, runtime, set_namespace,

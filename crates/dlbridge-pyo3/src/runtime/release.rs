@@ -14,7 +14,7 @@ use dlbridge_core::for_python::Work;
 use pyo3::{Python, ffi};
 
 use super::queue::Queue;
-use super::{is_attached, is_python_thread, sweeper};
+use super::{borrowed, is_attached, is_python_thread, sweeper};
 use crate::cpython::entry::attached;
 use crate::runtime::{Runtime, runtime};
 
@@ -55,10 +55,13 @@ impl Deferred {
     }
 
     #[inline]
-    fn run(self, _: Python<'_>) {
+    fn run(self, py: Python<'_>) {
         // SAFETY: `new` was promised that the work may run once on any attached thread, and was
         // handed the reference. This consumes `self`, so it runs once.
         unsafe {
+            if self.2.is_null() || ffi::Py_REFCNT(self.2) == 1 {
+                borrowed::anchor_before_destructor(py);
+            }
             (self.0)(self.1);
             ffi::Py_XDECREF(self.2);
         }

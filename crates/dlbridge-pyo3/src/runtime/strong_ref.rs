@@ -6,7 +6,7 @@ use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicPtr, Ordering};
 
-use dlbridge_core::for_python::{Scratch, catch_panic};
+use dlbridge_core::for_python::{Scratch, Work, catch_panic};
 use dlbridge_core::{Value, ValueRef};
 use pyo3::prelude::*;
 use pyo3::types::PyType;
@@ -68,22 +68,55 @@ impl Drop for StrongRef {
     }
 }
 
-/// Two strong references that are released together.
-pub(crate) struct StrongRefPair(ManuallyDrop<[StrongRef; 2]>);
+/// A share in some memory of a framework, which keeps it from being freed.
+///
+/// A reference to a tensor is not enough for that, since the tensor can be given other memory.
+#[repr(C)]
+pub(crate) struct Anchor {
+    release: Work,
+    state: *mut c_void,
+}
 
-impl StrongRefPair {
+// SAFETY: the state is only used to release it, which `new` lets any attached thread do.
+unsafe impl Send for Anchor {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Anchor {}
+
+impl Anchor {
+    /// # Safety
+    /// `release(state)` must be sound to run once, on any attached thread.
     #[inline]
-    pub fn new(first: Obj<'_>, second: Obj<'_>) -> Self {
-        Self(ManuallyDrop::new([StrongRef::new(first), StrongRef::new(second)]))
+    pub unsafe fn new(release: Work, state: *mut c_void) -> Self {
+        Self { release, state }
+    }
+
+    /// For memory that lives as long as `owner`.
+    #[inline]
+    pub fn object(owner: Obj<'_>) -> Self {
+        Self { release, state: owner.into_ptr().cast() }
+    }
+
+    /// The owner of a tensor: this anchor, and one reference to the tensor's origin.
+    #[inline]
+    pub fn with_origin(self, origin: &Obj<'_>) -> impl Send + Sync + use<> {
+        struct Both(ManuallyDrop<(Anchor, StrongRef)>);
+        impl Drop for Both {
+            #[inline]
+            fn drop(&mut self) {
+                let (Anchor { release, state }, origin) = &*self.0;
+                // SAFETY: as for dropping each; this way they share one entry in the queue.
+                unsafe { Deferred::new(*release, *state, origin.as_ptr()) }.run_when_attached();
+            }
+        }
+        Both(ManuallyDrop::new((self, StrongRef::new(origin.clone()))))
     }
 }
 
-impl Drop for StrongRefPair {
+impl Drop for Anchor {
     #[inline]
     fn drop(&mut self) {
-        // SAFETY: both references are ours to give up.
-        unsafe { Deferred::new(release, self.0[0].as_ptr().cast(), self.0[1].as_ptr()) }
-            .run_when_attached();
+        // SAFETY: the promise of `new`.
+        unsafe { when_attached(self.release, self.state) }
     }
 }
 

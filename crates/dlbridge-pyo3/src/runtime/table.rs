@@ -173,6 +173,23 @@ impl Runtime {
         self.namespace(py)?.as_any().get_item(name).or_error(py)
     }
 
+    /// The static that all copies use under `name`: `local`, unless another copy has offered its
+    /// own first. Unlike a field of this table, it is there even if an older release made the table.
+    ///
+    /// # Safety
+    /// Every copy, of any release, must offer the same type under that name.
+    pub unsafe fn agree_on<T: Sync>(
+        &self,
+        py: Python<'_>,
+        name: &'static CStr,
+        local: &'static T,
+    ) -> Result<&'static T> {
+        let entry = (name.to_str()?, static_capsule(py, local, name)?);
+        let agreed = self.namespace(py)?.call_method1("setdefault", entry).or_error(py)?;
+        // SAFETY: a capsule of that name holds a static of the type that the caller promises.
+        Ok(capsule_pointer(&agreed, Some(name)).map_or(local, |it| unsafe { it.cast().as_ref() }))
+    }
+
     /// `dlbridge.Tensor`.
     #[inline]
     pub fn tensor_class<'py>(&self, py: Python<'py>) -> Option<Borrowed<'_, 'py, PyType>> {

@@ -12,7 +12,7 @@ use dlbridge_core::{Error, Result, Tensor, TensorRef, Value, ValueRef};
 use pyo3::prelude::*;
 
 pub(crate) use self::protocols::{buffer, capsule, dunder, exchange, own_table};
-pub(crate) use self::trusted::{origin, share_with, stream_named_by, tvm_object_in};
+pub(crate) use self::trusted::{anchored, origin, share_with, stream_named_by, tvm_object_in};
 use crate::convert::{Frame, Route, type_name};
 use crate::cpython::{OrError, class_of};
 use crate::runtime::runtime;
@@ -34,6 +34,8 @@ pub(crate) struct Adapter {
     pub import: ImportFn,
     /// Makes a tensor of the class's kind. `None` if there is no way to.
     pub export: ExportFn,
+    /// Whether this object still has the elements of a tensor that came from it.
+    pub still_has: fn(&Obj<'_>, &TensorRef) -> Result<bool>,
     /// Whether `export` gives instances of this very class.
     pub produces: fn(&TypeObj<'_>) -> Result<bool>,
 }
@@ -48,6 +50,7 @@ impl Adapter {
             borrow: |_, _| Ok(None),
             import,
             export: |_, _| Ok(None),
+            still_has: |_, _| Ok(true),
             produces: |_| Ok(false),
         }
     }
@@ -91,7 +94,8 @@ pub(crate) fn as_native<'py>(py: Python<'py>, tensor: &Tensor) -> Result<Obj<'py
     wrapper::wrap_tensor(py, tensor.clone())
 }
 
-/// `tensor` as `class`: the object that it came from if that is of this kind, or a new one.
+/// `tensor` as `class`: the object that it came from, if that is of this kind and still has its
+/// elements, or else a new one.
 #[inline]
 pub(crate) fn export<'py>(
     py: Python<'py>,
@@ -118,21 +122,40 @@ pub(crate) fn export_foreign<'py>(
 #[inline(never)]
 fn export_by_route<'py>(tensor: &Tensor, class: &TypeObj<'py>) -> Result<Obj<'py>> {
     let py = class.py();
-    let origin = origin(py, tensor);
-    if let Some(origin) = origin.filter(|origin| origin.get_type_ptr() == class.as_type_ptr()) {
-        return Ok(origin.to_owned());
-    }
-    let adapter = Route::of_class(class)?.adapter();
-    if let Some(origin) = origin {
-        let package = adapter.and_then(|adapter| adapter.package);
-        let same_package = package.is_some()
-            && Route::of(&origin)?.adapter().is_some_and(|it| it.package == package);
-        if same_package || origin.is_instance(class).or_error(py)? {
+    if let Some(origin) = origin(py, tensor) {
+        let came_by = Route::of(&origin)?.adapter();
+        if is_of_kind(&origin, came_by, class)?
+            && came_by.map_or(Ok(true), |adapter| (adapter.still_has)(&origin, tensor))?
+        {
             return Ok(origin.to_owned());
         }
     }
+    let adapter = Route::of_class(class)?.adapter();
     let exported = adapter.map_or(Ok(None), |adapter| (adapter.export)(tensor, class))?;
     exported.map_or_else(|| as_native(py, tensor), Ok)
+}
+
+/// Whether `object`, whose adapter is `adapter`, will do where `class` is asked for.
+fn is_of_kind(object: &Obj<'_>, adapter: Option<&Adapter>, class: &TypeObj<'_>) -> Result<bool> {
+    let package = |adapter: Option<&Adapter>| adapter?.package;
+    Ok(object.get_type_ptr() == class.as_type_ptr()
+        || (package(adapter).is_some()
+            && package(adapter) == package(Route::of_class(class)?.adapter()))
+        || object.is_instance(class).or_error(object.py())?)
+}
+
+/// Whether `tensor` has this address, shape and strides. Strides that are never used do not count.
+pub(crate) fn is_laid_out(
+    tensor: &TensorRef,
+    address: usize,
+    axes: impl ExactSizeIterator<Item = (usize, isize)>,
+) -> bool {
+    let agree = |((size, stride), (&own_size, &own_stride))| {
+        size == own_size && (stride == own_stride || size == 1 || tensor.is_empty())
+    };
+    (address == tensor.data_ptr().addr() || tensor.is_empty())
+        && axes.len() == tensor.rank()
+        && axes.zip(tensor.shape().iter().zip(tensor.strides())).all(agree)
 }
 
 /// Checks that tensors can be made as `class`.

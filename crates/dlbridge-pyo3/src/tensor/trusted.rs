@@ -5,7 +5,7 @@
 use std::mem::ManuallyDrop;
 use std::ptr::with_exposed_provenance_mut;
 
-use dlbridge_core::for_python::Object;
+use dlbridge_core::for_python::{Object, RawDescriptor, Read};
 use dlbridge_core::{Device, Error, Result, Stream, Tensor, TensorRef, Value};
 use pyo3::Borrowed;
 use pyo3::prelude::*;
@@ -14,7 +14,7 @@ use super::dunder::stream_number;
 use crate::Obj;
 use crate::cpython::OrError;
 use crate::cpython::entry::returning_error;
-use crate::runtime::with_python;
+use crate::runtime::{Anchor, with_python};
 
 /// The Python object that `tensor` came from.
 #[inline]
@@ -28,19 +28,32 @@ pub(crate) fn origin<'a, 'py>(
 
 /// Implements a `ProducerHooks::share`, which makes an owned tensor from a borrowed one.
 ///
-/// `owner` gets the tensor's origin. What it returns must keep both that and the memory alive.
-pub(crate) fn share_with<O: Send + Sync + 'static>(
+/// `hold` gets the tensor's origin, and the tensor.
+pub(crate) fn share_with(
     tensor: &TensorRef,
     shared: &mut Option<Tensor>,
-    owner: fn(&Obj<'_>, &TensorRef) -> Result<O>,
+    hold: fn(&Obj<'_>, &TensorRef) -> Read<Tensor>,
 ) -> Option<Error> {
     let share = |py: Python<'_>| {
         let origin = origin(py, tensor).expect("a borrowed tensor has an origin");
-        // SAFETY: the owner keeps the origin, and so its memory, alive.
-        unsafe { Tensor::wrap(tensor.raw(), owner(&origin, tensor)?) }
-            .map_err(|mismatch| mismatch.about("the tensor"))
+        hold(&origin, tensor).map_err(|mismatch| mismatch.about("the tensor"))
     };
     returning_error(shared, || with_python(share).map(Some))
+}
+
+/// The tensor that `raw` describes, as one that came from `origin`.
+///
+/// # Safety
+/// `raw` must be truthful, and `anchor` must keep its memory alive.
+#[inline(always)]
+pub(crate) unsafe fn anchored(
+    raw: RawDescriptor,
+    origin: &Obj<'_>,
+    anchor: Anchor,
+) -> Read<Tensor> {
+    let raw = RawDescriptor { origin: origin.as_ptr().cast(), origin_references: 1, ..raw };
+    // SAFETY: the caller's promise, and the owner has that one reference to the origin.
+    unsafe { Tensor::wrap(raw, anchor.with_origin(origin)) }
 }
 
 /// The stream that `number` stands for in DLPack or in the CUDA array interface.

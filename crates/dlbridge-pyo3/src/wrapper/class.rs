@@ -3,7 +3,7 @@
 
 use std::ffi::{CStr, c_int, c_void};
 use std::mem::offset_of;
-use std::ptr;
+use std::{array, ptr};
 
 use dlbridge_core::Result;
 use dlbridge_core::for_python::Unpacked;
@@ -17,9 +17,9 @@ use crate::call::PythonCallee;
 use crate::cpython::{OrError, owned};
 use crate::runtime::runtime;
 
-/// Reports a callback's Python objects to the garbage collector, but only if this wrapper holds the
-/// sole reference to the callback. Otherwise native code may still call it, and the collector must
-/// not take those objects for garbage.
+/// Reports the Python objects of a callback or a tensor to the garbage collector, but only if this
+/// wrapper holds the sole reference to it. Otherwise native code may still use it, and the collector
+/// must not take those objects for garbage.
 unsafe extern "C" fn traverse(
     object: *mut ffi::PyObject,
     visit: ffi::visitproc,
@@ -27,17 +27,20 @@ unsafe extern "C" fn traverse(
 ) -> c_int {
     // SAFETY: Python passes a live wrapper, and a visitor that takes any object.
     unsafe {
-        let sole_callback = match (*object.cast::<Wrapper>()).value.unpack() {
+        let held = match (*object.cast::<Wrapper>()).value.unpack() {
             Unpacked::Function(function) if function.as_object().is_unique() => {
-                PythonCallee::of(function)
+                PythonCallee::of(function).map_or([ptr::null_mut(); 3], PythonCallee::references)
             }
-            _ => None,
+            Unpacked::Tensor(tensor) if tensor.as_object().is_unique() => {
+                let is_held = |index| index < usize::from(tensor.origin_references());
+                array::from_fn(|index| {
+                    if is_held(index) { tensor.origin().cast() } else { ptr::null_mut() }
+                })
+            }
+            _ => return 0,
         };
-        let references = sole_callback
-            .into_iter()
-            .flat_map(PythonCallee::references)
-            .filter(|held| !held.is_null());
-        references.map(|held| visit(held, argument)).find(|&outcome| outcome != 0).unwrap_or(0)
+        let held = held.into_iter().filter(|held| !held.is_null());
+        held.map(|held| visit(held, argument)).find(|&outcome| outcome != 0).unwrap_or(0)
     }
 }
 
@@ -50,7 +53,8 @@ pub(crate) enum Behaviour {
     Call,
     /// It can be called with its receiver first, so that Python need not bind it.
     Method,
-    Buffer,
+    /// It exports a buffer, and shows its origin to the garbage collector.
+    Tensor,
 }
 
 /// A new wrapper class, which is never freed. Its methods are added as attributes.
@@ -89,10 +93,14 @@ pub(crate) fn new_class<'py>(
                 slot(ffi::Py_tp_traverse, traverse as _),
             ]);
         }
-        Behaviour::Buffer => slots.extend([
-            slot(ffi::Py_bf_getbuffer, crate::tensor::buffer::get_buffer as _),
-            slot(ffi::Py_bf_releasebuffer, crate::tensor::buffer::release_buffer as _),
-        ]),
+        Behaviour::Tensor => {
+            flags |= ffi::Py_TPFLAGS_HAVE_GC;
+            slots.extend([
+                slot(ffi::Py_bf_getbuffer, crate::tensor::buffer::get_buffer as _),
+                slot(ffi::Py_bf_releasebuffer, crate::tensor::buffer::release_buffer as _),
+                slot(ffi::Py_tp_traverse, traverse as _),
+            ]);
+        }
     }
     members.push(ffi::PyMemberDef::default());
     slots.extend([slot(ffi::Py_tp_members, members.as_ptr().cast()), slot(0, ptr::null())]);

@@ -1,8 +1,7 @@
 //! How wrappers are made and freed, and their identity.
 //!
 //! An object of ours remembers its wrapper, so that it arrives as the same Python object while
-//! that lives. When Python drops the wrapper and the object lives on, the wrapper's memory stays
-//! parked with the object, and the next trip revives it.
+//! that lives.
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
@@ -10,7 +9,7 @@ use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicPtr, Ordering};
 
-use dlbridge_core::for_python::OrphanedWrapper;
+use dlbridge_core::for_python::Unpacked;
 use dlbridge_core::{Result, Value};
 use pyo3::ffi;
 use pyo3::prelude::*;
@@ -19,14 +18,11 @@ use super::Wrapper;
 use crate::call::CallWrapper;
 use crate::cpython::entry::{attached, vectorcall};
 use crate::cpython::{FreeList, owned};
-use crate::runtime::{release_value, runtime, when_attached};
+use crate::runtime::{release_value, runtime};
 use crate::{Obj, TensorClass, TypeObj};
 
-/// Marks an address in a wrapper slot as parked memory rather than a live wrapper.
-const PARKED: usize = 1;
-
-/// The memory of dead wrappers that the collector does not know.
-static SPARE_MEMORY: FreeList<ffi::PyObject, 16> = FreeList::new();
+/// The memory of dead wrappers, indexed by whether it has the garbage collector's header.
+static SPARE_MEMORY: [FreeList<ffi::PyObject, 16>; 2] = [const { FreeList::new() }; 2];
 
 /// The wrapper that `value` remembers, or else a new one, which it will.
 ///
@@ -39,36 +35,28 @@ pub(super) unsafe fn remembered_or_new<'py>(
     tensor_class: TensorClass<'_, '_>,
 ) -> Result<Obj<'py>> {
     let py = class.py();
-    // SAFETY: the caller's promise. Only this module uses the slot, and `free_parked` frees what it
-    // leaves there. The slot lasts as long as the value, which the new wrapper keeps.
+    // SAFETY: the caller's promise. Only this module uses the slot. The slot lasts as long as the
+    // value, which the new wrapper keeps.
     unsafe {
         let slot = value.as_object().and_then(|object| object.wrapper_slot());
         let Some(slot) = slot.map(|slot| &*ptr::from_ref(slot)) else {
-            return build(class, value, tensor_class, None);
+            return build(class, value, tensor_class);
         };
-        let memory = match with_slots_locked(|| claim(py, slot)) {
-            Ok(live)
-                if tensor_class.is_none()
-                    || !value.as_object().is_some_and(|native| native.may_hold_tensors())
-                    || (*live.as_ptr().cast::<Wrapper>()).tensor_class
-                        == tensor_class.map_or(ptr::null_mut(), |class| class.as_ptr()) =>
-            {
-                return Ok(live);
-            }
-            // The remembered wrapper would hand out tensors of another class.
-            Ok(_) => return build(class, value, tensor_class, None),
-            Err(parked) => parked,
-        };
-        let new = build(class, value, tensor_class, memory)?;
+        if let Some(live) = with_slots_locked(|| live_wrapper(py, slot)) {
+            let hands_out_that_class = tensor_class.is_none_or(|class| {
+                !value.as_object().is_some_and(|native| native.may_hold_tensors())
+                    || (*live.as_ptr().cast::<Wrapper>()).tensor_class == class.as_ptr()
+            });
+            return if hands_out_that_class { Ok(live) } else { build(class, value, tensor_class) };
+        }
+        let new = build(class, value, tensor_class)?;
         // Allocating can collect garbage, which can run Python, which can wrap this value.
-        let (winner, unused) = with_slots_locked(|| match claim(py, slot) {
-            Ok(live) => (Some(live), None),
-            Err(parked) => {
+        let winner = with_slots_locked(|| {
+            live_wrapper(py, slot).or_else(|| {
                 slot.store(new.as_ptr().cast(), Ordering::Release);
-                (None, parked)
-            }
+                None
+            })
         });
-        unused.inspect(|memory| free(memory.as_ptr().cast()));
         Ok(winner.unwrap_or(new))
     }
 }
@@ -80,51 +68,57 @@ fn with_slots_locked<R>(section: impl FnOnce() -> R) -> R {
     if cfg!(Py_GIL_DISABLED) { LOCK.with(section) } else { section() }
 }
 
-/// The live wrapper in `slot`, or else the memory that was parked there.
-///
 /// # Safety
 /// The slots must be locked.
 #[inline]
-unsafe fn claim<'py>(
-    py: Python<'py>,
-    slot: &AtomicPtr<c_void>,
-) -> Result<Obj<'py>, Option<NonNull<ffi::PyObject>>> {
-    let word = slot.load(Ordering::Acquire).cast::<ffi::PyObject>();
-    if word.is_null() {
-        return Err(None);
-    }
-    if word.addr() & PARKED != 0 {
-        slot.store(ptr::null_mut(), Ordering::Release);
-        return Err(NonNull::new(word.map_addr(|address| address & !PARKED)));
-    }
+unsafe fn live_wrapper<'py>(py: Python<'py>, slot: &AtomicPtr<c_void>) -> Option<Obj<'py>> {
+    let wrapper = NonNull::new(slot.load(Ordering::Acquire))?.cast::<ffi::PyObject>().as_ptr();
     // SAFETY: a wrapper leaves the slot, under the lock, before its memory goes.
     unsafe {
         #[cfg(Py_GIL_DISABLED)]
-        return (ffi::PyUnstable_TryIncRef(word) != 0)
-            .then(|| Bound::from_owned_ptr(py, word))
-            .ok_or(None);
+        return (ffi::PyUnstable_TryIncRef(wrapper) != 0)
+            .then(|| Bound::from_owned_ptr(py, wrapper));
         // Near the stack's limit, Python puts off the destruction of an object that is already dead.
         #[cfg(not(Py_GIL_DISABLED))]
-        (ffi::Py_REFCNT(word) > 0).then(|| Bound::from_borrowed_ptr(py, word)).ok_or(None)
+        (ffi::Py_REFCNT(wrapper) > 0).then(|| Bound::from_borrowed_ptr(py, wrapper))
     }
 }
 
 /// # Safety
-/// `class` must be a wrapper class, and `memory` that of a dead
-/// wrapper of `class`.
+/// `class` must be a wrapper class.
 #[inline(always)]
 pub(super) unsafe fn build<'py>(
     class: &TypeObj<'py>,
     value: Value,
     tensor_class: TensorClass<'_, '_>,
-    memory: Option<NonNull<ffi::PyObject>>,
 ) -> Result<Obj<'py>> {
-    // SAFETY: the caller's promise. Every field is written before the collector sees the object.
+    let is_wanted = may_be_in_a_cycle(&value);
+    // SAFETY: the caller's promise. The new wrapper is complete, and not yet tracked.
+    unsafe {
+        let wrapper = build_untracked(class, value, tensor_class)?;
+        if is_wanted && ffi::PyType_IS_GC(class.as_type_ptr()) != 0 {
+            ffi::PyObject_GC_Track(wrapper.as_ptr().cast());
+        }
+        Ok(wrapper)
+    }
+}
+
+/// A wrapper that the garbage collector does not know of.
+///
+/// # Safety
+/// `class` must be a wrapper class.
+#[inline(always)]
+pub(super) unsafe fn build_untracked<'py>(
+    class: &TypeObj<'py>,
+    value: Value,
+    tensor_class: TensorClass<'_, '_>,
+) -> Result<Obj<'py>> {
+    // SAFETY: the caller's promise. All wrappers have one size, so spare memory fits if it has the
+    // right header. Every field is written.
     unsafe {
         let (py, class) = (class.py(), class.as_type_ptr());
         let is_collected = ffi::PyType_IS_GC(class) != 0;
-        let spare = || if is_collected { None } else { SPARE_MEMORY.pop(py) };
-        let object = match memory.or_else(spare) {
+        let object = match SPARE_MEMORY[usize::from(is_collected)].pop(py) {
             Some(memory) => ffi::PyObject_Init(memory.as_ptr(), class),
             None if is_collected => ffi::PyObject_GC_New(class),
             None => ffi::PyObject_New(class),
@@ -138,32 +132,17 @@ pub(super) unsafe fn build<'py>(
         (*wrapper).weak_references = ptr::null_mut();
         #[cfg(Py_GIL_DISABLED)]
         ffi::PyUnstable_EnableTryIncRef(object.as_ptr());
-        if is_collected {
-            ffi::PyObject_GC_Track(object.as_ptr().cast());
-        }
         Ok(object)
     }
 }
 
-/// # Safety
-/// `memory` must be a dead wrapper's, and the thread attached. Its class is never freed.
-#[inline]
-unsafe extern "C" fn free(memory: *mut c_void) {
-    // SAFETY: the caller's promise.
-    unsafe {
-        if ffi::PyType_IS_GC(ffi::Py_TYPE(memory.cast())) != 0 {
-            ffi::PyObject_GC_Del(memory)
-        } else if let Some(memory) = NonNull::new(memory.cast())
-            && !attached(|py| SPARE_MEMORY.push(py, memory))
-        {
-            ffi::PyObject_Free(memory.as_ptr().cast())
-        }
-    }
-}
-
-pub(crate) extern "C" fn free_parked(word: OrphanedWrapper) {
-    // SAFETY: a live wrapper keeps its object alive, so a dead object's word is parked memory.
-    unsafe { when_attached(free, word.into_raw().as_ptr().map_addr(|address| address & !PARKED)) }
+/// Most tensors have no origin, or one that can hold no reference, and the collector skips those.
+#[inline(always)]
+fn may_be_in_a_cycle(value: &Value) -> bool {
+    let Unpacked::Tensor(tensor) = value.unpack() else { return true };
+    // SAFETY: a tensor that has references to its origin keeps it alive.
+    tensor.origin_references() != 0
+        && unsafe { ffi::PyType_IS_GC(ffi::Py_TYPE(tensor.origin().cast())) } != 0
 }
 
 pub(crate) unsafe extern "C" fn dealloc(object: *mut ffi::PyObject) {
@@ -184,25 +163,23 @@ unsafe fn destroy(py: Python<'_>, object: *mut ffi::PyObject) {
         let slot = value.as_object().and_then(|native| {
             if is_tensor { Some(native.own_wrapper_slot()) } else { native.wrapper_slot() }
         });
-        let replace = |old: *mut ffi::PyObject, new: *mut ffi::PyObject| {
-            slot.is_some_and(|slot| {
-                with_slots_locked(|| {
-                    let matches = slot.load(Ordering::Acquire) == old.cast();
-                    matches.then(|| slot.store(new.cast(), Ordering::Release)).is_some()
-                })
-            })
-        };
         // First of all, since the callbacks of weak references could ask for the wrapper.
-        let was_remembered = replace(object, ptr::null_mut());
-        if ffi::PyType_IS_GC(class) != 0 {
+        if let Some(slot) = slot {
+            with_slots_locked(|| {
+                if slot.load(Ordering::Acquire) == object.cast() {
+                    slot.store(ptr::null_mut(), Ordering::Release);
+                }
+            });
+        }
+        let is_collected = ffi::PyType_IS_GC(class) != 0;
+        if is_collected {
             ffi::PyObject_GC_UnTrack(object.cast());
         }
         if cfg!(Py_GIL_DISABLED) || !(*wrapper).weak_references.is_null() {
             ffi::PyObject_ClearWeakRefs(object);
         }
-        let lives_on =
-            was_remembered && value.as_object().is_some_and(|native| native.strong_count() > 1);
-        if !(lives_on && replace(ptr::null_mut(), object.map_addr(|address| address | PARKED))) {
+        if !SPARE_MEMORY[usize::from(is_collected)].push(py, NonNull::new_unchecked(object)) {
+            let free = if is_collected { ffi::PyObject_GC_Del } else { ffi::PyObject_Free };
             free(object.cast());
         }
         ffi::Py_DECREF(class.cast());

@@ -13,8 +13,8 @@ use pyo3::prelude::*;
 use pyo3::{Borrowed, ffi};
 
 pub(crate) use self::class::{Behaviour, freeze, new_class};
-use self::life::{build, remembered_or_new};
-pub(crate) use self::life::{dealloc, free_parked};
+pub(crate) use self::life::dealloc;
+use self::life::{build, build_untracked, remembered_or_new};
 use crate::cpython::{class_of, is_sole_reference};
 use crate::runtime::{is_native_tensor_class, runtime};
 use crate::{Obj, TensorClass, TypeObj, classes};
@@ -102,7 +102,8 @@ pub(crate) fn make_tensor_wrapper(
         if is_remembered {
             remembered_or_new(&class, tensor.into(), None)
         } else {
-            build(&class, tensor.into(), None, None)
+            // `gc.get_objects()` must not find the base of a spare array, which holds no tensor.
+            build_untracked(&class, tensor.into(), None)
         }
     }
 }
@@ -129,7 +130,7 @@ pub(crate) fn wrap_as<'py>(
 ) -> Result<Obj<'py>> {
     assert!(is_wrapper_class(class));
     // SAFETY: the class has the layout of a wrapper.
-    unsafe { build(class, value, tensor_class, None) }
+    unsafe { build(class, value, tensor_class) }
 }
 
 /// Wraps a new function as an instance of the callable `class`, and puts that wrapper into the
@@ -140,9 +141,9 @@ pub(crate) fn wrap_method<'py>(class: &TypeObj<'py>, function: Function) -> Resu
     assert!(is_collected && function.as_object().is_unique());
     let wrapper = wrap_as(class, function.clone().into(), None)?;
     // SAFETY: the function had no other reference, so it has no live wrapper and no other thread
-    // can use the slot. If this wrapper dies first, its memory is parked in the slot and may be
-    // reused for a `dlbridge.Function`. That is sound because both classes have the same size and,
-    // as asserted above, this one is garbage-collected too.
+    // can use the slot. Revision 0 may reuse this wrapper's memory for a `dlbridge.Function`. That
+    // is sound because both classes have the same size and, as asserted above, this one is
+    // garbage-collected too.
     if let Some(slot) = unsafe { function.as_object().wrapper_slot() } {
         slot.store(wrapper.as_ptr().cast(), Ordering::Release);
     }

@@ -161,6 +161,9 @@ unsafe fn end_flagged(tensor: NonNull<TensorRef>, slot: *const Slot) {
     // never freed. If `OWNS` is set, `owning` leaked one strong reference to the tensor. That has
     // kept the descriptor alive, and is released here, once.
     unsafe {
+        if has(WRITES) {
+            tensor.as_ref().note_write();
+        }
         if !has(EMPTY) {
             (shared().end_borrow)(&*slot.map_addr(|address| address & !FLAGS));
         }

@@ -9,7 +9,6 @@ use std::ffi::c_void;
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use dlbridge_abi::call::ObjectHeader;
 use dlbridge_abi::dlpack::{DLTensor, FLAG_IS_SUBBYTE_TYPE_PADDED, FLAG_READ_ONLY};
@@ -54,11 +53,12 @@ pub struct TensorRef {
     c_contiguous: bool,
     is_plain: bool,
     pub(super) owns_memory: bool,
-    written: AtomicBool,
+    /// See [`RawDescriptor::origin_references`]. It is 0 in the owned tensors of revision 0.
+    origin_references: u8,
 }
 
-// SAFETY: the description is immutable but for an atomic, and elements are only reached through
-// views, which the borrow table keeps apart.
+// SAFETY: the description is immutable, and elements are only reached through views, which
+// the borrow table keeps apart.
 unsafe impl Send for TensorRef {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for TensorRef {}
@@ -68,8 +68,11 @@ unsafe impl Sync for TensorRef {}
 pub struct ProducerHooks {
     /// Makes an owned tensor of a borrowed description.
     pub share: unsafe extern "C" fn(&TensorRef, &mut Option<Tensor>) -> Option<Error>,
-    /// Is called whenever a mutable view of an owned tensor is made.
+    /// Is called when a mutable view of an owned tensor begins, and when it ends.
     pub on_write: Option<unsafe extern "C" fn(&Tensor)>,
+    /// The same for a borrowed description. Revision 0 lacks this field, but such a description is
+    /// only ever viewed by the copy that made it.
+    pub on_borrowed_write: Option<unsafe extern "C" fn(&TensorRef)>,
 }
 
 /// The bits from one element to the next.
@@ -89,6 +92,7 @@ impl TensorRef {
             flags: self.flags,
             stream: self.stream,
             origin: self.origin,
+            origin_references: 0,
             // The hooks of an owned tensor may read the owner in that tensor's object, which
             // another tensor would not have.
             hooks: self.hooks.filter(|_| self.object.is_null()),
@@ -233,20 +237,23 @@ impl TensorRef {
         self.origin
     }
 
-    /// Whether a mutable view has been made of this borrowed description.
+    /// See [`RawDescriptor::origin_references`].
     #[doc(hidden)]
     #[inline]
-    pub fn was_written(&self) -> bool {
-        self.written.load(Ordering::Relaxed)
+    pub fn origin_references(&self) -> u8 {
+        self.origin_references
     }
 
+    /// Tells the producer that a mutable view begins or ends.
     #[inline]
     pub(super) fn note_write(&self) {
-        let Some(on_write) = self.hooks.and_then(|hooks| hooks.on_write) else { return };
-        match self.owner() {
-            // SAFETY: the hooks came with this tensor.
-            Some(tensor) => unsafe { on_write(&tensor) },
-            None => self.written.store(true, Ordering::Relaxed),
+        let Some(hooks) = self.hooks else { return };
+        // SAFETY: the hooks came with this tensor, and each gets the form that it is meant for.
+        unsafe {
+            match self.owner() {
+                Some(tensor) => hooks.on_write.map_or((), |tell| tell(&tensor)),
+                None => hooks.on_borrowed_write.map_or((), |tell| tell(self)),
+            }
         }
     }
 

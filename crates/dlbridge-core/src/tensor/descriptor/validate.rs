@@ -2,7 +2,6 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
-use std::sync::atomic::AtomicBool;
 use std::{fmt, ptr};
 
 use dlbridge_abi::call::ObjectHeader;
@@ -26,6 +25,9 @@ pub struct RawDescriptor {
     pub stream: Stream,
     /// The Python object that the tensor came from, or null. The tensor's owner keeps it alive.
     pub origin: *mut c_void,
+    /// How many references to the origin end with the tensor's owner. Python's garbage collector is
+    /// told of that many, so too few only keep a cycle alive, but too many are unsound.
+    pub origin_references: u8,
     /// The producer's hooks.
     pub hooks: Option<&'static ProducerHooks>,
 }
@@ -34,7 +36,14 @@ impl RawDescriptor {
     /// A tensor with no origin, on the default stream.
     #[inline]
     pub fn new(dl: DLTensor, flags: u64) -> Self {
-        Self { dl, flags, stream: Stream::DEFAULT, origin: ptr::null_mut(), hooks: None }
+        Self {
+            dl,
+            flags,
+            stream: Stream::DEFAULT,
+            origin: ptr::null_mut(),
+            origin_references: 0,
+            hooks: None,
+        }
     }
 
     /// A tensor of another library, which has no flags and is ready on the thread's stream.
@@ -145,7 +154,7 @@ impl TensorRef {
             c_contiguous: true,
             is_plain: true,
             owns_memory: false,
-            written: AtomicBool::new(false),
+            origin_references: raw.origin_references,
         })
     }
 
@@ -217,7 +226,7 @@ impl TensorRef {
                 && extent.len > 0
                 && Device::from(dl.device) == Device::CPU,
             owns_memory: false,
-            written: AtomicBool::new(false),
+            origin_references: raw.origin_references,
         })
     }
 

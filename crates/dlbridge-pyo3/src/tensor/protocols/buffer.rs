@@ -186,10 +186,12 @@ pub(crate) fn import_as(
     // SAFETY: the buffer is new, and moving its box does not move it. The exporter keeps the memory
     // in place until the buffer is released, which happens when the tensor drops its owner.
     unsafe {
-        let raw = RawDescriptor {
-            origin: origin.as_ptr().cast(),
-            ..buffer.fill(object, ffi::PyBUF_RECORDS_RO, dtype, &mut steps)?
-        };
+        let raw = buffer.fill(object, ffi::PyBUF_RECORDS_RO, dtype, &mut steps)?;
+        // Some CPythons crash when they collect a memoryview that has an export.
+        let is_reported = (*buffer.0.get()).obj == origin.as_ptr()
+            && ffi::PyMemoryView_Check(origin.as_ptr()) == 0;
+        let origin_references = 1 + u8::from(is_reported);
+        let raw = RawDescriptor { origin: origin.as_ptr().cast(), origin_references, ..raw };
         Tensor::wrap(raw, (DropAttached::new(buffer), StrongRef::new(origin.clone())))
     }
 }
@@ -200,12 +202,16 @@ pub(crate) fn import_as(
 /// To outlive the frame it is requested again, so the object must keep giving the same memory.
 #[inline]
 pub(crate) fn borrow_contiguous<'a>(object: &'a Obj<'a>, frame: &Frame<'a>) -> Read<&'a TensorRef> {
-    static HOOKS: ProducerHooks = ProducerHooks { share, on_write: None };
+    static HOOKS: ProducerHooks = ProducerHooks { share, on_write: None, on_borrowed_write: None };
     extern "C" fn share(tensor: &TensorRef, shared: &mut Option<Tensor>) -> Option<Error> {
         share_with(tensor, shared, |object, tensor| {
-            let again = import(object).map_err(|mismatch| mismatch.about("the tensor"))?;
+            let again = import(object)?;
             let place = |tensor: &TensorRef| (tensor.data_ptr(), tensor.byte_span());
-            if place(&again) == place(tensor) { Ok(again) } else { Err(given_other_memory()) }
+            if place(&again) == place(tensor) {
+                Ok(again)
+            } else {
+                Err(given_other_memory().into())
+            }
         })
     }
     let (buffer, mut steps) = (frame.scratch().keep(Requested::new()), SmallVec::new());

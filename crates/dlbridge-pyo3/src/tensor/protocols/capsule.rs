@@ -87,29 +87,15 @@ pub(crate) fn adopt(
     origin: Option<&Obj<'_>>,
     amend: impl FnOnce(&mut RawDescriptor),
 ) -> Read<Tensor> {
-    adopt_with(managed, frame, origin, None, amend)
-}
-
-/// Like [`adopt`], and keeps `anchor` alive too.
-pub(crate) fn adopt_with(
-    managed: Managed,
-    frame: &Frame<'_>,
-    origin: Option<&Obj<'_>>,
-    anchor: Option<Obj<'_>>,
-    amend: impl FnOnce(&mut RawDescriptor),
-) -> Read<Tensor> {
     let raw = managed.raw();
-    let owner = (
-        DropAttached::new(Box::new(managed)),
-        origin.cloned().map(StrongRef::new),
-        anchor.map(StrongRef::new),
-    );
+    let owner = (DropAttached::new(Box::new(managed)), origin.cloned().map(StrongRef::new));
     let mut raw = raw?;
     let device = Device::from(raw.dl.device);
     if device.has_streams() {
         raw.stream = frame.agree_on_stream(device, Stream::current(device));
     }
     raw.origin = origin.map_or(raw.origin, |origin| origin.as_ptr().cast());
+    raw.origin_references = origin.is_some().into();
     amend(&mut raw);
     // SAFETY: a managed tensor keeps what it describes alive, and the owner has the origin too.
     unsafe { Tensor::wrap(raw, owner) }

@@ -96,7 +96,11 @@ impl Api {
                 reuses_arrays: false,
             }
         };
-        api.struct_is_known = tuned_routes_allowed() && fields::agree_with_buffer_protocol(py)?;
+        let has_known_layout = fields::agree_with_buffer_protocol(py)?;
+        if has_known_layout {
+            fields::ARRAY_CLASS.store(api.array_class(), Ordering::Relaxed);
+        }
+        api.struct_is_known = has_known_layout && tuned_routes_allowed();
         api.reuses_arrays = api.struct_is_known && spares::equal_new_arrays(py, &api)?;
         if api.struct_is_known {
             fields::READABLE_CLASS.store(api.array_class(), Ordering::Relaxed);

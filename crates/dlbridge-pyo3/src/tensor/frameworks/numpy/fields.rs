@@ -11,15 +11,15 @@ use dlbridge_core::{DataType, Device, Error, Result, Tensor, TensorRef};
 use pyo3::ffi::PyTypeObject;
 use pyo3::prelude::*;
 
-use super::Api;
 use super::layout::{Array, C_CONTIGUOUS, DTYPES, WARNS_ON_WRITE, WRITEABLE, type_number};
+use super::{Api, Arrays};
 use crate::Obj;
 use crate::convert::Frame;
 use crate::cpython::OrError;
-use crate::runtime::StrongRef;
+use crate::runtime::borrowed::Anchorable;
 use crate::tensor::buffer::{self, element_stride};
 use crate::tensor::frameworks::lookup;
-use crate::tensor::share_with;
+use crate::tensor::{anchored, given_other_memory, is_laid_out, share_with};
 
 /// An array whose fields can be read.
 #[derive(Clone, Copy)]
@@ -30,6 +30,9 @@ const FOREIGN_ORDER: u8 = if cfg!(target_endian = "little") { b'>' } else { b'<'
 type Strides = [MaybeUninit<i64>; MAX_RANK];
 
 /// `numpy.ndarray`, once its struct has passed the layout check. [`Api`] keeps the class alive.
+pub(super) static ARRAY_CLASS: AtomicPtr<PyTypeObject> = AtomicPtr::new(ptr::null_mut());
+
+/// The same, unless the shortcuts are turned off.
 pub(super) static READABLE_CLASS: AtomicPtr<PyTypeObject> = AtomicPtr::new(ptr::null_mut());
 
 impl<'a, 'py> Readable<'a, 'py> {
@@ -39,16 +42,22 @@ impl<'a, 'py> Readable<'a, 'py> {
         (object.get_type_ptr() == READABLE_CLASS.load(Ordering::Relaxed)).then_some(Self(object))
     }
 
+    /// Any array, if this shortcut may be used.
     pub(super) fn of(object: &'a Obj<'py>) -> Result<Option<Self>> {
-        let api = Api::get(object.py())?;
-        // SAFETY: both are live classes.
-        let is_array =
-            unsafe { pyo3::ffi::PyType_IsSubtype(object.get_type_ptr(), api.array_class()) } != 0;
-        Ok((api.struct_is_known && is_array).then_some(Self(object)))
+        Ok(Api::get(object.py())?.struct_is_known.then(|| Self::proven(object)).flatten())
+    }
+
+    /// Any array, once NumPy has passed the layout check.
+    #[inline]
+    pub(super) fn proven(object: &'a Obj<'py>) -> Option<Self> {
+        let class = ARRAY_CLASS.load(Ordering::Relaxed);
+        // SAFETY: the object is alive, and `Api` keeps the class alive.
+        (!class.is_null() && unsafe { pyo3::ffi::PyObject_TypeCheck(object.as_ptr(), class) } != 0)
+            .then_some(Self(object))
     }
 
     #[inline(always)]
-    fn fields(&self) -> &Array {
+    pub(super) fn fields(&self) -> &Array {
         // SAFETY: the object is an array, and this thread runs no Python while its fields are in
         // use. Without a GIL, reshaping an array that another thread reads is a race in NumPy too.
         unsafe { &*self.0.as_ptr().cast() }
@@ -78,7 +87,7 @@ impl<'a, 'py> Readable<'a, 'py> {
 
     /// Passes a description of the array to `build`, unless that needs the slower route.
     #[inline(always)]
-    fn describe<R>(self, build: impl Fn(RawDescriptor) -> Read<R>) -> Read<Option<R>> {
+    fn describe<R>(self, build: impl FnOnce(RawDescriptor) -> Read<R>) -> Read<Option<R>> {
         let fields = self.fields();
         // SAFETY: an array keeps its descriptor alive.
         let descriptor = unsafe { &*fields.descriptor };
@@ -113,15 +122,19 @@ impl<'a, 'py> Readable<'a, 'py> {
         if !is_expected {
             return None;
         }
-        // SAFETY: the array is borrowed for `'a`, and keeps its memory alive. This assumes that
-        // Python does not reallocate the array meanwhile; see `import`.
+        // SAFETY: the array is borrowed for `'a`, and keeps its memory alive. Before a callback can
+        // give it other memory, `keep_borrowed_memory` has listed it.
         unsafe { TensorRef::borrow_plain(&self.raw(dtype, ptr::null_mut()), scratch) }
     }
 
     /// Describes the array without allocating. `None` leaves it to the protocols.
     #[inline(never)]
-    pub fn borrow(self, frame: &Frame<'a>) -> Read<Option<&'a TensorRef>> {
-        // SAFETY: as in `borrow_plain`.
+    pub fn borrow(self, frame: &Frame<'a>) -> Read<Option<&'a TensorRef>>
+    where
+        'py: 'a,
+    {
+        frame.keep_memory::<Arrays>(self.0)?;
+        // SAFETY: the frame keeps the array and its memory alive.
         self.describe(
             #[inline(always)]
             |raw| unsafe { TensorRef::borrow(&raw, frame.scratch()) },
@@ -131,12 +144,11 @@ impl<'a, 'py> Readable<'a, 'py> {
     /// `None` leaves the array to the protocols.
     #[inline(never)]
     pub fn import(self) -> Read<Option<Tensor>> {
-        // SAFETY: the tensor holds a reference to the array, which keeps the memory alive. Python
-        // can still free it with `resize(refcheck=False)` or `__setstate__`. dlbridge cannot
-        // prevent that, and `docs/safety.md` lists it among the things that users must not do.
+        let anchor = Arrays::anchor(self.0)?;
+        // SAFETY: the anchor is of the memory that the array has now.
         self.describe(
             #[inline(always)]
-            |raw| unsafe { Tensor::wrap(raw, StrongRef::new(self.0.clone())) },
+            |raw| unsafe { anchored(raw, self.0, anchor) },
         )
     }
 }
@@ -179,8 +191,30 @@ pub(super) fn agree_with_buffer_protocol(py: Python<'_>) -> Result<bool> {
         && agrees(&transposed))
 }
 
-static HOOKS: ProducerHooks = ProducerHooks { share, on_write: None };
+static HOOKS: ProducerHooks = ProducerHooks { share, on_write: None, on_borrowed_write: None };
 
 extern "C" fn share(tensor: &TensorRef, shared: &mut Option<Tensor>) -> Option<Error> {
-    share_with(tensor, shared, |array, _| Ok(StrongRef::new(array.clone())))
+    share_with(tensor, shared, hold)
+}
+
+/// An owned form of `tensor`, which has come from `array`.
+pub(super) fn hold(array: &Obj<'_>, tensor: &TensorRef) -> Read<Tensor> {
+    let anchor = Arrays::anchor(array)?;
+    let address = Readable::proven(array).map(|array| array.fields().data);
+    if address != Some(tensor.data_ptr()) && !tensor.is_empty() {
+        return Err(given_other_memory().into());
+    }
+    // SAFETY: the array still has the memory, so the anchor is of that.
+    unsafe { anchored(tensor.raw(), array, anchor) }
+}
+
+/// See [`Adapter::still_has`](crate::tensor::Adapter::still_has).
+pub(super) fn still_has(array: &Obj<'_>, tensor: &TensorRef) -> bool {
+    Readable::proven(array).is_none_or(|array| {
+        let &Array { data, rank, shape, strides, .. } = array.fields();
+        let item_size = (tensor.pitch() as isize / 8).max(1);
+        // SAFETY: both arrays have `rank` entries.
+        let axis = |axis| unsafe { (*shape.add(axis) as usize, *strides.add(axis) / item_size) };
+        is_laid_out(tensor, data.addr(), (0..rank as usize).map(axis))
+    })
 }

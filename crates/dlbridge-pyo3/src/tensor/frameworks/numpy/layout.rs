@@ -34,8 +34,21 @@ pub(super) struct Descriptor {
     pub type_number: c_int,
 }
 
+/// `PyDataMem_Handler`, with the fields of its allocator.
+#[repr(C)]
+pub(super) struct Handler {
+    pub name: [c_char; 127],
+    pub version: u8,
+    pub context: *mut c_void,
+    pub malloc: unsafe extern "C" fn(*mut c_void, usize) -> *mut c_void,
+    pub calloc: unsafe extern "C" fn(*mut c_void, usize, usize) -> *mut c_void,
+    pub realloc: unsafe extern "C" fn(*mut c_void, *mut c_void, usize) -> *mut c_void,
+    pub free: unsafe extern "C" fn(*mut c_void, *mut c_void, usize),
+}
+
 pub(super) const C_CONTIGUOUS: c_int = 0x1;
 pub(super) const F_CONTIGUOUS: c_int = 0x2;
+pub(super) const OWNS_DATA: c_int = 0x4;
 pub(super) const ALIGNED: c_int = 0x100;
 pub(super) const WRITEABLE: c_int = 0x400;
 /// On the results of `broadcast_arrays`, which NumPy means to make read-only.

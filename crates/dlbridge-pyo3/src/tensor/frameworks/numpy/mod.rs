@@ -1,5 +1,6 @@
 //! NumPy.
 
+mod anchor;
 mod api;
 mod fields;
 mod layout;
@@ -10,6 +11,7 @@ use dlbridge_core::{DataType, Error, Mismatch, Result, Tensor, Value};
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 
+pub(in crate::tensor) use self::anchor::Arrays;
 use self::api::Api;
 pub(in crate::tensor) use self::fields::Readable;
 use super::lookup;
@@ -39,6 +41,7 @@ pub(crate) static ARRAY: Rule = Rule {
         },
         borrow: |array, frame| Readable::of(array)?.map_or(Ok(None), |array| array.borrow(frame)),
         import,
+        still_has: |array, tensor| Ok(fields::still_has(array, tensor)),
         ..CUSTOM_ADAPTER
     }),
 };
@@ -63,7 +66,10 @@ const CUSTOM_ADAPTER: Adapter = Adapter {
     package: Some("numpy"),
     export: |tensor, class| to_array(class.py(), tensor.clone()).map(Some),
     produces: |class| Ok(Lineage::of(class).is("numpy", "ndarray")),
-    ..Adapter::importing(dunder::import)
+    ..Adapter::importing(|array, frame| {
+        Api::get(array.py())?;
+        anchor(array, dunder::import(array, frame)?)
+    })
 };
 
 fn dtype_of(dtype: &Obj<'_>) -> Result<Option<DataType>> {
@@ -110,7 +116,14 @@ pub(in crate::tensor) fn is_array_class(class: &TypeObj<'_>) -> bool {
 
 fn import(array: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
     let imported = Readable::of(array)?.map_or(Ok(None), Readable::import)?;
-    imported.map_or_else(|| import_by_protocols(array, frame), Ok)
+    imported.map_or_else(|| anchor(array, import_by_protocols(array, frame)?), Ok)
+}
+
+/// What the protocols export keeps the array alive, but not its memory.
+fn anchor(array: &Obj<'_>, exported: Tensor) -> Read<Tensor> {
+    let is_own_memory =
+        Readable::proven(array).is_some_and(|array| array.fields().data == exported.data_ptr());
+    if is_own_memory { fields::hold(array, &exported) } else { Ok(exported) }
 }
 
 fn import_by_protocols(array: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {

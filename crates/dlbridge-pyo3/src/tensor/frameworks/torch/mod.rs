@@ -1,5 +1,6 @@
 //! PyTorch. Its tensors have state that DLPack drops, which every route treats alike.
 
+mod anchor;
 mod hooks;
 mod shim;
 
@@ -9,6 +10,8 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyBool;
 
+use self::anchor::Anchoring;
+pub(in crate::tensor) use self::anchor::Tensors;
 use self::shim::Shim;
 pub(in crate::tensor) use self::shim::{borrow, import as import_directly};
 use super::{get_or_load, lookup};
@@ -18,7 +21,8 @@ use crate::error::Fallback;
 use crate::runtime::StrongRef;
 use crate::tensor::exchange::Table;
 use crate::tensor::{
-    Adapter, capsule, copy_unless, dunder, has_negative_stride, is_aligned, tuned_routes_allowed,
+    Adapter, capsule, copy_unless, dunder, has_negative_stride, is_aligned, is_laid_out,
+    tuned_routes_allowed,
 };
 use crate::{Obj, TypeObj};
 
@@ -61,6 +65,7 @@ const CUSTOM_ADAPTER: Adapter = Adapter {
     #[cfg(feature = "package")]
     way_in: way_in_by_methods,
     export: |tensor, class| to_tensor(class.py(), tensor.clone()).map(Some),
+    still_has,
     produces: |class| Ok(Lineage::of(class).is("torch", "Tensor")),
     ..Adapter::importing(import_by_methods)
 };
@@ -71,6 +76,7 @@ struct Torch {
     /// Missing in older releases.
     table: Option<Table>,
     shim: Option<Shim>,
+    anchoring: Option<Anchoring>,
     untyped_storage: StrongRef,
     increment_version: StrongRef,
     /// Newer releases advance a whole list of tensors, and older ones a single tensor.
@@ -94,9 +100,16 @@ impl Torch {
     fn load(py: Python<'_>) -> Result<Self> {
         let class = lookup(py, "torch", "Tensor")?.cast_into().or_error(py)?;
         let increment_version = lookup(py, "torch", "_C._increment_version")?;
+        // A torch on which a check of its private parts fails goes without them.
+        let (shim, anchoring) = with_plain_torch(py, || {
+            let shim =
+                if tuned_routes_allowed() { Shim::load(py).unless_failed(py)? } else { None };
+            Ok((shim.flatten(), Anchoring::load(py).unless_failed(py)?.flatten()))
+        })?;
         Ok(Self {
             table: Table::of(&class)?,
-            shim: if tuned_routes_allowed() { Shim::load(py)? } else { None },
+            shim,
+            anchoring,
             untyped_storage: StrongRef::new(class.getattr("untyped_storage").or_error(py)?),
             increments_lists: increment_version
                 .call1((pyo3::types::PyTuple::empty(py),))
@@ -116,11 +129,46 @@ impl Torch {
         Ok(method(&class_of(tensor))? != method(self.tensor_class.bind(py))?)
     }
 
-    /// The tensor's storage. Holding it keeps the memory alive through `set_` and `.data = …`.
     #[inline]
     fn storage<'py>(&self, tensor: &Obj<'py>) -> Result<Obj<'py>> {
         call(self.untyped_storage.bind(tensor.py()), &[tensor])
     }
+}
+
+/// Runs `body` where no tracer sees its tensors, and where they have version counters.
+fn with_plain_torch<R>(py: Python<'_>, body: impl FnOnce() -> Result<R>) -> Result<R> {
+    fn within<R>(context: Result<Obj<'_>>, body: impl FnOnce() -> Result<R>) -> Result<R> {
+        let (context, none) = (context?, None::<bool>);
+        call_method(&context, "__enter__")?;
+        let result = body();
+        context.call_method1("__exit__", (none, none, none)).or_error(context.py())?;
+        result
+    }
+    let new = |name| call(&lookup(py, "torch", name)?, &[]);
+    within(lookup(py, "torch", "inference_mode")?.call1((false,)).or_error(py), || {
+        within(new("_C.DisableTorchFunction"), || within(new("_C._DisableTorchDispatch"), body))
+    })
+}
+
+/// Whether `object` is a torch tensor. This does not import torch.
+pub(in crate::tensor) fn is_tensor(object: &Obj<'_>) -> Result<bool> {
+    Ok(Route::of(object)?.adapter().is_some_and(|adapter| adapter.package == Some("torch")))
+}
+
+fn still_has(object: &Obj<'_>, tensor: &TensorRef) -> Result<bool> {
+    let (py, torch) = (object.py(), Torch::get(object.py())?);
+    if object.get_type_ptr().cast() != torch.tensor_class.as_ptr() && torch.is_overridden(object)? {
+        return Ok(true);
+    }
+    if let Some(answer) = shim::still_has(torch, object, tensor) {
+        return Ok(answer);
+    }
+    let ask = |name| call_method(object, name);
+    let address = ask("data_ptr")?.extract::<usize>().or_error(py)?;
+    let shape: Vec<usize> = ask("size")?.extract().or_error(py)?;
+    let strides: Vec<isize> = ask("stride")?.extract().or_error(py)?;
+    let address = address.wrapping_sub(tensor.byte_offset() as usize);
+    Ok(is_laid_out(tensor, address, shape.into_iter().zip(strides)))
 }
 
 /// The state of a torch tensor that DLPack cannot carry.
@@ -195,19 +243,17 @@ fn import_by_methods(tensor: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
         None => dunder::request(tensor, frame),
     };
     let managed = managed.or_else(|refusal| check_not_transformed(tensor).and(Err(refusal)))?;
-    // An override may export other memory than the tensor's own.
-    let storage = (!is_overridden).then(|| torch.storage(tensor)).transpose()?;
-    let imported = capsule::adopt_with(managed, frame, Some(tensor), storage.clone(), |raw| {
-        raw.hooks = Some(&hooks::HOOKS)
-    })?;
-    let storage = storage.map_or_else(|| torch.storage(tensor), Ok)?;
+    let imported =
+        capsule::adopt(managed, frame, Some(tensor), |raw| raw.hooks = Some(&hooks::HOOKS))?;
     let number = |object, name| call_method(object, name)?.extract::<i64>().or_error(py);
-    let is_own_memory =
-        !is_overridden || number(tensor, "data_ptr")? == imported.data_ptr().addr() as i64;
-    if is_own_memory {
-        check_storage(&imported, number(tensor, "storage_offset")?, number(&storage, "nbytes")?)?;
+    // An override may export other memory than the tensor's own.
+    if is_overridden && number(tensor, "data_ptr")? != imported.data_ptr().addr() as i64 {
+        return Ok(imported);
     }
-    Ok(imported)
+    let storage = torch.storage(tensor)?;
+    check_storage(&imported, number(tensor, "storage_offset")?, number(&storage, "nbytes")?)?;
+    // What torch exports keeps the tensor alive, but not its memory.
+    anchor::hold(tensor, &imported)
 }
 
 #[cold]

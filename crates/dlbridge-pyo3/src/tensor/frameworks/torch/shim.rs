@@ -1,35 +1,59 @@
 //! Reads CPU tensors through torch's stable C shim, found in the libtorch that is already loaded.
 //!
-//! Two things here are not part of that shim: the place of the tensor in its Python object, and
-//! the C++ symbol of `requires_grad`. Both are checked against Python's answers at first use.
+//! Some things here are not part of that shim: the place of the tensor in its Python object, the
+//! places of its storage and version counter, and the C++ symbol of `requires_grad`. All are checked
+//! against Python's answers at first use.
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use dlbridge_abi::dlpack::DLTensor;
-use dlbridge_core::for_python::{RawDescriptor, Read, Scratch, SharedLibrary};
+use dlbridge_core::for_python::{RawDescriptor, Read, SharedLibrary};
 use dlbridge_core::{DataType, Device, Result, Tensor, TensorRef};
 use pyo3::prelude::*;
 
+use super::anchor::{Storage, Tensors};
 use super::{HiddenState, Torch, check_storage, hooks};
 use crate::Obj;
 use crate::convert::Frame;
 use crate::cpython::OrError;
-use crate::cpython::entry::attached;
-use crate::error::is_ordinary;
-use crate::runtime::StrongRefPair;
+use crate::runtime::Anchor;
+use crate::runtime::borrowed::Anchorable;
+use crate::tensor::{anchored, is_laid_out};
+
+/// The start of a `c10::TensorImpl`.
+#[repr(C)]
+struct TensorImpl {
+    header: [usize; 2],
+    storage: Option<NonNull<Storage>>,
+    autograd_and_extras: [usize; 2],
+    /// An inference tensor has none.
+    version: Option<NonNull<VersionCounter>>,
+}
+
+#[repr(C)]
+struct VersionCounter {
+    header: [usize; 2],
+    version: AtomicU32,
+}
 
 /// An `at::Tensor*`, which points at a `TensorImpl*`.
 #[repr(transparent)]
 #[derive(Clone, Copy)]
-struct Handle(*const *const c_void);
+struct Handle(*const *const TensorImpl);
 
 impl Handle {
     #[inline]
     fn of(tensor: &Obj<'_>) -> Self {
-        Self(tensor.as_ptr().wrapping_add(1).cast_const().cast())
+        Self::at(tensor.as_ptr())
+    }
+
+    #[inline]
+    fn at(tensor: *mut pyo3::ffi::PyObject) -> Self {
+        Self(tensor.wrapping_add(1).cast_const().cast())
     }
 
     /// `None` if torch cannot answer, as for the sizes of a nested tensor.
@@ -61,7 +85,7 @@ pub(super) struct Shim {
     storage_size: Getter<i64>,
     is_conj: Getter<bool>,
     is_neg: Getter<bool>,
-    requires_grad: unsafe extern "C" fn(*const c_void) -> bool,
+    requires_grad: unsafe extern "C" fn(*const TensorImpl) -> bool,
     grad_mode: unsafe extern "C" fn() -> bool,
     cpu: i32,
     /// Indexed by torch's number for the dtype.
@@ -79,10 +103,7 @@ impl Shim {
     /// `None` if this torch lacks a function or fails the check.
     pub fn load(py: Python<'_>) -> Result<Option<Self>> {
         let Some(shim) = Self::link() else { return Ok(None) };
-        match shim.agrees_with_python(py).or_error(py) {
-            Err(error) if !is_ordinary(py, &error) => Err(error),
-            agrees => Ok(agrees.unwrap_or(false).then_some(shim)),
-        }
+        Ok(shim.agrees_with_python(py).or_error(py)?.then_some(shim))
     }
 
     fn link() -> Option<Self> {
@@ -140,7 +161,8 @@ impl Shim {
                 && (dl.ndim, DataType::from(dl.dtype)) == (2, DataType::of::<f32>())
                 && [dl.shape, dl.strides].map(|pair| pair.cast::<[i64; 2]>().read())
                     == [[2, 3], [3, 1]]
-                && !(self.requires_grad)(*handle.0);
+                && !(self.requires_grad)(*handle.0)
+                && has_known_fields(&sample)?;
             sample.setattr("requires_grad", true)?;
             Ok(agrees && (self.requires_grad)(*handle.0))
         }
@@ -185,14 +207,55 @@ impl Shim {
     }
 }
 
+/// Whether the fields of [`TensorImpl`] are where they are expected.
+///
+/// # Safety
+/// `sample` must be a torch tensor, laid out as [`Handle::of`] assumes.
+unsafe fn has_known_fields(sample: &Obj<'_>) -> PyResult<bool> {
+    let storage = sample.call_method0("untyped_storage")?.getattr("_cdata")?.extract::<usize>()?;
+    let (alias, other) = (sample.call_method0("detach")?, sample.getattr("data")?);
+    // SAFETY: every `TensorImpl` is larger than our struct. The counter is followed only once it is
+    // known to be one: `detach` shares it, `.data` does not, and nothing else differs in that way.
+    unsafe {
+        let [own, alias, other] = [sample, &alias, &other].map(|it| &**Handle::of(it).0);
+        let is_counter = own.version == alias.version && own.version != other.version;
+        let Some(counter) = own.version.filter(|_| is_counter) else { return Ok(false) };
+        sample.call_method0("zero_")?.call_method0("zero_")?;
+        Ok(own.storage.is_some_and(|it| it.addr().get() == storage)
+            && counter.as_ref().version.load(Ordering::Relaxed)
+                == sample.getattr("_version")?.extract::<u32>()?)
+    }
+}
+
+/// The shim, if it has loaded and `tensor` is a torch tensor. It has then proved the layout.
+#[inline(always)]
+fn shim_for<'t>(torch: &'t Torch, tensor: &Obj<'_>) -> Option<&'t Shim> {
+    let class = torch.tensor_class.as_ptr().cast();
+    // SAFETY: both are alive.
+    let is_tensor = unsafe { pyo3::ffi::PyObject_TypeCheck(tensor.as_ptr(), class) } != 0;
+    torch.shim.as_ref().filter(|_| is_tensor)
+}
+
 #[inline(always)]
 fn describe(torch: &Torch, tensor: &Obj<'_>) -> Option<Described> {
-    let (class, expected) = (tensor.get_type_ptr(), torch.tensor_class.as_ptr().cast());
-    // SAFETY: a shim that loaded has proved the layout of this class and its subclasses.
-    unsafe {
-        (class == expected || pyo3::ffi::PyType_IsSubtype(class, expected) != 0)
-            .then(|| torch.shim.as_ref()?.describe(tensor))?
-    }
+    // SAFETY: see `shim_for`.
+    unsafe { shim_for(torch, tensor)?.describe(tensor) }
+}
+
+/// Anchors the memory of an ordinary CPU tensor, without running Python.
+#[inline]
+pub(super) fn anchor(torch: &Torch, tensor: &Obj<'_>) -> Option<Anchor> {
+    shim_for(torch, tensor)?;
+    // SAFETY: see `shim_for`. A tensor keeps its storage alive.
+    unsafe { torch.anchoring.as_ref()?.quickly((**Handle::of(tensor).0).storage?) }
+}
+
+/// See [`Adapter::still_has`](crate::tensor::Adapter::still_has). `None` if the shim cannot say.
+pub(super) fn still_has(torch: &Torch, object: &Obj<'_>, tensor: &TensorRef) -> Option<bool> {
+    let dl = describe(torch, object)?.raw.dl;
+    // SAFETY: both arrays have an entry for each axis.
+    let axis = |axis| unsafe { (*dl.shape.add(axis) as usize, *dl.strides.add(axis) as isize) };
+    Some(is_laid_out(tensor, dl.data.addr(), (0..dl.ndim as usize).map(axis)))
 }
 
 #[cfg(feature = "package")]
@@ -207,55 +270,41 @@ pub(in crate::tensor) fn borrow<'a>(
 ) -> Read<Option<&'a TensorRef>> {
     let Some(described) = describe(Torch::get(tensor.py())?, tensor) else { return Ok(None) };
     described.hidden.check()?;
-    // SAFETY: the tensor lives as long as the frame, and the frame ends on an attached thread, as
-    // `watch` requires. The description is returned only after `check_storage` has found that its
-    // memory exists.
-    unsafe {
-        let borrowed = TensorRef::borrow(&described.raw, frame.scratch())?;
-        check_storage(borrowed, described.storage_offset, described.storage_size)?;
-        watch(borrowed, frame.scratch());
-        Ok(Some(borrowed))
-    }
+    // SAFETY: the frame keeps the tensor and its memory alive. The description is returned only
+    // after `check_storage` has found that the memory exists.
+    let borrowed = unsafe { TensorRef::borrow(&described.raw, frame.scratch()) }?;
+    check_storage(borrowed, described.storage_offset, described.storage_size)?;
+    frame.keep_memory::<Tensors>(tensor)?;
+    Ok(Some(borrowed))
 }
 
 #[inline(never)]
 pub(in crate::tensor) fn import(tensor: &Obj<'_>) -> Read<Option<Tensor>> {
     let torch = Torch::get(tensor.py())?;
-    // The storage is fetched before the tensor is described, since fetching it may run Python,
-    // which could change the tensor.
-    let storage = match torch.shim.as_ref().map(|_| torch.storage(tensor)) {
-        Some(Err(error)) if !is_ordinary(tensor.py(), &error) => return Err(error.into()),
-        Some(Ok(storage)) => storage,
-        _ => return Ok(None),
-    };
     let Some(described) = describe(torch, tensor) else { return Ok(None) };
+    let (anchor, described) = match anchor(torch, tensor) {
+        Some(anchor) => (anchor, Some(described)),
+        // This may run Python, which could change the tensor.
+        None => (Tensors::anchor(tensor)?, describe(torch, tensor)),
+    };
+    let Some(described) = described else { return Ok(None) };
     described.hidden.check()?;
-    // SAFETY: the reference to the storage keeps the memory alive. The tensor is returned only
-    // after `check_storage` has found that the memory exists.
-    let imported =
-        unsafe { Tensor::wrap(described.raw, StrongRefPair::new(tensor.clone(), storage)) }?;
+    // SAFETY: the anchor is of the storage's memory. The tensor is returned only after
+    // `check_storage` has found that it lies within that.
+    let imported = unsafe { anchored(described.raw, tensor, anchor) }?;
     check_storage(&imported, described.storage_offset, described.storage_size)?;
     Ok(Some(imported))
 }
 
-/// Advances a borrowed tensor's version counter when its call ends, if it was viewed mutably.
+/// Advances the version counter of a borrowed tensor. That is an atomic, and needs no GIL.
 ///
 /// # Safety
-/// `tensor` must already lie in `scratch`, which must end on an attached thread.
-#[inline]
-unsafe fn watch(tensor: &TensorRef, scratch: &Scratch) {
-    struct Watch(NonNull<TensorRef>);
-    impl Drop for Watch {
-        #[inline]
-        fn drop(&mut self) {
-            // SAFETY: the scratch space drops its contents in reverse order, so the tensor, which
-            // was there first, is still valid. The caller of `watch` promised an attached thread.
-            unsafe {
-                if self.0.as_ref().was_written() {
-                    attached(|py| hooks::advance_version(py, self.0.as_ref()));
-                }
-            }
+/// `tensor` must be from [`borrow`].
+pub(super) unsafe extern "C" fn advance_version(tensor: &TensorRef) {
+    // SAFETY: the origin is a live torch tensor of the proven layout, which keeps its counter alive.
+    unsafe {
+        if let Some(counter) = (**Handle::at(tensor.origin().cast()).0).version {
+            counter.as_ref().version.fetch_add(1, Ordering::Relaxed);
         }
     }
-    scratch.keep(Watch(tensor.into()));
 }
