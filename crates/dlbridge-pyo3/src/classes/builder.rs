@@ -26,8 +26,7 @@ pub(super) struct Blueprint<'py> {
     pub base: Option<TypeObj<'py>>,
     /// Whether other native classes may derive from it.
     pub is_base: bool,
-    /// Each has a summary, whose name ends in the member's.
-    pub members: Vec<(MemberKind, Function)>,
+    pub members: Vec<(MemberKind, &'static str, Function)>,
 }
 
 /// The class that is known by `key`, which is built from `describe` when it is first needed.
@@ -49,10 +48,6 @@ pub(crate) fn leak_text(text: &str) -> &'static CStr {
     Box::leak(CString::new(text.replace('\0', "")).unwrap_or_default().into_boxed_c_str())
 }
 
-fn short_name(member: &Function) -> &'static str {
-    member.summary().and_then(|summary| summary.name().rsplit('.').next()).unwrap_or_default()
-}
-
 fn build<'py>(py: Python<'py>, blueprint: Blueprint<'py>) -> Result<TypeObj<'py>> {
     let Blueprint { path, doc, base, is_base, members } = blueprint;
     let classes = classes(py)?;
@@ -61,9 +56,8 @@ fn build<'py>(py: Python<'py>, blueprint: Blueprint<'py>) -> Result<TypeObj<'py>
     let class = Definition::new(&base, leak_text(&path), leak_text(doc), behaviour)?;
 
     let method_class = as_class(py, &classes.method)?;
-    let wrap = |(kind, function)| {
-        Ok((kind, short_name(&function), wrapper::wrap_method(&method_class, function)?))
-    };
+    let wrap =
+        |(kind, name, function)| Ok((kind, name, wrapper::wrap_method(&method_class, function)?));
     let members = members.into_iter().map(wrap).collect::<Result<Vec<_>>>()?;
     let of_kind = |wanted| {
         members
@@ -80,16 +74,17 @@ fn build<'py>(py: Python<'py>, blueprint: Blueprint<'py>) -> Result<TypeObj<'py>
     if of_kind(MemberKind::METHOD).any(|(name, _)| name == "__eq__") {
         class.set("__hash__", py.None())?;
     }
+    // Properties come first, since a C++ method hides a field of the same name.
+    for (name, getter) in of_kind(MemberKind::GETTER) {
+        let setter = of_kind(MemberKind::SETTER).find(|setter| setter.0 == name);
+        let accessors: Vec<_> = [getter].into_iter().chain(setter.map(|setter| setter.1)).collect();
+        class.set(name, builtin("property", &accessors)?)?;
+    }
     for (name, method) in of_kind(MemberKind::METHOD) {
         class.set(name, method)?;
     }
     for (name, method) in of_kind(MemberKind::STATIC) {
         class.set(name, builtin("staticmethod", &[method])?)?;
-    }
-    for (name, getter) in of_kind(MemberKind::GETTER) {
-        let setter = of_kind(MemberKind::SETTER).find(|setter| setter.0 == name);
-        let accessors: Vec<_> = [getter].into_iter().chain(setter.map(|setter| setter.1)).collect();
-        class.set(name, builtin("property", &accessors)?)?;
     }
     for (_, constructor) in of_kind(MemberKind::CONSTRUCTOR) {
         class.set(CONSTRUCTOR, constructor)?;

@@ -32,6 +32,11 @@ pub(crate) fn class_for<'py>(
     info: &'static ClassInfo,
     module: &str,
 ) -> Result<TypeObj<'py>> {
+    // A member's summary calls it `Class.member`.
+    let named = |kind, function: Function| {
+        let name = function.summary().and_then(|summary| summary.name().rsplit('.').next());
+        (kind, name.unwrap_or_default(), function)
+    };
     known_or_built(py, std::ptr::from_ref(info).addr(), || {
         Ok(Blueprint {
             path: format!("{module}.{}", info.name()),
@@ -41,7 +46,7 @@ pub(crate) fn class_for<'py>(
             members: info
                 .members()
                 .iter()
-                .map(|member| (member.kind, (member.function)()))
+                .map(|member| named(member.kind, (member.function)()))
                 .collect(),
         })
     })

@@ -64,18 +64,20 @@ fn describe(py: Python<'_>, foreign: ForeignType) -> Result<Blueprint<'_>> {
             let [instance, value] = exactly(args)?;
             field.set(instance, value.to_value()?).map(|()| Value::NONE)
         });
-        members.extend([(MemberKind::GETTER, get), (MemberKind::SETTER, set)]);
+        members
+            .extend([(MemberKind::GETTER, field.name, get), (MemberKind::SETTER, field.name, set)]);
     }
     let methods = foreign.own_methods().into_iter().filter(|method| is_plain(method.name));
     for ForeignMethod { name, doc, is_static, function } in methods {
         let kind = if is_static { MemberKind::STATIC } else { MemberKind::METHOD };
         members.push((
             kind,
+            name,
             member((foreign, name, doc), move |args| function.call_erased(args, true)),
         ));
     }
     let new = move |args: Args<'_>| construct(ForeignClass::named(foreign.key())?, args);
-    members.push((MemberKind::CONSTRUCTOR, member((foreign, "__new__", ""), new)));
+    members.push((MemberKind::CONSTRUCTOR, "__new__", member((foreign, "__new__", ""), new)));
 
     // Python takes what precedes the last dot for the module, and wants one.
     let prefix = if foreign.key().contains('.') { "" } else { "dlbridge." };
