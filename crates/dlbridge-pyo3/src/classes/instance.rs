@@ -33,7 +33,7 @@ pub(crate) fn class_for<'py>(
     module: &str,
 ) -> Result<TypeObj<'py>> {
     // A member's summary calls it `Class.member`.
-    let named = |kind, function: Function| {
+    let named = |kind, function: dlbridge_core::Function| {
         let name = function.summary().and_then(|summary| summary.name().rsplit('.').next());
         (kind, name.unwrap_or_default(), function)
     };
