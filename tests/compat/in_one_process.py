@@ -7,6 +7,8 @@ import ctypes
 import os
 import pickle
 import sys
+import threading
+import weakref
 from pathlib import Path
 
 import dlbridge
@@ -163,3 +165,19 @@ def test_values_are_pickled(probe, protocol):
     assert type(tensor) is dlbridge.Tensor and list(probe.elements_f32(tensor)) == [0, 1, 2, 3]
     assert type(tally) is probe.Tally and probe.total_of(tally) == 6
     assert probe.sum_f32(probe.apply(negate, X)) == -6
+
+
+def test_the_twins_pyo3_knows_that_the_release_let_the_gil_go(probe):
+    assert twin.plain_call(lambda: probe.apply(twin.make_evaluator("1"))) == 1
+
+
+def test_a_release_does_not_wait_for_the_main_thread(probe):
+    released, holder = threading.Event(), [lambda: 0]
+    weakref.finalize(holder[0], released.set)
+    probe.drop_later(twin.echo([holder.pop()]), 0.1)
+    assert released.wait(30)
+
+
+def test_the_release_can_drop_todays_container_of_tvm_ffis_function(probe):
+    tvm_ffi = pytest.importorskip("tvm_ffi")
+    assert probe.drop_on_thread_held(lambda: twin.echo([tvm_ffi.convert(lambda: 0)])) is None

@@ -158,3 +158,12 @@ def test_a_forked_child_releases_although_its_parent_was_about_to():
             os._exit(not released.wait(30))
         assert os.wait()[1] == 0
     """)
+
+
+def test_an_executor_releases_a_tasks_arguments_on_its_own_thread():
+    executor, gate, threads = dlbridge.Executor(), threading.Event(), []
+    executor.submit(gate.wait)
+    executor.submit(id, Watched(lambda: threads.append(threading.get_ident())))
+    gate.set()
+    worker = executor.submit(threading.get_ident).result()
+    assert threads == [worker]

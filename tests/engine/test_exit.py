@@ -38,7 +38,7 @@ STAYING = {
     "__fspath__": "probe.as_path(Staying())",
     "property": "probe.as_options(Staying())",
     "__repr__": "repr(probe.echo([Staying()]))",
-    "__eq__": "Staying() in probe.echo([1])",
+    "__eq__": "probe.echo({Staying(): 1})[Staying()]",
     "__dlpack__": "dlbridge.from_dlpack(Producer())",
     "__del__ of a result": "probe.fetch_tensors(Dying, 1)",
     "__del__ in a wrapper": "dlbridge.List([Dying()])",
@@ -51,6 +51,7 @@ def test_a_daemon_thread_in_any_python_that_dlbridge_runs_ends_quietly(name):
     output = run(f"""
         class Staying:
             __index__ = __float__ = __fspath__ = __repr__ = __eq__ = stay
+            __hash__ = lambda _: 0
             rate = property(stay)
         class Producer:
             __dlpack__ = stay

@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
+use dlbridge_core::for_python::catch_panic;
 use dlbridge_core::{Error, ExecutorGuard, Function, Result, Status, Value};
 use pyo3::exceptions::PyBaseException;
 use pyo3::prelude::*;
@@ -13,9 +14,10 @@ use pyo3::{PyTraverseError, PyVisit};
 use crate::Obj;
 use crate::call::PythonCallee;
 use crate::convert::{Frame, to_object};
-use crate::cpython::sparing_exception;
+use crate::cpython::thread_exit::guard_attached_thread;
+use crate::cpython::{OrError, sparing_exception};
 use crate::error::{Exception, is_ordinary, to_exception};
-use crate::runtime::without_gil;
+use crate::runtime::{StrongRef, check_stack, with_python, without_gil, without_gil_for};
 
 thread_local! {
     /// The `with` blocks that this thread's tasks are in, latest last, with their executors' ids.
@@ -67,9 +69,11 @@ impl Executor {
                 let args = frame.read(args);
                 (function, args.map_err(|mismatch| mismatch.about("submit(): argument 'args'"))?)
             } else {
-                (PythonTask::function(f, args, kwargs)?, Vec::new())
+                (python_task(f, args, kwargs), Vec::new())
             };
-            let future = without_gil(py, || self.0.submit(&function, args))?;
+            let future = without_gil_for(py, function.as_object().clone(), |_| {
+                catch_panic(|| self.0.submit(&function, args))
+            })?;
             Ok(Future {
                 native: Mutex::new(Some(future)),
                 settled: OnceLock::new(),
@@ -135,42 +139,25 @@ impl Executor {
 }
 
 /// A call from Python to Python, whose arguments and result need no conversion.
-#[pyclass(frozen, module = "dlbridge")]
-struct PythonTask {
-    callable: Py<PyAny>,
-    args: Py<PyTuple>,
-    kwargs: Option<Py<PyDict>>,
-}
-
-/// The result of a [`PythonTask`], in a form that crosses as an opaque object.
-#[pyclass(frozen, module = "dlbridge")]
-struct Unconverted(Py<PyAny>);
-
-impl PythonTask {
-    fn function(
-        callable: &Obj<'_>,
-        args: &Bound<'_, PyTuple>,
-        kwargs: Option<&Bound<'_, PyDict>>,
-    ) -> Result<Function, Exception> {
-        let py = callable.py();
-        let task = Self {
-            callable: callable.clone().unbind(),
-            args: args.clone().unbind(),
-            kwargs: kwargs.map(|kwargs| kwargs.clone().unbind()),
-        };
-        let task = Bound::new(py, task)?.into_any();
-        Frame::with(py, |frame| {
-            Ok(frame.read(&task).map_err(|mismatch| mismatch.about("a task"))?)
+fn python_task(
+    callable: &Obj<'_>,
+    args: &Bound<'_, PyTuple>,
+    kwargs: Option<&Bound<'_, PyDict>>,
+) -> Function {
+    let hold = |object: &Obj<'_>| StrongRef::new(object.clone());
+    let call = Mutex::new(Some((hold(callable), hold(args), kwargs.map(|kwargs| hold(kwargs)))));
+    Function::new(move || {
+        check_stack()?;
+        with_python(|py| {
+            // Taking them lets the thread that runs the task also release them, with the GIL.
+            let call = call.lock().unwrap_or_else(PoisonError::into_inner).take();
+            let (callable, args, kwargs) = call.expect("a task runs once");
+            let kwargs = kwargs.as_ref().map(|kwargs| kwargs.bind(py).cast()).transpose();
+            let (args, kwargs) =
+                (args.bind(py).cast::<PyTuple>().or_error(py)?, kwargs.or_error(py)?);
+            callable.bind(py).call(args, kwargs).or_error(py).map(StrongRef::opaque)
         })
-    }
-}
-
-#[pymethods]
-impl PythonTask {
-    fn __call__(&self, py: Python<'_>) -> PyResult<Unconverted> {
-        let kwargs = self.kwargs.as_ref().map(|kwargs| kwargs.bind(py));
-        self.callable.call(py, self.args.bind(py), kwargs).map(Unconverted)
-    }
+    })
 }
 
 /// The outcome of a submitted task.
@@ -204,16 +191,14 @@ impl Future {
 
     fn settle(&self, py: Python<'_>, timeout: Duration) -> Result<()> {
         let Some(native) = self.native() else { return Ok(()) };
+        guard_attached_thread();
         if !without_gil(py, || native.wait_for(timeout))? {
             return Err(Error::new("TimeoutError", "the task is not done")
                 .with_status(Status::DeadlineExceeded));
         }
         let class = self.tensor_class.as_ref().map(|class| class.bind_borrowed(py));
         let outcome = match native.wait::<Value>() {
-            Ok(value) => Ok(match to_object(py, &value, class)?.cast_into::<Unconverted>() {
-                Ok(result) => result.get().0.clone_ref(py),
-                Err(other) => other.into_inner().unbind(),
-            }),
+            Ok(value) => Ok(to_object(py, &value, class)?.unbind()),
             Err(error) => Err(to_exception(py, &error)?.unbind()),
         };
         let _ = self.settled.set(Settled { outcome, is_cancelled: native.is_cancelled() });

@@ -18,8 +18,6 @@ static GLOBALS: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
 
 /// Called when a native thread takes the GIL for the first time.
 pub(super) fn welcome_thread(py: Python<'_>) {
-    // The alarm stays on until there is a module to watch. Importing it here would make it take
-    // this thread for the main one.
     if GLOBALS.get(py).is_none() {
         dict_alarm::ring();
     }
@@ -51,10 +49,13 @@ fn install_hooks(py: Python<'_>) -> Result<()> {
         };
         let update = || {
             let wanted = hook(globals)?;
+            if !wanted.is_none(py) {
+                // Threads that come later need this hook too.
+                dict_alarm::ring();
+            }
             // The comparison is with the last hook, not with `sys.gettrace()`. A tracer may have
             // replaced itself, as coverage.py's does.
             if !wanted.is(&hook(&installed)?) {
-                dict_alarm::ring();
                 installed.set_item(name, &wanted)?;
                 py.import("sys")?.call_method1(setter, (wanted,))?;
             }
@@ -65,14 +66,18 @@ fn install_hooks(py: Python<'_>) -> Result<()> {
     Ok(())
 }
 
+/// The globals of `threading`, or else `None` and an alarm for the next import. Importing the
+/// module here would make it take this thread for the main one.
 fn globals(py: Python<'_>) -> Result<Option<&Bound<'_, PyDict>>> {
-    if GLOBALS.get(py).is_none()
-        && let Some(module) = loaded_module(py, "threading")?
-    {
-        let globals = module.cast_into::<PyModule>().or_error(py)?.dict();
-        if GLOBALS.set(py, globals.clone().unbind()).is_ok() {
-            dict_alarm::watch(&globals);
+    if GLOBALS.get(py).is_none() {
+        let modules = py.import("sys").and_then(|sys| sys.getattr("modules")).or_error(py)?;
+        dict_alarm::set(modules.cast().or_error(py)?);
+        if let Some(module) = loaded_module(py, "threading")? {
+            let globals = module.cast_into::<PyModule>().or_error(py)?.dict();
+            GLOBALS.get_or_init(py, || globals.unbind());
         }
+        // Another thread may have found the module while this one set the alarm above.
+        GLOBALS.get(py).inspect(|globals| dict_alarm::set(globals.bind(py)));
     }
     Ok(GLOBALS.get(py).map(|globals| globals.bind(py)))
 }
