@@ -24,9 +24,11 @@ NEWEST = "numpy==2.5.5", "torch==2.16.0", "ml-dtypes==0.7.0"
 EXTENSIONS = "dlbridge", "dlbridge_probe", "dlbridge_twin"
 OPTIONAL = (
     "array_api_strict",
+    "astropy",
     "jax",
     "ml_dtypes",
     "mlx",
+    "pandas",
     "pyarrow",
     "tensorflow",
     "torch",

@@ -5,6 +5,9 @@ It skips only where there is no GPU. With one, a missing framework is a failure.
 
 import ctypes
 import glob
+import sys
+import types
+from concurrent.futures import ThreadPoolExecutor
 
 import dlbridge
 import dlbridge_probe as probe
@@ -120,6 +123,101 @@ def test_a_call_can_be_captured_in_a_graph(torch):
     assert x.sum().item() == 0
     graph.replay()
     assert doubled.sum().item() == 2 * COUNT
+
+
+def late_ones(torch, x):
+    """A callback that slowly fills torch's `x` with ones, on the stream of the call it is in."""
+
+    def fill(*_):
+        with torch.cuda.stream(torch.cuda.ExternalStream(probe.stream_on("cuda:0"))):
+            torch.cuda._sleep(CYCLES)
+            x.detach().fill_(1)
+
+    # The first use of a kernel loads it, which waits for the GPU and would hide a race.
+    torch.cuda._sleep(1)
+    x.detach().fill_(0).sum().item()
+    return fill
+
+
+@pytest.mark.parametrize("kind", ["tensor", "parameter", "stored"])
+def test_a_later_arguments_stream_waits_for_the_call(torch, cupy, kind):
+    x = torch.zeros(COUNT, device="cuda", requires_grad=kind == "parameter")
+    fill, first = late_ones(torch, x), cupy.ones(1, "f")
+    with torch.no_grad(), cupy.cuda.Stream(non_blocking=True):
+        probe.apply(fill, first, dlbridge.from_dlpack(x) if kind == "stored" else x)
+        assert x.sum().item() == COUNT
+
+
+def test_managed_memory_shares_the_calls_stream(torch, cupy):
+    managed = cupy.ndarray(4, "f", cupy.cuda.malloc_managed(16))
+    assert str(dlbridge.from_dlpack(managed).device) == "cuda_managed:0"
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        streams = probe.streams_of(torch.ones(4, device="cuda"), managed)
+    assert streams == [(side.cuda_stream, side.cuda_stream)] * 2
+
+
+def test_another_threads_per_thread_stream_is_waited_for(torch, cupy):
+    def total():
+        with cupy.cuda.Stream.ptds:
+            return cupy.from_dlpack(held).sum().item()
+
+    x = cupy.zeros(COUNT, "f")
+    x.fill(0)
+    x.sum().item()
+    with ThreadPoolExecutor(1) as pool, cupy.cuda.Stream.ptds:
+        held = dlbridge.from_dlpack(x)
+        # The thread's first allocation would wait for the GPU.
+        assert pool.submit(total).result() == 0
+        with torch.cuda.stream(torch.cuda.ExternalStream(2)):
+            torch.cuda._sleep(CYCLES)
+        x.fill(1)
+        assert pool.submit(total).result() == COUNT
+
+
+def test_the_per_thread_stream_can_be_captured(cupy):
+    x = cupy.zeros(4, "f")
+    x += 0
+    with cupy.cuda.Stream.ptds as stream:
+        stream.begin_capture()
+        shared = cupy.from_dlpack(dlbridge.from_dlpack(x))
+        shared += 1
+        stream.end_capture().launch()
+        assert x.tolist() == [1] * 4
+
+
+def test_cupy_gets_a_copy_of_read_only_memory(cupy):
+    x = cupy.ones(4, "f")
+    alias = probe.read_only_alias(x)
+    alias += 1
+    assert (x.tolist(), alias.tolist()) == ([1] * 4, [2] * 4)
+    assert probe.plain_as(dlbridge.from_dlpack(x), cupy.ndarray).data.ptr == x.data.ptr
+
+
+def test_a_torch_without_the_exchange_table_tells_its_stream():
+    code = """
+        import dlbridge_probe as probe, torch
+
+        del torch.Tensor.__dlpack_c_exchange_api__
+        x, side = torch.ones(4, device="cuda", requires_grad=True), torch.cuda.Stream()
+        with torch.no_grad(), torch.cuda.stream(side):
+            assert probe.cuda_view(x) == (x.data_ptr(), 0, side.cuda_stream)
+        assert probe.cuda_view(x.detach())[2] == 0
+    """
+    done = run_python(code, timeout=300, check=False)
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_tensor_is_complete_when_tensorflow_gets_it(torch, monkeypatch):
+    side, tf = torch.cuda.Stream(), types.ModuleType("tensorflow")
+    # Only TensorFlow's entry point is needed, and it would claim the GPU's memory.
+    tf.Tensor = type("Tensor", (), {"__module__": "tensorflow"})
+    dlpack = types.SimpleNamespace(from_dlpack=lambda capsule: side.query())
+    tf.experimental = types.SimpleNamespace(dlpack=dlpack)
+    monkeypatch.setitem(sys.modules, "tensorflow", tf)
+    x = fill_late(torch, side)
+    with torch.cuda.stream(side):
+        held = dlbridge.from_dlpack(x)
+    assert (side.query(), probe.plain_as(held, tf.Tensor)) == (False, True)
 
 
 def test_jax_in_and_out():

@@ -4,6 +4,7 @@
 
 char calls[4096];
 char failing[32];
+int capturing;
 
 static int record(const char *name, long detail) {
     size_t used = strlen(calls);
@@ -34,6 +35,12 @@ int cuStreamWaitEvent(long stream, long event, unsigned flags) {
     return event == 0xe0 && flags == 0 ? record("wait", stream) : 1;
 }
 
+int cuStreamIsCapturing(long stream, int *status) {
+    *status = capturing;
+    return record("ask", stream);
+}
+
+int cuStreamSynchronize(long stream) { return record("synchronize", stream); }
 int cuCtxPushCurrent_v2(long context) { return record("push", context); }
 int cuEventDestroy_v2(long event) { return record("destroy", event); }
 int cuCtxPopCurrent_v2(long *context) { return record("pop", *context = 0xc0); }

@@ -14,22 +14,24 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the mock is an 
 
 PRELUDE = """
 import ctypes, os
+from concurrent.futures import ThreadPoolExecutor
 import dlbridge, dlbridge_probe as probe
 from tensors import handmade
 from tensors.handmade import CUDA, Source, StreamProducer, table_class
 
 def load():
-    global log, failing
+    global log, failing, capturing
     driver = ctypes.CDLL(os.environ["MOCK_CUDA"])
     log = (ctypes.c_char * 4096).in_dll(driver, "calls")
     failing = (ctypes.c_char * 32).in_dll(driver, "failing")
+    capturing = ctypes.c_int.in_dll(driver, "capturing")
 
 def calls():
     made, log.value = log.value.decode().split(), b""
     return made
 
 def orderings():
-    return [call for call in calls() if call.startswith(("record", "wait"))]
+    return [call for call in calls() if call.startswith(("record", "wait", "sync"))]
 
 def refusal(f):
     try:
@@ -89,15 +91,79 @@ def test_a_driver_failure_is_an_error_and_undoes_what_was_done(run):
     """)
 
 
-def test_later_arguments_are_ordered_before_the_calls_stream(run):
+def test_a_later_argument_visits_the_calls_stream_and_returns_to_its_own(run):
     run("""
         load()
-        holder = table_class(stream=0xa0)(Source(device=(CUDA, 1)))
-        for later in x, holder:
-            assert probe.streams_of(StreamProducer(0xb0, (CUDA, 1)), later) == [(0xb0, 0xb0)] * 2
-            assert orderings() == ["record:a0", "wait:b0"]
-        assert probe.stream_around(StreamProducer(0xb0, (CUDA, 1)), lambda: x) == (0xb0, 0xb0)
-        assert orderings() == ["record:a0", "wait:b0"]
+        first = StreamProducer(0xb0, (CUDA, 1))
+        there, back = ["record:a0", "wait:b0"], ["record:b0", "wait:a0"]
+        for later in x, table_class(stream=0xa0)(Source(device=(CUDA, 1))):
+            assert probe.streams_of(first, later) == [(0xb0, 0xb0)] * 2
+            assert orderings() == there + back
+
+        # These order the way there themselves.
+        with_method = table_class(stream=0xa0, with_method=True)(Source(device=(CUDA, 1)))
+        for later in StreamProducer(0xa0, (CUDA, 1)), with_method:
+            probe.streams_of(first, later)
+            assert (later.streams, orderings()) == ([0xb0], back)
+
+        def fail(*tensors):
+            assert orderings() == there
+            raise BufferError
+
+        refusal(lambda: probe.apply(fail, first, x))
+        assert orderings() == back
+
+        probe.streams_of(first, probe.read_only_alias(x))
+        assert orderings() == there
+        assert probe.stream_around(first, lambda: x) == (0xb0, 0xb0)
+        assert orderings() == there
+    """)
+
+
+def test_a_tensor_visits_the_stream_of_a_foreign_call(run):
+    run("""
+        import tvm_ffi
+        load()
+        during = []
+        kernel = tvm_ffi.convert(lambda first, rest: during.extend(orderings()))
+        held = probe.echo([x])
+        probe.apply(kernel, StreamProducer(0xb0, (CUDA, 1)), held)
+        assert (during, orderings()) == (["record:a0", "wait:b0"], ["record:b0", "wait:a0"])
+    """)
+
+
+def test_the_per_thread_stream_may_have_been_another_threads(run):
+    run("""
+        def elsewhere(f):
+            ThreadPoolExecutor().submit(f).result()
+            return orderings()
+
+        load()
+        y = dlbridge.from_dlpack(StreamProducer(2))
+        probe.streams_of(StreamProducer(2), StreamProducer(2))
+        assert calls() == []
+        # The default stream waits for the per-thread streams of all threads.
+        assert elsewhere(lambda: y.__dlpack__(stream=2)) == ["record:0", "wait:2"]
+        assert elsewhere(lambda: probe.cuda_view(y)) == ["record:0", "wait:2"]
+        assert elsewhere(lambda: y.__dlpack__(stream=0xb0)) == ["record:0", "wait:b0"]
+        assert elsewhere(lambda: y.__dlpack__(stream=1)) == []
+        capturing.value = 1
+        y.__dlpack__(stream=2)
+        assert orderings() == []
+    """)
+
+
+def test_the_host_waits_for_what_goes_to_tensorflow(run):
+    run("""
+        import sys, types
+        # A real TensorFlow takes no tensor of a GPU that it lacks.
+        tf = sys.modules["tensorflow"] = types.ModuleType("tensorflow")
+        tf.Tensor = type("Tensor", (), {"__module__": "tensorflow"})
+        dlpack = types.SimpleNamespace(from_dlpack=lambda capsule: orderings())
+        tf.experimental = types.SimpleNamespace(dlpack=dlpack)
+        load()
+        assert probe.plain_as(x, tf.Tensor) == ["synchronize:a0"]
+        assert probe.plain_as(StreamProducer(1), tf.Tensor) == ["synchronize:0"]
     """)
 
 

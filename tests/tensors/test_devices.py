@@ -1,5 +1,6 @@
 """Tensors off the host, and their streams, from producers that record their calls."""
 
+import glob
 import threading
 
 import dlbridge
@@ -22,6 +23,10 @@ from tensors.handmade import (
 )
 
 SIDE, OTHER = 0x5000, 0x6000
+
+pytestmark = pytest.mark.skipif(
+    bool(glob.glob("/dev/nvidia[0-9]*")), reason="a real driver would follow the made-up streams"
+)
 
 
 def off_host(device=CUDA, index=0):
@@ -124,6 +129,15 @@ def test_the_first_tensor_on_each_device_decides():
     )
     assert probe.streams_of(first, second, elsewhere) == [(SIDE, SIDE)] * 2 + [(OTHER, OTHER)]
     assert (second.streams, elsewhere.streams) == ([SIDE], [OTHER])
+
+
+@pytest.mark.parametrize("kinds", [(CUDA, CUDA_MANAGED), (CUDA_MANAGED, CUDA)])
+def test_a_gpu_and_its_managed_memory_have_one_stream(kinds):
+    first, second = StreamProducer(SIDE, (kinds[0], 0)), StreamProducer(OTHER, (kinds[1], 0))
+    assert probe.streams_of(first, second) == [(SIDE, SIDE)] * 2
+    assert probe.stream_around(first, lambda: second) == (SIDE, SIDE)
+    assert second.streams == [SIDE] * 2
+    assert probe.stream_on("cuda:0") == probe.stream_on("cuda_managed:0") == 0
 
 
 def test_a_table_on_another_stream_is_asked_through_its_method():

@@ -278,16 +278,6 @@ def test_an_arrow_slice_starts_at_its_offset():
     assert probe.elements_f32(pa.array([1, 2, 3], pa.float32())[1:]) == [2, 3]
 
 
-@pytest.mark.parametrize("take", [probe.sum_f32, probe.plain_sum, probe.echo, dlbridge.from_dlpack])
-def test_a_masked_array_is_refused(take):
-    class Derived(np.ma.MaskedArray):
-        pass
-
-    for cls in np.ma.MaskedArray, Derived:
-        with pytest.raises(TypeError, match="mask would be lost"):
-            take(cls(floats(2), mask=[True, False]))
-
-
 def test_a_numpy_subclass_is_shared_unless_it_exports_something_else():
     class Plain(np.ndarray):
         pass

@@ -3,12 +3,14 @@
 import ctypes
 import inspect
 import io
+import re
 import zlib
 
 import array_api_strict as xp
 import dlbridge
 import dlbridge_probe as probe
 import jax.numpy as jnp
+import ml_dtypes
 import mlx.core as mx
 import numpy as np
 import pyarrow as pa
@@ -193,13 +195,13 @@ def table():
 
 def test_its_table_exports_and_describes(table):
     assert (table.major, table.minor, table.previous) == (1, 4, None)
-    source, out, dl = Source((2, 3), flags=READ_ONLY), ctypes.c_void_p(), handmade.DLTensor()
+    source, out, dl = Source((2, 3)), ctypes.c_void_p(), handmade.DLTensor()
     x = dlbridge.from_dlpack(source.capsule())
     assert table.describe(x, dl) == table.from_object(x, out) == 0
     assert (dl.data, dl.shape[:2], dl.strides[:2]) == (source.address, [2, 3], [3, 1])
     del x
     taken = handmade.Taken(handmade.Versioned.from_address(out.value))
-    assert (taken.shape, taken.managed.flags, source.counts) == ((2, 3), READ_ONLY, (1, 0))
+    assert (taken.shape, taken.managed.flags, source.counts) == ((2, 3), 0, (1, 0))
     taken.delete()
     probe.stream_on("cpu")
     assert source.counts == (1, 1)
@@ -255,3 +257,36 @@ def test_an_array_of_a_writable_tensor_can_be_made_writable_again():
     array.setflags(write=False)
     array.setflags(write=True)
     assert array.flags.writeable
+
+
+SMALL_FLOATS = [name for name in dir(ml_dtypes) if re.match(r"b?float(?!8_e5m3)", name)]
+
+
+@pytest.mark.parametrize("dtype", [*"?bBhHiIlLefdFD", *SMALL_FLOATS, "int4", "uint4"])
+def test_one_element_is_as_true_as_numpy_finds_it(dtype):
+    dtype = np.dtype(getattr(ml_dtypes, dtype, dtype))
+    # Every single bit, which covers the zeros of both signs and the smallest numbers.
+    is_narrow = dtype.name.startswith(("float4", "float6", "int4", "uint4"))
+    width = 1 if dtype.kind == "b" else 4 if is_narrow else 8 * dtype.itemsize
+    for bits in 0, *(1 << place for place in range(width)):
+        array = np.frombuffer(bits.to_bytes(dtype.itemsize, "little"), dtype)
+        for shape in (), (1,), (1, 1):
+            assert bool(dlbridge.from_dlpack(array.reshape(shape))) == bool(array[0] != 0), bits
+
+
+def test_truth_looks_at_the_element_itself_and_not_at_its_neighbours():
+    assert [bool(native(floats(3)[at::5])) for at in (0, 1)] == [False, True]
+    packed = Source((1,), dtype=(1, 4, 1))
+    ctypes.memset(packed.address, 0xF0, 1)
+    assert not dlbridge.from_dlpack(packed.capsule())
+
+
+@pytest.mark.parametrize("shape", [(0,), (2,), (1, 2)])
+def test_any_other_tensor_is_true(shape):
+    assert dlbridge.from_dlpack(np.zeros(shape))
+    assert dlbridge.from_dlpack(Source(shape, device=(CUDA, 0), data=0x1000).capsule())
+
+
+def test_the_truth_of_an_element_off_the_host_is_refused():
+    with pytest.raises(BufferError, match="off the host is unknown"):
+        bool(dlbridge.from_dlpack(Source((), device=(CUDA, 0), data=0x1000).capsule()))

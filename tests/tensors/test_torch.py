@@ -1,10 +1,14 @@
 """torch's hidden state has one policy, on every route and for every class."""
 
+import contextlib
+import types
+
 import dlbridge
 import dlbridge_probe as probe
 import numpy as np
 import pytest
 import torch
+from tensors import handmade
 from tensors.kinds import OLD_TORCH
 from torch._subclasses.fake_tensor import FakeTensorMode
 
@@ -277,3 +281,44 @@ def test_a_tensor_reaches_torch_with_its_own_strides(shape, strides):
     seen = []
     dlbridge.convert_func(seen.append, tensor_cls=torch.Tensor)(source.numpy())
     assert torch.equal(seen[0], source) and seen[0].stride() == strides
+
+
+@pytest.fixture
+def second_gpu(monkeypatch):
+    """A parameter that claims to be on GPU 1, where torch's stream is 0x5000. GPU 0 is current."""
+    if torch.cuda.is_available():
+        pytest.skip("a real driver would follow the made-up streams")
+    current, asked = [0], []
+
+    @contextlib.contextmanager
+    def device(index):
+        current.append(index)
+        yield
+        current.pop()
+
+    class OnGpu(torch.Tensor):
+        def __dlpack_device__(self):
+            return handmade.CUDA, 1
+
+        def __dlpack__(self, *, stream, max_version):
+            asked.append({"stream": stream, "gpu": current[-1], "tracked": self.requires_grad})
+            return handmade.Source(device=(handmade.CUDA, 1), data=0x1000).capsule()
+
+    streams = {1: types.SimpleNamespace(cuda_stream=0x5000)}
+    monkeypatch.setattr(torch.cuda, "current_stream", streams.get)
+    monkeypatch.setattr(torch.cuda, "device", device)
+    with torch.no_grad():
+        yield torch.ones(4).as_subclass(OnGpu).requires_grad_(), asked
+    assert current == [0]
+
+
+def test_without_the_table_torch_is_asked_for_its_stream(second_gpu):
+    x, asked = second_gpu
+    assert probe.streams_of(x) == [(0x5000, 0x5000)]
+    assert asked == [{"stream": 0x5000, "gpu": 1, "tracked": False}]
+
+
+def test_a_later_tensor_is_exported_on_its_own_gpu(second_gpu):
+    x, asked = second_gpu
+    probe.streams_of(handmade.StreamProducer(0x6000, (handmade.CUDA, 1)), x)
+    assert asked == [{"stream": 0x6000, "gpu": 1, "tracked": False}]

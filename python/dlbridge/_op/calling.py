@@ -75,6 +75,10 @@ def _adapter(*classes: type) -> Callable[..., Any] | None:
             from . import for_tensorflow
 
             return for_tensorflow.call
+        case ["mlx"]:
+            from . import for_mlx
+
+            return for_mlx.call
         case ["numpy"]:
             return for_arrays.call_numpy
         case ["cupy"]:

@@ -34,7 +34,8 @@ def call(op: Definition, inputs: Inputs, attributes: Attributes) -> Any:
     def forward(*inputs: Any) -> list[Any]:
         with tf.device("CPU:0"):
             if eager:
-                return run(*[tf.identity(x) for x in inputs])
+                # Tapes keep watching inside `custom_gradient`, and dlbridge would warn of them.
+                return run(*[tf.stop_gradient(x) for x in inputs])
             outputs = tf.numpy_function(run, inputs, dtypes, stateful=False, name="dlbridge_op")
         return [tf.ensure_shape(y, spec.shape) for y, spec in zip(outputs, specs, strict=True)]
 

@@ -181,6 +181,12 @@ pub trait Source<'a>: Converter + Sized {
     fn scalar_type(&self) -> Read<Option<DataType>>;
     #[doc(hidden)]
     fn tensor_ref(&self) -> Read<Option<&'a TensorRef>>;
+    /// Like `tensor_ref`, but the result may be read-only if that is cheaper.
+    #[doc(hidden)]
+    #[inline(always)]
+    fn tensor_to_read(&self) -> Read<Option<&'a TensorRef>> {
+        self.tensor_ref()
+    }
     #[doc(hidden)]
     fn tensor(&self) -> Read<Option<Tensor>>;
     #[doc(hidden)]

@@ -31,7 +31,8 @@ macro_rules! view_parameter {
 
             #[inline(never)]
             fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
-                let Some(tensor) = source.tensor_ref()? else {
+                let tensor = if $writable { source.tensor_ref() } else { source.tensor_to_read() };
+                let Some(tensor) = tensor? else {
                     return Err(
                         source.mismatch(&const { Requirements::of::<T, N, L, P>($writable) })
                     );
@@ -108,7 +109,7 @@ into_value! {
 impl<'a: 'b, 'b, T: Numeric, const N: usize> FromValue<'a> for Converted<'b, T, N> {
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         let requirements = &const { Requirements::of::<T, N, Strided, Host>(false) };
-        let tensor = source.tensor_ref()?.ok_or_else(|| source.mismatch(requirements))?;
+        let tensor = source.tensor_to_read()?.ok_or_else(|| source.mismatch(requirements))?;
         let refuse = |refusal: Refusal| refusal.into_mismatch(tensor, &source.type_name());
         match TensorView::try_new(tensor) {
             Ok(view) => return Ok(Self(view)),

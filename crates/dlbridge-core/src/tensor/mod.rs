@@ -21,7 +21,7 @@ pub use self::descriptor::geometry::MAX_RANK;
 pub use self::descriptor::{ProducerHooks, RawDescriptor, TensorRef};
 pub use self::device::Device;
 pub(crate) use self::device::stream;
-pub use self::device::stream::{Stream, StreamGuard};
+pub use self::device::stream::{Stream, StreamGuard, StreamVisit};
 pub use self::dlpack::{ALLOCATOR, Allocator, ExportId, Exported, Lending, LentTensor, Managed};
 pub(crate) use self::dlpack::{FALLBACK_ALLOCATOR, allocate_on_cpu};
 pub use self::element::Element;

@@ -2,7 +2,7 @@
 //!
 //! The ABI has no layout for our maps and no flag for a read-only tensor. So foreign code gets a
 //! stand-in: a map of `libtvm_ffi`, or a copy of the tensor. A container of ours that holds such a
-//! value gets a stand-in too.
+//! value gets a stand-in too. Nor is there a flag for padded elements, which are refused.
 
 use std::collections::{HashMap, HashSet};
 
@@ -13,6 +13,7 @@ use super::Api;
 use crate::error::memory;
 use crate::layout::COrder;
 use crate::object::Object;
+use crate::tensor::StreamVisit;
 use crate::value::Unpacked;
 use crate::value::container::{MAX_DEPTH, too_deep};
 use crate::{
@@ -20,14 +21,14 @@ use crate::{
     Value, ValueRef,
 };
 
-/// A cheap first check, which is `false` for scalars, text, functions and writable CPU tensors.
+/// A cheap first check, which is `false` for scalars, text, functions and ordinary CPU tensors.
 #[inline]
 pub(crate) fn may_need_translation(value: &ValueRef) -> bool {
     match value.as_raw().type_index {
         ..index::OBJECT_RVALUE_REF | index::SMALL_STR | index::STR | index::FUNCTION => false,
         index::TENSOR => matches!(
             value.unpack(),
-            Unpacked::Tensor(tensor) if tensor.is_read_only() || tensor.device().has_streams()
+            Unpacked::Tensor(tensor) if tensor.raw().flags != 0 || tensor.device().has_streams()
         ),
         index::OBJECT_RVALUE_REF | index::OBJECT | index::ARRAY | index::LIST | index::BIG_INT => {
             true
@@ -90,6 +91,7 @@ struct Translation {
     originals: HashMap<usize, Value>,
     after_call: Vec<AfterCall>,
     streams: Vec<StreamGuard>,
+    visits: Vec<StreamVisit>,
 }
 
 impl Translation {
@@ -155,15 +157,16 @@ impl Translation {
         let (device, ready_on) = (tensor.device(), tensor.stream());
         if device.has_streams() {
             // The other side takes every tensor to be ready on the current stream.
-            match Stream::entered(device) {
-                None if self.is_call => self.streams.push(ready_on.enter(device)),
-                current => current.unwrap_or(Stream::DEFAULT).wait_for(ready_on, device)?,
+            if self.is_call && Stream::entered(device).is_none() {
+                self.streams.push(ready_on.enter(device));
+            }
+            let current = Stream::current(device);
+            current.wait_for(ready_on, device)?;
+            if self.is_call && !tensor.is_read_only() {
+                self.visits.extend(StreamVisit::new(device, ready_on, current));
             }
         }
-        if !tensor.is_read_only() || !device.is_host() || tensor.is_empty() {
-            return Ok(None);
-        }
-        let copy = tensor.copy()?;
+        let Some(copy) = tensor.stand_in_for("another library")? else { return Ok(None) };
         if self.is_call {
             self.after_call
                 .push(AfterCall::CheckUnwritten { checksum: checksum(&copy)?, copy: copy.clone() });

@@ -81,6 +81,11 @@ impl PyLentTensor {
         self.forward("__array__", args, keywords)
     }
 
+    fn __bool__(&self) -> Result<bool, Exception> {
+        let has_one_element = self.0.shape.0.iter().all(|&size| size == 1);
+        Ok(!has_one_element || super::tensor::is_true(&self.0.working_copy()?)?)
+    }
+
     fn __reduce__(&self) -> PyResult<()> {
         crate::classes::pickling::refuse(
             "LentTensor",

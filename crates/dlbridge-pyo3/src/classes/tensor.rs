@@ -1,6 +1,6 @@
 //! `dlbridge.Tensor`.
 
-use dlbridge_abi::dlpack::{VERSION, device_type};
+use dlbridge_abi::dlpack::{VERSION, device_type, type_code};
 use dlbridge_core::for_macros::Signature;
 use dlbridge_core::for_python::Unpacked;
 use dlbridge_core::{Device, Error, Result, Shape, Stream, Tensor};
@@ -10,7 +10,7 @@ use super::{Definition, into_python};
 use crate::cpython::{Arguments, OrError, optional, signature};
 use crate::tensor::capsule::{self, Form};
 use crate::tensor::frameworks::numpy;
-use crate::tensor::{exchange, own_table, stream_named_by, unfit_for};
+use crate::tensor::{caller_ignores_flags, exchange, own_table, stream_named_by, unfit_for};
 use crate::wrapper::{self, Behaviour};
 use crate::{Obj, TypeObj};
 
@@ -63,6 +63,7 @@ pub(super) fn define<'py>(base: &TypeObj<'py>) -> Result<TypeObj<'py>> {
     class.method(c"__repr__", c"", |this, _| {
         into_python(this.py(), format!("<dlbridge.Tensor {}>", &**tensor_of(this)?))
     })?;
+    class.method(c"__bool__", c"", |this, _| into_python(this.py(), is_true(tensor_of(this)?)?))?;
     class.method(
         c"__dlpack_device__",
         c"__dlpack_device__($self, /)\n--\n\nThe DLPack device type and index.",
@@ -88,6 +89,36 @@ pub(super) fn define<'py>(base: &TypeObj<'py>) -> Result<TypeObj<'py>> {
     Ok(class.finish())
 }
 
+/// A tensor of one number is as true as that number. Any other is true, as an object is.
+pub(super) fn is_true(tensor: &Tensor) -> Result<bool> {
+    let (dtype, bits) = (tensor.dtype(), u32::from(tensor.dtype().bits()));
+    if tensor.len() != 1 || dtype.lanes() != 1 || bits > u128::BITS {
+        return Ok(true);
+    }
+    if !tensor.device().is_host() {
+        let message = format!("the truth of a tensor ({}) off the host is unknown", **tensor);
+        return Err(Error::new("BufferError", message + "; give it to a framework first"));
+    }
+    // The bits are compared, since Rust has no arithmetic for many dtypes. Every float is zero if
+    // no bit but its sign is set, except for those that have no negative zero, or no zero at all.
+    let sign_at = |end: u32| 1u128 << end.saturating_sub(1);
+    let signs = match dtype.code() {
+        type_code::FLOAT8_E8M0FNU => return Ok(true),
+        type_code::INT
+        | type_code::UINT
+        | type_code::BOOL
+        | type_code::OPAQUE_HANDLE
+        | type_code::FLOAT8_E4M3B11FNUZ
+        | type_code::FLOAT8_E4M3FNUZ
+        | type_code::FLOAT8_E5M2FNUZ => 0,
+        type_code::COMPLEX | type_code::BCOMPLEX => sign_at(bits / 2) | sign_at(bits),
+        _ => sign_at(bits),
+    };
+    let bytes = tensor.to_bytes()?.view::<u8, 1>()?.to_vec()?;
+    let element = bytes.iter().rev().fold(0, |word, &byte| word << 8 | u128::from(byte));
+    Ok(element & !signs & u128::MAX >> (u128::BITS - bits) != 0)
+}
+
 fn flag(argument: Option<&Obj<'_>>) -> Result<Option<bool>> {
     argument.map(|flag| flag.is_truthy().or_error(flag.py())).transpose()
 }
@@ -98,7 +129,11 @@ fn pair(argument: Option<&Obj<'_>>) -> Result<Option<(i32, i32)>> {
 
 fn dlpack<'a>(this: &'a Obj<'a>, arguments: Arguments<'a>) -> Result<Obj<'a>> {
     let [stream, max_version, device, copy] = arguments.unless_none(&DLPACK)?;
-    let (tensor, is_copy) = (tensor_of(this)?, flag(copy)? == Some(true));
+    let (tensor, copy) = (tensor_of(this)?, flag(copy)?);
+    let needs_stand_in =
+        copy.is_none() && tensor.raw().flags != 0 && caller_ignores_flags(this.py())?;
+    let stand_in = if needs_stand_in { tensor.stand_in_for("torch")? } else { None };
+    let (tensor, is_copy) = (stand_in.as_ref().unwrap_or(tensor), copy == Some(true));
     let is_versioned = pair(max_version)?.is_some_and(|(major, _)| major >= VERSION.major as i32);
     let wanted = pair(device)?
         .map_or(tensor.device(), |(device_type, index)| Device::new(device_type, index));

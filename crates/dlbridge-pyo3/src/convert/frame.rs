@@ -148,6 +148,10 @@ impl<'a> Frame<'a> {
         self.continues_call.set(true);
     }
 
+    pub fn continues_call(&self) -> bool {
+        self.continues_call.get()
+    }
+
     /// A function that calls `callable` with tensors of this call's class.
     pub fn callback(&self, callable: &Obj<'_>, origin: &Obj<'_>) -> Result<Function> {
         let function = PythonCallee::function(callable, Some(origin), self.tensor_class());
@@ -162,8 +166,8 @@ impl<'a> Frame<'a> {
     /// It is the thread's current stream until the frame ends.
     pub fn agree_on_stream(&self, device: Device, proposed: Stream) -> Stream {
         let rare = self.rare();
-        let agreed =
-            rare.streams.borrow().iter().find(|entry| entry.0 == device).map(|entry| entry.1);
+        let is_same = |known: Device| known == device || known.stream_twin() == Some(device);
+        let agreed = rare.streams.borrow().iter().find(|it| is_same(it.0)).map(|it| it.1);
         let inherited = || Stream::entered(device).filter(|_| self.continues_call.get());
         agreed.or_else(inherited).unwrap_or_else(|| {
             rare.streams.borrow_mut().push((device, proposed));

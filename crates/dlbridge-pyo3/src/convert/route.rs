@@ -16,7 +16,7 @@ use crate::cpython::{
     OrError, class_of, instances_are_buffers, instances_are_callable, version_tag,
 };
 use crate::runtime::runtime;
-use crate::tensor::frameworks::{arrow, jax, mlx, numpy, tensorflow, torch, tvm_ffi};
+use crate::tensor::frameworks::{arrow, cupy, jax, mlx, numpy, tensorflow, torch, tvm_ffi};
 use crate::tensor::{Adapter, buffer, capsule, dunder, exchange};
 use crate::{Obj, TypeObj, wrapper};
 
@@ -75,7 +75,6 @@ static RULES: &[&Rule] = &[
     rule!(|class| Ok(class.class.is(&runtime().get(class.class.py(), "Moved")?)) => Route::Moved),
     rule!(|class| Ok(wrapper::is_wrapper_class(&class.class)) => Route::Wrapper),
     rule!(derives::<PyCapsule> => Route::Tensor(&capsule::ADAPTER)),
-    &numpy::MASKED_ARRAY,
     &numpy::ARRAY,
     &numpy::CUSTOM_ARRAY,
     &numpy::DTYPE,
@@ -88,6 +87,7 @@ static RULES: &[&Rule] = &[
     &jax::ARRAY,
     &tensorflow::TENSOR,
     &arrow::ARRAY,
+    &cupy::ARRAY,
     &mlx::ARRAY,
     &tvm_ffi::OBJECT,
     &tvm_ffi::DEVICE,

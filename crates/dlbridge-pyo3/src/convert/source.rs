@@ -18,8 +18,8 @@ use crate::cpython::{OrError, class_of, exact_int, optional_attribute, text_of, 
 use crate::error::Fallback;
 use crate::runtime::borrowed::anchor_before_converting;
 use crate::runtime::check_stack;
-use crate::tensor::fast_path;
 use crate::tensor::frameworks::{numpy, torch};
+use crate::tensor::{Adapter, fast_path};
 use crate::{Obj, tensor};
 
 /// The [`Source`] of a Python object that lives for `'o`, in a frame that lives for `'a`.
@@ -140,8 +140,18 @@ impl<'o, 'a> PySource<'o, 'a> {
             .element(index)
     }
 
+    #[inline(always)]
+    fn borrow_tensor(&self, only_reads: bool) -> Read<Option<&'a TensorRef>> {
+        let object = self.kept();
+        let Some(tensor) = fast_path::borrow(object, self.frame)? else {
+            return self.tensor_ref_by_route(only_reads);
+        };
+        self.frame.note_lasting_tensor_class(class_of(object));
+        Ok(Some(tensor))
+    }
+
     #[inline(never)]
-    fn tensor_ref_by_route(&self) -> Read<Option<&'a TensorRef>> {
+    fn tensor_ref_by_route(&self, only_reads: bool) -> Read<Option<&'a TensorRef>> {
         let route = self.route()?;
         if let Route::Tensor(adapter) = route
             && let Some(tensor) = (adapter.borrow)(self.kept(), self.frame)?
@@ -151,11 +161,11 @@ impl<'o, 'a> PySource<'o, 'a> {
         }
         match route.adapter() {
             Some(adapter) if self.erased.get().is_none() => {
-                Ok(Some(self.frame.scratch().keep::<Tensor>(tensor::import(
-                    adapter,
-                    self.object,
-                    self.frame,
-                )?)))
+                let import =
+                    adapter.import_to_read.filter(|_| only_reads).unwrap_or(adapter.import);
+                let adapter = &Adapter { import, ..*adapter };
+                let tensor = tensor::import(adapter, self.object, self.frame)?;
+                Ok(Some(self.frame.scratch().keep::<Tensor>(tensor)))
             }
             _ => self.native()?.map_or(Ok(None), |reader| reader.tensor_ref()),
         }
@@ -260,12 +270,12 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
 
     #[inline(always)]
     fn tensor_ref(&self) -> Read<Option<&'a TensorRef>> {
-        let object = self.kept();
-        let Some(tensor) = fast_path::borrow(object, self.frame)? else {
-            return self.tensor_ref_by_route();
-        };
-        self.frame.note_lasting_tensor_class(class_of(object));
-        Ok(Some(tensor))
+        self.borrow_tensor(false)
+    }
+
+    #[inline(always)]
+    fn tensor_to_read(&self) -> Read<Option<&'a TensorRef>> {
+        self.borrow_tensor(true)
     }
 
     fn tensor(&self) -> Read<Option<Tensor>> {

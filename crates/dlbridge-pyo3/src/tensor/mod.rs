@@ -1,17 +1,21 @@
 //! Tensors in from Python and out to it. Each framework and protocol has an [`Adapter`].
 
 pub(crate) mod fast_path;
+mod flags;
 pub(crate) mod frameworks;
 pub(crate) mod protocols;
+mod streams;
 mod trusted;
 
 use std::sync::OnceLock;
 
-use dlbridge_core::for_python::{Read, Unpacked};
-use dlbridge_core::{Error, Result, Tensor, TensorRef, Value, ValueRef};
+use dlbridge_core::for_python::Read;
+use dlbridge_core::{Error, Result, Tensor, TensorRef, ValueRef};
 use pyo3::prelude::*;
 
+pub(crate) use self::flags::caller_ignores_flags;
 pub(crate) use self::protocols::{buffer, capsule, dunder, exchange, own_table};
+pub(crate) use self::streams::order_before_call;
 pub(crate) use self::trusted::{anchored, origin, share_with, stream_named_by, tvm_object_in};
 use crate::convert::{Frame, Route, type_name};
 use crate::cpython::{OrError, class_of};
@@ -32,6 +36,8 @@ pub(crate) struct Adapter {
     /// Describes a tensor without allocating. `None` leaves it to `import`.
     pub borrow: BorrowFn,
     pub import: ImportFn,
+    /// Stands in for `import` where the parameter is a read-only view.
+    pub import_to_read: Option<ImportFn>,
     /// Makes a tensor of the class's kind. `None` if there is no way to.
     pub export: ExportFn,
     /// Whether this object still has the elements of a tensor that came from it.
@@ -49,6 +55,7 @@ impl Adapter {
             way_in: |_| Ok(dunder::WAY_IN),
             borrow: |_, _| Ok(None),
             import,
+            import_to_read: None,
             export: |_, _| Ok(None),
             still_has: |_, _| Ok(true),
             produces: |_| Ok(false),
@@ -68,19 +75,6 @@ pub(crate) fn import(adapter: &Adapter, object: &Obj<'_>, frame: &Frame<'_>) -> 
     let tensor = (adapter.import)(object, frame)?;
     frame.note_tensor_class(Some(class_of(object)));
     Ok(tensor)
-}
-
-/// Brings a native value into a call. If it is a tensor on another stream, the call's stream is
-/// made to wait for that one.
-pub(crate) fn order_before_call(value: Value, frame: &Frame<'_>) -> Read<Value> {
-    let Unpacked::Tensor(tensor) = value.unpack() else { return Ok(value) };
-    let (device, ready_on) = (tensor.device(), tensor.stream());
-    let stream =
-        if device.has_streams() { frame.agree_on_stream(device, ready_on) } else { ready_on };
-    if stream == ready_on {
-        return Ok(value);
-    }
-    Ok(tensor.ready_on(stream)?.into())
 }
 
 /// The error for a borrowed tensor that can no longer be shared.

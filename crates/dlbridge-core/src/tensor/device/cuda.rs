@@ -1,4 +1,4 @@
-//! Orders two CUDA streams with an event. The driver is looked up, never linked or loaded.
+//! Orders CUDA streams with the driver, which is looked up, never linked or loaded.
 #![allow(unsafe_code)]
 
 use std::ffi::{c_int, c_uint, c_void};
@@ -6,48 +6,95 @@ use std::ptr;
 
 use crate::sys::library::SharedLibrary;
 use crate::tensor::view::place::{Cuda, Place};
-use crate::{Device, Error, Result, Stream};
+use crate::{Device, Stream};
 
 type Handle = *mut c_void;
 
-const DRIVER: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
+/// An error is the reason alone. The caller says what could not be done.
+type Result<T = ()> = std::result::Result<T, String>;
+
+const FILE: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
 const EVENT_DISABLE_TIMING: c_uint = 2;
 
-/// Makes later work on `later` wait for what is queued on `earlier`.
-pub(in crate::tensor) fn order(device: Device, earlier: Stream, later: Stream) -> Result<()> {
-    let fail = |why: String| {
-        let streams = format!("stream {:p} wait for stream {:p}", later.as_raw(), earlier.as_raw());
-        Error::new("BufferError", format!("cannot make {streams} on {device}: {why}"))
-    };
-    let driver = SharedLibrary::find_file(DRIVER.as_ref(), false)
-        .filter(|_| Cuda::accepts(device))
-        .ok_or_else(|| fail("that takes the CUDA driver; use one stream".into()))?;
+macro_rules! call {
+    ($driver:ident.$name:ident($($argument:expr => $type:ty),*)) => {{
+        type Function = unsafe extern "system" fn($($type),*) -> c_int;
+        let name = stringify!($name);
+        // SAFETY: the types are those in `cuda.h`, a `Stream` is valid by its constructor's
+        // contract, and the other handles have just come from the driver.
+        match unsafe { $driver.library.symbol::<Function>(name).map(|f| f($($argument),*)) } {
+            Some(0) => Ok(()),
+            Some(code) => Err(format!("{name} failed with code {code}")),
+            None => Err(format!("the driver lacks {name}")),
+        }
+    }};
+}
 
-    macro_rules! driver {
-        ($name:ident($($argument:expr => $type:ty),*)) => {
-            // SAFETY: the types are those in `cuda.h`, a `Stream` is valid by its constructor's
-            // contract, and the other handles have just come from the driver.
-            match unsafe {
-                driver.symbol::<unsafe extern "system" fn($($type),*) -> c_int>(stringify!($name)).map(|f| f($($argument),*))
-            } {
-                Some(0) => Ok(()),
-                Some(code) => Err(fail(format!("{} failed with code {code}", stringify!($name)))),
-                None => Err(fail(format!("the driver lacks {}", stringify!($name)))),
-            }
-        };
+/// The driver of one GPU.
+pub(super) struct Driver {
+    library: SharedLibrary,
+    device: Device,
+}
+
+impl Driver {
+    /// `None` unless `device` is NVIDIA's and a framework has loaded the driver.
+    pub fn of(device: Device) -> Option<Self> {
+        let library = SharedLibrary::find_file(FILE.as_ref(), false);
+        Some(Self { library: library.filter(|_| Cuda::accepts(device))?, device })
     }
 
-    let (mut gpu, mut context, mut event) = (0, ptr::null_mut(), ptr::null_mut());
-    driver!(cuDeviceGet(&raw mut gpu => *mut c_int, device.index() => c_int))?;
-    driver!(cuDevicePrimaryCtxRetain(&raw mut context => *mut Handle, gpu => c_int))?;
-    let ordered = driver!(cuCtxPushCurrent_v2(context => Handle)).and_then(|()| {
-        let created = driver!(cuEventCreate(&raw mut event => *mut Handle, EVENT_DISABLE_TIMING => c_uint));
-        let ordered = created.and_then(|()| {
-            let waited = driver!(cuEventRecord(event => Handle, earlier.as_raw() => Handle))
-                .and_then(|()| driver!(cuStreamWaitEvent(later.as_raw() => Handle, event => Handle, 0 => c_uint)));
-            waited.and(driver!(cuEventDestroy_v2(event => Handle)))
+    /// Makes later work on `later` wait for what is queued on `earlier`.
+    pub fn order(&self, earlier: Stream, later: Stream) -> Result {
+        self.in_context(|| {
+            let earlier = self.covering(earlier);
+            if earlier == later {
+                return Ok(());
+            }
+            let (earlier, later, mut event) = (earlier.as_raw(), later.as_raw(), ptr::null_mut());
+            call!(self.cuEventCreate(&raw mut event => *mut Handle, EVENT_DISABLE_TIMING => c_uint))?;
+            let waited = call!(self.cuEventRecord(event => Handle, earlier => Handle)).and_then(
+                |()| call!(self.cuStreamWaitEvent(later => Handle, event => Handle, 0 => c_uint)),
+            );
+            waited.and(call!(self.cuEventDestroy_v2(event => Handle)))
+        })
+    }
+
+    /// Blocks until what is queued on `stream` is done.
+    pub fn synchronize(&self, stream: Stream) -> Result {
+        self.in_context(|| {
+            let stream = self.covering(stream).as_raw();
+            call!(self.cuStreamSynchronize(stream => Handle))
+        })
+    }
+
+    /// A stream whose next work follows all that was queued under the name `stream`.
+    ///
+    /// The per-thread stream may have been another thread's, which this one cannot name. But the
+    /// default stream waits for those of all threads. It must not be used during a graph's
+    /// capture, which in any case can only depend on what this thread has captured.
+    fn covering(&self, stream: Stream) -> Stream {
+        if stream == Stream::PER_THREAD && !self.is_capturing(stream) {
+            Stream::DEFAULT
+        } else {
+            stream
+        }
+    }
+
+    fn is_capturing(&self, stream: Stream) -> bool {
+        let (stream, mut status) = (stream.as_raw(), 0);
+        let asked =
+            call!(self.cuStreamIsCapturing(stream => Handle, &raw mut status => *mut c_int));
+        asked.is_ok() && status != 0
+    }
+
+    /// Runs `body` with the GPU's primary context current, which is the one that frameworks use.
+    fn in_context(&self, body: impl FnOnce() -> Result) -> Result {
+        let (index, mut gpu, mut context) = (self.device.index(), 0, ptr::null_mut());
+        call!(self.cuDeviceGet(&raw mut gpu => *mut c_int, index => c_int))?;
+        call!(self.cuDevicePrimaryCtxRetain(&raw mut context => *mut Handle, gpu => c_int))?;
+        let outcome = call!(self.cuCtxPushCurrent_v2(context => Handle)).and_then(|()| {
+            body().and(call!(self.cuCtxPopCurrent_v2(&raw mut context => *mut Handle)))
         });
-        ordered.and(driver!(cuCtxPopCurrent_v2(&raw mut context => *mut Handle)))
-    });
-    ordered.and(driver!(cuDevicePrimaryCtxRelease_v2(gpu => c_int)))
+        outcome.and(call!(self.cuDevicePrimaryCtxRelease_v2(gpu => c_int)))
+    }
 }

@@ -92,6 +92,17 @@ impl Device {
         matches!(self.device_type(), kind::CUDA | kind::ROCM | kind::CUDA_MANAGED)
     }
 
+    /// The other name of this GPU, which has the same streams: `cuda_managed` for `cuda`, and the
+    /// reverse.
+    #[doc(hidden)]
+    pub const fn stream_twin(self) -> Option<Self> {
+        match self.device_type() {
+            kind::CUDA => Some(Self::new(kind::CUDA_MANAGED, self.index())),
+            kind::CUDA_MANAGED => Some(Self::cuda(self.index())),
+            _ => None,
+        }
+    }
+
     /// Whether a tensor's `data` is an address here, rather than an opaque handle.
     #[inline]
     pub(crate) const fn has_addresses(self) -> bool {

@@ -8,9 +8,10 @@ use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::ptr;
 
+use super::cuda::Driver;
 use crate::process::shared::shared;
 use crate::tvm::Api;
-use crate::{Device, Result};
+use crate::{Device, Error, Result};
 
 /// Stands for "none was set", since null is the default stream.
 const UNSET: *mut c_void = ptr::without_provenance_mut(usize::MAX);
@@ -78,6 +79,9 @@ impl Stream {
     /// The default stream, whose handle is null.
     pub const DEFAULT: Self = Self(0);
 
+    /// CUDA's handle for a stream of which each thread has its own.
+    pub(super) const PER_THREAD: Self = Self(2);
+
     /// The stream with this handle.
     ///
     /// # Safety
@@ -110,19 +114,49 @@ impl Stream {
     ///
     /// Only CUDA streams can be ordered, through the driver that their framework has loaded.
     pub fn wait_for(self, earlier: Self, device: Device) -> Result<()> {
-        if self == earlier || !device.has_streams() {
-            Ok(())
-        } else {
-            super::cuda::order(device, earlier, self)
+        if !device.has_streams() || (self == earlier && self != Self::PER_THREAD) {
+            return Ok(());
         }
+        let ordered = match Driver::of(device) {
+            Some(driver) => driver.order(earlier, self),
+            None if self == earlier => Ok(()),
+            None => Err("that takes the CUDA driver; use one stream".into()),
+        };
+        ordered.map_err(|why| {
+            let streams = format!("{:p} wait for stream {:p}", self.as_raw(), earlier.as_raw());
+            Error::new("BufferError", format!("cannot make stream {streams} on {device}: {why}"))
+        })
+    }
+
+    /// Blocks until the work that is queued on this stream is done.
+    ///
+    /// Without the CUDA driver this is only [`Stream::wait_for`] on the default stream.
+    #[doc(hidden)]
+    pub fn synchronize(self, device: Device) -> Result<()> {
+        let Some(driver) = device.has_streams().then(|| Driver::of(device)).flatten() else {
+            return Self::DEFAULT.wait_for(self, device);
+        };
+        driver.synchronize(self).map_err(|why| {
+            let stream = self.as_raw();
+            Error::new(
+                "BufferError",
+                format!("cannot wait for stream {stream:p} on {device}: {why}"),
+            )
+        })
     }
 
     /// Makes this the thread's stream on `device` until the guard is dropped.
+    ///
+    /// A GPU and its managed memory have one current stream.
     pub fn enter(self, device: Device) -> StreamGuard {
-        let outer = Self::current(device);
-        let before = (shared().swap_stream)(device, self.as_raw());
-        mirror(device, self);
-        StreamGuard { device, before, outer, same_thread: PhantomData }
+        let enter = |device| {
+            let outer = Self::current(device);
+            let before = (shared().swap_stream)(device, self.as_raw());
+            mirror(device, self);
+            Entered { device, before, outer }
+        };
+        let entered = [Some(device), device.stream_twin()].map(|device| device.map(enter));
+        StreamGuard { entered, same_thread: PhantomData }
     }
 }
 
@@ -130,16 +164,47 @@ impl Stream {
 #[must_use = "the stream is current only while the guard lives"]
 #[derive(Debug)]
 pub struct StreamGuard {
+    /// One for each name of the device, since `libtvm_ffi` keeps a stream under each.
+    entered: [Option<Entered>; 2],
+    same_thread: PhantomData<*mut ()>,
+}
+
+#[derive(Debug)]
+struct Entered {
     device: Device,
     before: *mut c_void,
     /// The stream that was current, which `libtvm_ffi` may have set.
     outer: Stream,
-    same_thread: PhantomData<*mut ()>,
 }
 
 impl Drop for StreamGuard {
     fn drop(&mut self) {
-        (shared().swap_stream)(self.device, self.before);
-        mirror(self.device, self.outer);
+        for &Entered { device, before, outer } in self.entered.iter().flatten() {
+            (shared().swap_stream)(device, before);
+            mirror(device, outer);
+        }
+    }
+}
+
+/// A tensor's visit to another stream than its own. When the visit ends, its own stream waits for
+/// the other, so that whoever uses the tensor there sees what was written meanwhile.
+pub struct StreamVisit {
+    device: Device,
+    own: Stream,
+    visited: Stream,
+}
+
+impl StreamVisit {
+    /// `None` if it is the same stream.
+    pub fn new(device: Device, own: Stream, visited: Stream) -> Option<Self> {
+        (own != visited).then(|| Self { device, own, visited })
+    }
+}
+
+impl Drop for StreamVisit {
+    fn drop(&mut self) {
+        // It fails without the CUDA driver, where a producer has ordered the streams on the way in.
+        // The call has taken effect by now, so it must not be reported as failed.
+        let _ = self.own.wait_for(self.visited, self.device);
     }
 }

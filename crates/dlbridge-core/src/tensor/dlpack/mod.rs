@@ -2,6 +2,7 @@
 
 mod allocator;
 mod export_id;
+mod flags;
 mod lent;
 mod managed;
 

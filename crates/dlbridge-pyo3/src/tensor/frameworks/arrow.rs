@@ -1,12 +1,12 @@
 //! PyArrow.
 
 use dlbridge_core::for_python::Read;
-use dlbridge_core::{Result, Tensor};
+use dlbridge_core::{Mismatch, Result, Tensor};
 use pyo3::prelude::*;
 
 use super::{force_read_only, lookup};
 use crate::convert::{Frame, Lineage, Route, Rule};
-use crate::cpython::{OrError, optional_attribute};
+use crate::cpython::{OrError, call_method, optional_attribute};
 use crate::tensor::{Adapter, buffer, capsule, copy_unless, dunder, has_negative_stride};
 use crate::{Obj, TypeObj};
 
@@ -30,6 +30,7 @@ static ADAPTER: Adapter = Adapter {
 };
 
 fn import(object: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
+    check_no_inner_nulls(object)?;
     match optional_attribute(object, "is_mutable")? {
         // An `Array` is immutable, which the capsules of older releases do not say.
         None => {
@@ -39,6 +40,20 @@ fn import(object: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
         // PyArrow's capsule of an immutable `Tensor` has no data address.
         Some(_) => buffer::import(object),
     }
+}
+
+/// PyArrow refuses an array with nulls, but overlooks those within the rows of a
+/// `FixedShapeTensorArray`.
+fn check_no_inner_nulls(array: &Obj<'_>) -> Read<()> {
+    let Some(rows) = optional_attribute(array, "storage")? else { return Ok(()) };
+    if optional_attribute(&rows, "flatten")?.is_none() {
+        return Ok(());
+    }
+    let nulls = optional_attribute(&call_method(&rows, "flatten")?, "null_count")?;
+    if nulls.map_or(Ok(false), |count| count.is_truthy()).or_error(array.py())? {
+        return Err(Mismatch::new("TypeError", "has nulls, which would be read as numbers"));
+    }
+    Ok(())
 }
 
 /// An `Array` is contiguous and has one axis, so any other rank comes out as a `Tensor`.

@@ -136,9 +136,7 @@ fn export<'py>(tensor: &Tensor, class: &TypeObj<'py>) -> Result<Option<Obj<'py>>
             "it would be narrowed silently; set jax_enable_x64 or use 32 bits",
         ));
     }
-    if tensor.pitch() != u32::from(dtype.bits()) * u32::from(dtype.lanes()) {
-        return Err(unfit_for("JAX", tensor, "it would read the padded elements as packed"));
-    }
+    tensor.check_unpadded("JAX")?;
     // JAX itself copies what is not aligned to 64 bytes.
     let fits = is_compact(tensor) && (tensor.is_c_contiguous() || heeds_strides(py)?);
     let tensor = copy_unless(fits, tensor.clone(), "JAX", "a layout without gaps")?;

@@ -1,12 +1,15 @@
 //! TensorFlow.
 
 use dlbridge_core::for_python::Read;
-use dlbridge_core::{Mismatch, Result, Stream, Tensor};
+use dlbridge_core::{Mismatch, Result, Tensor};
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::PyTuple;
 
-use super::{force_read_only, lookup};
+use super::{force_read_only, get_or_load, lookup, warn_watched};
 use crate::convert::{Frame, Lineage, Route, Rule};
-use crate::cpython::{OrError, call_with, class_of, optional_attribute};
+use crate::cpython::{OrError, call, call_with, class_of, optional_attribute};
+use crate::runtime::{StrongRef, without_gil};
 use crate::tensor::capsule::{self, Form};
 use crate::tensor::{Adapter, copy_unless, dunder, is_aligned, unfit_for};
 use crate::{Obj, TypeObj};
@@ -57,7 +60,23 @@ fn import(tensor: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
     } else {
         return Err(Mismatch::wrong_type("a tensor with values", "a symbolic TensorFlow tensor"));
     };
-    capsule::adopt(managed, frame, Some(tensor), force_read_only)
+    let imported = capsule::adopt(managed, frame, Some(tensor), force_read_only)?;
+    if is_watched(tensor)? {
+        warn_watched(tensor.py(), "a TensorFlow GradientTape or ForwardAccumulator")?;
+    }
+    Ok(imported)
+}
+
+/// Asks what TensorFlow's own functions ask before they record themselves. It has no public way.
+fn is_watched(tensor: &Obj<'_>) -> Result<bool> {
+    static GRADIENT_TYPES: PyOnceLock<StrongRef> = PyOnceLock::new();
+    let py = tensor.py();
+    let gradient_types = get_or_load(py, &GRADIENT_TYPES, |py| {
+        lookup(py, "tensorflow.python.pywrap_tfe", "TFE_Py_TapeSetPossibleGradientTypes")
+            .map(StrongRef::new)
+    })?;
+    let tensors = PyTuple::new(py, [tensor]).or_error(py)?;
+    call(gradient_types.bind(py), &[&tensors])?.is_truthy().or_error(py)
 }
 
 fn export<'py>(tensor: &Tensor, class: &TypeObj<'py>) -> Result<Option<Obj<'py>>> {
@@ -66,7 +85,11 @@ fn export<'py>(tensor: &Tensor, class: &TypeObj<'py>) -> Result<Option<Obj<'py>>
     if !is_exportable(&tensor.dtype().to_string()) {
         return Err(unfit_for("TensorFlow", tensor, "it has no such dtype"));
     }
-    Stream::DEFAULT.wait_for(tensor.stream(), tensor.device())?;
+    // TensorFlow does not tell its streams, and they do not wait for the default one.
+    let (stream, device) = (tensor.stream(), tensor.device());
+    if device.has_streams() {
+        without_gil(py, || stream.synchronize(device))?;
+    }
     // TensorFlow accepts unaligned data, and then aborts in the first operation on it.
     let fits = tensor.is_c_contiguous()
         && is_aligned(tensor, 64)

@@ -87,8 +87,19 @@ pub(crate) fn adopt(
     origin: Option<&Obj<'_>>,
     amend: impl FnOnce(&mut RawDescriptor),
 ) -> Read<Tensor> {
+    adopt_keeping(managed, (), frame, origin, amend)
+}
+
+/// Like [`adopt`], and the tensor owns `kept` too.
+pub(crate) fn adopt_keeping(
+    managed: Managed,
+    kept: impl Send + Sync + 'static,
+    frame: &Frame<'_>,
+    origin: Option<&Obj<'_>>,
+    amend: impl FnOnce(&mut RawDescriptor),
+) -> Read<Tensor> {
     let raw = managed.raw();
-    let owner = (DropAttached::new(Box::new(managed)), origin.cloned().map(StrongRef::new));
+    let owner = (DropAttached::new(Box::new(managed)), origin.cloned().map(StrongRef::new), kept);
     let mut raw = raw?;
     let device = Device::from(raw.dl.device);
     if device.has_streams() {

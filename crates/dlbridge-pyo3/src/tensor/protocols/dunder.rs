@@ -2,7 +2,7 @@
 
 use dlbridge_abi::dlpack::{VERSION, device_type};
 use dlbridge_core::for_python::{Managed, Read};
-use dlbridge_core::{Device, Error, Result, Stream, Tensor};
+use dlbridge_core::{Device, Result, Stream, Tensor};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyInt;
@@ -10,7 +10,8 @@ use pyo3::types::PyInt;
 use crate::convert::{Frame, module_of, package_of};
 use crate::cpython::{OrError, call_method, call_with, loaded_module, optional_attribute};
 use crate::error::{Fallback, is_builtin};
-use crate::tensor::{Adapter, as_native, capsule, stream_named_by};
+use crate::tensor::streams::visit_call;
+use crate::tensor::{Adapter, as_native, capsule, flags, stream_named_by};
 use crate::{Obj, TypeObj};
 
 #[cfg(feature = "package")]
@@ -28,11 +29,14 @@ pub(crate) fn import(object: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
 
 /// Asks `object` for its tensor, ready on the call's stream.
 pub(crate) fn request(object: &Obj<'_>, frame: &Frame<'_>) -> Read<Managed> {
-    let stream = device_of(object)?.filter(|device| device.has_streams()).map(|device| {
-        let own = advertised_stream(object, device)?.unwrap_or_else(|| Stream::current(device));
-        Ok::<_, Error>(stream_number(frame.agree_on_stream(device, own), device))
-    });
-    request_on(object, stream.transpose()?)
+    let Some(device) = device_of(object)?.filter(|device| device.has_streams()) else {
+        return request_on(object, None);
+    };
+    let stream = match advertised_stream(object, device)? {
+        Some(own) => visit_call(frame, device, own),
+        None => frame.agree_on_stream(device, Stream::current(device)),
+    };
+    request_on(object, Some(stream_number(stream, device)))
 }
 
 /// Asks `object` for its tensor, in the versioned form unless it is too old to know of that.
@@ -100,7 +104,8 @@ fn find_from_dlpack<'py>(class: &TypeObj<'py>) -> Result<Option<Obj<'py>>> {
 }
 
 pub(crate) fn export<'py>(tensor: &Tensor, class: &TypeObj<'py>) -> Result<Option<Obj<'py>>> {
-    find_from_dlpack(class)?.map(|from_dlpack| offer(&from_dlpack, tensor)).transpose()
+    let export = |from_dlpack| flags::export_checked(tensor, |it| offer(&from_dlpack, it));
+    find_from_dlpack(class)?.map(export).transpose()
 }
 
 /// Calls a consumer's `from_dlpack` on `tensor`.

@@ -13,7 +13,8 @@ use pyo3::prelude::*;
 
 use crate::convert::{Frame, Lineage};
 use crate::cpython::{AsException, capsule_pointer, class_of, optional_attribute, owned};
-use crate::tensor::{Adapter, capsule, dunder};
+use crate::tensor::streams::visit_call;
+use crate::tensor::{Adapter, capsule, dunder, flags};
 use crate::{Obj, TypeObj};
 
 pub(crate) const ATTRIBUTE: &str = "__dlpack_c_exchange_api__";
@@ -26,7 +27,9 @@ pub(crate) static ADAPTER: Adapter = Adapter {
     #[cfg(feature = "package")]
     way_in: |_| Ok(WAY_IN),
     export: |tensor, class| match Table::of(class)?.filter(Table::can_export) {
-        Some(table) => table.export(class.py(), tensor.clone()).map(Some),
+        Some(table) => {
+            flags::export_checked(tensor, |it| table.export(class.py(), it.clone())).map(Some)
+        }
         None => dunder::export(tensor, class),
     },
     produces: |class| {
@@ -34,7 +37,10 @@ pub(crate) static ADAPTER: Adapter = Adapter {
             || (dunder::ADAPTER.produces)(class)?)
     },
     ..Adapter::importing(|object, frame| match Table::of(&class_of(object))? {
-        Some(table) => capsule::adopt(table.request(object, frame)?, frame, Some(object), |_| {}),
+        Some(table) => {
+            let managed = table.request(object, frame, || dunder::request(object, frame))?;
+            capsule::adopt(managed, frame, Some(object), |_| {})
+        }
         None => dunder::import(object, frame),
     })
 };
@@ -92,10 +98,16 @@ impl Table {
     }
 
     /// Asks `object`, an instance of the table's class, for its tensor, ready on the call's stream.
-    pub fn request(self, object: &Obj<'_>, frame: &Frame<'_>) -> Read<Managed> {
+    /// `by_method` does the same through `__dlpack__`, for what the table cannot do.
+    pub fn request(
+        self,
+        object: &Obj<'_>,
+        frame: &Frame<'_>,
+        by_method: impl FnOnce() -> Read<Managed>,
+    ) -> Read<Managed> {
         let py = object.py();
         let Some(export) = self.0.managed_tensor_from_py_object_no_sync else {
-            return dunder::request(object, frame);
+            return by_method();
         };
         let mut managed = ptr::null_mut();
         // SAFETY: the function takes instances of its class, and hands over a tensor or raises.
@@ -111,10 +123,13 @@ impl Table {
             return Ok(managed);
         }
         let own = self.current_stream(py, device)?;
-        let agreed = frame.agree_on_stream(device, own);
-        if agreed != own && optional_attribute(object, "__dlpack__")?.is_some() {
+        let agreed = visit_call(frame, device, own);
+        if agreed == own {
+            return Ok(managed);
+        }
+        if optional_attribute(object, "__dlpack__")?.is_some() {
             // The table does not synchronise, but the producer's method does.
-            return dunder::request(object, frame);
+            return by_method();
         }
         agreed.wait_for(own, device)?;
         Ok(managed)

@@ -15,8 +15,8 @@ use crate::Obj;
 use crate::classes::tensor::tensor_of;
 use crate::convert::Frame;
 use crate::cpython::entry::returning_status;
-use crate::cpython::static_capsule;
-use crate::tensor::{as_native, capsule, exchange};
+use crate::cpython::{loaded_module, static_capsule};
+use crate::tensor::{as_native, capsule, exchange, unfit_for};
 
 #[repr(transparent)]
 struct Table(DLPackExchangeAPI);
@@ -50,12 +50,32 @@ unsafe fn ready(py: Python<'_>, object: *mut c_void) -> Result<Tensor> {
 
 unsafe extern "C" fn export(object: *mut c_void, out: *mut *mut DLManagedTensorVersioned) -> c_int {
     // SAFETY: the protocol passes a live object and room for the result, with the GIL.
-    unsafe { returning_status(out, |py| Ok(ready(py, object)?.into_dlpack().as_ptr())) }
+    unsafe {
+        returning_status(out, |py| {
+            Ok(safe_from_tvm(py, ready(py, object)?)?.into_dlpack().as_ptr())
+        })
+    }
+}
+
+/// `tvm_ffi` takes tensors through this table and drops their flags. The table cannot tell who is
+/// calling, so once that package has been imported, every caller is taken for it.
+fn safe_from_tvm(py: Python<'_>, tensor: Tensor) -> Result<Tensor> {
+    if tensor.raw().flags == 0 || loaded_module(py, "tvm_ffi")?.is_none() {
+        return Ok(tensor);
+    }
+    tensor.stand_in_for("tvm_ffi")?.map_or(Ok(tensor), |copy| copy.to_read_only())
 }
 
 unsafe extern "C" fn describe(object: *mut c_void, out: *mut DLTensor) -> c_int {
+    let flagless = |tensor: Tensor| {
+        if tensor.raw().flags == 0 {
+            return Ok(*tensor.as_dlpack());
+        }
+        let why = "its flags would be lost; ask for a managed tensor";
+        Err(unfit_for("a consumer of a bare DLTensor", &tensor, why))
+    };
     // SAFETY: as in `export`. The object keeps the shape and strides alive.
-    unsafe { returning_status(out, |py| Ok(*ready(py, object)?.as_dlpack())) }
+    unsafe { returning_status(out, |py| flagless(ready(py, object)?)) }
 }
 
 unsafe extern "C" fn import(

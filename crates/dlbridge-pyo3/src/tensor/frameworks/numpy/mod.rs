@@ -14,23 +14,13 @@ use pyo3::types::PyType;
 pub(in crate::tensor) use self::anchor::Arrays;
 use self::api::Api;
 pub(in crate::tensor) use self::fields::Readable;
-use super::lookup;
+use super::{lookup, masks};
 use crate::convert::{Frame, Lineage, Route, Rule, integer, real};
 use crate::cpython::{CallArgs, OrError, class_of, text_of};
 use crate::error::{Fallback, is_ordinary};
 use crate::runtime::StrongRef;
 use crate::tensor::{Adapter, buffer, capsule, dunder, unfit_for};
 use crate::{Obj, TypeObj};
-
-pub(crate) static MASKED_ARRAY: Rule = Rule {
-    claims: |class| Ok(class.inherits("numpy", "MaskedArray")),
-    route: Route::Tensor(&Adapter::importing(|_, _| {
-        Err(Mismatch::new(
-            "TypeError",
-            "is a masked array, whose mask would be lost; pass `.filled()` or `.data`",
-        ))
-    })),
-};
 
 pub(crate) static ARRAY: Rule = Rule {
     claims: |class| Ok(class.inherits("numpy", "ndarray") && class.has_from("numpy", "__dlpack__")?),
@@ -39,7 +29,10 @@ pub(crate) static ARRAY: Rule = Rule {
         way_in: |array| {
             Ok(if Readable::of(array)?.is_some() { "array struct" } else { dunder::WAY_IN })
         },
-        borrow: |array, frame| Readable::of(array)?.map_or(Ok(None), |array| array.borrow(frame)),
+        borrow: |array, frame| {
+            check_subclass(array)?;
+            Readable::of(array)?.map_or(Ok(None), |array| array.borrow(frame))
+        },
         import,
         still_has: |array, tensor| Ok(fields::still_has(array, tensor)),
         ..CUSTOM_ADAPTER
@@ -67,6 +60,7 @@ const CUSTOM_ADAPTER: Adapter = Adapter {
     export: |tensor, class| to_array(class.py(), tensor.clone()).map(Some),
     produces: |class| Ok(Lineage::of(class).is("numpy", "ndarray")),
     ..Adapter::importing(|array, frame| {
+        masks::refuse_masked(array)?;
         Api::get(array.py())?;
         anchor(array, dunder::import(array, frame)?)
     })
@@ -114,7 +108,13 @@ pub(in crate::tensor) fn is_array_class(class: &TypeObj<'_>) -> bool {
     Api::of_class(class.py(), class.as_type_ptr()).is_some()
 }
 
+#[inline(always)]
+fn check_subclass(array: &Obj<'_>) -> Read<()> {
+    if is_array_class(&class_of(array)) { Ok(()) } else { masks::refuse_masked(array) }
+}
+
 fn import(array: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
+    check_subclass(array)?;
     let imported = Readable::of(array)?.map_or(Ok(None), Readable::import)?;
     imported.map_or_else(|| anchor(array, import_by_protocols(array, frame)?), Ok)
 }

@@ -3,6 +3,8 @@
 mod anchor;
 mod hooks;
 mod shim;
+mod stream;
+mod watching;
 
 use dlbridge_core::for_python::{Exported, Read};
 use dlbridge_core::{Device, Mismatch, Result, Tensor, TensorRef, Value, ValueRef};
@@ -14,7 +16,8 @@ use self::anchor::Anchoring;
 pub(in crate::tensor) use self::anchor::Tensors;
 use self::shim::Shim;
 pub(in crate::tensor) use self::shim::{borrow, import as import_directly};
-use super::{get_or_load, lookup};
+use self::watching::Watchers;
+use super::{get_or_load, lookup, masks};
 use crate::convert::{Frame, Lineage, Route, Rule};
 use crate::cpython::{OrError, call, call_method, class_of, text_of};
 use crate::error::Fallback;
@@ -67,7 +70,10 @@ const CUSTOM_ADAPTER: Adapter = Adapter {
     export: |tensor, class| to_tensor(class.py(), tensor.clone()).map(Some),
     still_has,
     produces: |class| Ok(Lineage::of(class).is("torch", "Tensor")),
-    ..Adapter::importing(import_by_methods)
+    ..Adapter::importing(|tensor, frame| {
+        masks::refuse_masked(tensor)?;
+        import_by_methods(tensor, frame)
+    })
 };
 
 /// The parts of torch that are looked up once, at first use.
@@ -77,6 +83,7 @@ struct Torch {
     table: Option<Table>,
     shim: Option<Shim>,
     anchoring: Option<Anchoring>,
+    watchers: Watchers,
     untyped_storage: StrongRef,
     increment_version: StrongRef,
     /// Newer releases advance a whole list of tensors, and older ones a single tensor.
@@ -110,6 +117,7 @@ impl Torch {
             table: Table::of(&class)?,
             shim,
             anchoring,
+            watchers: Watchers::load(py)?,
             untyped_storage: StrongRef::new(class.getattr("untyped_storage").or_error(py)?),
             increments_lists: increment_version
                 .call1((pyo3::types::PyTuple::empty(py),))
@@ -235,13 +243,11 @@ fn import_by_methods(tensor: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
             .or_error(py)?;
     HiddenState { conjugate: is("is_conj")?, negative: is("is_neg")?, tracked }.check()?;
     check_dense(tensor)?;
+    torch.watchers.warn_if_watched(tensor)?;
 
     let is_overridden = torch.is_overridden(tensor)?;
-    let managed = match torch.table.filter(|_| !is_overridden) {
-        Some(table) => table.request(tensor, frame),
-        None if requires_grad => dunder::request(&call_method(tensor, "detach")?, frame),
-        None => dunder::request(tensor, frame),
-    };
+    let table = torch.table.filter(|_| !is_overridden);
+    let managed = stream::request(tensor, table, requires_grad, frame);
     let managed = managed.or_else(|refusal| check_not_transformed(tensor).and(Err(refusal)))?;
     let imported =
         capsule::adopt(managed, frame, Some(tensor), |raw| raw.hooks = Some(&hooks::HOOKS))?;
@@ -312,6 +318,7 @@ pub(in crate::tensor) fn to_tensor(py: Python<'_>, tensor: Tensor) -> Result<Obj
     // data.
     let fits = !tensor.is_read_only() && !has_negative_stride(&tensor) && is_well_aligned(&tensor);
     let needs = "writable, aligned memory without negative strides";
+    tensor.check_unpadded("torch")?;
     let tensor = copy_unless(fits, tensor, "torch", needs)?;
     match table {
         Some(table) => table.export(py, tensor),

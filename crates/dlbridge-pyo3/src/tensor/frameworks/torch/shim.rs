@@ -238,6 +238,10 @@ fn shim_for<'t>(torch: &'t Torch, tensor: &Obj<'_>) -> Option<&'t Shim> {
 
 #[inline(always)]
 fn describe(torch: &Torch, tensor: &Obj<'_>) -> Option<Described> {
+    // A tensor that may be watched is left to the route that asks Python about it.
+    if torch.watchers.may_be_active(tensor.py()) {
+        return None;
+    }
     // SAFETY: see `shim_for`.
     unsafe { shim_for(torch, tensor)?.describe(tensor) }
 }

@@ -1,0 +1,35 @@
+//! CuPy, which has no read-only arrays and ignores DLPack's flags.
+
+use dlbridge_core::{Result, Tensor};
+use pyo3::prelude::*;
+
+use super::{lookup, within};
+use crate::convert::{Route, Rule};
+use crate::cpython::{OrError, call_method};
+use crate::tensor::{Adapter, dunder};
+use crate::{Obj, TypeObj};
+
+pub(crate) static ARRAY: Rule = Rule {
+    claims: |class| Ok(class.inherits("cupy", "ndarray")),
+    route: Route::Tensor(&Adapter {
+        export,
+        produces: |_| Ok(true),
+        ..Adapter::importing(dunder::import)
+    }),
+};
+
+fn export<'py>(tensor: &Tensor, class: &TypeObj<'py>) -> Result<Option<Obj<'py>>> {
+    let py = class.py();
+    tensor.check_unpadded("CuPy")?;
+    let shared = dunder::offer(&lookup(py, "cupy", "from_dlpack")?, tensor)?;
+    if !tensor.is_read_only() {
+        return Ok(Some(shared));
+    }
+    within(&shared.getattr("device").or_error(py)?, || {
+        let copy = call_method(&shared, "copy")?;
+        // The producer may reuse the memory as soon as `shared` is gone.
+        let stream = lookup(py, "cupy", "cuda.get_current_stream")?.call0().or_error(py)?;
+        call_method(&stream, "synchronize")?;
+        Ok(Some(copy))
+    })
+}
