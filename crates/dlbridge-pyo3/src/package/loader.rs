@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use dlbridge_core::for_python::{LoadedFunction, Search};
+use dlbridge_core::for_python::{LoadedFunction, Search, memory};
 use dlbridge_core::{Function, Module, Result};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyModule};
@@ -10,6 +10,7 @@ use pyo3::types::{PyDict, PyModule};
 use crate::Obj;
 use crate::call::{Options, call_function, register_builtin};
 use crate::classes::builder::leak_text;
+use crate::convert::read_object;
 use crate::cpython::entry::Handler;
 use crate::cpython::{Arguments, FunctionDefinition, OrError};
 use crate::error::Exception;
@@ -24,10 +25,13 @@ impl Library {
     #[new]
     fn load(
         py: Python<'_>,
-        path: PathBuf,
+        path: &Obj<'_>,
         libtvm_ffi: Option<PathBuf>,
         sites: Vec<PathBuf>,
     ) -> Result<Self, Exception> {
+        let path: PathBuf = read_object(path, "load_module(): argument 'path'")?;
+        // The loader copies the path several times, to resolve it and to quote it.
+        memory::make_room_for::<[u8; 8]>(path.as_os_str().len())?;
         let search = Search { stated: libtvm_ffi, sites: Some(sites) };
         Ok(Self(without_gil(py, || Module::load_with(&path, &search))?))
     }
