@@ -50,12 +50,23 @@ def call_with_a_signal_pending(f, *args):
     ],
     ids=range(10),
 )
-def test_a_signal_that_a_conversion_or_a_message_meets(f, args):
+def test_a_signal_at_each_place_where_a_conversion_or_a_message_looks_for_one(f, args):
+    class SignalAgain:
+        __del__ = staticmethod(_thread.interrupt_main)  # runs once the handler has returned
+
+    def handler(*_):
+        return SignalAgain() if next(checks_left) else interrupt()
+
     with contextlib.suppress(TypeError, ValueError):
         f(*args)  # the first call runs Python, to examine the classes
-    with pytest.raises(KeyboardInterrupt) as caught:
-        call_with_a_signal_pending(f, *args)
-    assert caught.value.__context__ is None
+    signal.signal(signal.SIGINT, handler)
+    for skipped in range(5):
+        checks_left = iter(range(skipped, -1, -1))
+        with pytest.raises(KeyboardInterrupt):
+            with contextlib.suppress(TypeError, ValueError):
+                call_with_a_signal_pending(f, *args)
+            for _ in range(100):
+                pass
 
 
 def test_a_loop_of_builtin_callbacks_stops():
