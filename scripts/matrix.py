@@ -25,6 +25,7 @@ EXTENSIONS = "dlbridge", "dlbridge_probe", "dlbridge_twin"
 OPTIONAL = (
     "array_api_strict",
     "astropy",
+    "greenlet",
     "jax",
     "ml_dtypes",
     "mlx",

@@ -6,6 +6,7 @@ import threading
 import dlbridge
 import dlbridge_probe as probe
 import pytest
+from greenlet import getcurrent, greenlet
 from tensors import handmade
 from tensors.handmade import (
     CPU,
@@ -169,6 +170,22 @@ def test_a_nested_call_has_its_own_stream_and_other_threads_theirs():
 
     assert probe.stream_around(StreamProducer(SIDE), callback) == (None, SIDE)
     assert seen == [[(OTHER, OTHER)], [(SIDE, SIDE)], 0]
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_calls_in_two_greenlets_keep_their_streams_and_leave_none_behind(order):
+    main, streams = getcurrent(), (SIDE, OTHER)
+
+    def callback():
+        main.switch()
+        return Producer(off_host())
+
+    calls = [greenlet(probe.stream_around) for _ in streams]
+    for call, stream in zip(calls, streams, strict=True):
+        call.switch(StreamProducer(stream), callback)
+    for index in order:
+        assert calls[index].switch() == (streams[index], streams[index])
+    assert probe.stream_on("cuda:0") == 0
 
 
 class Failing(StreamProducer):

@@ -93,7 +93,7 @@ pub mod for_python {
     pub use crate::sys::scratch::Scratch;
     pub use crate::tensor::{
         ALLOCATOR, DenseLayout, ExportId, Exported, Lending, LentTensor, MAX_RANK, Managed, Number,
-        ProducerHooks, RawDescriptor, StreamVisit,
+        ProducerHooks, RawDescriptor, StreamVisit, keeping_streams,
     };
     pub use crate::tvm::{ForeignMethod, ForeignType, attach_tvm_ffi};
     pub use crate::value::container::{KeyCursor, MAX_DEPTH, too_deep};

@@ -20,6 +20,7 @@ pub use self::descriptor::dtype::DataType;
 pub use self::descriptor::geometry::MAX_RANK;
 pub use self::descriptor::{ProducerHooks, RawDescriptor, TensorRef};
 pub use self::device::Device;
+pub use self::device::entered::keeping_streams;
 pub(crate) use self::device::stream;
 pub use self::device::stream::{Stream, StreamGuard, StreamVisit};
 pub use self::dlpack::{ALLOCATOR, Allocator, ExportId, Exported, Lending, LentTensor, Managed};

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ptr;
 
-use dlbridge_core::for_python::{Args, Callee, Lending, Reply, memory};
+use dlbridge_core::for_python::{Args, Callee, Lending, Reply, keeping_streams, memory};
 use dlbridge_core::{Function, Mismatch, Result, ValueRef};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
@@ -84,7 +84,10 @@ impl PythonCallee {
                 for value in values {
                     list.push(number_to_object(py, value).expect("it is a number")?);
                 }
-                list.pass_to(self.callable(py), None)
+                keeping_streams(
+                    #[inline(always)]
+                    || list.pass_to(self.callable(py), None),
+                )
             },
         );
         self.deliver(result?, reply)
@@ -144,7 +147,10 @@ pub(crate) fn invoke<'py, R>(
                 }
                 let names =
                     if args.names().is_empty() { None } else { Some(name_tuple(py, args)?) };
-                let outcome = list.pass_to(callable, names.as_ref());
+                let outcome = keeping_streams(
+                    #[inline(always)]
+                    || list.pass_to(callable, names.as_ref()),
+                );
                 class.inspect(|class| fast_path::recycle(list, class));
                 outcome
             }))

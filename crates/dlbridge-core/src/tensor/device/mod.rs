@@ -1,6 +1,7 @@
 //! Where memory lives.
 
 mod cuda;
+pub(crate) mod entered;
 pub(crate) mod stream;
 
 use std::fmt;

@@ -9,6 +9,7 @@ use std::marker::PhantomData;
 use std::ptr;
 
 use super::cuda::Driver;
+use super::entered::Entered;
 use crate::process::shared::shared;
 use crate::tvm::Api;
 use crate::{Device, Error, Result};
@@ -58,7 +59,7 @@ pub(crate) extern "C" fn swap(device: Device, stream: *mut c_void) -> *mut c_voi
     CURRENT.try_with(replace).ok().flatten().unwrap_or(UNSET)
 }
 
-fn mirror(device: Device, stream: Stream) {
+pub(super) fn mirror(device: Device, stream: Stream) {
     Api::for_streams_of(device).inspect(|tvm| tvm.set_stream(device, stream.as_raw()));
 }
 
@@ -149,14 +150,9 @@ impl Stream {
     ///
     /// A GPU and its managed memory have one current stream.
     pub fn enter(self, device: Device) -> StreamGuard {
-        let enter = |device| {
-            let outer = Self::current(device);
-            let before = (shared().swap_stream)(device, self.as_raw());
-            mirror(device, self);
-            Entered { device, before, outer }
-        };
-        let entered = [Some(device), device.stream_twin()].map(|device| device.map(enter));
-        StreamGuard { entered, same_thread: PhantomData }
+        let enter = |device| Entered::new(device, self);
+        let _entered = [Some(device), device.stream_twin()].map(|device| device.map(enter));
+        StreamGuard { _entered, same_thread: PhantomData }
     }
 }
 
@@ -165,25 +161,8 @@ impl Stream {
 #[derive(Debug)]
 pub struct StreamGuard {
     /// One for each name of the device, since `libtvm_ffi` keeps a stream under each.
-    entered: [Option<Entered>; 2],
+    _entered: [Option<Entered>; 2],
     same_thread: PhantomData<*mut ()>,
-}
-
-#[derive(Debug)]
-struct Entered {
-    device: Device,
-    before: *mut c_void,
-    /// The stream that was current, which `libtvm_ffi` may have set.
-    outer: Stream,
-}
-
-impl Drop for StreamGuard {
-    fn drop(&mut self) {
-        for &Entered { device, before, outer } in self.entered.iter().flatten() {
-            (shared().swap_stream)(device, before);
-            mirror(device, outer);
-        }
-    }
 }
 
 /// A tensor's visit to another stream than its own. When the visit ends, its own stream waits for
