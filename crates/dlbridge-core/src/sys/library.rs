@@ -89,6 +89,50 @@ impl SharedLibrary {
     }
 }
 
+/// How many libraries are loaded, where that can be learned without a lock.
+///
+/// The supported way to ask is `dl_iterate_phdr`, but glibc holds a lock throughout that call. If
+/// another thread is in one whose callback is Python, it waits for the GIL with that lock held, and
+/// a thread that has the GIL must not wait for the lock. So this reads the loader's own count.
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+pub(crate) fn loaded_count() -> Option<u32> {
+    use std::ptr::{self, NonNull};
+    use std::sync::atomic::AtomicU32;
+
+    use once_cell::race::OnceRef;
+
+    /// How glibc's `_rtld_global` has begun since 2.4. It is private, so the first field is checked.
+    #[repr(C)]
+    struct Namespace {
+        first_library: *mut c_void,
+        count: AtomicU32,
+    }
+
+    fn find() -> Option<&'static AtomicU32> {
+        let mut program = ptr::null_mut::<c_void>();
+        // SAFETY: null opens the program itself, and `dlinfo` writes one pointer. The symbol is
+        // kilobytes of the loader's own data, which is never unloaded. Its first word is set before
+        // the program starts, and the count is changed with single stores.
+        unsafe {
+            let handle = NonNull::new(libc::dlopen(ptr::null(), libc::RTLD_LAZY))?.as_ptr();
+            libc::dlinfo(handle, libc::RTLD_DI_LINKMAP, (&raw mut program).cast());
+            let namespace = libc::dlsym(handle, c"_rtld_global".as_ptr()).cast::<Namespace>();
+            namespace.as_ref().filter(|it| it.first_library == program).map(|it| &it.count)
+        }
+    }
+
+    static UNKNOWN: AtomicU32 = AtomicU32::new(0);
+    // This takes no lock, since a fork could leave one locked.
+    static COUNT: OnceRef<'static, AtomicU32> = OnceRef::new();
+    let count = COUNT.get_or_init(|| find().unwrap_or(&UNKNOWN));
+    Some(count.load(Ordering::Relaxed)).filter(|&count| count != 0)
+}
+
+#[cfg(not(all(target_os = "linux", target_env = "gnu")))]
+pub(crate) fn loaded_count() -> Option<u32> {
+    None
+}
+
 /// Pins the library that contains this copy of dlbridge. Its objects point at its code, and may
 /// still be in use after the program has called `dlclose` on it.
 #[inline]
@@ -124,4 +168,17 @@ fn pin_library_of(address: *const c_void) {
     }
     // SAFETY: with this flag the name is an address, which is only compared.
     unsafe { GetModuleHandleExW(PIN | FROM_ADDRESS, address, &mut std::ptr::null_mut()) };
+}
+
+#[cfg(all(test, target_os = "linux", target_env = "gnu"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_count_rises_with_a_new_library() {
+        let before = loaded_count().unwrap();
+        // SAFETY: the library is a part of glibc, and nothing of it is used.
+        let _library = unsafe { Library::new("libBrokenLocale.so.1") }.unwrap();
+        assert_eq!(loaded_count(), Some(before + 1));
+    }
 }

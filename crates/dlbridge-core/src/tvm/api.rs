@@ -4,7 +4,7 @@
 use std::ffi::{c_int, c_void};
 use std::ptr;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use dlbridge_abi::call::{ByteArray, ObjectHeader};
 use dlbridge_abi::dlpack::DLTensor;
@@ -15,7 +15,7 @@ use crate::function::Args;
 use crate::object::Object;
 use crate::process::error_slot;
 use crate::process::shared::shared;
-use crate::sys::library::SharedLibrary;
+use crate::sys::library::{SharedLibrary, loaded_count};
 use crate::tensor::{Allocator, FALLBACK_ALLOCATOR};
 use crate::{DataType, Device, Error, FromValue, Function, IntoArgs, Result, Value};
 
@@ -67,28 +67,6 @@ pub(super) fn call<R: for<'a> FromValue<'a>>(
     R::take(result).or_else(|result| result.get())
 }
 
-/// A number that changes whenever a library is loaded, where the system keeps one.
-fn load_count() -> Option<u64> {
-    #[cfg(target_os = "linux")]
-    {
-        unsafe extern "C" fn first(
-            info: *mut libc::dl_phdr_info,
-            _: usize,
-            out: *mut c_void,
-        ) -> c_int {
-            // SAFETY: the loader passes a valid record, and `out` is the count below.
-            unsafe { out.cast::<Option<u64>>().write(Some((*info).dlpi_adds)) };
-            1
-        }
-        let mut count = None::<u64>;
-        // SAFETY: the callback matches its argument.
-        unsafe { libc::dl_iterate_phdr(Some(first), (&raw mut count).cast()) };
-        count
-    }
-    #[cfg(not(target_os = "linux"))]
-    None
-}
-
 fn global(get: GetGlobal, name: &str) -> Option<Function> {
     let mut function = ptr::null_mut();
     // SAFETY: the function hands over one reference, or null.
@@ -99,11 +77,34 @@ fn global(get: GetGlobal, name: &str) -> Option<Function> {
     Value::from(object?).get().ok()
 }
 
+static FOUND: OnceLock<Api> = OnceLock::new();
+
 impl Api {
     /// The library, if it is loaded. It can be loaded at any time, so a `None` is not final.
+    ///
+    /// A failed search reads the file system, so it is repeated only when the number of loaded
+    /// libraries has changed. Whoever has reason to expect the library uses [`Api::search`].
     #[inline]
     pub fn find() -> Option<&'static Self> {
-        static FOUND: OnceLock<Api> = OnceLock::new();
+        FOUND.get().or_else(Self::search_if_anything_loaded)
+    }
+
+    #[cold]
+    fn search_if_anything_loaded() -> Option<&'static Self> {
+        static MISSED_AT: AtomicU32 = AtomicU32::new(0);
+        let count = loaded_count();
+        if count == Some(MISSED_AT.load(Ordering::Relaxed)) {
+            return None;
+        }
+        let found = Self::search();
+        if let (None, Some(count)) = (found, count) {
+            MISSED_AT.store(count, Ordering::Relaxed);
+        }
+        found
+    }
+
+    /// Like [`Api::find`], but it always asks the system's loader.
+    pub(super) fn search() -> Option<&'static Self> {
         FOUND.get().or_else(|| {
             let api = Self::look_up()?;
             let api = FOUND.get_or_init(|| api);
@@ -114,18 +115,7 @@ impl Api {
 
     #[cold]
     fn look_up() -> Option<Self> {
-        // A failed search reads the file system, so it is repeated only after something has loaded.
-        static MISSED_AT: AtomicU64 = AtomicU64::new(u64::MAX);
-        // `load_count` takes the system loader's lock, which would stay locked in the child if
-        // another thread forked meanwhile. A fork waits for `exclusively`, which prevents that.
-        let count = exclusively(load_count);
-        if count == Some(MISSED_AT.load(Ordering::Relaxed)) {
-            return None;
-        }
-        let Some(library) = SharedLibrary::find("tvm_ffi") else {
-            count.inspect(|&count| MISSED_AT.store(count, Ordering::Relaxed));
-            return None;
-        };
+        let library = SharedLibrary::find("tvm_ffi")?;
         // SAFETY: these are the signatures in `c_api.h` and `c_env_api.h`.
         unsafe {
             let get_global = library.symbol("TVMFFIFunctionGetGlobal")?;
@@ -153,7 +143,7 @@ impl Api {
 
     /// The library, or an error that says that `purpose` needs it.
     pub(super) fn require(purpose: &str) -> Result<&'static Self> {
-        Self::find().ok_or_else(|| {
+        Self::search().ok_or_else(|| {
             Error::runtime_error(format!(
                 "{purpose} needs libtvm_ffi, which is not loaded; load a library that links it"
             ))

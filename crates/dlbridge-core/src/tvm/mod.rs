@@ -25,7 +25,7 @@ pub(crate) mod foreign_map {
 
 /// Whether `libtvm_ffi` is in the process.
 pub(crate) fn is_loaded() -> bool {
-    Api::find().is_some()
+    Api::search().is_some()
 }
 
 /// Connects to `libtvm_ffi` if it is in the process, and says whether it is.
@@ -33,7 +33,7 @@ pub(crate) fn is_loaded() -> bool {
 /// It then has our global functions, and an allocator for host tensors unless it has another.
 /// Whoever loads the library calls this afterwards. Calling it again does no harm.
 pub fn attach_tvm_ffi() -> bool {
-    Api::find()
+    Api::search()
         .inspect(|api| globals::publish_all(api))
         .inspect(|api| api.offer_allocator())
         .is_some()
