@@ -20,8 +20,8 @@ import results
 from timing import Case, python_loop
 
 LEAST_SPEEDUP = 1.7
-# A writer must see the views of all threads, so its row shows the cost of that and has no target.
-REPORTED_ONLY = {"out_numpy", "Python alone"}
+# It shows what the machine and the interpreter allow.
+REPORTED_ONLY = {"Python alone"}
 # Shared cores are seldom both undisturbed, so each figure is the least of many short samples.
 ROUNDS, SAMPLE_NS = 400, 5e6
 

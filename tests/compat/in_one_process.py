@@ -9,6 +9,8 @@ import pickle
 import sys
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import dlbridge
@@ -62,6 +64,62 @@ def test_values_are_of_the_packages_classes(probe):
     assert list(map(type, made)) == classes
     assert isinstance(probe.Tally(), dlbridge.Object)
     assert probe.address_of(dlbridge.from_dlpack(X)) == X.ctypes.data
+
+
+def on_a_thread(f, *arguments):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(f, *arguments).result()
+
+
+def is_refused(f, *arguments):
+    """Whether a call is refused, which must not depend on the thread or on earlier calls."""
+
+    def attempt():
+        try:
+            f(*arguments)
+        except ValueError as error:
+            assert "overlaps" in str(error)
+            return True
+        return False
+
+    (outcome,) = {attempt(), attempt(), on_a_thread(attempt)}
+    return outcome
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_conflicting_views_are_refused_in_both_directions(probe, step):
+    x, other = np.zeros((2, 8), np.float32)[:, ::step]
+    reads = partial(probe.sum_f32, x), partial(twin.dot, 1, x, x)
+    writes = partial(probe.fill_f32, x, 0), partial(twin.while_writing, x, int)
+
+    def refusals(*_):
+        assert not is_refused(probe.fill_f32, other, 0)
+        assert not is_refused(twin.while_writing, other, int)
+        return [is_refused(call) for call in reads + writes]
+
+    for _ in range(2):
+        assert refusals() == [False] * 4
+        for while_reading in probe.while_reading, lambda x, f: twin.while_reading([x], f):
+            # After a read, the next one publishes its slot without calling the table's owner.
+            for read in reads:
+                read()
+            assert while_reading(x, refusals) == [False, False, True, True]
+        for while_writing in probe.while_writing, twin.while_writing:
+            assert while_writing(x, refusals) == [True] * 4
+
+
+def test_many_views_of_either_copy_are_seen_until_they_end(probe):
+    rows = np.zeros((100, 4), np.float32)
+
+    def refused_by(write):
+        return lambda: [i for i in range(0, 100, 7) if is_refused(write, rows[i])]
+
+    by_twin = refused_by(lambda x: twin.while_writing(x, int))
+    by_probe = refused_by(lambda x: probe.fill_f32(x, 0))
+    seen = []
+    probe.read_after([("", b"", x) for x in rows[:50].view("u1")], lambda: seen.extend(by_twin()))
+    assert seen == list(twin.while_reading(list(rows[:50]), by_probe)) == list(range(0, 50, 7))
+    assert by_twin() == by_probe() == []
 
 
 def test_the_registry_is_shared(probe):

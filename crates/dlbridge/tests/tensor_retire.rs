@@ -21,7 +21,7 @@ fn views_wait_for_a_join_without_using_up_the_stack() {
         }
     };
     thread::scope(|scope| {
-        thread::Builder::new().stack_size(64 << 10).spawn_scoped(scope, work).unwrap();
+        let worker = thread::Builder::new().stack_size(64 << 10).spawn_scoped(scope, work).unwrap();
         while !started.load(SeqCst) {
             std::hint::spin_loop();
         }
@@ -30,6 +30,7 @@ fn views_wait_for_a_join_without_using_up_the_stack() {
         let other = OTHER.get_or_init(|| unsafe { std::ptr::read(shared()) });
         let refusal = join(other);
         done.store(true, SeqCst);
+        worker.join().unwrap();
         assert_eq!(refusal.unwrap_err().kind(), "ImportError");
     });
 }

@@ -1,4 +1,4 @@
-//! A lone thread takes its loans without a fence, until a second one comes. That happens once in a
+//! A lone thread takes its borrows without a fence, until a second one writes. That happens once in a
 //! process, so the test runs itself in many.
 
 use std::process::Command;
@@ -32,6 +32,7 @@ fn race() {
         while !writer.is_finished() {
             read();
         }
+        writer.join().unwrap();
     });
     assert_eq!(tensor.view::<u32, 1>().unwrap()[0], 2000);
 }

@@ -15,7 +15,7 @@ mod dlbridge_twin {
     #[pymodule_export]
     use crate::{
         Token, apply, call_with_ints, dot, echo, fail, make_dict, make_evaluator, make_list,
-        make_scaler, ones, panic, while_writing,
+        make_scaler, ones, panic, while_reading, while_writing,
     };
 
     /// Calls `f()` from plain PyO3 code, which records that this thread has the GIL.
@@ -97,6 +97,12 @@ fn dot(scale: f32, x: TensorView<'_, f32>, y: TensorView<'_, f32>) -> f32 {
 fn ones(size: usize, #[default(false)] read_only: bool) -> Result<Tensor> {
     let tensor = Tensor::from_vec(vec![1f32; size], [size])?;
     if read_only { tensor.to_read_only() } else { Ok(tensor) }
+}
+
+/// Calls `f()` while all of `views` are borrowed for reading.
+#[dlbridge::export]
+fn while_reading(views: Vec<TensorView<'_, f32>>, f: Function) -> Result<Value> {
+    f.call(()).inspect(|_| drop(views))
 }
 
 /// Calls `f()` while `x` is borrowed for writing.

@@ -6,7 +6,7 @@
 use std::cell::Cell;
 use std::ffi::c_void;
 use std::mem::offset_of;
-use std::ptr;
+use std::ptr::{self, NonNull};
 
 use dlbridge_abi::call::Deleter;
 
@@ -35,7 +35,7 @@ pub struct Shared {
     copies: AtomicRef<Option<&'static LinkedCopy>>,
     pub(crate) host: AtomicRef<Option<&'static HostHooks>>,
     pub(crate) own_slots: extern "C" fn() -> *const borrow::OwnSlots,
-    pub(crate) borrow: extern "C" fn(&TensorRef, write: bool) -> Option<&'static borrow::Slot>,
+    pub(crate) borrow: extern "C" fn(&TensorRef, write: bool) -> Option<NonNull<borrow::Slot>>,
     pub(crate) end_borrow: extern "C" fn(&borrow::Slot),
     pub(crate) stream: extern "C" fn(Device) -> *mut c_void,
     pub(crate) swap_stream: extern "C" fn(Device, *mut c_void) -> *mut c_void,
@@ -72,9 +72,9 @@ static LOCAL: Shared = Shared {
     size: size_of::<Shared>() as u32,
     copies: AtomicRef::new(Some(&THIS_COPY)),
     host: AtomicRef::new(None),
-    own_slots: borrow::table::own_slots,
-    borrow: borrow::table::borrow,
-    end_borrow: borrow::table::end_borrow,
+    own_slots: borrow::entries::own_slots,
+    borrow: borrow::entries::borrow,
+    end_borrow: borrow::entries::end_borrow,
     stream: stream::current,
     swap_stream: stream::swap,
     swap_error: error_slot::swap,
@@ -129,7 +129,7 @@ pub fn join(table: &'static Shared) -> Result<()> {
             "this copy of dlbridge already shares another state table; {advice}"
         ));
     }
-    if !borrow::table::retire() {
+    if !borrow::entries::retire() {
         return refuse(format!(
             "dlbridge must be initialised before the first tensor view is made; {advice}"
         ));

@@ -1,7 +1,7 @@
 //! Handlers around `fork`.
 #![allow(unsafe_code)]
 
-/// A handler. It may only touch atomics, since the child has just the forking thread.
+/// A handler. In the child it must not wait for anything, since only the forking thread is there.
 type Handler = Option<extern "C" fn()>;
 
 /// Runs `before` ahead of every later `fork`, and the others after it.

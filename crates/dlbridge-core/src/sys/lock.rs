@@ -32,8 +32,18 @@ impl SpinLock {
 
     #[inline]
     pub(crate) fn acquire(&self) {
-        while self.0.swap(true, Ordering::Acquire) {
-            std::thread::yield_now();
+        if self.0.swap(true, Ordering::Acquire) {
+            self.wait();
+        }
+    }
+
+    #[cold]
+    fn wait(&self) {
+        // A holder that is running lets go within this many tries. Yielding at once would cost a
+        // whole time slice on a busy machine.
+        let mut spins = 0..100;
+        while self.0.load(Ordering::Relaxed) || self.0.swap(true, Ordering::Acquire) {
+            spins.next().map_or_else(std::thread::yield_now, |_| std::hint::spin_loop());
         }
     }
 

@@ -5,5 +5,6 @@ pub(crate) mod fork;
 pub(crate) mod heap;
 pub(crate) mod library;
 pub(crate) mod lock;
+pub(crate) mod locked;
 pub(crate) mod membarrier;
 pub(crate) mod scratch;

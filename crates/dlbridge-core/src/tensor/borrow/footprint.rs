@@ -1,18 +1,20 @@
 //! The bytes that a tensor touches, and whether two tensors share any.
 
+use std::ops::Range;
+
 use smallvec::SmallVec;
 
-use crate::TensorRef;
-use crate::tensor::descriptor::geometry::sorted_axes;
-
 /// Beyond this many axes with gaps, the innermost gaps count as touched.
-pub(in crate::tensor) const MAX_AXES: usize = 6;
+pub(super) const MAX_AXES: usize = 6;
 /// An exact answer can take exponential time. After this many steps, it is "maybe".
 const MAX_STEPS: u32 = 1 << 16;
 
+/// A range of bytes on one line, on which the spaces of all devices lie end to end.
+pub(super) type Span = Range<u128>;
+
 /// The range of bytes from a tensor's lowest to its highest, including any gaps.
 #[derive(Clone, Copy, Debug)]
-pub(in crate::tensor) struct Bounds {
+pub(super) struct Bounds {
     /// Tensors in different spaces never overlap. All memory that the host can read is space 0.
     pub space: u64,
     pub start: u64,
@@ -21,30 +23,9 @@ pub(in crate::tensor) struct Bounds {
 
 impl Bounds {
     #[inline]
-    pub fn of(tensor: &TensorRef) -> Self {
-        let (device, data) = (tensor.device(), tensor.data_ptr().addr() as u64);
-        let device_key = (device.device_type() as u64) << 32 | u64::from(device.index() as u32);
-        let (space, first) = if device.is_host() {
-            (0, data)
-        } else if device.has_addresses() {
-            (device_key, data)
-        } else {
-            (device_key.rotate_left(24) ^ data, tensor.byte_offset())
-        };
-        let span = tensor.byte_span();
-        Self {
-            space,
-            start: first.wrapping_add_signed(span.start),
-            end: first.wrapping_add_signed(span.end),
-        }
-    }
-
-    /// Like [`Bounds::of`], if the tensor is plain.
-    #[inline(always)]
-    pub fn of_plain(tensor: &TensorRef) -> Option<Self> {
-        let start = tensor.data_ptr().addr() as u64;
-        let end = start.wrapping_add_signed(tensor.byte_span().end);
-        tensor.is_plain().then_some(Self { space: 0, start, end })
+    pub fn span(&self) -> Span {
+        let place = |address| u128::from(self.space) << 64 | u128::from(address);
+        place(self.start)..place(self.end)
     }
 
     #[inline]
@@ -54,37 +35,26 @@ impl Bounds {
 }
 
 /// An axis's step in bytes, and its highest index.
-pub(in crate::tensor) type Axis = (u64, u64);
+pub(super) type Axis = (u64, u64);
 
 /// The bytes that a tensor touches: `start + Σ step × index + offset`, for every index of each
 /// axis. The innermost axes, which leave no gaps, are merged into one run, and `offset` is any
 /// position in that run.
 #[derive(Debug)]
-pub(in crate::tensor) struct Footprint {
+pub(super) struct Footprint {
     pub bounds: Bounds,
-    /// The axes outside the run. It is empty for a tensor without gaps.
+    /// The axes outside the run, by rising step. It is empty for a tensor without gaps.
     pub axes: SmallVec<[Axis; MAX_AXES]>,
 }
 
-impl Footprint {
-    pub fn of(tensor: &TensorRef) -> Self {
-        let mut axes = SmallVec::new();
-        if !tensor.is_c_contiguous() && tensor.pitch().is_multiple_of(8) {
-            let item = u64::from(tensor.pitch() / 8);
-            let sorted = sorted_axes(tensor.shape(), tensor.strides());
-            let mut run = item;
-            for (index, &(stride, size)) in sorted.iter().enumerate() {
-                let (step, last) = (stride as u64 * item, size as u64 - 1);
-                if axes.is_empty() && (step <= run || sorted.len() - index > MAX_AXES) {
-                    run += step * last;
-                } else {
-                    axes.push((step, last));
-                }
-            }
-        }
-        Self { bounds: Bounds::of(tensor), axes }
+impl From<Bounds> for Footprint {
+    #[inline(always)]
+    fn from(bounds: Bounds) -> Self {
+        Self { bounds, axes: SmallVec::new() }
     }
+}
 
+impl Footprint {
     /// Whether a byte may lie in both. It is never wrongly `false`.
     pub fn may_overlap(&self, other: &Self) -> bool {
         if !self.bounds.intersects(&other.bounds) {
@@ -108,11 +78,12 @@ impl Footprint {
     }
 }
 
-fn reach(terms: &[Axis]) -> u64 {
+/// How far the last index of each axis leads, in all.
+pub(super) fn reach(terms: &[Axis]) -> u64 {
     terms.iter().map(|(step, last)| step * last).sum()
 }
 
-fn gcd(a: u64, b: u64) -> u64 {
+pub(super) fn gcd(a: u64, b: u64) -> u64 {
     if b == 0 { a } else { gcd(b, a % b) }
 }
 

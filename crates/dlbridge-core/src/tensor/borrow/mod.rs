@@ -1,32 +1,41 @@
 //! The borrow table, which refuses two live views that conflict.
 //!
-//! A thread publishes each borrow in a slot of its own and then looks for conflicts, so of two
-//! racing borrows at least one sees the other. While nobody writes, a reader checks only the word
-//! that counts the writers. No lock is taken, and readers on different threads write to no common
-//! cache line.
+//! Each thread records its own borrows, and checks a new one against those alone. That is enough
+//! because it holds a lease on the addresses: a promise that no other thread has a conflicting
+//! borrow there. Only to get a lease does a thread visit the others. So threads that keep to their
+//! own tensors share no cache line, and a thread that is alone soon has a lease on everything.
 //!
 //! The table belongs to one copy of dlbridge, and the others call it through `Shared`. The
 //! commonest borrow, a read of a plain tensor, avoids that call: every copy knows the layout of the
 //! slots, and publishes such a borrow itself.
 #![allow(unsafe_code)]
 
+pub(crate) mod entries;
 mod footprint;
+mod hull;
+mod index;
+mod lease;
+mod locate;
+mod overflow;
+mod search;
 mod slot;
-pub(crate) mod table;
+mod sync;
+mod table;
+#[cfg(test)]
+mod tests;
+mod thread_slots;
 
 use std::cell::Cell;
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};
-use std::sync::atomic::Ordering::{Acquire, SeqCst};
-use std::sync::atomic::{compiler_fence, fence};
 
+pub(crate) use self::entries::OwnSlots;
+use self::footprint::Bounds;
 pub(crate) use self::slot::Slot;
-pub(crate) use self::table::OwnSlots;
-use self::table::{THREADED, ThreadSlots};
+use self::thread_slots::ThreadSlots;
 use crate::process::shared::shared;
 use crate::sys::scratch::Scratch;
-use crate::tensor::borrow::footprint::Bounds;
 use crate::{Tensor, TensorRef};
 
 thread_local! {
@@ -48,7 +57,9 @@ const WRITES: usize = 1;
 const EMPTY: usize = 2;
 /// The guard owns a strong reference to the `Tensor` that contains its `TensorRef`.
 const OWNS: usize = 4;
-const FLAGS: usize = WRITES | EMPTY | OWNS;
+/// The borrow is a reader's, but the table wants to be told of its end, to free the slot.
+const OVERFLOWS: usize = 8;
+const FLAGS: usize = WRITES | EMPTY | OWNS | OVERFLOWS;
 const _: () = assert!(align_of::<Slot>() > FLAGS);
 
 /// A live borrow on a tensor. It is two words, so that a view is passed in registers.
@@ -80,12 +91,15 @@ impl<'a> BorrowGuard<'a> {
             // may have joined another table since the last.
             OWN_SLOTS.set((table.own_slots)());
         }
-        let slot = ptr::from_ref((table.borrow)(tensor, write)?);
-        Some(Self::new(tensor, slot.map_addr(|address| address | if write { WRITES } else { 0 })))
+        let slot = (table.borrow)(tensor, write)?;
+        // SAFETY: a slot is not freed before its borrow has ended.
+        let reader_flag = || if unsafe { slot.as_ref() }.is_overflow() { OVERFLOWS } else { 0 };
+        let flag = if write { WRITES } else { reader_flag() };
+        Some(Self::new(tensor, slot.as_ptr().map_addr(|address| address | flag)))
     }
 
-    /// The fast path for reading a plain tensor while nobody writes. `None` does not mean a
-    /// conflict; it means that the caller must try [`BorrowGuard::take`].
+    /// The fast path for reading a plain tensor. `None` does not mean a conflict; it means
+    /// that the caller must try [`BorrowGuard::take`].
     ///
     /// If the tensor is an argument, `call` is the scratch space of the call, and the borrow is
     /// marked as one that ends with that call.
@@ -103,22 +117,7 @@ impl<'a> BorrowGuard<'a> {
             call.inspect(|call| call.cached_slots.set(ptr::from_ref(thread_slots).cast()));
             Some(thread_slots)
         })?;
-        let (slot, writers_and_flags) = (thread_slots.free_slot()?, thread_slots.writers_and_flags);
-        slot.publish(bounds, thread_slots.number(state));
-        // The borrow must be visible to other threads before we look for writers, which normally
-        // takes a full fence. While the word is 0, no other thread has slots, and it is enough to
-        // stop the compiler from reordering. The first other thread to come sets `THREADED` and
-        // runs a fence on every thread; see `require_fences`.
-        compiler_fence(SeqCst);
-        let no_writers_after_fence = || {
-            fence(SeqCst);
-            writers_and_flags.load(Acquire) == THREADED
-        };
-        if writers_and_flags.load(Acquire) == 0 || no_writers_after_fence() {
-            return Some(Self::new(tensor, slot));
-        }
-        slot.end_read();
-        None
+        Some(Self::new(tensor, thread_slots.try_read(bounds, state)?))
     }
 
     /// Makes the guard hold a strong reference to `owner`, so that it can outlive `'a`.
@@ -140,11 +139,11 @@ impl<'a> BorrowGuard<'a> {
 impl Drop for BorrowGuard<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        // SAFETY: an address without flags is that of a reader's slot, and slots are never freed.
-        // Otherwise `end_flagged` gets this guard's own fields, which are not used again.
+        // SAFETY: an address without flags is that of a slot, which is not freed before its borrow
+        // ends. Otherwise `end_flagged` gets this guard's own fields, which are not used again.
         unsafe {
             if self.slot.addr() & FLAGS == 0 {
-                (*self.slot).end_read();
+                (*self.slot).end();
             } else {
                 end_flagged(self.tensor, self.slot);
             }
@@ -157,9 +156,9 @@ impl Drop for BorrowGuard<'_> {
 #[inline(never)]
 unsafe fn end_flagged(tensor: NonNull<TensorRef>, slot: *const Slot) {
     let has = |flag| slot.addr() & flag != 0;
-    // SAFETY: unless `EMPTY` is set, the address without its flags is that of a slot, which is
-    // never freed. If `OWNS` is set, `owning` leaked one strong reference to the tensor. That has
-    // kept the descriptor alive, and is released here, once.
+    // SAFETY: unless `EMPTY` is set, the address without its flags is that of a slot, which is not
+    // freed before its borrow ends. If `OWNS` is set, `owning` leaked one strong reference to the
+    // tensor. That has kept the descriptor alive, and is released here, once.
     unsafe {
         if has(WRITES) {
             tensor.as_ref().note_write();

@@ -1,18 +1,22 @@
 //! The record of one borrow, which other threads read without a lock.
 
+use std::array::from_fn;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU64, fence};
 
-use crate::tensor::borrow::footprint::{Bounds, Footprint, MAX_AXES};
+use super::footprint::{Bounds, Footprint, MAX_AXES};
+use super::sync::{AtomicU64, fence};
 
-// A slot's state is one word. Bits 0 to 2 are flags, bits 3 to 7 count the axes that are in use,
-// and the rest is the borrow's sequence number.
+// A slot's state is one word. Bits 0 to 2 and bit 7 are flags, bits 3 to 5 count the axes that are
+// in use, and the bits from 8 up are the borrow's sequence number.
 const FREE: u64 = 0;
 const READ: u64 = 1;
 const WRITE: u64 = 2;
 /// The borrow is on a call's argument, so it cannot outlive that call.
 const ENDS_WITH_CALL: u64 = 4;
 const ONE_AXIS: u64 = 8;
+/// The slot is not one of a thread's eight. The table wants to be told when its borrow ends, so
+/// that it can free the slot soon. Copies of revision 0 neither set this flag nor heed it.
+pub(super) const OVERFLOW: u64 = 128;
 /// One step of the sequence number. Each borrow that a `ThreadSlots` records gets a new number, so
 /// another thread can tell that a slot was reused while it was reading the fields.
 pub(super) const ONE_BORROW: u64 = 256;
@@ -21,6 +25,11 @@ pub(super) const ONE_BORROW: u64 = 256;
 #[inline(always)]
 pub(super) fn state_of(write: bool, ends_with_call: bool) -> u64 {
     (if write { WRITE } else { READ }) | if ends_with_call { ENDS_WITH_CALL } else { 0 }
+}
+
+#[inline(always)]
+fn opposes(state: u64, write: bool) -> bool {
+    state & if write { READ | WRITE } else { WRITE } != 0
 }
 
 /// The record of one borrow. Every copy of dlbridge reads and writes this layout directly.
@@ -32,11 +41,11 @@ pub(crate) struct Slot {
 }
 
 impl Slot {
-    pub(super) const fn new() -> Self {
+    pub(super) fn new() -> Self {
         Self {
             state: AtomicU64::new(FREE),
-            bounds: [const { AtomicU64::new(0) }; 3],
-            axes: [const { [AtomicU64::new(0), AtomicU64::new(0)] }; MAX_AXES],
+            bounds: from_fn(|_| AtomicU64::new(0)),
+            axes: from_fn(|_| from_fn(|_| AtomicU64::new(0))),
         }
     }
 
@@ -49,10 +58,15 @@ impl Slot {
         self.state.load(Relaxed) & ENDS_WITH_CALL != 0
     }
 
+    #[inline]
+    pub(super) fn is_overflow(&self) -> bool {
+        self.state.load(Relaxed) & OVERFLOW != 0
+    }
+
     /// Records a borrow. The slot must be free, and only the thread that owns it may call this.
     #[inline(always)]
     pub(super) fn publish(&self, Bounds { space, start, end }: Bounds, state: u64) {
-        // Pairs with the `Acquire` fences in `conflicting`. A thread that reads one of the new
+        // Pairs with the `Acquire` fence in `footprint`. A thread that reads one of the new
         // bounds must also see that the slot's previous borrow has ended.
         fence(Release);
         for (word, value) in self.bounds.iter().zip([space, start, end]) {
@@ -62,50 +76,47 @@ impl Slot {
     }
 
     /// Like [`Slot::publish`], for a tensor that may have gaps.
-    #[inline(never)]
-    pub(super) fn publish_footprint(&self, Footprint { bounds, axes }: Footprint, state: u64) {
-        fence(Release);
-        for (words, &(step, last)) in self.axes.iter().zip(&axes) {
+    #[inline(always)]
+    pub(super) fn publish_footprint(&self, Footprint { bounds, axes }: &Footprint, state: u64) {
+        // Other threads read the axes only under the lock that the caller holds.
+        for (words, &(step, last)) in self.axes.iter().zip(axes) {
             words[0].store(step, Relaxed);
             words[1].store(last, Relaxed);
         }
-        self.publish(bounds, state | (axes.len() as u64 * ONE_AXIS));
+        self.publish(*bounds, state | (axes.len() as u64 * ONE_AXIS));
     }
 
+    /// Ends the borrow. Any thread may, and needs no lock.
     #[inline(always)]
-    pub(super) fn end_read(&self) {
+    pub(super) fn end(&self) {
         self.state.store(FREE, Release);
     }
 
-    /// Ends the borrow, and says whether it was a writer's.
-    #[inline]
-    pub(super) fn end(&self) -> bool {
-        let was_write = self.state.load(Relaxed) & WRITE != 0;
-        self.state.store(FREE, Release);
-        was_write
-    }
-
-    /// The slot's borrow, if its range intersects `bounds` and at least one of the two writes.
-    #[inline]
-    pub(super) fn conflicting(&self, bounds: &Bounds, write: bool) -> Option<Footprint> {
-        let state = self.state.load(Acquire);
-        if state & if write { READ | WRITE } else { WRITE } == 0 {
-            return None;
-        }
+    /// The bounds that were last published. Only the slot's own thread can rely on them.
+    #[inline(always)]
+    pub(super) fn bounds(&self) -> Bounds {
         let [space, start, end] = self.bounds.each_ref().map(|word| word.load(Relaxed));
-        let theirs = Bounds { space, start, end };
-        if !theirs.intersects(bounds) {
-            // The slot may have been reused since `state` was read, and these may be the new
-            // borrow's bounds. The old borrow, which may have overlapped ours, has then ended, and
-            // this fence makes its writes to the tensor visible.
-            fence(Acquire);
+        Bounds { space, start, end }
+    }
+
+    /// Whether the slot holds a borrow that a new writer, or else a new reader, must keep clear of.
+    #[inline(always)]
+    pub(super) fn opposes(&self, write: bool) -> bool {
+        opposes(self.state.load(Acquire), write)
+    }
+
+    /// The bytes of the slot's borrow, if it [`opposes`](Self::opposes) a new one.
+    pub(super) fn footprint(&self, write: bool) -> Option<Footprint> {
+        let state = self.state.load(Acquire);
+        if !opposes(state, write) {
             return None;
         }
-        let axes = self.axes.iter().take((state % ONE_BORROW / ONE_AXIS) as usize);
+        let bounds = self.bounds();
+        let axes = self.axes.iter().take((state % OVERFLOW / ONE_AXIS) as usize);
         let axes = axes.map(|[step, last]| (step.load(Relaxed), last.load(Relaxed))).collect();
         fence(Acquire);
-        // A changed state means that the borrow has ended, and the fields may be a mix of two. Any
-        // new borrow in the slot came after ours was published, so it will find ours.
-        (self.state.load(Acquire) == state).then_some(Footprint { bounds: theirs, axes })
+        // A changed state means that the borrow has ended, and the bounds may be a mix of two. Any
+        // new borrow in the slot came after the caller's fence, so it will find its lease gone.
+        (self.state.load(Acquire) == state).then_some(Footprint { bounds, axes })
     }
 }
