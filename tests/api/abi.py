@@ -13,7 +13,10 @@ from libraries.toolchain import ROOT, TARGET, cargo_env, run
 BUILD = TARGET.with_name("manual")
 CRATES = "dlbridge_core", "dlbridge_pyo3"
 # Other projects' layouts, and bodies of which only the head is shared.
-NOT_SHARED = re.compile(r"^(tvm|tensor::frameworks|loader|sys::fork)::|::(Body|Allocator)$")
+NOT_SHARED = re.compile(
+    r"^(tvm|tensor::frameworks(?!::torch::anchor::(CountingDeleter)?$)|loader|sys::fork)::"
+    r"|::(Body|Allocator)$"
+)
 # Modules whose numbers all pass between copies.
 PROTOCOLS = "error::logging", "executor::server", "tensor::borrow"
 

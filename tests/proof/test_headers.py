@@ -24,6 +24,7 @@ def complaints(headers, facts, *folders):
     lines += [f"#include <{header}>" for header in ["Python.h", "stddef.h", *headers]]
     lines += [f'static_assert({fact}, "{fact}");' for fact in facts]
     command = ["c++", "-std=c++20", "-fsyntax-only", "-xc++", "-"]
+    command += ["-fno-access-control", "-Wno-invalid-offsetof"]
     command += [f"-I{path}" for path in (PYTHON, *folders)]
     done = subprocess.run(command, input="\n".join(lines), capture_output=True, text=True)
     return done.stderr if done.returncode else ""
@@ -54,11 +55,15 @@ def test_numpy():
     numbers = {name: number for number, name in enumerate(numbered.split())}
     numbers |= {"CFLOAT": 14, "CDOUBLE": 15, "HALF": 23}
     flags = {"C_CONTIGUOUS": 1, "F_CONTIGUOUS": 2, "ALIGNED": 0x100, "WRITEABLE": 0x400}
+    flags["OWNDATA"] = 4
+    allocator = "ctx", "malloc", "calloc", "realloc", "free"
     facts = [
         *(AFTER_HEAD.format("PyArrayObject_fields", it, 8 * at) for at, it in enumerate(array)),
         *(AFTER_HEAD.format("PyArray_Descr", it, at) for it, at in descriptor.items()),
         *(f"NPY_{name} == {number}" for name, number in numbers.items()),
         *(f"NPY_ARRAY_{name} == {bit}" for name, bit in flags.items()),
+        "offsetof(PyDataMem_Handler, version) == 127 && sizeof(PyDataMem_Handler) == 168",
+        *(f"offsetof(PyDataMemAllocator, {it}) == {8 * at}" for at, it in enumerate(allocator)),
         "NPY_ABI_VERSION >> 24 <= 2 && NPY_MAXDIMS <= 64 && sizeof(npy_intp) == 8",
     ]
     assert not complaints(["numpy/ndarraytypes.h"], facts, np.get_include())
@@ -67,6 +72,22 @@ def test_numpy():
     places = dict(re.findall(r"#define PyArray_(\w+) .*PyArray_API\[(\d+)\]", table))
     used = "GetNDArrayCVersion", "DescrFromType", "NewFromDescr", "SetBaseObject"
     assert [places[name] for name in used] == ["0", "45", "94", "282"]
+
+
+def test_torchs_storage_and_version_counter():
+    offsets = {
+        "StorageImpl": {"data_ptr_": 16, "size_bytes_": 48, "resizable_": 57},
+        "DataPtr": {"device_": 24},
+        "TensorImpl": {"storage_": 16, "version_counter_": 40},
+        "VariableVersion::VersionCounter": {"version_": 16},
+    }
+    facts = [
+        f"offsetof(c10::{struct}, {field}) == {offset}"
+        for struct, fields in offsets.items()
+        for field, offset in fields.items()
+    ]
+    include = Path(torch.__file__).parent / "include"
+    assert not complaints(["c10/core/TensorImpl.h"], facts, include)
 
 
 def test_torch():

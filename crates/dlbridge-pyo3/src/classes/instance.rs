@@ -1,7 +1,7 @@
 //! The Python classes of Rust structs.
 
 use dlbridge_core::for_macros::ClassInfo;
-use dlbridge_core::{Class, Result};
+use dlbridge_core::{Class, Function, Result};
 use pyo3::prelude::*;
 
 use super::builder::{Blueprint, known_or_built};
@@ -33,7 +33,7 @@ pub(crate) fn class_for<'py>(
     module: &str,
 ) -> Result<TypeObj<'py>> {
     // A member's summary calls it `Class.member`.
-    let named = |kind, function: dlbridge_core::Function| {
+    let named = |kind, function: Function| {
         let name = function.summary().and_then(|summary| summary.name().rsplit('.').next());
         (kind, name.unwrap_or_default(), function)
     };
