@@ -230,7 +230,7 @@ def test_the_twins_pyo3_knows_that_the_release_let_the_gil_go(probe):
 
 
 def test_a_release_does_not_wait_for_the_main_thread(probe):
-    released, holder = threading.Event(), [lambda: 0]
+    released, holder = threading.Event(), [probe.apply_on_thread(lambda: lambda: 0)]
     weakref.finalize(holder[0], released.set)
     probe.drop_later(twin.echo([holder.pop()]), 0.1)
     assert released.wait(30)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sysconfig
 import threading
 import time
 
@@ -11,6 +12,12 @@ import pytest
 from support import run_python
 
 PATIENCE = 30
+
+# Free-threaded Python hands an object back to the thread that made it, if that thread still runs.
+# So these tests make their objects on threads that end. A task's arguments cannot be made there.
+frees_on_any_thread = pytest.mark.skipif(
+    bool(sysconfig.get_config_var("Py_GIL_DISABLED")), reason="the main thread frees what it made"
+)
 
 
 class Watched:
@@ -24,7 +31,7 @@ class Watched:
 
 
 def drop_after_the_call(on_release):
-    probe.drop_later(Watched(on_release), 0.1)
+    probe.drop_later(probe.apply_on_thread(Watched, on_release), 0.1)
 
 
 def test_a_release_does_not_need_a_main_thread_that_is_blocked():
@@ -91,7 +98,15 @@ def as_a_task(holder):
     executor.wait()
 
 
-@pytest.mark.parametrize("drop", [after_a_call, before_a_callback, between_calls, as_a_task])
+@pytest.mark.parametrize(
+    "drop",
+    [
+        after_a_call,
+        before_a_callback,
+        between_calls,
+        pytest.param(as_a_task, marks=frees_on_any_thread),
+    ],
+)
 def test_a_workers_generator_leaves_its_blocks_outside_the_main_threads(drop):
     torch = pytest.importorskip("torch")
     closed = threading.Event()
@@ -103,7 +118,7 @@ def test_a_workers_generator_leaves_its_blocks_outside_the_main_threads(drop):
         finally:
             closed.set()
 
-    holder = [batches()]
+    holder = [probe.apply_on_thread(batches)]
     probe.apply_on_thread(holder[0].__next__)
     with torch.inference_mode():
         drop(holder)
@@ -152,7 +167,7 @@ def test_a_forked_child_releases_although_its_parent_was_about_to():
         warnings.simplefilter("ignore", DeprecationWarning)
         probe.drop_on_thread_held(lambda: lambda: 0)
         if os.fork() == 0:
-            released, holder = threading.Event(), [lambda: 0]
+            released, holder = threading.Event(), [probe.apply_on_thread(lambda: lambda: 0)]
             weakref.finalize(holder[0], released.set)
             probe.drop_later(holder.pop(), 0.1)
             os._exit(not released.wait(30))
@@ -160,6 +175,7 @@ def test_a_forked_child_releases_although_its_parent_was_about_to():
     """)
 
 
+@frees_on_any_thread
 def test_an_executor_releases_a_tasks_arguments_on_its_own_thread():
     executor, gate, threads = dlbridge.Executor(), threading.Event(), []
     executor.submit(gate.wait)

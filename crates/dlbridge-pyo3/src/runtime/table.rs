@@ -300,9 +300,8 @@ pub(crate) fn publish_or_join(py: Python<'_>) -> Result<()> {
     let table = capsule_pointer(&published, Some(KEY)).map(|table| table.cast::<Runtime>());
     // SAFETY: a capsule of that name holds a static table, whose version comes first. This version
     // says that the table has at least our fields.
-    let table = table.and_then(|table| unsafe {
-        (table.cast::<u32>().read() == VERSION).then(|| table.as_ref())
-    });
+    let table =
+        unsafe { table.filter(|it| it.cast::<u32>().read() == VERSION).map(|it| it.as_ref()) };
     let table = table.ok_or_else(|| {
         Error::new("ImportError", "this process already uses an incompatible dlbridge")
     })?;
