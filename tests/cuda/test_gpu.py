@@ -84,6 +84,31 @@ def test_hidden_state_is_refused_on_the_gpu_too(torch):
         probe.cuda_view(torch.tensor([1j], device="cuda").conj().imag)
 
 
+def test_held_memory_outlives_its_tensor_and_cannot_be_resized(torch):
+    x = torch.ones(COUNT, device="cuda")
+    held, storage = dlbridge.from_dlpack(x), x.untyped_storage()
+    with pytest.raises(RuntimeError, match="not resizable"):
+        storage.resize_(0)
+    x.record_stream(torch.cuda.Stream())
+    x.data = torch.zeros(1, device="cuda")
+    assert torch.from_dlpack(held).sum() == COUNT
+    del held
+    assert storage.resize_(0).nbytes() == 0
+
+
+def test_a_callback_cannot_free_the_memory_of_an_argument(torch):
+    x = torch.ones(COUNT, device="cuda")
+    allocated = [torch.cuda.memory_allocated()]
+
+    def replace():
+        x.set_()
+        allocated.append(torch.cuda.memory_allocated())
+
+    probe.stream_around(x, replace)
+    before, during = allocated
+    assert during == before == torch.cuda.memory_allocated() + 4 * COUNT
+
+
 def test_cupy_waits_for_a_torch_side_stream(torch, cupy):
     side = torch.cuda.Stream()
     cupy.ones(COUNT, "f").sum().item()  # Compiles the kernel, which would hide a race.
