@@ -98,6 +98,7 @@ static HOOKS: HostHooks = HostHooks {
     release_foreign: runtime::release_foreign,
     take_exception,
     executor_scopes: EXECUTOR_SCOPES,
+    release_unlocked: runtime::release_unlocked,
 };
 
 /// Only revision 0 leaves anything in the wrapper slot of a dead object.

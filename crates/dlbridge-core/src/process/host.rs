@@ -39,6 +39,8 @@ pub struct HostHooks {
     pub take_exception: extern "C" fn() -> Option<Error>,
     /// Tells apart the executors of the tasks that share a thread.
     pub executor_scopes: ExecutorScopes,
+    /// Drops an object, and lets the host's lock go meanwhile if its destructor may wait.
+    pub release_unlocked: extern "C" fn(Object),
 }
 
 /// How the host keeps the current executor. A scope is one use of [`Executor::enter`], and its
@@ -156,6 +158,13 @@ pub(crate) fn release_foreign(object: Object) {
     match host_of_revision_1() {
         Some(host) => (host.release_foreign)(object),
         None => object.drop_here(),
+    }
+}
+
+pub(crate) fn release_unlocked(object: Object) {
+    match host_of_revision_1() {
+        Some(host) => (host.release_unlocked)(object),
+        None => drop(object),
     }
 }
 

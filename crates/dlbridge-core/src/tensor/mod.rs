@@ -1,6 +1,7 @@
 //! Tensors: their description, their ownership, and safe access to their elements.
 
 pub(crate) mod borrow;
+mod bytes;
 mod cast;
 mod copy;
 mod descriptor;

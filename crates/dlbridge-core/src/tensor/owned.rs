@@ -3,14 +3,16 @@
 
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ops::Deref;
+use std::sync::Arc;
 use std::{fmt, ptr};
 
 use dlbridge_abi::call::{Any, Payload, type_index};
-use dlbridge_abi::dlpack::DLTensor;
+use dlbridge_abi::dlpack::{DLTensor, FLAG_READ_ONLY};
 
 use super::RawDescriptor;
 use crate::convert::Read;
 use crate::object::{Object, ObjectInfo};
+use crate::process::host;
 use crate::tensor::descriptor::geometry::MAX_RANK;
 use crate::value::Unpacked;
 use crate::{DataType, Device, Element, Error, Mismatch, Result, TensorRef, Value, ValueRef};
@@ -228,6 +230,57 @@ impl Tensor {
         unsafe { Self::own(raw, elements) }
     }
 
+    /// A read-only, C-contiguous tensor on the elements of `owner`, such as an `Arc<[T]>`, a mapped
+    /// file or an Arrow buffer. Nothing is copied.
+    ///
+    /// `as_ref` is called once. The owner is dropped with the last tensor on its memory, on any
+    /// thread and without the GIL. [`bytes_as`](Self::bytes_as) gives bytes another dtype.
+    ///
+    /// ```
+    /// use std::sync::Arc;
+    ///
+    /// let weights: Arc<[f32]> = Arc::new([1.0, 2.0, 3.0, 4.0]);
+    /// let tensor = dlbridge::Tensor::from_owner(weights.clone(), [2, 2])?;
+    /// assert_eq!(tensor.view::<f32, 2>()?.as_ptr(), weights.as_ptr());
+    /// # dlbridge::Result::<()>::Ok(())
+    /// ```
+    pub fn from_owner<T: Element>(
+        owner: impl AsRef<[T]> + Send + Sync + 'static,
+        shape: impl AsRef<[usize]>,
+    ) -> Result<Self> {
+        let owner = Arc::new(owner);
+        let elements = ptr::from_ref::<[T]>((*owner).as_ref()).cast_mut();
+        // SAFETY: the elements are borrowed from the owner, and the flag forbids writing them.
+        unsafe { Self::over(UserOwner::new(owner), elements, shape.as_ref(), FLAG_READ_ONLY) }
+    }
+
+    /// Like [`Tensor::from_owner`], but the tensor can be written.
+    pub fn from_owner_mut<T: Element>(
+        owner: impl AsMut<[T]> + Send + Sync + 'static,
+        shape: impl AsRef<[usize]>,
+    ) -> Result<Self> {
+        let mut owner = Arc::new(owner);
+        let elements = ptr::from_mut(Arc::get_mut(&mut owner).expect("it is new").as_mut());
+        // SAFETY: the elements are borrowed mutably from the owner.
+        unsafe { Self::over(UserOwner::new(owner), elements, shape.as_ref(), 0) }
+    }
+
+    /// # Safety
+    /// `elements` must be a borrow of what `owner` holds, and a mutable one unless `flags` say
+    /// read-only. Nothing else may have been borrowed from it since.
+    unsafe fn over<T: Element>(
+        owner: UserOwner,
+        elements: *mut [T],
+        shape: &[usize],
+        flags: u64,
+    ) -> Result<Self> {
+        check_count(elements.len(), shape)?;
+        let raw = RawDescriptor { flags, ..host_descriptor(T::DTYPE, shape, elements.cast()) };
+        // SAFETY: the borrow lasts until the owner is dropped, since a `UserOwner` neither moves
+        // nor uses what it holds. The slice has as many elements as the shape.
+        unsafe { Self::wrap(raw, owner) }.map_err(|mismatch| mismatch.about("the new tensor"))
+    }
+
     /// Validates the tensor object of another library that `value` holds.
     #[doc(hidden)]
     pub fn adopt(value: &ValueRef) -> Read<Self> {
@@ -272,6 +325,28 @@ impl Tensor {
         let tensor = unsafe { ptr::read(tensor) };
         let _ = ManuallyDrop::new(value);
         Ok(tensor)
+    }
+}
+
+/// Keeps a user's value in place, and has the host drop it where a destructor may wait.
+///
+/// The value is in an `Arc` because its elements may lie inside it, and moving a `Box` would end
+/// the borrow of those.
+struct UserOwner(Option<Object>);
+
+impl UserOwner {
+    fn new<O: Send + Sync + 'static>(value: Arc<O>) -> Self {
+        let may_block = std::mem::needs_drop::<O>();
+        let info = ObjectInfo { may_block, ..ObjectInfo::plain(type_index::OBJECT) };
+        // SAFETY: a plain object has no cell, and the body is `Send + Sync`.
+        Self(Some(unsafe { Object::build(info, 0, |_| value) }))
+    }
+}
+
+/// Frameworks drop tensors with the GIL, and so do dlbridge's own wrappers.
+impl Drop for UserOwner {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(host::release_unlocked);
     }
 }
 

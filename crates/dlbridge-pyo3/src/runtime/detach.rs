@@ -66,6 +66,13 @@ pub(crate) fn release_value(py: Python<'_>, value: Value) {
     }
 }
 
+/// Like [`release_value`], on a thread that may or may not have the GIL.
+pub(crate) extern "C" fn release_unlocked(object: Object) {
+    if is_attached() {
+        run_when_attached(move |py| release_value(py, object.into()));
+    }
+}
+
 /// Drops another library's object. It may hold a Python object, and its deleter may then wait for
 /// the GIL or crash after the exit, so a thread without the GIL leaves it in the queue.
 pub(crate) extern "C" fn release_foreign(object: Object) {

@@ -25,7 +25,7 @@ pub(crate) use self::attach::{
     is_attached, is_python_thread, with_python, with_python_even_at_exit,
 };
 pub(crate) use self::detach::{
-    lend_detach, release_foreign, release_value, without_gil, without_gil_for,
+    lend_detach, release_foreign, release_unlocked, release_value, without_gil, without_gil_for,
 };
 pub(crate) use self::exit::{before_foreign_call, is_exiting, watch_exit, watch_fork};
 pub(crate) use self::release::find_main_thread;

@@ -184,7 +184,7 @@ unsafe fn destroy(py: Python<'_>, object: *mut ffi::PyObject) {
         }
         ffi::Py_DECREF(class.cast());
         ffi::Py_XDECREF(tensor_class);
-        // A tensor's owner never waits, and most wrappers are of tensors.
+        // Most wrappers are of tensors, whose owners let the GIL go themselves if they may wait.
         if !is_tensor {
             release_value(py, value);
         }

@@ -92,8 +92,10 @@ impl<T: Element, D: Dimension> TryFrom<Array<T, D>> for Tensor {
 
     fn try_from(array: Array<T, D>) -> Result<Self> {
         let (shape, mut strides) = (array.shape().to_vec(), array.strides().to_vec());
-        let (mut elements, first) = array.into_raw_vec_and_offset();
-        let data = elements.as_mut_ptr().wrapping_add(first.unwrap_or(0));
+        let first = array.as_ptr().addr();
+        #[allow(deprecated, reason = "ndarray 0.15 has no other way")]
+        let mut elements = array.into_raw_vec();
+        let data = elements.as_mut_ptr().with_addr(first);
         let mut raw = host_descriptor(T::DTYPE, &shape, data.cast());
         raw.dl.strides = strides.as_mut_ptr().cast();
         // SAFETY: the shape and strides describe elements of the vector, which does not move them.
