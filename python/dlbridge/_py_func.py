@@ -14,9 +14,10 @@ _TEXT_TYPES: dict[str, type] = {"str": str, "string": str, "bytes": bytes}
 
 
 class Spec:
-    """The dtype and shape of a tensor, or else `str` or `bytes` for text.
+    """The dtype and shape of a tensor. For text, the dtype is `str` or `bytes`.
 
-    A size of None stands for any size, and a shape of None for any shape.
+    A size of None stands for any size. Without a shape, a tensor has any shape and text is one
+    string.
     """
 
     __slots__ = ("_dtype", "_shape")
@@ -25,8 +26,6 @@ class Spec:
     def __init__(self, dtype: object, shape: Iterable[SupportsIndex | None] | None = None) -> None:
         self._dtype = _as_dtype(dtype)
         self._shape = None if shape is None else _as_shape(shape)
-        if self._shape and isinstance(self._dtype, type):
-            raise ValueError(f"{self._dtype.__name__} is a single value, so it has no shape")
 
     @property
     def dtype(self) -> _native.DataType | type:
@@ -60,8 +59,12 @@ class Spec:
 def _as_dtype(dtype: object) -> _native.DataType | type:
     if isinstance(dtype, str) and dtype in _TEXT_TYPES:
         return _TEXT_TYPES[dtype]
-    if isinstance(dtype, type) and dtype in (str, bytes):
-        return dtype
+    # NumPy's dtype has a class for its elements, such as `numpy.str_`.
+    element = dtype if isinstance(dtype, type) else getattr(dtype, "type", None)
+    if isinstance(element, type) and issubclass(element, (str, bytes)):
+        return str if issubclass(element, str) else bytes
+    if type(dtype).__module__.startswith("tensorflow.") and dtype == "string":
+        return bytes
     if isinstance(dtype, (tuple, list)):
         raise TypeError(f"Spec(dtype, shape) takes the dtype first, got {dtype!r}")
     return _native.DataType(dtype)
@@ -124,7 +127,7 @@ def py_func(
 def _declare(spec: object) -> object:
     if not isinstance(spec, Spec):
         raise TypeError(f"py_func(): argument 'out' must be a Spec or several, got {spec!r}")
-    return spec.dtype.__name__ if isinstance(spec.dtype, type) else (spec.dtype, spec.shape)
+    return spec.dtype.__name__ if isinstance(spec.dtype, type) else spec.dtype, spec.shape
 
 
 def _restore(

@@ -88,7 +88,10 @@ def test_the_facade_hides_only_what_its_macros_use():
     core = code_of(ROOT / "crates/dlbridge-core/src/lib.rs")
     hidden = re.search(r"(?s)pub mod for_macros \{(.*?)\n\}", core)[1]
     names = re.findall(r"(\w+)(?=[,;}])", hidden)
-    macros = [*ROOT.glob("crates/dlbridge-macros/src/*.rs"), *ROOT.glob("crates/dlbridge/src/*.rs")]
+    macros = [
+        *ROOT.glob("crates/dlbridge-macros/src/**/*.rs"),
+        *ROOT.glob("crates/dlbridge/src/*.rs"),
+    ]
     used = set(re.findall(r"\w+", "".join(map(code_of, macros))))
     assert len(names) > 10 and not set(names) - used
     assert "for_python" not in code_of(ROOT / "crates/dlbridge/src/lib.rs")

@@ -15,6 +15,7 @@ from dlbridge._cli import hints, main
 USER = """
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 from typing_extensions import assert_type
@@ -43,6 +44,12 @@ probe.Counter().count = 3
 probe.as_tree([[], [[]]])
 probe.as_sorted({1: b""})
 probe.as_options({"rate": 1, "method": "runge_kutta", "span": (0, 1)})
+assert_type(probe.as_set({1} | set(range(3))), set[int])
+assert_type(probe.as_duration(0.5), timedelta)
+probe.as_figure({"box": {"side-length": 1}})
+probe.as_figure({"group": ["point", {"circle": 1.0}, {"line": (1, 2)}]})
+probe.as_size({"width": probe.as_i32(1), "height": 2})
+probe.as_size(probe.as_size("auto"))
 if plan := probe.plan_of([{"steps": 1}, Settings(1, 0.1, [])]):
     assert_type(plan["stages"][0]["rate"], float)
     probe.plan_of([plan])
@@ -56,6 +63,8 @@ probe.greet()  # type: ignore[call-arg]
 probe.percent_of([0.5])  # type: ignore[list-item]
 probe.as_i32(0.5)  # type: ignore[arg-type]
 probe.as_tree([1])  # type: ignore[list-item]
+probe.as_figure("circle")  # type: ignore[arg-type]
+probe.as_size(0.5)  # type: ignore[arg-type]
 probe.apply(3)  # type: ignore[arg-type]
 probe.total_of(probe.Counter())  # type: ignore[arg-type]
 probe.plan_of([{"rate": 0.1}])  # type: ignore[list-item]

@@ -1,7 +1,10 @@
 """Python functions as operations: tokens, arguments and checked results."""
 
+import copy
 import ctypes
+import decimal
 import gc
+import pickle
 import weakref
 
 import dlbridge
@@ -14,6 +17,7 @@ from tensors.handmade import CUDA, Producer, Source
 
 MODES = pytest.mark.parametrize("mode", ["numpy", "eager"])
 F32 = Spec("float32")
+TEXTS = Spec(str, (None,))
 
 
 def result_of(value, out, mode="numpy"):
@@ -173,6 +177,15 @@ def holds_itself():
         ([None], [F32], "output 0 must be a tensor of float32, got None"),
         ({"a": 1}, [F32], "output 0 must be a tensor of float32, got dict"),
         ("1", [F32], "output 0 must be a tensor of float32, got str"),
+        (decimal.Decimal("1.5"), [F32], "output 0 must be .* float32, got decimal.Decimal"),
+        ("ab", [Spec(str, (2,))], r"output 0 must be str\[2\], got str"),
+        (["a"], [Spec(str, (2,))], r"output 0 must be str\[2\] of length 2, got length 1"),
+        (["a", None], [TEXTS], r"output 0\[1\] must be a str, got None"),
+        ([b"a", "b"], [Spec(bytes, (2,))], r"output 0\[1\] must be bytes, got str"),
+        (np.ones(1), [TEXTS], r"output 0\[0\] must be a str, got float"),
+        (np.array([["a"]]), [TEXTS], r"output 0\[0\] must be a str, got list"),
+        (np.array(["a"]), [Spec(str)], "output 0 must be a str, got numpy.ndarray"),
+        ([["a"], []], [Spec(str, (2, None))], r"0\[1\] must be .* of length 1, got length 0"),
         (b"a", [Spec(str)], "output 0 must be a str, got bytes"),
         ("\ud800", [Spec(str)], "output 0 "),
         (torch.ones(1, requires_grad=True), [F32], "output 0 requires grad"),
@@ -190,6 +203,45 @@ def test_a_mismatch_is_invalid_argument_and_names_the_output(mode, value, out, m
 def test_strings_and_bytes_cross_whole(mode):
     op = py_func(lambda text, data: (text + "\0", data + b"\0"), [Spec(str), Spec("bytes")], mode)
     assert probe.apply_on_thread(op, "é", b"\xff") == ["é\0", b"\xff\0"]
+
+
+@MODES
+@pytest.mark.parametrize(
+    ("value", "spec", "expected"),
+    [
+        (["é\0", ""], TEXTS, ["é\0", ""]),
+        (["a"], TEXTS, ["a"]),
+        ([["a"]], TEXTS, ["a"]),
+        ([], TEXTS, []),
+        (np.array([b"a\0\0", b"\0"], object), Spec(bytes, (2,)), [b"a\0\0", b"\0"]),
+        (np.array(["a\0"], "T"), TEXTS, ["a\0"]),
+        (np.array([["a", "bcd"]]), Spec(np.str_, (None, 2)), [["a", "bcd"]]),
+        ([["a", "b"]], Spec(str, (1, 2)), [["a", "b"]]),
+        ([np.array(["a"]), ("b",)], Spec(str, (None, None)), [["a"], ["b"]]),
+        (np.array("a"), Spec(str, ()), "a"),
+    ],
+)
+def test_text_of_any_shape_is_an_output(mode, value, spec, expected):
+    op = py_func(lambda: value, spec, mode)
+    assert op() == probe.apply_on_thread(op) == expected
+
+
+def test_a_text_column_is_an_argument_and_one_of_several_outputs():
+    op = py_func(lambda x: (np.char.upper(x), len(x)), [TEXTS, Spec("int64", ())])
+    assert op(np.array(["a", "b"]))[0] == ["A", "B"]
+    assert probe.result_as_strings(py_func(lambda: ["a\0"], TEXTS)) == ["a\0"]
+
+
+@pytest.mark.parametrize("spec", [Spec(bytes), Spec(str, (None, 1)), F32])
+def test_an_operations_outputs_survive_pickling(spec):
+    value = {bytes: b"a", str: [["a"]]}.get(spec.dtype, 1.0)
+    op = pickle.loads(pickle.dumps(py_func(copy.copy, spec)))
+    assert np.asarray(op(value)).tolist() == value
+
+
+def test_only_a_complex_output_asks_for_a_complex_number():
+    assert np.asarray(py_func(lambda: decimal.Decimal("1.5"), Spec("complex64"))()) == 1.5
+    assert np.asarray(py_func(lambda: np.complex64(1j), Spec("complex128"))()) == 1j
 
 
 def test_a_failure_without_an_exception_is_internal_and_names_the_token():
@@ -226,7 +278,6 @@ def test_a_failure_without_an_exception_is_internal_and_names_the_token():
         (lambda: Spec(3), TypeError),
         (lambda: Spec("float32", (-1,)), ValueError),
         (lambda: Spec("float32", (1.5,)), TypeError),
-        (lambda: Spec(str, (2,)), ValueError),
     ],
 )
 def test_a_bad_declaration_is_refused_at_once(make, error):

@@ -58,8 +58,9 @@ pub mod for_macros {
         FunctionHints, Inconvertible, Inferred, encoded_hints, tvm_metadata,
     };
     pub use crate::export::library::LibraryFunction;
-    pub use crate::export::record::{Record, read_variant};
+    pub use crate::export::record::Record;
     pub use crate::export::signature::{Param, Signature};
+    pub use crate::export::variant::{Enum, Variant, read_tag, read_tagged, read_untagged};
     pub use crate::function::{DirectEntry, NamedClass, Summary, answer_safe_call};
     pub use crate::value::instance::{ClassInfo, Member, MemberKind};
 }
@@ -69,7 +70,7 @@ pub mod for_macros {
 #[doc(hidden)]
 pub mod for_python {
     pub use crate::convert::sealed::Converter;
-    pub use crate::convert::{Read, Reader, Segment, plain_int};
+    pub use crate::convert::{Equivalent, Read, Reader, Segment, plain_int};
     pub use crate::error::{Explanation, Reason, catch_panic, memory, set_error_adopter};
     pub use crate::executor::swap_thread_executor;
     pub use crate::export::library::{ABI_VERSION, join_loader, raise, take_error};

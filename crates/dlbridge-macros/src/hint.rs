@@ -4,7 +4,7 @@ use proc_macro2::{Ident, Span, TokenStream};
 use quote::{format_ident, quote};
 use syn::{DeriveInput, Type};
 
-use crate::derive::{Field, Form, names};
+use crate::derive::{Field, Fields, Form, Variant};
 use crate::function::Function;
 use crate::python_text;
 
@@ -32,22 +32,35 @@ pub fn of_function(function: &Function, callee: &TokenStream) -> TokenStream {
 pub fn of_derived(input: &DeriveInput, form: &Form, method: &str) -> TokenStream {
     let (private, method) = (quote!(::dlbridge::__private), format_ident!("{method}"));
     let of = |written: &Type| quote!(#private::Inferred::<#written>::NEW.#method());
-    let body = match form {
-        Form::Record(fields) => {
+    let of_fields = |fields: &Fields| match fields {
+        Fields::Record(fields) => {
             let fields = fields.iter().map(|Field { key, written, default, .. }| {
                 let (hint, has_default) = (of(written), default.is_some());
                 quote!(::dlbridge::Hint::field(#key, #hint, #has_default))
             });
             quote!(#private::hint_kinds::RECORD.of([#(#fields),*]))
         }
-        Form::Tuple(fields) => {
+        Fields::Tuple(fields) => {
             let fields = fields.iter().map(|field| of(&field.written));
             quote!(#private::hint_kinds::TUPLE.of([#(#fields),*]))
         }
-        Form::Newtype(field) => of(&field.written),
-        Form::Choice(variants) => {
-            let names = names(variants);
-            quote!(#private::hint_kinds::CHOICE.of([#(::dlbridge::Hint::text(#names)),*]))
+        Fields::Newtype(field) => of(&field.written),
+    };
+    let body = match form {
+        Form::Struct(fields) => of_fields(fields),
+        Form::Enum { variants, is_untagged } => {
+            let kind = match variants.iter().any(|variant| variant.fields.is_some()) {
+                false => quote!(CHOICE),
+                true if *is_untagged => quote!(UNTAGGED),
+                true => quote!(TAGGED),
+            };
+            let variants = variants.iter().map(|Variant { name, fields, .. }| {
+                match fields.as_ref().map(of_fields) {
+                    Some(hint) => quote!(::dlbridge::Hint::field(#name, #hint, false)),
+                    None => quote!(::dlbridge::Hint::text(#name)),
+                }
+            });
+            quote!(#private::hint_kinds::#kind.of([#(#variants),*]))
         }
     };
     let doc = python_text::docstring("", &input.attrs);

@@ -85,13 +85,17 @@ pub fn class(options: TokenStream, item: TokenStream) -> TokenStream {
     class::expand(options.into(), item.into()).into()
 }
 
-/// Reads a struct or a fieldless enum from a value.
+/// Reads a struct or an enum from a value.
 ///
 /// Named fields come from a dict or from an object's attributes, unnamed ones from a tuple, and a
-/// single unnamed one from the value itself. A variant comes from its name in `snake_case`.
+/// single unnamed one from the value itself. A variant without fields comes from its name in
+/// `snake_case`, or from a member of an `enum.Enum`. One with fields comes from `{name: fields}`.
 ///
-/// A named field with `#[dlbridge(default)]` or `#[dlbridge(default = EXPR)]` may be missing from a
-/// dict, as an `Option` may.
+/// | `#[dlbridge(…)]` | goes on | effect |
+/// | --- | --- | --- |
+/// | `default`, `default = EXPR` | a named field | it may be missing from a dict, as an `Option` may |
+/// | `rename = "other"` | a named field or a variant | the name that callers use |
+/// | `untagged` | an enum | fields come without the name, as the first variant that they fit |
 ///
 /// ```
 /// use dlbridge::{FromValue, Map, Value};
@@ -111,7 +115,7 @@ pub fn derive_from_value(item: TokenStream) -> TokenStream {
     derive::from_value(item.into()).unwrap_or_else(syn::Error::into_compile_error).into()
 }
 
-/// Writes a struct or a fieldless enum as a value, in the form that `FromValue` reads.
+/// Writes a struct or an enum as a value, in the form that `FromValue` reads.
 ///
 /// ```
 /// use dlbridge::{IntoValue, Value};
@@ -124,7 +128,7 @@ pub fn derive_from_value(item: TokenStream) -> TokenStream {
 /// assert_eq!(Value::new(Method::RungeKutta)?.get::<String>()?, "runge_kutta");
 /// # dlbridge::Result::<()>::Ok(())
 /// ```
-#[proc_macro_derive(IntoValue)]
+#[proc_macro_derive(IntoValue, attributes(dlbridge))]
 pub fn derive_into_value(item: TokenStream) -> TokenStream {
     derive::into_value(item.into()).unwrap_or_else(syn::Error::into_compile_error).into()
 }

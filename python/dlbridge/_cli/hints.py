@@ -69,7 +69,10 @@ class Annotator:
             case ["class", name] if name in self._classes:
                 return str(name)
             case ["choice", *names]:
-                return f"{self.name('typing.Literal')}[{', '.join(map(json.dumps, names))}]"
+                literal = f"{self.name('typing.Literal')}[{', '.join(map(_quoted, names))}]"
+                return f"{literal} | {self.name('enum.Enum')}" if taken else literal
+            case ["union", *parts]:
+                return " | ".join(self.annotation(part, taken) for part in parts)
             case ["named", path, *definition]:
                 if (path, taken) not in self._names:
                     self._define(path, taken, *definition)
@@ -86,7 +89,9 @@ class Annotator:
         return self.name("typing.Any")
 
     def _define(self, path: str, taken: bool, doc: str = "", body: Hint = ANY) -> None:
-        is_record = body[0] == "record" and (taken or self._given is _GIVEN)
+        if body[0] in ("tagged", "untagged"):
+            body = _as_union(path, body)
+        is_record = body[0] in ("record", "tag") and (taken or self._given is _GIVEN)
         fields = [Field(*field[1:]) for field in body[1:]] if is_record else []
         is_plain = all(field.is_identifier for field in fields)
         # Only a class can say that it is missing at run time; anything else must be private.
@@ -96,7 +101,7 @@ class Annotator:
         fields = [replace(it, annotation=self.annotation(it.hint, taken)) for it in fields]
         if not is_record:
             self._alias(name, self.annotation(body, taken))
-        elif taken and is_plain:
+        elif taken and is_plain and body[0] == "record":
             self._typed_dict(f"{name}Dict", doc, fields, taken)
             self._protocol(f"{name}Object", fields)
             self._alias(name, f"{name}Dict | {name}Object")
@@ -106,7 +111,7 @@ class Annotator:
     def _unused(self, name: str) -> str:
         reserved = _DOTTED.findall(" ".join([*_TAKEN.values(), *_GIVEN.values()]))
         used = {*self._members, *self._names.values(), *(name for _, name in reserved)}
-        used |= {"Literal", "NotRequired", "Protocol", "ReadOnly", "TypeAlias", "TypedDict"}
+        used |= {"Enum", "Literal", "NotRequired", "Protocol", "ReadOnly", "TypeAlias", "TypedDict"}
         while name in used:
             name += "_"
         return name
@@ -128,7 +133,7 @@ class Annotator:
             lines = [f"{field.name}: {item(field)}" for field in fields]
             self._class(f"{name}({base})", [*docstring(doc), *lines])
         else:
-            items = ", ".join(f'"{field.name}": {item(field)}' for field in fields)
+            items = ", ".join(f"{_quoted(field.name)}: {item(field)}" for field in fields)
             self._definitions.append(f'{name} = {base}("{name}", {{{items}}})')
 
     def _protocol(self, name: str, fields: list[Field]) -> None:
@@ -152,7 +157,27 @@ class Field:
 
     @property
     def is_identifier(self) -> bool:
-        return not keyword.iskeyword(self.name)
+        return self.name.isidentifier() and not keyword.iskeyword(self.name)
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _as_union(path: str, enum: Hint) -> Hint:
+    """An enum with fields as a union, in which each dict has a type with a name of its own."""
+    kind, *variants = enum
+    names = [variant for variant in variants if isinstance(variant, str)]
+    parts: list[Hint] = [("choice", *names)] if names else []
+    for index, (_, name, fields, _) in enumerate(it for it in variants if not isinstance(it, str)):
+        title = short_name(path) + "".join(map(str.capitalize, re.findall(r"[^\W_]+", name)))
+        if fields[0] == "record":
+            fields = ("named", f"{title}<{path}, {index}>", "", fields)
+        if kind == "tagged":
+            tag = ("tag", ("field", name, fields, False))
+            fields = ("named", f"{title}Variant<{path}, {index}>", "", tag)
+        parts.append(fields)
+    return ("union", *parts)
 
 
 def field_names(hint: Hint) -> Iterator[str]:

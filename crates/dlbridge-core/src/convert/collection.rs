@@ -1,13 +1,17 @@
-//! Options, results, sequences and maps of Rust.
+//! Options, results, sequences, sets and maps of Rust.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::error::Error as StdError;
 use std::hash::{BuildHasher, Hash};
 
-use super::{FromValue, IntoValue, Mismatch, Read, Sink, Source, for_each_tuple, into_value};
+use super::number::plain_number;
+use super::{
+    Equivalent, FromValue, IntoValue, Mismatch, Read, Sink, Source, for_each_tuple, into_value,
+};
 use crate::convert::{Hint, hint_kinds as kinds};
 use crate::error::memory;
-use crate::{Error, Result, Shape, Value};
+use crate::tensor::for_each_number;
+use crate::{Error, Result, Shape, TensorRef, Value};
 
 impl<'a, T: FromValue<'a>> FromValue<'a> for Option<T> {
     #[inline]
@@ -42,7 +46,10 @@ fn element<'a, T: FromValue<'a>>(source: &impl Source<'a>, index: usize) -> Read
 impl<'a, T: FromValue<'a>> FromValue<'a> for Vec<T> {
     #[inline]
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
-        let length = source.length()?.ok_or_else(|| source.mismatch("a list or tuple"))?;
+        let Some(length) = source.length()? else {
+            let other = source.equivalent(Equivalent::LIST)?;
+            return other.ok_or_else(|| source.mismatch("a list or tuple"));
+        };
         let mut items = memory::with_capacity(length)?;
         source.leading_ints(&mut items);
         for index in items.len()..length {
@@ -52,26 +59,47 @@ impl<'a, T: FromValue<'a>> FromValue<'a> for Vec<T> {
         Ok(items)
     }
 
+    fn from_vector(vector: &TensorRef) -> Read<Option<Self>> {
+        let mut items = memory::with_capacity(vector.len())?;
+        let is_numeric = for_each_number(vector, &mut |number| {
+            items.extend(plain_number(number));
+            Ok(())
+        })?;
+        Ok((is_numeric && items.len() == vector.len()).then_some(items))
+    }
+
     fn input_hint() -> Hint {
         kinds::LIST.of([T::input_hint()])
     }
 }
 
-/// Checks that `source` is a sequence of `length` elements.
-fn read_tuple<'a>(source: &impl Source<'a>, length: usize) -> Read<()> {
+/// Reads a sequence of `length` elements. `read` does that for a list or tuple.
+fn read_fixed<'a, T: FromValue<'a>>(
+    source: &impl Source<'a>,
+    length: usize,
+    read: impl FnOnce() -> Read<T>,
+) -> Read<T> {
+    let found = match source.length()? {
+        Some(found) if found == length => return read(),
+        Some(found) => Some(found),
+        // The length comes first, so that a long sequence is refused before it is copied.
+        None => source.equivalent(Equivalent::LENGTH)?,
+    };
     let expected = format_args!("a tuple or list of length {length}");
-    match source.length()? {
-        Some(found) if found == length => Ok(()),
-        Some(found) => Err(Mismatch::wrong_value(expected, format_args!("length {found}"))),
-        None => Err(source.mismatch(expected)),
+    match found {
+        Some(found) if found != length => {
+            Err(Mismatch::wrong_value(expected, format_args!("length {found}")))
+        }
+        _ => source.equivalent(Equivalent::LIST)?.ok_or_else(|| source.mismatch(expected)),
     }
 }
 
 impl<'a, T: FromValue<'a>, const N: usize> FromValue<'a> for [T; N] {
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
-        read_tuple(source, N)?;
-        let items = (0..N).map(|index| element(source, index)).collect::<Read<Vec<T>>>()?;
-        Ok(items.try_into().unwrap_or_else(|_| unreachable!("N elements were read")))
+        read_fixed(source, N, || {
+            let items = (0..N).map(|index| element(source, index)).collect::<Read<Vec<T>>>()?;
+            Ok(items.try_into().unwrap_or_else(|_| unreachable!("N elements were read")))
+        })
     }
 
     fn input_hint() -> Hint {
@@ -93,8 +121,7 @@ macro_rules! tuple {
     ($($T:ident $index:tt),*) => {
         impl<'a, $($T: FromValue<'a>),*> FromValue<'a> for ($($T,)*) {
             fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
-                read_tuple(source, [$($index),*].len())?;
-                Ok(($(element::<$T>(source, $index)?,)*))
+                read_fixed(source, [$($index),*].len(), || Ok(($(element::<$T>(source, $index)?,)*)))
             }
 
             fn input_hint() -> Hint {
@@ -110,13 +137,53 @@ macro_rules! tuple {
 
 for_each_tuple!(tuple);
 
-fn read_map<'a, M: Default, K: FromValue<'a>, V: FromValue<'a>>(
+/// The members of a set, or the elements of a sequence.
+fn read_members<'a, T: FromValue<'a>>(source: &impl Source<'a>) -> Read<Vec<T>> {
+    if source.length()?.is_some() {
+        return Vec::from_value(source);
+    }
+    if let Some(members) = source.equivalent(Equivalent::MEMBERS)? {
+        return Ok(members);
+    }
+    source.equivalent(Equivalent::LIST)?.ok_or_else(|| source.mismatch("a set or a sequence"))
+}
+
+impl<'a, T: FromValue<'a> + Eq + Hash, H: BuildHasher + Default> FromValue<'a> for HashSet<T, H> {
+    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
+        let (members, mut set) = (read_members(source)?, Self::default());
+        memory::make_room_for::<[(T, u8); 2]>(members.len())?;
+        set.try_reserve(members.len()).map_err(Error::from)?;
+        set.extend(members);
+        Ok(set)
+    }
+
+    fn input_hint() -> Hint {
+        kinds::SET.of([T::input_hint()])
+    }
+}
+
+impl<'a, T: FromValue<'a> + Ord> FromValue<'a> for BTreeSet<T> {
+    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
+        let members = read_members(source)?;
+        // Sorting the members takes about as much room as they do, and so does the tree.
+        memory::make_room_for::<[(T, usize); 2]>(members.len())?;
+        Ok(members.into_iter().collect())
+    }
+
+    fn input_hint() -> Hint {
+        kinds::SET.of([T::input_hint()])
+    }
+}
+
+fn read_map<'a, M: Default + FromValue<'a>, K: FromValue<'a>, V: FromValue<'a>>(
     source: &impl Source<'a>,
     insert: impl Fn(&mut M, K, V) -> Result<Option<V>>,
 ) -> Read<M> {
     let mut map = M::default();
-    let is_mapping = source.entries(|key, value| insert(&mut map, key, value).map(drop))?;
-    if is_mapping { Ok(map) } else { Err(source.mismatch("a dict")) }
+    if source.entries(|key, value| insert(&mut map, key, value).map(drop))? {
+        return Ok(map);
+    }
+    source.equivalent(Equivalent::DICT)?.ok_or_else(|| source.mismatch("a dict"))
 }
 
 impl<'a, K, V, H> FromValue<'a> for HashMap<K, V, H>
@@ -159,6 +226,14 @@ fn write_list<'a, S: Sink<'a>, T: IntoValue + 'a>(
     sink.list(items.into_iter().map(|item| item.into_value(sink)))
 }
 
+fn write_set<'a, S: Sink<'a>, T: IntoValue + 'a>(
+    members: impl IntoIterator<Item = T>,
+    sink: S,
+) -> Result<S::Output> {
+    check_stack::<T>()?;
+    sink.set(members.into_iter().map(|member| member.into_value(sink)))
+}
+
 fn write_map<'a, S: Sink<'a>, V: IntoValue + 'a>(
     entries: impl IntoIterator<Item = (impl IntoValue + 'a, V)>,
     sink: S,
@@ -182,6 +257,8 @@ into_value! {
     [T: IntoValue] Box<T> => T::output_hint(), |boxed, sink| check_stack::<T>().and_then(|()| (*boxed).into_value(sink));
     [T: IntoValue] Vec<T> => kinds::LIST.of([T::output_hint()]), |items, sink| write_list(items, sink);
     [T: IntoValue, const N: usize] [T; N] => kinds::LIST.of([T::output_hint()]), |items, sink| write_list(items, sink);
+    [T: IntoValue, H] HashSet<T, H> => kinds::SET.of([T::output_hint()]), |members, sink| write_set(members, sink);
+    [T: IntoValue] BTreeSet<T> => kinds::SET.of([T::output_hint()]), |members, sink| write_set(members, sink);
     [K: IntoValue, V: IntoValue, H] HashMap<K, V, H> => kinds::DICT.of([K::output_hint(), V::output_hint()]), |map, sink| write_map(map, sink);
     [K: IntoValue, V: IntoValue] BTreeMap<K, V> => kinds::DICT.of([K::output_hint(), V::output_hint()]), |map, sink| write_map(map, sink);
     [] Shape => kinds::SHAPE.hint(), |shape, sink| sink.owned(Value::shape(&shape.0)?);

@@ -1,6 +1,6 @@
 //! Values, functions and containers, which cross as shared references.
 
-use super::{FromValue, Read, Source, into_value};
+use super::{Equivalent, FromValue, Read, Source, into_value};
 use crate::convert::{Hint, hint_kinds as kinds};
 use crate::value::Unpacked;
 use crate::{Array, Dict, Function, List, Map, Result, Tensor, Value, ValueRef};
@@ -86,7 +86,7 @@ impl<'a> FromValue<'a> for Map {
         match source.value_ref()?.unpack() {
             Unpacked::Map(map) if map.as_dict().is_none() => Ok(map.clone()),
             Unpacked::Map(dict) => Ok(Self::new(dict.try_entries()?)?),
-            _ => Err(source.mismatch("a dict")),
+            _ => source.equivalent(Equivalent::DICT)?.ok_or_else(|| source.mismatch("a dict")),
         }
     }
 

@@ -47,6 +47,9 @@ kinds! {
     PATH "path" [] "pathlib.Path",
         parameter: "builtins.str | builtins.bytes | os.PathLike[typing.Any]",
         library_result: "builtins.str";
+    DURATION "duration" [] "datetime.timedelta",
+        parameter: "datetime.timedelta | typing.SupportsFloat",
+        library_result: "builtins.float";
     DTYPE "dtype" ["DataType"] "dlbridge.DataType",
         parameter: r#"typing.Annotated[typing.Any, "dtype"]"#;
     DEVICE "device" ["Device"] "dlbridge.Device",
@@ -64,6 +67,9 @@ kinds! {
     LIST "list" ["ffi.Array"] "builtins.list[{0}]",
         parameter: "collections.abc.Sequence[{0}]",
         library_result: "collections.abc.Sequence[{0}]";
+    SET "set" [] "builtins.set[{0}]",
+        parameter: "collections.abc.Set[{0}] | collections.abc.Sequence[{0}]",
+        library_result: "collections.abc.Sequence[{0}]";
     TUPLE "tuple" ["Tuple"] "builtins.tuple[{all}]",
         library_result: "collections.abc.Sequence[typing.Any]";
     DICT "dict" ["ffi.Map"] "builtins.dict[{0}, {1}]",
@@ -72,6 +78,8 @@ kinds! {
     TENSOR "tensor" ["ffi.Tensor", "DLTensor*"] "";
     CLASS "class" [] "";
     CHOICE "choice" [] "";
+    TAGGED "tagged" [] "";
+    UNTAGGED "untagged" [] "";
     RECORD "record" [] "", library_result: "collections.abc.Mapping[builtins.str, typing.Any]";
     FIELD "field" [] "";
 }

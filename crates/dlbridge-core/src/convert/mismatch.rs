@@ -68,6 +68,12 @@ impl Mismatch {
         matches!(*self.0, Inner::Failed(_))
     }
 
+    /// That error of other code.
+    #[doc(hidden)]
+    pub fn error(&self) -> Option<&Error> {
+        if let Inner::Failed(error) = &*self.0 { Some(error) } else { None }
+    }
+
     /// Records that the value lies at `segment` within its container.
     #[doc(hidden)]
     #[cold]

@@ -4,6 +4,8 @@
 //! each for type-erased values. The Python side has its own, which skip the erased form.
 
 mod collection;
+mod duration;
+mod equivalent;
 mod handle;
 mod hint;
 pub mod hint_kinds;
@@ -17,7 +19,9 @@ mod text;
 
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
+pub use self::equivalent::Equivalent;
 pub(crate) use self::handle::object_into_value;
 pub use self::hint::Hint;
 pub use self::mismatch::{Mismatch, Segment};
@@ -86,11 +90,25 @@ pub trait FromValue<'a>: Sized {
         Err(value)
     }
 
-    /// Converts an `i64` directly, if this is an integer type that can hold it.
+    /// Converts an `i64` directly, if this is a type of number that can hold it.
     #[doc(hidden)]
     #[inline]
     fn from_plain_int(_: i64, _: number::Unnameable) -> Option<Self> {
         None
+    }
+
+    /// Converts an `f64` directly, if this is a float type that can hold it.
+    #[doc(hidden)]
+    #[inline]
+    fn from_plain_float(_: f64, _: number::Unnameable) -> Option<Self> {
+        None
+    }
+
+    /// A shortcut for a 1-d tensor that stands for a list. If it returns `None`, the caller makes a
+    /// value of each element.
+    #[doc(hidden)]
+    fn from_vector(_: &TensorRef) -> Read<Option<Self>> {
+        Ok(None)
     }
 
     /// What a field of this type is when its key is missing.
@@ -199,6 +217,10 @@ pub trait Source<'a>: Converter + Sized {
     #[doc(hidden)]
     fn keep(&self, value: Value) -> &'a ValueRef;
 
+    /// Reads the plainer value that this one stands for, if it has the `wanted` one.
+    #[doc(hidden)]
+    fn equivalent<T: FromValue<'a>>(&self, wanted: Equivalent) -> Read<Option<T>>;
+
     /// The length of a sequence.
     #[doc(hidden)]
     fn length(&self) -> Read<Option<usize>>;
@@ -245,7 +267,11 @@ pub trait Sink<'a>: Converter + Copy {
     #[doc(hidden)]
     fn path(self, path: &Path) -> Result<Self::Output>;
     #[doc(hidden)]
+    fn duration(self, duration: Duration) -> Result<Self::Output>;
+    #[doc(hidden)]
     fn list(self, items: impl Iterator<Item = Result<Self::Output>>) -> Result<Self::Output>;
+    #[doc(hidden)]
+    fn set(self, members: impl Iterator<Item = Result<Self::Output>>) -> Result<Self::Output>;
     #[doc(hidden)]
     fn tuple<const N: usize>(self, items: [Self::Output; N]) -> Result<Self::Output>;
     #[doc(hidden)]

@@ -58,10 +58,20 @@ fn wide_int<'a, T: TryFrom<i128> + TryFrom<u128>>(source: &impl Source<'a>) -> R
 /// Other crates cannot name this type, so they cannot override a method that takes it.
 pub struct Unnameable;
 
-/// `value` as a `T`, if `T` is an integer that it fits. This never runs a user's code.
+/// `value` as a `T`, if `T` is a number that it fits. This never runs a user's code.
 #[inline]
 pub fn plain_int<'a, T: FromValue<'a>>(value: i64) -> Option<T> {
     T::from_plain_int(value, Unnameable)
+}
+
+/// Like [`plain_int`], for an element of a tensor.
+#[inline]
+pub(super) fn plain_number<'a, T: FromValue<'a>>(number: Number) -> Option<T> {
+    match number {
+        Number::Int(value) => plain_int(value.try_into().ok()?),
+        Number::Float(value) => T::from_plain_float(value, Unnameable),
+        Number::Bool(_) | Number::Complex(_) => None,
+    }
 }
 
 macro_rules! integers {
@@ -111,20 +121,36 @@ pub(crate) fn big_to_float(words: &[i64]) -> f64 {
     leading as f64 * 2f64.powi(64 * low.len().min(32) as i32)
 }
 
+/// Any real number as a float. An error says that it must be `expected`.
+#[inline]
+pub(super) fn float<'a>(source: &impl Source<'a>, expected: &str) -> Read<f64> {
+    if let Some(value) = source.quick_float().or_else(|| Some(source.quick_int()? as f64)) {
+        return Ok(value);
+    }
+    match real(source, expected)? {
+        Real::Bool(value) => Ok(value.into()),
+        Real::Int(value) => Ok(value as f64),
+        Real::Float(value) => Ok(value),
+        Real::Big(words) => {
+            Some(big_to_float(words)).filter(|it| it.is_finite()).ok_or_else(|| overflow("f64"))
+        }
+    }
+}
+
 impl<'a> FromValue<'a> for f64 {
     #[inline]
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
-        if let Some(value) = source.quick_float().or_else(|| Some(source.quick_int()? as f64)) {
-            return Ok(value);
-        }
-        match real(source, "a float")? {
-            Real::Bool(value) => Ok(value.into()),
-            Real::Int(value) => Ok(value as f64),
-            Real::Float(value) => Ok(value),
-            Real::Big(words) => Some(big_to_float(words))
-                .filter(|value| value.is_finite())
-                .ok_or_else(|| overflow("f64")),
-        }
+        float(source, "a float")
+    }
+
+    #[inline]
+    fn from_plain_int(value: i64, _: Unnameable) -> Option<Self> {
+        Some(value as f64)
+    }
+
+    #[inline]
+    fn from_plain_float(value: f64, _: Unnameable) -> Option<Self> {
+        Some(value)
     }
 
     fn input_hint() -> Hint {
@@ -135,9 +161,17 @@ impl<'a> FromValue<'a> for f64 {
 impl<'a> FromValue<'a> for f32 {
     #[inline]
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
-        let wide = f64::from_value(source)?;
-        let narrow = wide as f32;
-        if narrow.is_infinite() && wide.is_finite() { Err(overflow("f32")) } else { Ok(narrow) }
+        Self::from_plain_float(f64::from_value(source)?, Unnameable).ok_or_else(|| overflow("f32"))
+    }
+
+    #[inline]
+    fn from_plain_int(value: i64, _: Unnameable) -> Option<Self> {
+        Some(value as f64 as f32)
+    }
+
+    #[inline]
+    fn from_plain_float(wide: f64, _: Unnameable) -> Option<Self> {
+        Some(wide as f32).filter(|narrow| narrow.is_finite() == wide.is_finite())
     }
 
     fn input_hint() -> Hint {

@@ -2,6 +2,7 @@
 
 use std::marker::PhantomData;
 use std::path::Path;
+use std::time::Duration;
 
 use super::Sink;
 use crate::function::{MoveSlot, Packed};
@@ -69,8 +70,16 @@ impl<'a> Sink<'a> for Packer<'a> {
         }
     }
 
+    fn duration(self, duration: Duration) -> Result<Packed<'a>> {
+        self.owned(duration.as_secs_f64().into())
+    }
+
     fn list(self, items: impl Iterator<Item = Result<Packed<'a>>>) -> Result<Packed<'a>> {
         self.owned(Array::from_values(items.map(|item| item?.into_value()))?.into())
+    }
+
+    fn set(self, members: impl Iterator<Item = Result<Packed<'a>>>) -> Result<Packed<'a>> {
+        self.list(members)
     }
 
     fn tuple<const N: usize>(self, items: [Packed<'a>; N]) -> Result<Packed<'a>> {

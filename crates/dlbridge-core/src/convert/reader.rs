@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::path::PathBuf;
 
-use super::{FromValue, Mismatch, Read, Segment, Source};
+use super::{Equivalent, FromValue, Mismatch, Read, Segment, Source, equivalent};
 use crate::error::memory;
 use crate::sys::scratch::Scratch;
 use crate::tvm::ForeignObject;
@@ -111,8 +111,10 @@ impl<'a> Source<'a> for Reader<'a> {
     }
 
     fn scalar_type(&self) -> Read<Option<DataType>> {
-        let Unpacked::Function(function) = self.unpack()? else { return Ok(None) };
-        Ok(crate::process::host::scalar_type(function)?)
+        match self.unpack()? {
+            Unpacked::Function(function) => Ok(crate::process::host::scalar_type(function)?),
+            _ => self.equivalent(Equivalent::DTYPE),
+        }
     }
 
     #[inline]
@@ -153,6 +155,27 @@ impl<'a> Source<'a> for Reader<'a> {
 
     fn keep(&self, value: Value) -> &'a ValueRef {
         self.scratch.keep::<Value>(value)
+    }
+
+    #[cold]
+    fn equivalent<T: FromValue<'a>>(&self, wanted: Equivalent) -> Read<Option<T>> {
+        let vector = match self.unpack()? {
+            Unpacked::Opaque(object) => {
+                let found = crate::process::host::equivalent(object, wanted)?;
+                return found.map(|value| self.read_owned_child(value)).transpose();
+            }
+            _ if !matches!(wanted, Equivalent::LIST | Equivalent::LENGTH) => None,
+            Unpacked::Bytes(bytes) => {
+                Some(&**self.scratch.keep(Tensor::from_slice(bytes, [bytes.len()])?))
+            }
+            _ => equivalent::vector(self)?,
+        };
+        let Some(vector) = vector else { return Ok(None) };
+        if wanted == Equivalent::LENGTH {
+            return self.read_owned_child(Value::new(vector.len())?).map(Some);
+        }
+        let by_elements = || self.read_owned_child(equivalent::elements(vector)?.into());
+        T::from_vector(vector)?.map_or_else(by_elements, Ok).map(Some)
     }
 
     fn length(&self) -> Read<Option<usize>> {

@@ -38,6 +38,16 @@ impl<'a> FromValue<'a> for String {
     }
 }
 
+impl<'a> FromValue<'a> for char {
+    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
+        parse(source, "a str of one character")
+    }
+
+    fn input_hint() -> Hint {
+        kinds::STR.hint()
+    }
+}
+
 impl<'a: 'b, 'b> FromValue<'a> for &'b [u8] {
     #[inline]
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
@@ -78,7 +88,8 @@ impl<'a> FromValue<'a> for DataType {
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         match source.value_ref()?.unpack() {
             Unpacked::DataType(dtype) => Ok(dtype),
-            _ => source.scalar_type()?.map_or_else(|| parse(source, "a dtype"), Ok),
+            Unpacked::Str(_) => parse(source, "a dtype"),
+            _ => source.scalar_type()?.ok_or_else(|| source.mismatch("a dtype")),
         }
     }
 
@@ -118,6 +129,8 @@ into_value! {
     [] &String => kinds::STR.hint(), |text, sink| sink.str(text);
     [] String => kinds::STR.hint(), |text, sink| sink.str(&text);
     [] Cow<'_, str> => kinds::STR.hint(), |text, sink| sink.str(&text);
+    [] char => kinds::STR.hint(), |letter, sink| sink.str(letter.encode_utf8(&mut [0; 4]));
+    [] &char => kinds::STR.hint(), |letter, sink| (*letter).into_value(sink);
     [] &[u8] => kinds::BYTES.hint(), |bytes, sink| sink.bytes(bytes);
     [] &Bytes => kinds::BYTES.hint(), |bytes, sink| sink.bytes(&bytes.0);
     [] Bytes => kinds::BYTES.hint(), |bytes, sink| sink.bytes(&bytes.0);

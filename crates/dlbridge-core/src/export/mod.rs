@@ -7,3 +7,4 @@ pub(crate) mod hint;
 pub(crate) mod library;
 pub(crate) mod record;
 pub(crate) mod signature;
+pub(crate) mod variant;

@@ -1,9 +1,9 @@
-//! What the derived conversions of structs and enums call.
+//! What the derived `FromValue` calls for named fields.
 
 use crate::convert::{FromValue, Mismatch, Read, Segment, Source};
 
 /// Accepts any value without reading it, for visiting only the keys of a mapping.
-struct Ignored;
+pub(super) struct Ignored;
 
 impl<'a> FromValue<'a> for Ignored {
     fn from_value<S: Source<'a>>(_: &S) -> Read<Self> {
@@ -18,7 +18,7 @@ pub struct Record<'s, S> {
     is_mapping: bool,
 }
 
-fn quoted(names: &[&str]) -> String {
+pub(super) fn quoted(names: &[&str]) -> String {
     names.iter().map(|name| format!("'{name}'")).collect::<Vec<_>>().join(", ")
 }
 
@@ -53,12 +53,4 @@ impl<'s, 'a, S: Source<'a>> Record<'s, S> {
             ))),
         }
     }
-}
-
-/// The index of the name that `source` holds.
-pub fn read_variant<'a>(source: &impl Source<'a>, names: &[&str]) -> Read<usize> {
-    let expected = || format!("one of {}", quoted(names));
-    let text = source.str()?.ok_or_else(|| source.mismatch(expected()))?;
-    let index = names.iter().position(|name| *name == text);
-    index.ok_or_else(|| Mismatch::wrong_value(expected(), format_args!("'{text}'")))
 }

@@ -2,6 +2,7 @@
 
 use std::mem::offset_of;
 
+use crate::convert::Equivalent;
 use crate::function::{Args, RawArgs, typed_result};
 use crate::object::{Object, OrphanedWrapper};
 use crate::process::shared::shared;
@@ -41,6 +42,9 @@ pub struct HostHooks {
     pub executor_scopes: ExecutorScopes,
     /// Drops an object, and lets the host's lock go meanwhile if its destructor may wait.
     pub release_unlocked: extern "C" fn(Object),
+    /// Writes the plainer value that a live host object stands for. If it has no such value, the
+    /// value stays `None`.
+    pub equivalent: extern "C" fn(HostObject<'_>, Equivalent, &mut Value) -> Option<Error>,
 }
 
 /// How the host keeps the current executor. A scope is one use of [`Executor::enter`], and its
@@ -179,6 +183,14 @@ pub(crate) fn scalar_type(function: &Function) -> Result<Option<DataType>> {
     host()
         .and_then(|host| (host.scalar_type)(function, &mut dtype))
         .map_or_else(|| dtype.get(), Err)
+}
+
+pub(crate) fn equivalent(object: HostObject<'_>, wanted: Equivalent) -> Result<Option<Value>> {
+    let mut value = Value::NONE;
+    match host_of_revision_1().and_then(|host| (host.equivalent)(object, wanted, &mut value)) {
+        Some(error) => Err(error),
+        None => Ok(Some(value).filter(|value| !value.is_none())),
+    }
 }
 
 pub(crate) fn attribute(object: HostObject<'_>, name: &str) -> Result<Option<Value>> {

@@ -101,7 +101,10 @@ numeric!(floats f16 = f16::from_f64; bf16 = bf16::from_f64; f32 = |x| x as f32; 
 numeric!(complex f32 f64);
 
 /// Gives each element to `visit`, in C order. `false` if the dtype is not numeric.
-fn for_each_number(tensor: &TensorRef, visit: &mut dyn FnMut(Number) -> Read<()>) -> Read<bool> {
+pub(crate) fn for_each_number(
+    tensor: &TensorRef,
+    visit: &mut dyn FnMut(Number) -> Read<()>,
+) -> Read<bool> {
     macro_rules! try_types {
         ($($type:ty),*) => {$(
             if tensor.dtype() == DataType::of::<$type>() {

@@ -15,8 +15,8 @@ mod redescribe;
 mod reserve;
 mod view;
 
-pub(crate) use self::cast::cast;
 pub use self::cast::{Converted, Number};
+pub(crate) use self::cast::{cast, for_each_number};
 pub use self::descriptor::dtype::DataType;
 pub use self::descriptor::geometry::MAX_RANK;
 pub use self::descriptor::{ProducerHooks, RawDescriptor, TensorRef};

@@ -14,14 +14,14 @@ use crate::cpython::entry::returning_error;
 use crate::cpython::{OrError, text_of};
 use crate::error::Fallback;
 use crate::runtime::with_python;
-use crate::tensor::frameworks::numpy;
+use crate::tensor::frameworks::{dtypes, numpy};
 use crate::wrapper::Behaviour;
 
 /// The dtype that `function` stands for, if it is a class such as `numpy.float32`. Classes are
 /// callable, so an erased call has already turned such an argument into a callback.
 pub(crate) extern "C" fn scalar_type(function: &Function, dtype: &mut Value) -> Option<Error> {
     let callback = PythonCallee::of(function)?;
-    let find = |py: Python<'_>| Value::new(numpy::dtype_of_scalar_type(callback.callable(py))?);
+    let find = |py: Python<'_>| Value::new(dtypes::of(callback.callable(py))?);
     returning_error(dtype, || with_python(find))
 }
 
@@ -46,7 +46,8 @@ where
     class.method(c"__eq__", c"", |this, arguments| {
         let ([other], py) = (arguments.exactly()?, this.py());
         // Converting a capsule or a moved value only to refuse it would consume it.
-        if !matches!(Route::of(other)?, Route::Leaf(_) | Route::Wrapper | Route::Callable) {
+        use Route::{Callable, Leaf, Opaque, Wrapper};
+        if !matches!(Route::of(other)?, Leaf(_) | Wrapper | Callable | Opaque) {
             return comparison(py, None);
         }
         let other = read_object::<T>(other, "the operand").unless_failed(py)?;
@@ -59,13 +60,27 @@ where
 }
 
 pub(super) fn define_dtype<'py>(base: &TypeObj<'py>) -> Result<TypeObj<'py>> {
-    let doc = c"DataType(dtype, /)\n--\n\nAn element type, from a name such as 'float32' or from NumPy's or torch's dtype.";
+    let doc = c"DataType(dtype, /)\n--\n\nAn element type, from a name such as 'float32' or from a framework's dtype.";
     let class = Definition::new(base, c"dlbridge.DataType", doc, Behaviour::None)?;
     define_common::<DataType>(&class)?;
     class.method(c"__dlpack_data_type__", c"", |this, _| {
         let dtype = wrapped::<DataType>(this)?;
         into_python(this.py(), (dtype.code(), dtype.bits(), dtype.lanes()))
     })?;
+    // NumPy asks for the first since 2.4. Older releases and TensorFlow ask for the second.
+    for name in [c"__numpy_dtype__", c"dtype"] {
+        class.property(
+            name,
+            c"The same dtype in NumPy, which therefore accepts this one.",
+            |this| {
+                let (py, dtype) = (this.py(), wrapped::<DataType>(this)?);
+                numpy::descriptor_of(py, dtype).reworded(py, |cause| {
+                    Error::new("AttributeError", format!("NumPy has no dtype {dtype}"))
+                        .with_cause(cause)
+                })
+            },
+        )?;
+    }
     class.property(c"code", c"The DLPack type code.", |this| {
         into_python(this.py(), wrapped::<DataType>(this)?.code())
     })?;

@@ -9,8 +9,9 @@ use super::{PySource, Route};
 use crate::call::{BuiltinCallee, PythonCallee};
 use crate::classes::moved;
 use crate::cpython::{OrError, class_of, exact_int};
-use crate::error::Fallback;
+use crate::error::{Fallback, is_refusal};
 use crate::runtime::StrongRef;
+use crate::tensor::frameworks::columns;
 use crate::tensor::{self, buffer, capsule};
 use crate::{Obj, wrapper};
 
@@ -60,7 +61,15 @@ impl PySource<'_, '_> {
             Route::Tensor(_) if capsule::is_other_capsule(object) => {
                 StrongRef::opaque(object.clone())
             }
-            Route::Tensor(adapter) => tensor::import(adapter, object, frame)?.into(),
+            Route::Tensor(adapter) => match tensor::import(adapter, object, frame) {
+                Ok(tensor) => tensor.into(),
+                Err(refusal)
+                    if is_refusal(frame.py(), &refusal) && columns::holds_text(object)? =>
+                {
+                    StrongRef::opaque(object.clone())
+                }
+                Err(refusal) => return Err(refusal),
+            },
             Route::Buffer => tensor::import(&buffer::ADAPTER, object, frame)
                 .map_err(|mismatch| mismatch.about("a buffer"))
                 .unless_failed(frame.py())?

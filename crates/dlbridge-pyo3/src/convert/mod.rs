@@ -1,6 +1,7 @@
 //! Conversion between Python objects and Rust types or values.
 
 pub(crate) mod caster;
+pub(crate) mod equivalent;
 mod frame;
 mod from_object;
 mod lineage;

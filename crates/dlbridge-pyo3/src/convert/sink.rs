@@ -1,10 +1,12 @@
 //! Writes Rust types straight to Python objects.
 
 use std::path::Path;
+use std::time::Duration;
 
 use dlbridge_core::for_python::{Object, memory};
 use dlbridge_core::{Result, Sink, TensorRef, Value, ValueRef};
 use pyo3::prelude::*;
+use pyo3::types::PySet;
 
 use super::{into_object, to_object};
 use crate::cpython::{OrError, new_bytes, new_dict, new_list, new_str, new_tuple};
@@ -63,8 +65,23 @@ impl<'a, 'py> Sink<'a> for PySink<'_, 'py> {
         path.into_pyobject(self.py).or_error(self.py)
     }
 
+    fn duration(self, duration: Duration) -> Result<Obj<'py>> {
+        // `timedelta` rounds the microseconds, and refuses more days than it can hold.
+        let parts = (0, duration.as_secs(), f64::from(duration.subsec_nanos()) / 1000.0);
+        let datetime = self.py.import("datetime");
+        datetime.and_then(|module| module.call_method1("timedelta", parts)).or_error(self.py)
+    }
+
     fn list(self, items: impl Iterator<Item = Result<Obj<'py>>>) -> Result<Obj<'py>> {
         new_list(self.py, memory::collect(items)?)
+    }
+
+    fn set(self, members: impl Iterator<Item = Result<Obj<'py>>>) -> Result<Obj<'py>> {
+        let set = PySet::empty(self.py).or_error(self.py)?;
+        for member in members {
+            set.add(member?).or_error(self.py)?;
+        }
+        Ok(set.into_any())
     }
 
     fn tuple<const N: usize>(self, items: [Obj<'py>; N]) -> Result<Obj<'py>> {

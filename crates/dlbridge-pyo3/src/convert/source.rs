@@ -3,7 +3,9 @@
 use std::cell::Cell;
 use std::path::PathBuf;
 
-use dlbridge_core::for_python::{MAX_DEPTH, Read, Reader, Scratch, Segment, memory, too_deep};
+use dlbridge_core::for_python::{
+    Equivalent, MAX_DEPTH, Read, Reader, Scratch, Segment, memory, too_deep,
+};
 use dlbridge_core::{
     DataType, Error, FromValue, Function, Mismatch, Result, Source, Tensor, TensorRef, Value,
     ValueRef,
@@ -18,7 +20,7 @@ use crate::cpython::{OrError, class_of, exact_int, optional_attribute, text_of, 
 use crate::error::Fallback;
 use crate::runtime::borrowed::anchor_before_converting;
 use crate::runtime::check_stack;
-use crate::tensor::frameworks::{numpy, torch};
+use crate::tensor::frameworks::{dtypes, torch};
 use crate::tensor::{Adapter, fast_path};
 use crate::{Obj, tensor};
 
@@ -88,7 +90,7 @@ impl<'o, 'a> PySource<'o, 'a> {
     }
 
     #[inline(always)]
-    fn child<T: FromValue<'a>>(&self, object: &Obj<'a>) -> Read<T> {
+    pub(super) fn child<T: FromValue<'a>>(&self, object: &Obj<'a>) -> Read<T> {
         if self.depth >= 8 {
             self.check_depth()?;
         }
@@ -101,7 +103,7 @@ impl<'o, 'a> PySource<'o, 'a> {
 
     /// The limit on depth would end a cycle too, but only after converting it 256 times over.
     #[inline]
-    fn check_not_within_itself(&self) -> Read<()> {
+    pub(super) fn check_not_within_itself(&self) -> Read<()> {
         let mut outers = std::iter::successors(self.outer, |outer| outer.next);
         if outers.any(|outer| outer.address == self.object.as_ptr().addr()) {
             return Err(too_deep());
@@ -115,7 +117,7 @@ impl<'o, 'a> PySource<'o, 'a> {
     }
 
     /// A reader of the erased form, if the object is one of ours or has been converted already.
-    fn native(&self) -> Read<Option<Reader<'a>>> {
+    pub(super) fn native(&self) -> Read<Option<Reader<'a>>> {
         let is_native = self.erased.get().is_some()
             || matches!(self.route()?, Route::Wrapper | Route::Moved | Route::Foreign(_));
         is_native.then(|| Ok(Reader::new(self.value_ref()?, self.frame.scratch()))).transpose()
@@ -265,7 +267,7 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
     }
 
     fn scalar_type(&self) -> Read<Option<DataType>> {
-        Ok(numpy::dtype_of_scalar_type(self.object)?)
+        Ok(dtypes::of(self.object)?)
     }
 
     #[inline(always)]
@@ -322,6 +324,11 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
 
     fn keep(&self, value: Value) -> &'a ValueRef {
         self.frame.keep_value(value)
+    }
+
+    #[inline]
+    fn equivalent<T: FromValue<'a>>(&self, wanted: Equivalent) -> Read<Option<T>> {
+        self.read_equivalent(wanted)
     }
 
     #[inline]

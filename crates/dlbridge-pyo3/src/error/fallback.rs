@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, PoisonError};
 use std::thread::{self, ThreadId};
 
-use dlbridge_core::{Error, Result};
+use dlbridge_core::{Error, Mismatch, Result};
 use pyo3::exceptions::{PyException, PyKeyboardInterrupt, PySystemExit};
 use pyo3::prelude::*;
 
@@ -24,6 +24,11 @@ pub(crate) fn is_ordinary(py: Python<'_>, error: &Error) -> bool {
         Some(exception) => exception.is_instance_of::<PyException>(),
         None => error.kind() != "KeyboardInterrupt",
     }
+}
+
+/// Like [`is_ordinary`], for a failed conversion.
+pub(crate) fn is_refusal(py: Python<'_>, mismatch: &Mismatch) -> bool {
+    mismatch.error().is_none_or(|error| is_ordinary(py, error))
 }
 
 /// Ways to handle only the [ordinary](is_ordinary) errors of a result.

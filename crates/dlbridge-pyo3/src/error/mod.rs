@@ -14,7 +14,7 @@ use pyo3::prelude::*;
 
 pub use self::exception::Exception;
 pub(crate) use self::exception::adopt_error;
-pub(crate) use self::fallback::{Fallback, check_postponed, is_ordinary};
+pub(crate) use self::fallback::{Fallback, check_postponed, is_ordinary, is_refusal};
 pub(crate) use self::status::{STATUS_ATTRIBUTE, status_of};
 pub(crate) use self::to_python::to_exception;
 use crate::cpython::{AsException, host_object, optional_attribute};

@@ -21,6 +21,8 @@ impl Counter {
 #[derive(dlbridge::FromValue)]
 enum Shape {
     Circle(f64),
+    #[dlbridge(rename = "circle")]
+    Disc,
 }
 
 #[derive(dlbridge::IntoValue)]

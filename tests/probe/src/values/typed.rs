@@ -18,6 +18,7 @@ macro_rules! through {
         crate::members!($($name,)* $($other),*);
     };
 }
+pub(super) use through;
 
 through! {
     as_bool: bool,

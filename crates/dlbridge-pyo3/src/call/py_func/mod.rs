@@ -4,6 +4,7 @@
 //! finds one as its callable runs it through [`run`], so nothing is converted twice.
 
 mod outputs;
+mod text;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 

@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Display};
 
+use dlbridge_abi::dlpack::type_code;
 use dlbridge_core::element::Complex;
 use dlbridge_core::for_python::{MAX_RANK, Number, Read, Unpacked, memory};
 use dlbridge_core::{
@@ -9,28 +10,28 @@ use dlbridge_core::{
     Value,
 };
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyComplex, PyList, PyString, PyTuple};
+use pyo3::types::{PyComplex, PyList, PyTuple};
 
+use super::text::Text;
 use crate::Obj;
-use crate::convert::{Frame, Route, type_name};
+use crate::convert::{Frame, Lineage, Route, type_name};
 use crate::cpython::{OrError, class_of, item, optional_attribute};
 use crate::error::is_ordinary;
 
 /// What a `dlbridge.Spec` declares.
 pub(super) enum Output {
     Tensor { dtype: DataType, shape: Option<Vec<Option<usize>>> },
-    Str,
-    Bytes,
+    Text(Text),
 }
 
 impl<'a> FromValue<'a> for Output {
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
-        Ok(match <&str>::from_value(source) {
-            Ok("str") => Self::Str,
-            Ok(_) => Self::Bytes,
-            Err(_) => {
-                FromValue::from_value(source).map(|(dtype, shape)| Self::Tensor { dtype, shape })?
+        let (dtype, shape): (Value, Option<_>) = FromValue::from_value(source)?;
+        Ok(match dtype.unpack() {
+            Unpacked::Str(name) => {
+                Self::Text(Text { is_bytes: name == b"bytes", shape: shape.unwrap_or_default() })
             }
+            _ => Self::Tensor { dtype: dtype.get()?, shape },
         })
     }
 }
@@ -38,8 +39,9 @@ impl<'a> FromValue<'a> for Output {
 impl IntoValue for &Output {
     fn into_value<'a, S: Sink<'a>>(self, sink: S) -> Result<S::Output> {
         match self {
-            Output::Str => sink.str("str"),
-            Output::Bytes => sink.str("bytes"),
+            // Earlier releases can read the pickle of one string in this form only.
+            Output::Text(text) if text.shape.is_empty() => sink.str(text.name()),
+            Output::Text(text) => (text.name(), memory::copy(&text.shape)?).into_value(sink),
             Output::Tensor { dtype, shape } => {
                 (*dtype, shape.as_deref().map(memory::copy).transpose()?).into_value(sink)
             }
@@ -50,22 +52,28 @@ impl IntoValue for &Output {
 impl Display for Output {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Str => f.write_str("a str"),
-            Self::Bytes => f.write_str("bytes"),
+            Self::Text(text) => text.fmt(f),
             Self::Tensor { dtype, shape: None } => write!(f, "a tensor of {dtype}"),
-            Self::Tensor { dtype, shape: Some(shape) } => {
-                write!(f, "{dtype}[")?;
-                for (axis, size) in shape.iter().enumerate() {
-                    let size: &dyn Display = size.as_ref().map_or(&"None", |size| size);
-                    write!(f, "{}{size}", if axis == 0 { "" } else { ", " })?;
-                }
-                f.write_str("]")
-            }
+            Self::Tensor { dtype, shape: Some(shape) } => write_shaped(f, dtype, shape),
         }
     }
 }
 
-fn sequence_length(object: &Obj<'_>) -> Option<usize> {
+/// Writes something like `float32[None, 3]`.
+pub(super) fn write_shaped(
+    f: &mut fmt::Formatter<'_>,
+    element: impl Display,
+    shape: &[Option<usize>],
+) -> fmt::Result {
+    write!(f, "{element}[")?;
+    for (axis, size) in shape.iter().enumerate() {
+        let size: &dyn Display = size.as_ref().map_or(&"None", |size| size);
+        write!(f, "{}{size}", if axis == 0 { "" } else { ", " })?;
+    }
+    f.write_str("]")
+}
+
+pub(super) fn sequence_length(object: &Obj<'_>) -> Option<usize> {
     object
         .cast::<PyList>()
         .map(|list| list.len())
@@ -85,7 +93,8 @@ pub(super) fn check(token: &str, outputs: &[Output], result: &Obj<'_>) -> Result
         .transpose()?;
     let result = unpacked.as_ref().unwrap_or(result);
 
-    let length = sequence_length(result);
+    let is_one_column = matches!(outputs, [Output::Text(text)] if text.is_whole_of(result)?);
+    let length = sequence_length(result).filter(|_| !is_one_column);
     let count = length.unwrap_or(usize::from(!result.is_none()));
     if count != outputs.len() {
         let (declared, s) = (outputs.len(), if outputs.len() == 1 { "" } else { "s" });
@@ -132,9 +141,7 @@ impl Output {
     fn convert<'a>(&self, object: &Obj<'_>, frame: &'a Frame<'a>) -> Read<Value> {
         let got = || type_name(&class_of(object));
         let (dtype, shape) = match self {
-            Self::Str if object.is_instance_of::<PyString>() => return frame.read(object),
-            Self::Bytes if object.is_instance_of::<PyBytes>() => return frame.read(object),
-            Self::Str | Self::Bytes => return Err(Mismatch::wrong_type(self, got())),
+            Self::Text(text) => return text.convert(object, frame),
             Self::Tensor { dtype, shape } => (*dtype, shape),
         };
         let tensor: Tensor = match Route::of(object)? {
@@ -203,7 +210,7 @@ impl Output {
                     Mismatch::wrong_type(self, type_name(&class_of(object)))
                 }
             };
-            return Ok(memory::push(numbers, number(object, frame)?.ok_or_else(got)?)?);
+            return Ok(memory::push(numbers, self.number(object, frame)?.ok_or_else(got)?)?);
         };
         if sequence_length(object) != Some(length) {
             return Err(ragged());
@@ -212,26 +219,33 @@ impl Output {
             self.flatten(&item(object, index).ok_or_else(ragged)?, inner, frame, numbers)
         })
     }
-}
 
-fn number<'a>(object: &Obj<'_>, frame: &'a Frame<'a>) -> Read<Option<Number>> {
-    if !matches!(Route::of(object)?, Route::Leaf(_) | Route::Opaque) {
-        return Ok(None);
-    }
-    let value: Value = frame.read(object)?;
-    Ok(match value.unpack() {
-        Unpacked::Bool(value) => Some(Number::Bool(value)),
-        Unpacked::Int(_) | Unpacked::BigInt(_) => Some(Number::Int(value.get()?)),
-        Unpacked::Float(value) => Some(Number::Float(value)),
-        Unpacked::Opaque(_)
-            if object.is_instance_of::<PyComplex>()
-                || optional_attribute(object, "__complex__")?.is_some() =>
-        {
-            let complex =
-                object.py().get_type::<PyComplex>().call1((object,)).or_error(object.py())?;
-            let complex = complex.cast_into::<PyComplex>().or_error(object.py())?;
-            Some(Number::Complex(Complex::new(complex.real(), complex.imag())))
+    fn number<'a>(&self, object: &Obj<'_>, frame: &'a Frame<'a>) -> Read<Option<Number>> {
+        if !matches!(Route::of(object)?, Route::Leaf(_) | Route::Opaque) {
+            return Ok(None);
         }
-        _ => None,
-    })
+        let value: Value = frame.read(object)?;
+        Ok(match value.unpack() {
+            Unpacked::Bool(value) => Some(Number::Bool(value)),
+            Unpacked::Int(_) | Unpacked::BigInt(_) => Some(Number::Int(value.get()?)),
+            Unpacked::Float(value) => Some(Number::Float(value)),
+            Unpacked::Opaque(_) if self.takes_as_complex(object)? => {
+                let complex =
+                    object.py().get_type::<PyComplex>().call1((object,)).or_error(object.py())?;
+                let complex = complex.cast_into::<PyComplex>().or_error(object.py())?;
+                Some(Number::Complex(Complex::new(complex.real(), complex.imag())))
+            }
+            _ => None,
+        })
+    }
+
+    /// Real things such as a `Decimal` have `__complex__` too, so that method counts only where a
+    /// complex number is declared.
+    fn takes_as_complex(&self, object: &Obj<'_>) -> Result<bool> {
+        let is_declared =
+            matches!(self, Self::Tensor { dtype, .. } if dtype.code() == type_code::COMPLEX);
+        Ok(object.is_instance_of::<PyComplex>()
+            || (is_declared && optional_attribute(object, "__complex__")?.is_some())
+            || Lineage::of(&class_of(object)).implements("numbers", "Complex")?)
+    }
 }

@@ -1,7 +1,9 @@
 //! One module per framework. Nothing outside it knows that framework's quirks.
 
 pub(crate) mod arrow;
+pub(crate) mod columns;
 pub(crate) mod cupy;
+pub(crate) mod dtypes;
 pub(crate) mod jax;
 mod masks;
 pub(crate) mod mlx;

@@ -9,7 +9,6 @@ mod spares;
 use dlbridge_core::for_python::Read;
 use dlbridge_core::{DataType, Error, Mismatch, Result, Tensor, Value};
 use pyo3::prelude::*;
-use pyo3::types::PyType;
 
 pub(in crate::tensor) use self::anchor::Arrays;
 use self::api::Api;
@@ -66,7 +65,7 @@ const CUSTOM_ADAPTER: Adapter = Adapter {
     })
 };
 
-fn dtype_of(dtype: &Obj<'_>) -> Result<Option<DataType>> {
+pub(super) fn dtype_of(dtype: &Obj<'_>) -> Result<Option<DataType>> {
     let read = || {
         PyResult::Ok((
             dtype.getattr("name")?.extract::<String>()?,
@@ -78,13 +77,14 @@ fn dtype_of(dtype: &Obj<'_>) -> Result<Option<DataType>> {
     Ok(name.parse().ok().filter(|_| is_native && name != "float128"))
 }
 
-/// The dtype of a class such as `numpy.float32`.
-pub(crate) fn dtype_of_scalar_type(object: &Obj<'_>) -> Result<Option<DataType>> {
-    match object.cast::<PyType>() {
-        Ok(class) if Lineage::of(class).inherits("numpy", "generic") => {
-            dtype_of(&lookup(object.py(), "numpy", "dtype")?.call1((class,)).or_error(object.py())?)
+/// NumPy's form of `dtype`. It knows bfloat16 and the 8-bit floats only through `ml_dtypes`.
+pub(crate) fn descriptor_of(py: Python<'_>, dtype: DataType) -> Result<Obj<'_>> {
+    match Api::get(py)?.builtin_descriptor(py, dtype) {
+        Some(builtin) => Ok(builtin.clone()),
+        None => {
+            let scalar_type = lookup(py, "ml_dtypes", &dtype.to_string())?;
+            lookup(py, "numpy", "dtype")?.call1((scalar_type,)).or_error(py)
         }
-        _ => Ok(None),
     }
 }
 
@@ -193,15 +193,14 @@ pub(crate) fn as_array<'py>(
     Ok(array)
 }
 
-/// NumPy knows bfloat16 and the 8-bit floats only through `ml_dtypes`.
+/// The descriptor of a tensor whose dtype is not built into NumPy.
 #[cold]
 fn extended_descriptor<'py>(py: Python<'py>, tensor: &Tensor) -> Result<Obj<'py>> {
     let refuse = |why, cause: Error| unfit_for("NumPy", tensor, why).with_cause(cause);
     py.import("ml_dtypes")
         .or_error(py)
         .reworded(py, |cause| refuse("its dtype takes the ml_dtypes package", cause))?;
-    let descriptor = lookup(py, "ml_dtypes", &tensor.dtype().to_string())
-        .and_then(|scalar_type| lookup(py, "numpy", "dtype")?.call1((scalar_type,)).or_error(py))
+    let descriptor = descriptor_of(py, tensor.dtype())
         .reworded(py, |cause| refuse("it has no such dtype", cause))?;
     let item_size: u32 =
         descriptor.getattr("itemsize").and_then(|size| size.extract()).or_error(py)?;
