@@ -104,7 +104,7 @@ test-matrix: $(VENV)/tools.installed
 test-install: $(VENV)/dev.installed
 	$(BIN)/pytest --quiet tests/install/test_install.py
 
-BENCH_CHECKS := targets loaded py_func op threads footprint
+BENCH_CHECKS := targets loaded py_func op rms_norm threads footprint
 
 bench: $(VENV)/bench.installed dev
 	PYTHON=$(BIN)/python benches/build.sh

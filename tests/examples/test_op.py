@@ -22,18 +22,19 @@ def test_the_loss_curves_match_the_frameworks_own():
     assert_allclose(curves["torch, Rust"], curves["JAX, Rust"], rtol=1e-4)
 
 
-@pytest.mark.parametrize("shape", [(5,), (2, 3, 70), (0, 4)])
-def test_values_and_gradients_match_torchs(shape):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("shape", [(5,), (2, 3, 70), (0, 4), (2, 0)])
+def test_values_and_gradients_match_torchs(shape, dtype):
     torch.manual_seed(0)
-    inputs = torch.randn(shape).requires_grad_(), torch.randn(shape[-1]).requires_grad_()
-    dy = torch.randn(shape)
+    inputs = [torch.randn(it, dtype=dtype, requires_grad=True) for it in (shape, shape[-1])]
+    dy = torch.randn(shape, dtype=dtype)
     # An eps this large shows whether it reaches both kernels.
     results = [norm(*inputs, eps=0.5) for norm in (example.rms_norm, example.torch_rms_norm)]
     torch.testing.assert_close(*[(y, *torch.autograd.grad(y, inputs, dy)) for y in results])
 
 
 def test_wrong_shapes_are_errors():
-    with pytest.raises(ValueError, match=r"weight must have the shape \[3\], got \[2\]"):
+    with pytest.raises(ValueError, match="axis 0 of 'weight' is 2, but d is 3"):
         example.rms_norm(np.ones((2, 3), "f"), np.ones(2, "f"))
-    with pytest.raises(ValueError, match="last axis that is not empty"):
-        example.rms_norm(np.ones((2, 0), "f"), np.ones(0, "f"))
+    with pytest.raises(TypeError, match=r"'x' must have the shape \(..s, d\), got \[\]"):
+        example.rms_norm(np.ones((), "f"), np.ones(1, "f"))

@@ -54,11 +54,13 @@ pub mod for_macros {
     pub use crate::convert::hint_kinds;
     pub use crate::export::defaulted::Defaulted;
     pub use crate::export::function::{Call, Export, call_erased};
+    pub use crate::export::generic::{Choice, Untyped, has_say};
     pub use crate::export::hint::{
         FunctionHints, Inconvertible, Inferred, encoded_hints, tvm_metadata,
     };
     pub use crate::export::library::LibraryFunction;
     pub use crate::export::record::Record;
+    pub use crate::export::shape::{Axis, Pattern, Sizes};
     pub use crate::export::signature::{Param, Signature};
     pub use crate::export::variant::{Enum, Variant, read_tag, read_tagged, read_untagged};
     pub use crate::function::{DirectEntry, NamedClass, Summary, answer_safe_call};

@@ -8,7 +8,7 @@ use syn::{ImplItem, ImplItemFn, ItemImpl, Meta, Path, ReceiverKind, Type, Visibi
 
 use crate::function::{Function, take_attrs};
 use crate::report::Report;
-use crate::{expand, python_text};
+use crate::{expand, generic, python_text};
 
 #[derive(Clone, Copy, PartialEq)]
 enum MemberKind {
@@ -122,6 +122,7 @@ fn parse_member(class: &str, item: &mut ImplItemFn, report: &mut Report) -> Opti
             report.error(attr, "a constructor has the name of its class");
         }
     }
+    generic::match_lists(&mut function, &item.sig.generics, report);
     function.name = match kind {
         MemberKind::Constructor => class.to_owned(),
         _ => format!("{class}.{}", function.name),
@@ -177,7 +178,8 @@ fn implement(item: &ItemImpl, name: &str, members: &[Member]) -> TokenStream {
     }
     let constructor = members.iter().find(|member| member.kind == MemberKind::Constructor);
     let header = constructor.map(|new| format!("{name}{}\n--\n\n", new.function.text_signature()));
-    let doc = python_text::docstring(&header.unwrap_or_default(), &item.attrs);
+    let docs = constructor.map_or(item.attrs.clone(), |new| new.function.with_notes(&item.attrs));
+    let doc = python_text::docstring(&header.unwrap_or_default(), &docs);
     let c_name = python_text::docstring(name, &[]);
     let class_trait = quote_spanned!(class.span()=> ::dlbridge::Class);
     quote! {

@@ -1,13 +1,13 @@
 //! Expands `#[export]`.
 
-use proc_macro2::{Ident, Span, TokenStream};
-use quote::{format_ident, quote, quote_spanned};
+use proc_macro2::TokenStream;
+use quote::quote;
 use syn::ItemFn;
 use syn::ext::IdentExt;
 
 use crate::function::{Function, ParamKind};
 use crate::report::Report;
-use crate::{hint, python_text};
+use crate::{generic, hint, invoke, python_text, shape};
 
 pub fn export(options: TokenStream, item: TokenStream) -> TokenStream {
     let mut item: ItemFn = match syn::parse2(item.clone()) {
@@ -23,6 +23,7 @@ pub fn export(options: TokenStream, item: TokenStream) -> TokenStream {
     let mut function =
         Function::parse(ident.unraw().to_string(), &item.attrs, &mut item.sig, &mut report);
     report.check(function.parse_options(options));
+    generic::match_lists(&mut function, &item.sig.generics, &mut report);
     if let Some(receiver) = item.sig.receiver() {
         report.error(
             receiver,
@@ -48,37 +49,18 @@ pub fn export(options: TokenStream, item: TokenStream) -> TokenStream {
 
 /// Implements `Export` for `marker`, so that it calls `callee`.
 pub fn implement(function: &Function, marker: &TokenStream, callee: &TokenStream) -> TokenStream {
-    let (signature, hints) = (signature(function, marker), hint::of_function(function, callee));
-    // The types are inferred from the callee. The spans make the compiler report a type that cannot
-    // be converted at the user's own parameter or result.
-    let call = |at: Span| Ident::new("call", Span::mixed_site().located_at(at));
-    let mut index = 0usize;
-    let (mut names, mut reads) = (Vec::new(), Vec::new());
-    for param in &function.params {
-        let (span, call) = (param.type_span, call(param.type_span));
-        reads.push(match &param.kind {
-            ParamKind::Required => quote_spanned!(span=> #call.required(#index)?),
-            ParamKind::Default(default) => quote_spanned! {span=>
-                match #call.optional(#index)? {
-                    ::core::option::Option::Some(given) => given,
-                    ::core::option::Option::None => #default,
-                }
-            },
-            ParamKind::Rest => quote_spanned!(span=> #call.rest()?),
-        });
-        index += usize::from(!matches!(param.kind, ParamKind::Rest));
-        names.push(format_ident!(
-            "argument{}",
-            names.len(),
-            span = Span::mixed_site().located_at(span)
-        ));
-    }
-    let (span, call) = (function.result_span, call(function.result_span));
-    let result = Ident::new("result", span);
-    let run = quote_spanned! {span=>
-        let #result = #call.run(move || #callee(#(#names),*));
-        #call.finish(#result)
-    };
+    let instantiations = generic::instantiations(&function.lists, callee);
+    let (signature, hints) =
+        (signature(function, marker), hint::of_function(function, &instantiations));
+    let (call, body) =
+        (invoke::call(function.result_span), invoke::body(function, &instantiations));
+    let has_checks = !function.lists.is_empty() || function.shapes().next().is_some();
+    let checks = has_checks.then(|| {
+        let hint::Inference { code, params, .. } = hint::infer(function, &instantiations[0], 0);
+        let choosers = generic::check_choosers(function, &params);
+        let ranks = shape::check_ranks(function, &params);
+        quote!(const _: () = { #code #choosers #ranks };)
+    });
     quote! {
         impl ::dlbridge::__private::Export for #marker {
             const SIGNATURE: &'static ::dlbridge::__private::Signature = &#signature;
@@ -86,14 +68,15 @@ pub fn implement(function: &Function, marker: &TokenStream, callee: &TokenStream
             #hints
 
             #[inline(always)]
-            #[allow(clippy::redundant_closure, clippy::let_unit_value)]
+            #[allow(clippy::redundant_closure, clippy::let_unit_value, clippy::unit_arg)]
             fn invoke<'a, DlbridgeCall: ::dlbridge::__private::Call<'a>>(
                 #call: DlbridgeCall,
             ) -> ::dlbridge::Result<DlbridgeCall::Output> {
-                #(let #names = #reads;)*
-                #run
+                #body
             }
         }
+
+        #checks
     }
 }
 
@@ -101,8 +84,8 @@ fn signature(function: &Function, marker: &TokenStream) -> TokenStream {
     let Function { name, hold_gil, params, .. } = function;
     let short_name = name.rsplit('.').next().unwrap_or(name);
     let header = format!("{short_name}{}\n--\n\n", function.text_signature());
-    let (name, doc) =
-        (python_text::docstring(name, &[]), python_text::docstring(&header, &function.docs));
+    let doc = python_text::docstring(&header, &function.with_notes(&function.docs));
+    let name = python_text::docstring(name, &[]);
     let rest_at = params.iter().position(|param| matches!(param.kind, ParamKind::Rest));
     let positional = rest_at.unwrap_or(params.len());
     let rest = match rest_at.map(|index| &params[index].name) {

@@ -1,21 +1,26 @@
 //! Parses and checks a function that is to be exported.
 
 use proc_macro2::{Span, TokenStream};
+use quote::ToTokens;
 use syn::ext::IdentExt;
 use syn::parse::Parser;
 use syn::spanned::Spanned;
 use syn::{
-    Attribute, Expr, FnArg, GenericParam, LitStr, Pat, PatType, ReturnType, Safety, Signature, Type,
+    Attribute, Expr, FnArg, LitStr, Pat, PatType, ReturnType, Safety, Signature, Token, Type,
 };
 
+use crate::generic::{self, TypeList};
 use crate::python_text;
 use crate::report::Report;
+use crate::shape::{self, Shape};
 
 pub struct Function {
     /// What callers see; for a method, `Class.method`.
     pub name: String,
     pub hold_gil: bool,
     pub tensor_class: Option<String>,
+    /// One for each type parameter.
+    pub lists: Vec<TypeList>,
     pub docs: Vec<Attribute>,
     pub params: Vec<Param>,
     pub result_span: Span,
@@ -25,8 +30,13 @@ pub struct Function {
 
 pub struct Param {
     pub name: String,
+    /// Its place among the parameters other than `#[rest]`.
+    pub index: usize,
+    /// Its type, or nothing for a receiver.
+    pub written: TokenStream,
     pub type_span: Span,
     pub kind: ParamKind,
+    pub shape: Option<Shape>,
 }
 
 pub enum ParamKind {
@@ -51,11 +61,22 @@ impl Function {
         check_qualifiers(sig, report);
         let mut params: Vec<Param> = Vec::new();
         for input in &mut sig.inputs {
+            let index = params.iter().filter(|it| !matches!(it.kind, ParamKind::Rest)).count();
             let param = match input {
                 FnArg::Receiver(this) => {
-                    Param { name: "self".into(), type_span: this.span(), kind: ParamKind::Required }
+                    for attr in take_attrs(&mut this.attrs, "shape") {
+                        report.error(attr, "`#[shape]` goes on a tensor");
+                    }
+                    Param {
+                        name: "self".into(),
+                        index,
+                        written: TokenStream::new(),
+                        type_span: this.span(),
+                        kind: ParamKind::Required,
+                        shape: None,
+                    }
                 }
-                FnArg::Typed(typed) => parse_param(typed, report),
+                FnArg::Typed(typed) => parse_param(typed, index, report),
             };
             let has =
                 |wanted: fn(&ParamKind) -> bool| params.iter().any(|earlier| wanted(&earlier.kind));
@@ -76,6 +97,7 @@ impl Function {
             }
             params.push(param);
         }
+        shape::check_names(&params, report);
         let result_span = match &sig.output {
             ReturnType::Type(_, result) => result.span(),
             ReturnType::Default => sig.ident.span(),
@@ -84,6 +106,7 @@ impl Function {
             name,
             hold_gil: false,
             tensor_class: None,
+            lists: Vec::new(),
             docs: attrs.to_vec(),
             params,
             result_span,
@@ -94,7 +117,10 @@ impl Function {
     /// Applies what stands between the parentheses of `#[export(…)]`.
     pub fn parse_options(&mut self, options: TokenStream) -> syn::Result<()> {
         let parser = syn::meta::parser(|option| {
-            if option.path.is_ident("hold_gil") {
+            if option.input.peek(Token![in]) {
+                self.lists
+                    .push(TypeList::parse(option.path.require_ident()?.clone(), option.input)?);
+            } else if option.path.is_ident("hold_gil") {
                 self.hold_gil = true;
             } else if option.path.is_ident("name") {
                 let name: LitStr = option.value()?.parse()?;
@@ -113,13 +139,38 @@ impl Function {
                 }
                 self.tensor_class = Some(path);
             } else {
-                return Err(
-                    option.error("unknown option; there are `hold_gil`, `name` and `tensor_cls`")
-                );
+                return Err(option.error(
+                    "unknown option; there are `hold_gil`, `name`, `tensor_cls` and `T in […]`",
+                ));
             }
             Ok(())
         });
         parser.parse2(options)
+    }
+
+    /// The parameters that have a `#[shape]`, each with its place among all parameters.
+    pub fn shapes(&self) -> impl Iterator<Item = (usize, &Param, &Shape)> {
+        let params = self.params.iter().enumerate();
+        params.filter_map(|(index, param)| Some((index, param, param.shape.as_ref()?)))
+    }
+
+    /// The doc comment in `attrs`, followed by what `help()` says of the shapes and the dtypes.
+    pub fn with_notes(&self, attrs: &[Attribute]) -> Vec<Attribute> {
+        let shapes =
+            self.shapes().map(|(_, param, shape)| format!("{} {}", param.name, shape.text()));
+        let shapes = shapes.collect::<Vec<_>>().join(", ");
+        let mut lines = Vec::from_iter((!shapes.is_empty()).then(|| format!("Shapes: {shapes}")));
+        for list in &self.lists {
+            let params = self.params.iter().filter(|param| list.is_in(&param.written));
+            let params = params.map(|param| &*param.name).collect::<Vec<_>>().join(", ");
+            let dtypes = list.types.iter().map(generic::dtype_name).collect::<Vec<_>>();
+            lines.push(format!("Generic over {}: {params}", dtypes.join(" | ")));
+        }
+        if !lines.is_empty() && attrs.iter().any(|attr| attr.path().is_ident("doc")) {
+            lines.insert(0, String::new());
+        }
+        let notes = lines.iter().map(|line| syn::parse_quote!(#[doc = #line]));
+        attrs.iter().cloned().chain(notes).collect()
     }
 
     /// The parameter list as Python writes it.
@@ -145,17 +196,9 @@ fn check_qualifiers(sig: &Signature, report: &mut Report) {
             "an exported function cannot be `unsafe`: its callers cannot keep a contract",
         );
     }
-    for generic in &sig.generics.params {
-        if !matches!(generic, GenericParam::Lifetime(_)) {
-            report.error(
-                generic,
-                "an exported function cannot be generic; take `&TensorRef` and use `match_dtype!`",
-            );
-        }
-    }
 }
 
-fn parse_param(typed: &mut PatType, report: &mut Report) -> Param {
+fn parse_param(typed: &mut PatType, index: usize, report: &mut Report) -> Param {
     let name = match &*typed.pat {
         Pat::Ident(pattern) => pattern.ident.unraw().to_string(),
         pattern => {
@@ -168,7 +211,9 @@ fn parse_param(typed: &mut PatType, report: &mut Report) -> Param {
         report.error(&typed.pat, format!("`{name}` is a keyword in Python; choose another name"));
     }
     match &*typed.ty {
-        Type::ImplTrait(_) => report.error(&typed.ty, "an exported function cannot be generic"),
+        Type::ImplTrait(_) => {
+            report.error(&typed.ty, "an exported function cannot take `impl Trait`")
+        }
         Type::Reference(reference) if reference.mutability.is_some() => {
             report.error(&typed.ty, "arguments are shared, so none can be `&mut`; to write a tensor, take a `TensorMut`");
         }
@@ -187,5 +232,17 @@ fn parse_param(typed: &mut PatType, report: &mut Report) -> Param {
     for (_, attr) in kinds {
         report.error(attr, "a parameter takes one `#[default]` or one `#[rest]`");
     }
-    Param { name, type_span: typed.ty.span(), kind }
+    let mut shapes = take_attrs(&mut typed.attrs, "shape").into_iter();
+    let shape = shapes.next().and_then(|attr| report.check(Shape::parse(&attr)));
+    for attr in shapes {
+        report.error(attr, "a parameter takes one `#[shape]`");
+    }
+    Param {
+        name,
+        index,
+        written: typed.ty.to_token_stream(),
+        type_span: typed.ty.span(),
+        kind,
+        shape,
+    }
 }

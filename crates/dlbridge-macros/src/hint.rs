@@ -6,24 +6,59 @@ use syn::{DeriveInput, Type};
 
 use crate::derive::{Field, Fields, Form, Variant};
 use crate::function::Function;
+use crate::generic::Instantiation;
 use crate::python_text;
 
-/// The method `Export::hints`. The types are inferred from a call of `callee` that is never made.
-pub fn of_function(function: &Function, callee: &TokenStream) -> TokenStream {
-    let name = |index| format_ident!("param{index}", span = Span::mixed_site());
+/// Statements that give each parameter and the result a variable of the type `Inferred<_>`.
+pub struct Inference {
+    pub code: TokenStream,
+    pub params: Vec<Ident>,
+    result: Ident,
+}
+
+/// Infers the types from a call that is never made. `number` keeps the instantiations' variables apart.
+pub fn infer(
+    function: &Function,
+    Instantiation { callee, .. }: &Instantiation,
+    number: usize,
+) -> Inference {
+    let name =
+        |index| format_ident!("_instantiation{number}_param{index}", span = Span::mixed_site());
     let params: Vec<_> = (0..function.params.len()).map(name).collect();
-    let (private, result) =
-        (quote!(::dlbridge::__private), Ident::new("result", Span::mixed_site()));
-    quote! {
-        #[allow(unused, deprecated, clippy::redundant_closure)]
-        fn hints() -> #private::FunctionHints {
-            use #private::Inconvertible as _;
-            #(let #params = #private::Inferred::NEW;)*
-            let #result = #private::Inferred::result_of(|| #callee(#(#params.argument()),*));
+    let result = format_ident!("_instantiation{number}_result", span = Span::mixed_site());
+    let inferred = quote!(::dlbridge::__private::Inferred);
+    let code = quote! {
+        #(let #params = #inferred::NEW;)*
+        #[allow(deprecated, clippy::redundant_closure)]
+        let #result = #inferred::result_of(&|| #callee(#(#params.argument()),*));
+    };
+    Inference { code, params, result }
+}
+
+/// The method `Export::hints`.
+pub fn of_function(function: &Function, instantiations: &[Instantiation]) -> TokenStream {
+    let private = quote!(::dlbridge::__private);
+    let mut each = instantiations.iter().map(|instantiation| {
+        let Inference { code, params, result } = infer(function, instantiation, 0);
+        quote!({
+            #code
             #private::FunctionHints {
                 params: ::std::vec![#(#params.input_hint()),*],
                 result: #result.output_hint(),
             }
+        })
+    });
+    let (first, hints) = (each.next(), Ident::new("hints", Span::mixed_site()));
+    let shapes = function.shapes().map(|(index, _, shape)| {
+        let items = shape.items();
+        quote!(.with_shape(#index, &[#(#items),*]))
+    });
+    quote! {
+        #[allow(unused, clippy::let_and_return)]
+        fn hints() -> #private::FunctionHints {
+            use #private::Inconvertible as _;
+            let #hints = #first;
+            #hints #(.or(#each))* #(#shapes)*
         }
     }
 }

@@ -6,9 +6,12 @@ mod class;
 mod derive;
 mod expand;
 mod function;
+mod generic;
 mod hint;
+mod invoke;
 mod python_text;
 mod report;
+mod shape;
 
 use proc_macro::TokenStream;
 
@@ -22,6 +25,8 @@ use proc_macro::TokenStream;
 /// | `#[export(hold_gil)]` | keeps the GIL, for functions that take less than a microsecond |
 /// | `#[export(name = "other")]` | the name that callers see |
 /// | `#[export(tensor_cls = "numpy.ndarray")]` | the class that tensors always go out as |
+/// | `#[export(T in [f32, f64])]` | the types that `T` may be; the dtypes of a call's tensors choose one |
+/// | `#[shape(m, 3)]` on a tensor | checks its axes before the function runs; `..s` names a run of leading axes |
 /// | `#[default(EXPR)]` on a parameter | its value when the argument is left out |
 /// | `#[rest]` on a `Vec` parameter | takes surplus arguments; later ones are keyword-only |
 ///
@@ -36,6 +41,26 @@ use proc_macro::TokenStream;
 /// let total = dlbridge::function!(total);
 /// assert_eq!(total.call_with_keywords::<f64>((1, 2), [("scale", 10)])?, 30.0);
 /// # dlbridge::Result::<()>::Ok(())
+/// ```
+///
+/// Axes of one name must have one size. A call from Rust to the function itself is not checked.
+///
+/// ```
+/// use dlbridge::element::Float;
+/// use dlbridge::prelude::*;
+///
+/// #[dlbridge::export(T in [f32, f64])]
+/// fn dot<T: Element + Float>(
+///     #[shape(n)] a: TensorView<'_, T, 1>,
+///     #[shape(n)] b: TensorView<'_, T, 1>,
+/// ) -> T {
+///     (0..a.len()).fold(T::zero(), |sum, i| sum + a[i] * b[i])
+/// }
+///
+/// let (a, b) = (Tensor::zeros::<f32>([3])?, Tensor::zeros::<f32>([2])?);
+/// let error = dlbridge::function!(dot).call::<f64>((&a, &b)).unwrap_err();
+/// assert_eq!(error.message(), "dot(): axis 0 of 'b' is 2, but n is 3 (axis 0 of 'a')");
+/// # Result::<()>::Ok(())
 /// ```
 #[proc_macro_attribute]
 pub fn export(options: TokenStream, item: TokenStream) -> TokenStream {
@@ -52,7 +77,7 @@ pub fn export(options: TokenStream, item: TokenStream) -> TokenStream {
 /// | `#[new]` | the constructor |
 /// | `#[getter]` | a property of the function's name |
 /// | `#[setter]` on `set_x` | makes the property `x` writable |
-/// | `#[export(…)]` | the options of an exported function: `hold_gil`, `name`, `tensor_cls` |
+/// | `#[export(…)]` | the options of an exported function |
 /// | `#[hold_gil]` | short for `#[export(hold_gil)]` |
 ///
 /// ```

@@ -34,6 +34,7 @@
 //! | offer a function or a struct | [`#[export]`](export), [`#[class]`](class), [`Handle`] |
 //! | access a tensor | [`TensorView`], [`TensorMut`], [`Converted`], [`element`], [`layout`] |
 //! | make, keep or return one | [`Tensor`] |
+//! | take several dtypes, or check shapes | `T in […]` and `#[shape]` of [`#[export]`](export) |
 //! | take one of any type | [`TensorRef`], [`match_dtype!`] |
 //! | launch a kernel on a GPU | [`place`], [`Device`], [`Stream`] |
 //! | call Python, or hand it a closure | [`Function`], [`get_global_func`], [`call_by_token`] |
@@ -55,9 +56,9 @@
 //!
 //! # Stability
 //!
-//! The API is what these pages show. Its types come from four other crates, so a breaking release
-//! of one of them needs one of dlbridge: `half` and `num-complex` in [`element`], `ndarray` with
-//! that feature, and `pyo3` in [`python`].
+//! The API is what these pages show. Its types come from five other crates, so a breaking release
+//! of one of them needs one of dlbridge: `half`, `num-complex` and `num-traits` in [`element`],
+//! `ndarray` with that feature, and `pyo3` in [`python`].
 
 // The links above need all features.
 #![cfg_attr(
@@ -90,7 +91,7 @@ pub mod prelude {
     pub use crate::layout::{COrder, FOrder, Strided};
     #[doc(no_inline)]
     pub use crate::{
-        ANY_RANK, DataType, Device, Error, Function, Result, Tensor, TensorMut, TensorRef,
+        ANY_RANK, DataType, Device, Element, Error, Function, Result, Tensor, TensorMut, TensorRef,
         TensorView, Value,
     };
 }

@@ -28,6 +28,16 @@ mod hygiene {
         text.split_once(' ').map_or(text, |parts| parts.0)
     }
 
+    #[::dlbridge::export(T in [f32, i64])]
+    pub fn sizes<T: ::dlbridge::Element>(
+        #[shape(..sizes, call)] choice0: ::dlbridge::TensorView<'_, T>,
+        #[shape(call)]
+        #[rest]
+        hints: ::std::vec::Vec<::dlbridge::TensorView<'_, T, 1>>,
+    ) -> usize {
+        choice0.len() * 10 + hints.len()
+    }
+
     #[::dlbridge::class]
     impl C {
         #[new]
@@ -42,4 +52,6 @@ fn the_expansion_depends_on_no_name_in_scope() {
     assert_eq!(dlbridge::function!(hygiene::call).call::<i32>((1, 2)).unwrap(), 1230);
     let word = dlbridge::function!(hygiene::first_word).call::<String>(("borrowed result", ""));
     assert_eq!(word.unwrap(), "borrowed");
+    let x = dlbridge::Tensor::zeros::<i64>([3]).unwrap();
+    assert_eq!(dlbridge::function!(hygiene::sizes).call::<i32>((&x, &x)).unwrap(), 31);
 }

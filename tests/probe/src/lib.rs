@@ -11,6 +11,7 @@ mod holding;
 mod interop;
 mod misuse;
 mod ops;
+mod signatures;
 mod tensors;
 mod threads;
 mod values;
@@ -25,6 +26,7 @@ fn _probe(module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()>
     interop::add_to(module)?;
     misuse::add_to(module)?;
     ops::add_to(module)?;
+    signatures::add_to(module)?;
     tensors::add_to(module)?;
     threads::add_to(module)?;
     values::add_to(module)

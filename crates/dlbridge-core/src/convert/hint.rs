@@ -1,6 +1,7 @@
 //! Descriptions of types, from which stubs and TVM FFI's type schemas are written.
 
 use super::hint_kinds::{self as kinds, HintKind};
+use super::tensor_hint::TensorHint;
 use crate::{Array, Result, Value};
 
 /// How a type appears in stubs and in a library's metadata.
@@ -28,6 +29,7 @@ pub struct Hint(Node);
 #[derive(Clone, Debug)]
 enum Node {
     Kind(&'static HintKind, Vec<Hint>),
+    Tensor(TensorHint),
     Text(String),
     Flag(bool),
     /// A derived type. It may hold itself, so its definition is made only when it is needed.
@@ -69,6 +71,44 @@ impl Hint {
 }
 
 impl Hint {
+    pub(super) fn tensor(tensor: TensorHint) -> Self {
+        Self(Node::Tensor(tensor))
+    }
+
+    /// Gives a shape to the tensor that this is, or to those that it holds.
+    pub(crate) fn set_shape(&mut self, items: &'static [&'static str]) {
+        match &mut self.0 {
+            Node::Tensor(tensor) => tensor.shape = Some(items),
+            Node::Kind(kind, _) if kind.name == kinds::TENSOR.name => {
+                *self = Self::tensor(TensorHint { shape: Some(items), ..TensorHint::default() });
+            }
+            Node::Kind(_, parts) => parts.iter_mut().for_each(|part| part.set_shape(items)),
+            _ => {}
+        }
+    }
+
+    /// What a type in a generic function is across its instantiations: `self` in those so far, and `next`
+    /// in one more. If they differ in more than the dtypes of tensors, it is any value.
+    pub(crate) fn or(mut self, next: Self) -> Self {
+        if self.merge(next) { self } else { kinds::ANY.hint() }
+    }
+
+    fn merge(&mut self, next: Self) -> bool {
+        match (&mut self.0, next.0) {
+            (Node::Tensor(this), Node::Tensor(next)) => {
+                this.dtypes.extend(next.dtypes);
+                true
+            }
+            (Node::Kind(kind, parts), Node::Kind(next_kind, next_parts)) => {
+                (kind.name, parts.len()) == (next_kind.name, next_parts.len())
+                    && parts.iter_mut().zip(next_parts).all(|(part, next)| part.merge(next))
+            }
+            (Node::Text(this), Node::Text(next)) => *this == next,
+            (Node::Named { path, .. }, Node::Named { path: next, .. }) => *path == next,
+            _ => false,
+        }
+    }
+
     /// An array of the kind's name and its parts, such as `["list", ["int"]]`.
     ///
     /// A derived type is defined only where it first occurs, and is referred to by its path after
@@ -80,6 +120,9 @@ impl Hint {
             Node::Kind(kind, parts) => {
                 let parts = parts.iter().map(|part| part.encode(defined));
                 std::iter::once(Ok(kind.name.into())).chain(parts).collect::<Result<_>>()?
+            }
+            Node::Tensor(tensor) => {
+                std::iter::once(kinds::TENSOR.name.into()).chain(tensor.encode()?).collect()
             }
             Node::Named { path, doc, define } => {
                 let mut items = vec![Value::from("named"), Value::from(*path)];
@@ -95,6 +138,9 @@ impl Hint {
 
     /// The type as JSON in TVM FFI's schema. A type that the schema has no name for becomes `Any`.
     pub(crate) fn tvm_schema(&self) -> String {
+        if let Node::Tensor(_) = self.0 {
+            return kinds::TENSOR.hint().tvm_schema();
+        }
         let Node::Kind(HintKind { tvm_names: [name, ..], .. }, parts) = &self.0 else {
             return r#"{"type":"Any"}"#.into();
         };

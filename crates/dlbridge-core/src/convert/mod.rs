@@ -15,6 +15,7 @@ mod packer;
 mod reader;
 pub(crate) mod sealed;
 mod tensor;
+mod tensor_hint;
 mod text;
 
 use std::fmt::Display;
@@ -29,6 +30,7 @@ pub(crate) use self::number::big_to_float;
 pub use self::number::plain_int;
 pub(crate) use self::packer::Packer;
 pub use self::reader::Reader;
+pub(crate) use self::tensor_hint::one_of;
 use crate::convert::sealed::Converter;
 use crate::object::Object;
 use crate::sys::scratch::Scratch;

@@ -2,6 +2,7 @@
 
 use super::{FromValue, Mismatch, Read, Source, into_value};
 use crate::convert::{Hint, hint_kinds as kinds};
+use crate::element::Bool;
 use crate::tensor::Number;
 use crate::value::Unpacked;
 use crate::{Function, Result, Value};
@@ -179,6 +180,17 @@ impl<'a> FromValue<'a> for f32 {
     }
 }
 
+impl<'a> FromValue<'a> for Bool {
+    #[inline]
+    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
+        bool::from_value(source).map(Self::from)
+    }
+
+    fn input_hint() -> Hint {
+        kinds::BOOL.hint()
+    }
+}
+
 impl<'a> FromValue<'a> for bool {
     #[inline]
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
@@ -219,6 +231,7 @@ into_value! {
     [] bool => kinds::BOOL.hint(), |value, sink| sink.owned(value.into());
     [] f64 => kinds::FLOAT.hint(), |value, sink| sink.owned(value.into());
     [] f32 => kinds::FLOAT.hint(), |value, sink| f64::from(value).into_value(sink);
+    [] Bool => kinds::BOOL.hint(), |value, sink| value.get().into_value(sink);
     [] &bool => kinds::BOOL.hint(), |value, sink| (*value).into_value(sink);
     [] &f64 => kinds::FLOAT.hint(), |value, sink| (*value).into_value(sink);
     [] &f32 => kinds::FLOAT.hint(), |value, sink| (*value).into_value(sink);

@@ -1,5 +1,6 @@
 //! Tensors and their views as parameters and results.
 
+use super::tensor_hint::TensorHint;
 use super::{FromValue, Hint, Read, Source, hint_kinds as kinds, into_value, object_into_value};
 use crate::element::Numeric;
 use crate::layout::{Layout, Strided};
@@ -9,16 +10,18 @@ use crate::{
     ANY_RANK, Converted, Element, Result, Tensor, TensorMut, TensorRef, TensorView, Value,
 };
 
+const WRITABLE: &str = "writable ";
+
 /// The hint of a view: a description such as "2-d float32 tensor", with `prefix` in front.
 fn view_hint<T: Element, const N: usize, L: Layout, P: Place>(prefix: &str) -> Hint {
     let rank = if N == ANY_RANK { String::new() } else { format!("{N}-d ") };
     let place = if P::PHRASE == Host::PHRASE { "" } else { P::PHRASE };
-    let words = format!("{prefix}{}{rank}{} tensor{place}", L::ADJECTIVE, T::DTYPE);
-    kinds::TENSOR.of([Hint::text(&words)])
+    let (adjectives, writable) = (format!("{prefix}{}{rank}", L::ADJECTIVE), prefix == WRITABLE);
+    Hint::tensor(TensorHint { adjectives, dtypes: vec![T::DTYPE], place, writable, shape: None })
 }
 
 macro_rules! view_parameter {
-    ($View:ident, $writable:literal, $prefix:literal) => {
+    ($View:ident, $writable:literal, $prefix:expr) => {
         impl<'a: 'b, 'b, T: Element, const N: usize, L: Layout, P: Place> FromValue<'a>
             for $View<'b, T, N, L, P>
         {
@@ -71,7 +74,7 @@ macro_rules! view_parameter {
 }
 
 view_parameter!(TensorView, false, "");
-view_parameter!(TensorMut, true, "writable ");
+view_parameter!(TensorMut, true, WRITABLE);
 
 impl<'a: 'b, 'b> FromValue<'a> for &'b TensorRef {
     #[inline]
@@ -106,11 +109,11 @@ into_value! {
     [] &TensorRef => kinds::TENSOR.hint(), |tensor, sink| sink.tensor(tensor);
 }
 
-impl<'a: 'b, 'b, T: Numeric, const N: usize> FromValue<'a> for Converted<'b, T, N> {
-    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
+impl<'a, T: Numeric, const N: usize> Converted<'a, T, N> {
+    /// Converts `tensor` if it must. `class` names what it came as, for an error.
+    pub(crate) fn of(tensor: &'a TensorRef, class: &dyn Fn() -> String) -> Read<Self> {
         let requirements = &const { Requirements::of::<T, N, Strided, Host>(false) };
-        let tensor = source.tensor_to_read()?.ok_or_else(|| source.mismatch(requirements))?;
-        let refuse = |refusal: Refusal| refusal.into_mismatch(tensor, &source.type_name());
+        let refuse = |refusal: Refusal| refusal.into_mismatch(tensor, &class());
         match TensorView::try_new(tensor) {
             Ok(view) => return Ok(Self(view)),
             Err(Refusal::Unfit(_))
@@ -121,6 +124,14 @@ impl<'a: 'b, 'b, T: Numeric, const N: usize> FromValue<'a> for Converted<'b, T, 
         let copy = cast::<T>(tensor)?.ok_or_else(|| refuse(Refusal::Unfit(requirements)))?;
         Ok(Self(TensorView::from_tensor(&copy)?))
     }
+}
+
+impl<'a: 'b, 'b, T: Numeric, const N: usize> FromValue<'a> for Converted<'b, T, N> {
+    fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
+        let requirements = &const { Requirements::of::<T, N, Strided, Host>(false) };
+        let tensor = source.tensor_to_read()?.ok_or_else(|| source.mismatch(requirements))?;
+        Self::of(tensor, &|| source.type_name())
+    }
 
     fn input_hint() -> Hint {
         view_hint::<T, N, Strided, Host>("converted to ")
@@ -129,5 +140,8 @@ impl<'a: 'b, 'b, T: Numeric, const N: usize> FromValue<'a> for Converted<'b, T, 
 
 #[cfg(feature = "ndarray")]
 into_value! {
-    [T: Element, D: ndarray::Dimension] ndarray::Array<T, D> => view_hint::<T, ANY_RANK, Strided, Host>(""), |array, sink| Tensor::try_from(array)?.into_value(sink);
+    [T: crate::element::IntoElement, D: ndarray::Dimension] ndarray::Array<T, D> =>
+        view_hint::<T::Element, ANY_RANK, Strided, Host>(""), |array, sink| {
+        Tensor::try_from(array)?.into_value(sink)
+    };
 }

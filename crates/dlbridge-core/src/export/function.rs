@@ -67,8 +67,9 @@ pub trait Call<'a>: Sized {
 
     /// Converts the surplus positional arguments.
     fn rest<T: FromValue<'a>>(&self) -> Result<Vec<T>> {
-        let read = |(index, source)| {
-            T::from_value(&source).map_err(|mismatch| self.signature().rest_error(index, mismatch))
+        let read = |(index, source): (usize, _)| {
+            T::from_value(&source)
+                .map_err(|mismatch| self.signature().rest_error(mismatch.at(index.into())))
         };
         memory::collect(self.surplus().enumerate().map(read))
     }

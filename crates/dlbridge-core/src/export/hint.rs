@@ -14,6 +14,20 @@ pub struct FunctionHints {
     pub result: Hint,
 }
 
+impl FunctionHints {
+    /// The hints of a generic function, given those of its next instantiation.
+    pub fn or(self, next: Self) -> Self {
+        let params = self.params.into_iter().zip(next.params).map(|(this, next)| this.or(next));
+        Self { params: params.collect(), result: self.result.or(next.result) }
+    }
+
+    /// Adds the items of the `#[shape(…)]` on the parameter at `index`.
+    pub fn with_shape(mut self, index: usize, items: &'static [&'static str]) -> Self {
+        self.params[index].set_shape(items);
+        self
+    }
+}
+
 /// The hints of `E` as `["function", result, parameters…]`, or none if there is no memory.
 pub extern "C" fn encoded_hints<E: Export>() -> Value {
     fn encode(FunctionHints { params, result }: FunctionHints) -> Result<Value> {
@@ -55,7 +69,7 @@ impl<T> Inferred<T> {
     }
 
     /// The type of a call's result. The call is not made.
-    pub fn result_of(_: impl FnOnce() -> T) -> Self {
+    pub const fn result_of(_: &impl FnOnce() -> T) -> Self {
         Self::NEW
     }
 }

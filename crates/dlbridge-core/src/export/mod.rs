@@ -3,8 +3,10 @@
 pub(crate) mod class;
 pub(crate) mod defaulted;
 pub(crate) mod function;
+pub(crate) mod generic;
 pub(crate) mod hint;
 pub(crate) mod library;
 pub(crate) mod record;
+pub(crate) mod shape;
 pub(crate) mod signature;
 pub(crate) mod variant;

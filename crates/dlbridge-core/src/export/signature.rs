@@ -91,10 +91,10 @@ impl Signature {
         self.named_error(self.params[index].name, mismatch)
     }
 
-    /// The error for a bad argument at `index` among the surplus ones.
+    /// The error for a bad argument among the surplus ones. `mismatch` has its index.
     #[cold]
-    pub fn rest_error(&self, index: usize, mismatch: Mismatch) -> Error {
-        self.named_error(self.rest.unwrap_or_default(), mismatch.at(index.into()))
+    pub fn rest_error(&self, mismatch: Mismatch) -> Error {
+        self.named_error(self.rest.unwrap_or_default(), mismatch)
     }
 
     fn named_error(&self, name: &str, mismatch: Mismatch) -> Error {

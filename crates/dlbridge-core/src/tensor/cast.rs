@@ -61,7 +61,7 @@ macro_rules! numeric {
     (integers $($type:ty)*) => {$(
         impl Numeric for $type {
             fn widen(self) -> Number {
-                Number::Int(self.into())
+                Number::Int(self as i128)
             }
 
             fn narrow(number: Number) -> Option<Self> {
@@ -96,7 +96,7 @@ macro_rules! numeric {
     )*};
 }
 
-numeric!(integers i8 i16 i32 i64 u8 u16 u32 u64);
+numeric!(integers i8 i16 i32 i64 isize u8 u16 u32 u64 usize);
 numeric!(floats f16 = f16::from_f64; bf16 = bf16::from_f64; f32 = |x| x as f32; f64 = |x| x;);
 numeric!(complex f32 f64);
 

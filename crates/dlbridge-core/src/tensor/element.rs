@@ -1,10 +1,12 @@
 //! The Rust types of tensor elements, besides the integers and floats of the language.
 //!
-//! [`f16`](struct@f16) and [`bf16`] come from `half` 2, and [`Complex`] from `num-complex` 0.4.
+//! [`f16`](struct@f16) and [`bf16`] come from `half` 2, [`Complex`] from `num-complex` 0.4, and
+//! [`Float`] from `num-traits` 0.2.
 
 use dlbridge_abi::dlpack::type_code as code;
 pub use half::{bf16, f16};
 pub use num_complex::Complex;
+pub use num_traits::Float;
 
 pub use super::cast::Numeric;
 use crate::DataType;
@@ -21,6 +23,30 @@ use crate::tensor::sealed::Sealed;
 pub trait Element: Sealed + Copy + Default + Send + Sync + 'static {
     /// The matching dtype.
     const DTYPE: DataType;
+}
+
+/// A type that a new tensor can be made of: any [`Element`], or `bool`, which becomes [`Bool`].
+///
+/// Only dlbridge implements this.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a tensor element",
+    note = "use an integer, a float, `bool` or a type from `dlbridge::element`"
+)]
+pub trait IntoElement: Sealed + Copy + Send + Sync + 'static {
+    /// The element type of the tensor. It has the size and the alignment of `Self`, and the same
+    /// bytes mean the same in both.
+    type Element: Element;
+}
+
+#[diagnostic::do_not_recommend]
+impl<T: Element> IntoElement for T {
+    type Element = T;
+}
+
+impl Sealed for bool {}
+
+impl IntoElement for bool {
+    type Element = Bool;
 }
 
 /// A boolean in one byte. Frameworks let that byte be anything, which `bool` does not.
@@ -73,6 +99,7 @@ elements! {
     Bool = BOOL / 1,
     i8 = INT / 1, i16 = INT / 1, i32 = INT / 1, i64 = INT / 1,
     u8 = UINT / 1, u16 = UINT / 1, u32 = UINT / 1, u64 = UINT / 1,
+    isize = INT / 1, usize = UINT / 1,
     f16 = FLOAT / 1, f32 = FLOAT / 1, f64 = FLOAT / 1, bf16 = BFLOAT / 1,
     Complex<f32> = COMPLEX / 1, Complex<f64> = COMPLEX / 1,
 }

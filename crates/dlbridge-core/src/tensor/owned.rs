@@ -11,6 +11,7 @@ use dlbridge_abi::dlpack::{DLTensor, FLAG_READ_ONLY};
 
 use super::RawDescriptor;
 use crate::convert::Read;
+use crate::element::IntoElement;
 use crate::object::{Object, ObjectInfo};
 use crate::process::host;
 use crate::tensor::descriptor::geometry::MAX_RANK;
@@ -208,12 +209,12 @@ impl Tensor {
 
     /// A C-contiguous copy of `elements`, aligned to 64 bytes.
     #[inline]
-    pub fn from_slice<T: Element>(elements: &[T], shape: impl AsRef<[usize]>) -> Result<Self> {
-        let shape = shape.as_ref();
+    pub fn from_slice<T: IntoElement>(elements: &[T], shape: impl AsRef<[usize]>) -> Result<Self> {
+        let (dtype, shape) = (T::Element::DTYPE, shape.as_ref());
         check_count(elements.len(), shape)?;
         // SAFETY: the new tensor has as many elements, which are written before anybody sees it.
         unsafe {
-            let tensor = Self::with_inline_data(T::DTYPE, shape, T::DTYPE.width(), 0, false)?;
+            let tensor = Self::with_inline_data(dtype, shape, dtype.width(), 0, false)?;
             ptr::copy_nonoverlapping(elements.as_ptr(), tensor.data_ptr().cast(), elements.len());
             Ok(tensor)
         }
@@ -222,11 +223,15 @@ impl Tensor {
     /// A C-contiguous tensor that takes over `elements` without a copy.
     ///
     /// A `Vec` is seldom aligned to 64 bytes, so JAX and TensorFlow will get a copy.
-    pub fn from_vec<T: Element>(mut elements: Vec<T>, shape: impl AsRef<[usize]>) -> Result<Self> {
+    pub fn from_vec<T: IntoElement>(
+        mut elements: Vec<T>,
+        shape: impl AsRef<[usize]>,
+    ) -> Result<Self> {
         let shape = shape.as_ref();
         check_count(elements.len(), shape)?;
-        let raw = host_descriptor(T::DTYPE, shape, elements.as_mut_ptr().cast());
+        let raw = host_descriptor(T::Element::DTYPE, shape, elements.as_mut_ptr().cast());
         // SAFETY: the vector has as many elements as the shape, and moving it does not move them.
+        // It is only ever dropped, which reads no element, so a `bool` may become any byte.
         unsafe { Self::own(raw, elements) }
     }
 

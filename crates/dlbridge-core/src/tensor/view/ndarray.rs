@@ -3,6 +3,7 @@
 
 use ndarray::{Array, ArrayView, ArrayViewMut, Axis, Dimension, ShapeBuilder};
 
+use crate::element::IntoElement;
 use crate::tensor::owned::host_descriptor;
 use crate::tensor::view::layout::Layout;
 use crate::{ANY_RANK, Element, Error, Result, Tensor, TensorMut, TensorView};
@@ -87,7 +88,7 @@ where
 }
 
 /// Takes over the array's memory, whatever its strides.
-impl<T: Element, D: Dimension> TryFrom<Array<T, D>> for Tensor {
+impl<T: IntoElement, D: Dimension> TryFrom<Array<T, D>> for Tensor {
     type Error = Error;
 
     fn try_from(array: Array<T, D>) -> Result<Self> {
@@ -96,9 +97,10 @@ impl<T: Element, D: Dimension> TryFrom<Array<T, D>> for Tensor {
         #[allow(deprecated, reason = "ndarray 0.15 has no other way")]
         let mut elements = array.into_raw_vec();
         let data = elements.as_mut_ptr().with_addr(first);
-        let mut raw = host_descriptor(T::DTYPE, &shape, data.cast());
+        let mut raw = host_descriptor(T::Element::DTYPE, &shape, data.cast());
         raw.dl.strides = strides.as_mut_ptr().cast();
         // SAFETY: the shape and strides describe elements of the vector, which does not move them.
+        // It is only ever dropped, which reads no element, so a `bool` may become any byte.
         unsafe { Self::own(raw, elements) }
     }
 }
