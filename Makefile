@@ -18,7 +18,7 @@ BUILD := $(INSTALL) --no-build-isolation --no-deps --reinstall
 # Rust's tests embed Python. They build apart from the extensions, which must not link it.
 CARGO_CHECKS = CARGO_TARGET_DIR=$(TARGET)/checks \
 	LD_LIBRARY_PATH=$$($(BIN)/python -c "import sysconfig; print(sysconfig.get_config_var('LIBDIR'))"):$$LD_LIBRARY_PATH
-TEST_FEATURES := --features dlbridge/loader,dlbridge/ndarray
+TEST_FEATURES := --features dlbridge/loader,dlbridge/ndarray,dlbridge/rayon
 
 .PHONY: demo dev pipeline op embed kernel test lint test-rust test-python bench format clean
 
@@ -104,7 +104,7 @@ test-matrix: $(VENV)/tools.installed
 test-install: $(VENV)/dev.installed
 	$(BIN)/pytest --quiet tests/install/test_install.py
 
-BENCH_CHECKS := targets loaded py_func op rms_norm threads footprint
+BENCH_CHECKS := targets loaded py_func op kernels rms_norm threads footprint
 
 bench: $(VENV)/bench.installed dev
 	PYTHON=$(BIN)/python benches/build.sh

@@ -3,7 +3,7 @@
 # Usage: [PYTHON=python3] build.sh [TARGET...]   (default: every target)
 set -euo pipefail
 unset CDPATH
-targets=(floor tricks nanobind pybind11 pybind11_torch tvm pyo3 dlbridge)
+targets=(floor tricks nanobind pybind11 pybind11_torch tvm pyo3 dlbridge kernels)
 
 fail() {
   echo "build.sh: $*" >&2
@@ -87,14 +87,16 @@ build_pyo3() {
     cargo_build --manifest-path "$out/pyo3/Cargo.toml" --target-dir "$out/pyo3/target"
   cp "$out/pyo3/target/release/libpb_pyo3.so" "$out/pb_pyo3.so"
 }
-build_dlbridge() {
+compile_members() {
   local target_dir=$out/dlbridge-target package
   # Cargo and rustup find their settings from the working directory, not from the manifest.
-  (cd "$root" && cargo_build -p pb_dlbridge -p pb_dlbridge_hold --target-dir "$target_dir")
-  for package in pb_dlbridge pb_dlbridge_hold; do
+  (cd "$root" && cargo_build "${@/#/--package=}" --target-dir "$target_dir")
+  for package; do
     cp "$target_dir/release/lib$package.so" "$out/$package.so"
   done
 }
+build_dlbridge() { compile_members pb_dlbridge pb_dlbridge_hold; }
+build_kernels() { compile_members pb_kernels; }
 
 (($#)) || set -- "${targets[@]}"
 for target; do

@@ -80,7 +80,7 @@ def build_crate(name, files, features, dependencies):
     manifest = MANIFEST.format(
         name=name,
         root=ROOT,
-        features=[*features, "loader", "ndarray"],
+        features=[*features, "loader", "ndarray", "rayon"],
         dependencies="\n".join(lines),
     )
     crate = HOME / "crates" / name

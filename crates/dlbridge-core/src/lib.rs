@@ -37,6 +37,7 @@ pub use tensor::{
     ANY_RANK, Converted, DataType, Device, Element, Iter, IterMut, Stream, StreamGuard, Tensor,
     TensorMut, TensorRef, TensorView, element, layout, place,
 };
+pub use tensor::{Views, Zip, zip};
 pub use value::container::{Array, Dict, List, Map};
 pub use value::{Bytes, Pointer, Shape, Value, ValueRef};
 

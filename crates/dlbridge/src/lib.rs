@@ -9,10 +9,7 @@
 //! /// Writes `a * x + y` into `y`.
 //! #[dlbridge::export]
 //! fn axpy(a: f32, x: TensorView<'_, f32, 1>, mut y: TensorMut<'_, f32, 1>) -> Result<()> {
-//!     if x.len() != y.len() {
-//!         return Err(Error::value_error("x and y differ in length"));
-//!     }
-//!     y.iter_mut().zip(&x).for_each(|(y, x)| *y += a * x);
+//!     zip((&mut y, &x))?.for_each(|(y, x)| *y += a * x);
 //!     Ok(())
 //! }
 //!
@@ -38,6 +35,7 @@
 //! | take one of any type | [`TensorRef`], [`match_dtype!`] |
 //! | launch a kernel on a GPU | [`place`], [`Device`], [`Stream`] |
 //! | call Python, or hand it a closure | [`Function`], [`get_global_func`], [`call_by_token`] |
+//! | loop over elements at full speed | [`zip`] |
 //! | fail, or stop at Ctrl-C | [`Error`], [`Status`], [`check_interrupt`] |
 //! | pass other data | [`FromValue`](trait@FromValue), [`IntoValue`](trait@IntoValue), [`Value`] |
 //! | share a container with Python | [`Array`], [`Map`], [`List`], [`Dict`] |
@@ -53,6 +51,7 @@
 //! | `library` | exported functions are `__tvm_ffi_<name>` symbols of a shared library |
 //! | `loader` | `Module` loads such libraries, and those written against TVM FFI |
 //! | `ndarray` | views and tensors convert to and from `ndarray` without copies |
+//! | `rayon` | [`zip`] can run in parallel |
 //!
 //! # Stability
 //!
@@ -72,6 +71,7 @@ mod macros;
 
 #[cfg(feature = "loader")]
 pub use dlbridge_core::Module;
+pub use dlbridge_core::zip;
 pub use dlbridge_core::{
     ANY_RANK, Array, Bytes, Class, Converted, DataType, Device, Dict, Element, Error, Executor,
     ExecutorGuard, FromValue, Function, Future, Handle, Hint, IntoArgs, IntoValue, List, Map,
@@ -92,13 +92,14 @@ pub mod prelude {
     #[doc(no_inline)]
     pub use crate::{
         ANY_RANK, DataType, Device, Element, Error, Function, Result, Tensor, TensorMut, TensorRef,
-        TensorView, Value,
+        TensorView, Value, zip,
     };
 }
 
-/// The iterators of views.
+/// The iterators of views, and the types of [`zip`].
 pub mod iter {
     pub use dlbridge_core::{Iter, IterMut};
+    pub use dlbridge_core::{Views, Zip};
 }
 
 /// The C types and codes of DLPack, for [`Tensor::from_dlpack`] and its kin.

@@ -14,8 +14,8 @@ fn rms_norm(
         let (x, out) = (x.len(), out.len());
         return Err(Error::value_error(format!("x has {x} elements, but out has {out}")));
     }
-    let mean_square = x.iter().map(|x| x * x).sum::<f32>() / x.len() as f32;
+    let mean_square = zip(&x)?.sum(|x| x * x) / x.len() as f32;
     let factor = (mean_square + eps).sqrt().recip();
-    out.iter_mut().zip(&x).for_each(|(out, x)| *out = x * factor);
+    zip((&mut out, &x))?.for_each(|(out, x)| *out = x * factor);
     Ok(factor)
 }

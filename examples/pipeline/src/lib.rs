@@ -100,21 +100,9 @@ fn batch(mapped: &Receiver<Result<Future>>, size: usize, out: &SyncSender<Result
 }
 
 fn stack(items: &[Columns]) -> Result<Columns> {
-    let stack_column = |(column, first): (usize, &Tensor)| {
-        let stacked = Tensor::zeros_of(first.dtype(), [&[items.len()], first.shape()].concat())?;
-        let mut bytes = TensorMut::<u8, 1, COrder>::from_tensor(&stacked.to_bytes()?)?;
-        for (index, item) in items.iter().enumerate() {
-            let row = item
-                .get(column)
-                .filter(|row| (row.dtype(), row.shape()) == (first.dtype(), first.shape()));
-            let row = row.ok_or_else(|| {
-                Error::value_error(format!("output {column} differs within a batch"))
-            })?;
-            let row = if row.is_c_contiguous() { row.clone() } else { row.copy()? };
-            let row = TensorView::<u8, 1, COrder>::from_tensor(&row.to_read_only()?.to_bytes()?)?;
-            bytes.as_mut_slice()[index * row.len()..][..row.len()].copy_from_slice(row.as_slice());
-        }
-        Ok(stacked)
-    };
-    items[0].iter().enumerate().map(stack_column).collect()
+    if items.iter().any(|item| item.len() != items[0].len()) {
+        return Err(Error::value_error("the number of outputs differs within a batch"));
+    }
+    let stack_column = |column| Tensor::stack(items.iter().map(|item| &item[column]), 0);
+    (0..items[0].len()).map(stack_column).collect()
 }

@@ -113,6 +113,8 @@ pub(crate) fn is_local() -> bool {
 
 /// Switches this copy, and those that have joined it, to another's table. Calls must not overlap.
 pub fn join(table: &'static Shared) -> Result<()> {
+    #[cfg(feature = "rayon")]
+    crate::tensor::note_first_process();
     if ptr::eq(table, shared()) {
         return Ok(());
     }

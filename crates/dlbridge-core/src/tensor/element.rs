@@ -8,7 +8,7 @@ pub use half::{bf16, f16};
 pub use num_complex::Complex;
 pub use num_traits::Float;
 
-pub use super::cast::Numeric;
+pub use super::numeric::Numeric;
 use crate::DataType;
 use crate::tensor::sealed::Sealed;
 
@@ -136,7 +136,7 @@ raw_elements! {
 ///
 /// fn sum(x: &TensorRef) -> Result<f64> {
 ///     match_dtype!(x.dtype(), T in [f32, f64, i32] => {
-///         Ok(x.view::<T, ANY_RANK>()?.iter().map(|&v| f64::from(v)).sum())
+///         Ok(zip(&x.view::<T, ANY_RANK>()?)?.sum(|&v| f64::from(v)))
 ///     })
 /// }
 ///

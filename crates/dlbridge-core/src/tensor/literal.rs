@@ -1,7 +1,7 @@
 //! Tensors of a declared dtype from a host's plain numbers.
 
-use super::cast::{Number, Numeric};
 use super::element::{Bool, Complex, bf16, f16};
+use super::numeric::{Number, Numeric};
 use crate::{ANY_RANK, DataType, Error, Result, Tensor, match_dtype};
 
 /// A float may be rounded, as any literal is. A whole number must arrive exactly.

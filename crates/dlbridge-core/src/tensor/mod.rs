@@ -3,19 +3,23 @@
 pub(crate) mod borrow;
 mod bytes;
 mod cast;
+mod construct;
 mod copy;
 mod descriptor;
 mod device;
 mod dlpack;
 pub mod element;
+mod join;
 mod literal;
+mod numeric;
 mod owned;
 mod redescribe;
 #[cfg(feature = "op")]
 mod reserve;
 mod view;
+mod zip;
 
-pub use self::cast::{Converted, Number};
+pub use self::cast::Converted;
 pub(crate) use self::cast::{cast, for_each_number};
 pub use self::descriptor::dtype::DataType;
 pub use self::descriptor::geometry::MAX_RANK;
@@ -27,11 +31,15 @@ pub use self::device::stream::{Stream, StreamGuard, StreamVisit};
 pub use self::dlpack::{ALLOCATOR, Allocator, ExportId, Exported, Lending, LentTensor, Managed};
 pub(crate) use self::dlpack::{FALLBACK_ALLOCATOR, allocate_on_cpu};
 pub use self::element::Element;
+pub use self::numeric::Number;
 pub use self::owned::Tensor;
 pub use self::redescribe::DenseLayout;
 pub use self::view::iter::{Iter, IterMut};
 pub(crate) use self::view::requirements::{Refusal, Requirements};
 pub use self::view::{ANY_RANK, TensorMut, TensorView, layout, place};
+#[cfg(feature = "rayon")]
+pub(crate) use self::zip::note_first_process;
+pub use self::zip::{Views, Zip, zip};
 
 /// Keeps the marker traits closed, since unsafe code relies on them.
 mod sealed {

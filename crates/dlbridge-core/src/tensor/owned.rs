@@ -14,6 +14,7 @@ use crate::convert::Read;
 use crate::element::IntoElement;
 use crate::object::{Object, ObjectInfo};
 use crate::process::host;
+use crate::sys::heap::prefer_huge_pages;
 use crate::tensor::descriptor::geometry::MAX_RANK;
 use crate::value::Unpacked;
 use crate::{DataType, Device, Element, Error, Mismatch, Result, TensorRef, Value, ValueRef};
@@ -122,8 +123,9 @@ impl Tensor {
                 tail = start;
                 Body { description: MaybeUninit::uninit(), owner }
             })?;
-            if let Data::Inline { .. } = data {
+            if let Data::Inline { size, .. } = data {
                 raw.dl.data = tail.add(dims_size).map_addr(|at| at.next_multiple_of(ALIGN)).cast();
+                prefer_huge_pages(raw.dl.data.cast(), size);
             }
             let place = object.body_ptr::<TensorRef>();
             Some(TensorRef::write(place, &raw, rank, tail.cast(), object.as_raw()).map(|()| {
@@ -178,20 +180,38 @@ impl Tensor {
         flags: u64,
     ) -> Result<Self> {
         // SAFETY: the data is zeroed.
-        unsafe { Self::with_inline_data(dtype, shape, pitch, flags, true) }
+        unsafe { Self::with_inline_data(dtype, shape, None, pitch, flags, true) }
+    }
+
+    /// A tensor whose memory is not zeroed. No strides stand for C order.
+    ///
+    /// # Safety
+    /// As for [`Tensor::with_inline_data`].
+    pub(super) unsafe fn unwritten(
+        dtype: DataType,
+        shape: &[usize],
+        strides: Option<&[isize]>,
+        pitch: u32,
+        flags: u64,
+    ) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { Self::with_inline_data(dtype, shape, strides, pitch, flags, false) }
     }
 
     /// # Safety
-    /// Unless it is `zeroed`, every element must be written before the tensor is used.
+    /// Unless it is `zeroed`, every element must be written before the tensor is used. Strides
+    /// must be positive, one for each axis, and leave no gaps.
     #[inline(always)]
     unsafe fn with_inline_data(
         dtype: DataType,
         shape: &[usize],
+        strides: Option<&[isize]>,
         pitch: u32,
         flags: u64,
         zeroed: bool,
     ) -> Result<Self> {
-        let raw = RawDescriptor { flags, ..host_descriptor(dtype, shape, ptr::null_mut()) };
+        let mut raw = RawDescriptor { flags, ..host_descriptor(dtype, shape, ptr::null_mut()) };
+        raw.dl.strides = strides.map_or(ptr::null_mut(), |all| all.as_ptr().cast_mut().cast());
         let count = if shape.len() > MAX_RANK || shape.contains(&0) {
             Some(0)
         } else {
@@ -214,7 +234,7 @@ impl Tensor {
         check_count(elements.len(), shape)?;
         // SAFETY: the new tensor has as many elements, which are written before anybody sees it.
         unsafe {
-            let tensor = Self::with_inline_data(dtype, shape, dtype.width(), 0, false)?;
+            let tensor = Self::with_inline_data(dtype, shape, None, dtype.width(), 0, false)?;
             ptr::copy_nonoverlapping(elements.as_ptr(), tensor.data_ptr().cast(), elements.len());
             Ok(tensor)
         }

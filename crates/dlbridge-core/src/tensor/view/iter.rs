@@ -6,57 +6,100 @@ use std::iter::FusedIterator;
 use std::marker::PhantomData;
 use std::ptr::NonNull;
 
-use smallvec::{SmallVec, smallvec};
+/// Neighbouring axes that can be walked as one.
+#[derive(Clone, Copy)]
+struct Run {
+    len: usize,
+    step: isize,
+}
 
-use crate::TensorRef;
+/// The sizes and strides of some axes.
+#[derive(Clone, Copy)]
+struct Axes<'a>(&'a [usize], &'a [isize]);
+
+impl Axes<'_> {
+    /// Takes off as many of the last axes as make one run.
+    #[inline]
+    fn pop_run(&mut self) -> Run {
+        let mut run = Run { len: 1, step: 1 };
+        while let ([shape @ .., size], [strides @ .., stride]) = (self.0, self.1) {
+            // The arithmetic wraps because the strides of an empty tensor are not validated.
+            if run.len == 1 && *size != 1 {
+                run.step = *stride;
+            } else if *size != 1 && *stride != run.step.wrapping_mul(run.len as isize) {
+                break;
+            }
+            run.len = run.len.wrapping_mul(*size);
+            *self = Self(shape, strides);
+        }
+        run
+    }
+
+    /// The offset of the element that is number `index` in C order.
+    #[inline(never)]
+    fn offset_of(shape: &[usize], strides: &[isize], mut index: usize) -> isize {
+        let mut offset = 0;
+        for (&size, &stride) in shape.iter().zip(strides).rev() {
+            offset += (index % size) as isize * stride;
+            index /= size;
+        }
+        offset
+    }
+}
 
 /// The offset of each element from the first, in elements.
+///
+/// Columns make a row, and rows make a plane. The state is a few numbers whose address nothing
+/// takes, so that a loop can keep them in registers.
 pub(in crate::tensor) struct Offsets<'a> {
-    /// All axes but the innermost; none for a contiguous tensor, which is one long row.
-    outer_shape: &'a [usize],
-    outer_strides: &'a [isize],
-    outer_index: SmallVec<[usize; 7]>,
-    row_len: usize,
-    step: isize,
+    /// The tensor is contiguous. A loop tests this once, and is then as simple as one over a slice.
+    is_flat: bool,
+    next: isize,
+    left_in_row: usize,
+    columns: Run,
     row_start: isize,
-    column: usize,
-    remaining: usize,
+    left_in_plane: usize,
+    rows: Run,
+    plane: usize,
+    plane_count: usize,
+    planes: Axes<'a>,
 }
 
 impl<'a> Offsets<'a> {
     #[inline]
-    pub fn new(tensor: &'a TensorRef) -> Self {
-        let ((row_len, outer_shape), (step, outer_strides)) =
-            match tensor.shape().split_last().zip(tensor.strides().split_last()) {
-                Some(((&len, shape), (&step, strides))) if !tensor.is_c_contiguous() => {
-                    ((len, shape), (step, strides))
-                }
-                _ => ((tensor.len(), &[][..]), (1, &[][..])),
-            };
-        let (outer_index, remaining) = (smallvec![0; outer_shape.len()], tensor.len());
+    pub fn new(shape: &'a [usize], strides: &'a [isize]) -> Self {
+        let mut planes = if shape.contains(&0) { Axes(&[0], &[1]) } else { Axes(shape, strides) };
+        let columns = planes.pop_run();
+        let is_flat = planes.0.is_empty() && columns.step == 1;
+        let rows = planes.pop_run();
         Self {
-            outer_shape,
-            outer_strides,
-            outer_index,
-            row_len,
-            step,
+            is_flat,
+            next: 0,
+            left_in_row: columns.len,
+            columns,
             row_start: 0,
-            column: 0,
-            remaining,
+            left_in_plane: rows.len - 1,
+            rows,
+            plane: 0,
+            plane_count: planes.0.iter().product(),
+            planes,
         }
     }
 
-    fn next_row(&mut self) {
-        self.column = 0;
-        for axis in (0..self.outer_index.len()).rev() {
-            let (index, stride) = (&mut self.outer_index[axis], self.outer_strides[axis]);
-            if *index + 1 < self.outer_shape[axis] {
-                *index += 1;
-                self.row_start += stride;
-                return;
-            }
-            self.row_start -= std::mem::take(index) as isize * stride;
+    #[inline]
+    fn next_row(&mut self) -> Option<()> {
+        if self.left_in_plane > 0 {
+            self.left_in_plane -= 1;
+            self.row_start += self.rows.step;
+        } else if self.plane + 1 < self.plane_count {
+            self.plane += 1;
+            self.left_in_plane = self.rows.len - 1;
+            self.row_start = Axes::offset_of(self.planes.0, self.planes.1, self.plane);
+        } else {
+            return None;
         }
+        (self.next, self.left_in_row) = (self.row_start, self.columns.len);
+        Some(())
     }
 }
 
@@ -65,33 +108,41 @@ impl Iterator for Offsets<'_> {
 
     #[inline]
     fn next(&mut self) -> Option<isize> {
-        self.remaining = self.remaining.checked_sub(1)?;
-        if self.column == self.row_len {
-            self.next_row();
+        if self.is_flat {
+            self.left_in_row = self.left_in_row.checked_sub(1)?;
+            self.next += 1;
+            return Some(self.next - 1);
         }
-        self.column += 1;
-        Some(self.row_start + (self.column - 1) as isize * self.step)
+        if self.left_in_row == 0 {
+            self.next_row()?;
+        }
+        let offset = self.next;
+        self.left_in_row -= 1;
+        self.next = offset.wrapping_add(self.columns.step);
+        Some(offset)
     }
 
     #[inline]
     fn size_hint(&self) -> (usize, Option<usize>) {
-        (self.remaining, Some(self.remaining))
+        let rows = (self.plane_count - self.plane - 1) * self.rows.len + self.left_in_plane;
+        let left = rows * self.columns.len + self.left_in_row;
+        (left, Some(left))
     }
 
     /// Row by row, so that the compiler sees a plain loop that it can vectorise.
     #[inline]
     fn fold<B, F: FnMut(B, isize) -> B>(mut self, mut folded: B, mut f: F) -> B {
-        while self.remaining > 0 {
-            let (start, step, columns) = (self.row_start, self.step, self.column..self.row_len);
-            self.remaining -= columns.len();
+        loop {
+            let (start, step, columns) = (self.next, self.columns.step, 0..self.left_in_row);
             folded = if step == 1 {
                 columns.fold(folded, |folded, column| f(folded, start + column as isize))
             } else {
                 columns.fold(folded, |folded, column| f(folded, start + column as isize * step))
             };
-            self.next_row();
+            if self.next_row().is_none() {
+                return folded;
+            }
         }
-        folded
     }
 }
 
@@ -111,11 +162,11 @@ macro_rules! iterator {
 
         impl<'a, T> $name<'a, T> {
             /// # Safety
-            /// `first` must be the first element of `tensor`, and each element must be valid as
-            /// an item for `'a`.
+            /// Each element that `shape` and `strides` reach from `first` must be valid as an item
+            /// for `'a`.
             #[inline]
-            pub(in crate::tensor) unsafe fn new(first: NonNull<T>, tensor: &'a TensorRef) -> Self {
-                Self { first, offsets: Offsets::new(tensor), items: PhantomData }
+            pub(in crate::tensor) unsafe fn new(first: NonNull<T>, shape: &'a [usize], strides: &'a [isize]) -> Self {
+                Self { first, offsets: Offsets::new(shape, strides), items: PhantomData }
             }
         }
 

@@ -217,7 +217,7 @@ impl<T: Element, const N: usize, L: Layout> TensorView<'_, T, N, L> {
     #[inline]
     pub fn iter(&self) -> Iter<'_, T> {
         // SAFETY: as in `get`.
-        unsafe { Iter::new(self.first(), self.tensor()) }
+        unsafe { Iter::new(self.first(), self.shape(), self.strides()) }
     }
 
     /// The elements as a slice, if they are C-contiguous.
@@ -231,11 +231,7 @@ impl<T: Element, const N: usize, L: Layout> TensorView<'_, T, N, L> {
 
     /// A copy of the elements, with the last index changing fastest.
     pub fn to_vec(&self) -> Result<Vec<T>> {
-        let mut elements = Vec::new();
-        // A broadcast tensor can be far larger than its memory.
-        elements.try_reserve_exact(self.len())?;
-        self.iter().for_each(|&element| elements.push(element));
-        Ok(elements)
+        super::copy::to_vec(self)
     }
 }
 
@@ -300,7 +296,7 @@ impl<T: Element, const N: usize, L: Layout> TensorMut<'_, T, N, L> {
     #[inline]
     pub fn iter_mut(&mut self) -> IterMut<'_, T> {
         // SAFETY: as in `get_mut`; `try_new` found that no two indices share an element.
-        unsafe { IterMut::new(self.view.first(), self.view.tensor()) }
+        unsafe { IterMut::new(self.view.first(), self.view.shape(), self.view.strides()) }
     }
 
     /// The elements as a slice, if they are C-contiguous.
@@ -313,7 +309,7 @@ impl<T: Element, const N: usize, L: Layout> TensorMut<'_, T, N, L> {
 
     /// Sets every element to `value`.
     pub fn fill(&mut self, value: T) {
-        self.iter_mut().for_each(|element| *element = value);
+        super::zip::fill(self, value);
     }
 }
 
