@@ -102,7 +102,7 @@ def py_func(
 ) -> _native.Function:
     """Makes `f` an operation whose results are checked against `out`.
 
-    The Function returns None for no output, the value for one, and a sequence for more. Its
+    The Function returns None for no output, the value for one, and a tuple for more. Its
     `token` lets an engine call it by name, for as long as something keeps the Function.
 
     In numpy mode, tensors arrive as read-only NumPy arrays. In eager mode they arrive as

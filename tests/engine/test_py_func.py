@@ -298,3 +298,19 @@ def test_specs_are_values():
     assert spec == Spec(torch.float32, (2, None)) != Spec("float32")
     assert hash(spec) == hash(Spec("float32", (2, None)))
     assert repr(spec) == "dlbridge.Spec('float32', (2, None))"
+
+
+@pytest.mark.parametrize("mode", ["numpy", "eager"])
+def test_containers_arrive_as_builtins_and_outputs_leave_as_a_tuple(mode):
+    seen, given = [], ((1, 2), [3, (4,)], {(5, 6): [7]})
+    op = py_func(lambda *args: seen.append(args) or (1, 2), [F32, F32], mode)
+    assert type(op(*given)) is tuple and probe.apply(op, *given)
+    assert repr(seen) == repr([given, given])
+
+
+def test_a_container_that_occurs_often_is_converted_once():
+    nested, seen = [], []
+    for _ in range(60):
+        nested = [nested, nested]
+    py_func(seen.append, mode="eager")(nested)
+    assert type(seen[0][0][0][0][0]) is list

@@ -39,7 +39,7 @@ pub use tensor::{
 };
 pub use tensor::{Views, Zip, zip};
 pub use value::container::{Array, Dict, List, Map};
-pub use value::{Bytes, Pointer, Shape, Value, ValueRef};
+pub use value::{Bytes, Opaque, Pointer, Shape, Value, ValueRef};
 
 /// Features that need Apache TVM FFI's runtime: the classes that libraries register with it, and
 /// the tensor allocator of the framework that called through it.
@@ -73,11 +73,11 @@ pub mod for_macros {
 #[doc(hidden)]
 pub mod for_python {
     pub use crate::convert::sealed::Converter;
-    pub use crate::convert::{Equivalent, Read, Reader, Segment, plain_int};
+    pub use crate::convert::{Answer, Equivalent, Question, Read, Reader, Segment, plain_int};
     pub use crate::error::{Explanation, Reason, catch_panic, memory, set_error_adopter};
     pub use crate::executor::swap_thread_executor;
     pub use crate::export::library::{ABI_VERSION, join_loader, raise, take_error};
-    pub use crate::function::{Args, Callee, RawArgs, Reply, SharedCallee};
+    pub use crate::function::{Args, Callee, RawArgs, Reply, Request, ResultForm, SharedCallee};
     #[cfg(feature = "loader")]
     pub use crate::loader::LoadedFunction;
     #[cfg(feature = "loader")]
@@ -90,7 +90,7 @@ pub mod for_python {
     pub use crate::process::host::{ExecutorScopes, HostHooks};
     pub use crate::process::shared::{Shared, code_of_each_copy, join, set_detach, shared};
     pub use crate::process::user_code::LockRecord;
-    pub use crate::sys::c_types::{AtomicRef, StrRef, Work};
+    pub use crate::sys::c_types::{AtomicRef, StrRef, Task, Work};
     pub use crate::sys::fork::at_fork;
     pub use crate::sys::library::SharedLibrary;
     pub use crate::sys::lock::SpinLock;

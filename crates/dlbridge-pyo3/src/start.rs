@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict};
 
 use crate::call::{EXECUTOR_SCOPES, check_interrupt, py_func, take_exception};
-use crate::convert::{equivalent, read_object};
+use crate::convert::{answers, equivalent, read_object};
 use crate::cpython::entry::returning_error;
 use crate::cpython::{host_object, optional_attribute};
 use crate::error::adopt_error;
@@ -100,6 +100,8 @@ static HOOKS: HostHooks = HostHooks {
     executor_scopes: EXECUTOR_SCOPES,
     release_unlocked: runtime::release_unlocked,
     equivalent: equivalent::of_opaque,
+    attached: answers::attached,
+    ask: answers::ask,
 };
 
 /// Only revision 0 leaves anything in the wrapper slot of a dead object.

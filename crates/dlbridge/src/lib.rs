@@ -38,6 +38,7 @@
 //! | loop over elements at full speed | [`zip`] |
 //! | fail, or stop at Ctrl-C | [`Error`], [`Status`], [`check_interrupt`] |
 //! | pass other data | [`FromValue`](trait@FromValue), [`IntoValue`](trait@IntoValue), [`Value`] |
+//! | hold any Python object | [`Opaque`] |
 //! | share a container with Python | [`Array`], [`Map`], [`List`], [`Dict`] |
 //! | run functions in order on a thread | [`Executor`] |
 //! | take tensors in a plain `#[pyfunction]` | [`python`] |
@@ -75,8 +76,8 @@ pub use dlbridge_core::zip;
 pub use dlbridge_core::{
     ANY_RANK, Array, Bytes, Class, Converted, DataType, Device, Dict, Element, Error, Executor,
     ExecutorGuard, FromValue, Function, Future, Handle, Hint, IntoArgs, IntoValue, List, Map,
-    Mismatch, Move, Pointer, Result, Shape, Sink, Source, Status, Stream, StreamGuard, Tensor,
-    TensorMut, TensorRef, TensorView, TypedClosure, Value, ValueRef, call_by_token,
+    Mismatch, Move, Opaque, Pointer, Result, Shape, Sink, Source, Status, Stream, StreamGuard,
+    Tensor, TensorMut, TensorRef, TensorView, TypedClosure, Value, ValueRef, call_by_token,
     check_interrupt, element, get_global_func, is_exiting, layout, list_global_funcs, match_dtype,
     place, register_global_func, remove_global_func, replace_global_func, tvm_ffi,
 };

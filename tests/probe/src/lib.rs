@@ -10,6 +10,7 @@ mod engine;
 mod holding;
 mod interop;
 mod misuse;
+mod opaque;
 mod ops;
 mod signatures;
 mod tensors;
@@ -25,6 +26,7 @@ fn _probe(module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()>
     holding::add_to(module)?;
     interop::add_to(module)?;
     misuse::add_to(module)?;
+    opaque::add_to(module)?;
     ops::add_to(module)?;
     signatures::add_to(module)?;
     tensors::add_to(module)?;

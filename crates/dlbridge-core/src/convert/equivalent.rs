@@ -11,7 +11,7 @@ use crate::{Array, TensorRef, Value};
 /// Which plainer value a Rust type asks for. Copies of dlbridge share the numbers.
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Equivalent(u32);
+pub struct Equivalent(pub u32);
 
 impl Equivalent {
     /// A list of the elements of any sequence but a string.

@@ -2,6 +2,7 @@
 
 use super::{Equivalent, FromValue, Read, Source, into_value};
 use crate::convert::{Hint, hint_kinds as kinds};
+use crate::function::ResultForm;
 use crate::value::Unpacked;
 use crate::{Array, Dict, Function, List, Map, Result, Tensor, Value, ValueRef};
 
@@ -18,6 +19,8 @@ macro_rules! object_into_value {
 pub(crate) use object_into_value;
 
 impl<'a> FromValue<'a> for Value {
+    const RESULT_FORM: ResultForm = ResultForm::Value;
+
     #[inline]
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         source.value()

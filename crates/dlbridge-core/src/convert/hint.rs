@@ -136,6 +136,24 @@ impl Hint {
         Ok(Array::new(items)?.into())
     }
 
+    /// Whether `kind` occurs anywhere in the type.
+    pub(crate) fn mentions(&self, kind: &HintKind) -> bool {
+        self.mentions_outside(kind, &mut Vec::new())
+    }
+
+    fn mentions_outside(&self, kind: &HintKind, seen: &mut Vec<&'static str>) -> bool {
+        match &self.0 {
+            Node::Kind(own, parts) => {
+                own.name == kind.name || parts.iter().any(|part| part.mentions_outside(kind, seen))
+            }
+            Node::Named { path, define, .. } if !seen.contains(path) => {
+                seen.push(path);
+                define().mentions_outside(kind, seen)
+            }
+            _ => false,
+        }
+    }
+
     /// The type as JSON in TVM FFI's schema. A type that the schema has no name for becomes `Any`.
     pub(crate) fn tvm_schema(&self) -> String {
         if let Node::Tensor(_) = self.0 {

@@ -37,6 +37,7 @@ macro_rules! kinds {
 
 kinds! {
     ANY "any" [] "";
+    OPAQUE "opaque" [] "typing.Any", parameter: "builtins.object";
     NONE "none" ["None"] "None", parameter: "builtins.object";
     BOOL "bool" ["bool"] "builtins.bool";
     INT "int" ["int"] "builtins.int", parameter: "typing.SupportsIndex";

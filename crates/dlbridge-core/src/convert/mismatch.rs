@@ -1,10 +1,11 @@
 //! Why a value could not be read, and where in a nested value that was.
 
+use std::borrow::Cow;
 use std::fmt::Display;
 
 use crate::Error;
 use crate::error::memory::brief;
-use crate::error::{Diagnosis, Reason};
+use crate::error::{Diagnosis, Explanation, Reason};
 use crate::sys::c_types::StaticStr;
 
 /// A value that does not fit its Rust type.
@@ -17,7 +18,7 @@ pub struct Mismatch(Box<Inner>);
 #[derive(Debug)]
 enum Inner {
     Unfit {
-        kind: &'static str,
+        kind: Cow<'static, str>,
         reason: Reason,
         predicate: String,
         /// Innermost first.
@@ -59,7 +60,19 @@ impl Mismatch {
 
     pub(crate) fn with_reason(kind: &'static str, reason: Reason, predicate: impl Display) -> Self {
         let predicate = brief(predicate);
-        Self(Box::new(Inner::Unfit { kind, reason, predicate, path: Vec::new() }))
+        Self(Box::new(Inner::Unfit { kind: kind.into(), reason, predicate, path: Vec::new() }))
+    }
+
+    /// Undoes `about("")`, which is how a mismatch gets from one copy of dlbridge to another.
+    #[cold]
+    pub(super) fn from_wording(error: &Error) -> Self {
+        let Explanation { reason, subject: path, .. } = error.explanation();
+        Self(Box::new(Inner::Unfit {
+            kind: error.kind().to_owned().into(),
+            reason,
+            predicate: error.message()[path.len()..].trim_start().into(),
+            path: vec![Segment(path.into())],
+        }))
     }
 
     /// Whether this holds an error of other code, which [`Mismatch::about`] leaves as it is.
@@ -102,6 +115,15 @@ impl Mismatch {
         self.into_error(subject, None)
     }
 
+    /// The error about the result of the function that `name` names, if it has a name.
+    #[doc(hidden)]
+    #[cold]
+    pub fn about_result(self, name: impl FnOnce() -> Option<String>) -> Error {
+        let name = if self.is_passed_on() { None } else { name() };
+        let prefix = name.map(|name| format!("{name}(): ")).unwrap_or_default();
+        self.about(format_args!("{prefix}the function's result"))
+    }
+
     /// Like [`Mismatch::about`]. `refused_by` is the function whose argument the value is.
     #[cold]
     pub(crate) fn into_error(self, subject: impl Display, refused_by: Option<StaticStr>) -> Error {
@@ -115,7 +137,7 @@ impl Mismatch {
                 text.push_str(more);
                 let subject_len = text.len().try_into().unwrap_or(0);
                 let message = format!("{text} {predicate}");
-                Error::diagnosed(kind, message, Diagnosis { reason, subject_len, refused_by })
+                Error::diagnosed(&kind, message, Diagnosis { reason, subject_len, refused_by })
             }
         }
     }

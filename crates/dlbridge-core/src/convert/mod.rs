@@ -12,6 +12,7 @@ pub mod hint_kinds;
 mod mismatch;
 mod number;
 mod packer;
+mod question;
 mod reader;
 pub(crate) mod sealed;
 mod tensor;
@@ -29,9 +30,11 @@ pub use self::mismatch::{Mismatch, Segment};
 pub(crate) use self::number::big_to_float;
 pub use self::number::plain_int;
 pub(crate) use self::packer::Packer;
+pub use self::question::{Answer, Question};
 pub use self::reader::Reader;
 pub(crate) use self::tensor_hint::one_of;
 use crate::convert::sealed::Converter;
+use crate::function::ResultForm;
 use crate::object::Object;
 use crate::sys::scratch::Scratch;
 use crate::{DataType, Function, Result, Tensor, TensorRef, Value, ValueRef};
@@ -81,9 +84,9 @@ pub trait FromValue<'a>: Sized {
         None
     }
 
-    /// Whether `from_value` ignores its source, so that a callee need not convert its result.
+    /// The form in which a callee should hand over a result of this type.
     #[doc(hidden)]
-    const IGNORES_VALUE: bool = false;
+    const RESULT_FORM: ResultForm = ResultForm::Unconverted;
 
     /// Takes over an owned value that needs no conversion, and hands any other back.
     #[doc(hidden)]
@@ -215,6 +218,9 @@ pub trait Source<'a>: Converter + Sized {
     fn value(&self) -> Read<Value>;
     #[doc(hidden)]
     fn value_ref(&self) -> Read<&'a ValueRef>;
+    /// The value, which is not converted if it is an object of the host.
+    #[doc(hidden)]
+    fn unconverted(&self) -> Read<Value>;
     /// Keeps `value` for as long as the argument lives.
     #[doc(hidden)]
     fn keep(&self, value: Value) -> &'a ValueRef;

@@ -3,6 +3,7 @@
 use super::{FromValue, Mismatch, Read, Source, into_value};
 use crate::convert::{Hint, hint_kinds as kinds};
 use crate::element::Bool;
+use crate::function::ResultForm;
 use crate::tensor::Number;
 use crate::value::Unpacked;
 use crate::{Function, Result, Value};
@@ -209,7 +210,7 @@ impl<'a> FromValue<'a> for bool {
 }
 
 impl<'a> FromValue<'a> for () {
-    const IGNORES_VALUE: bool = true;
+    const RESULT_FORM: ResultForm = ResultForm::Nothing;
 
     #[inline]
     fn from_value<S: Source<'a>>(_: &S) -> Read<Self> {

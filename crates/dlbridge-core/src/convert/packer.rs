@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::Sink;
 use crate::function::{MoveSlot, Packed};
-use crate::object::Object;
+use crate::object::{Object, Role};
 use crate::{Array, Map, Result, TensorRef, Value, ValueRef};
 
 /// The [`Sink`] for type-erased values. A reference that lasts for `'a` is borrowed, without
@@ -83,7 +83,7 @@ impl<'a> Sink<'a> for Packer<'a> {
     }
 
     fn tuple<const N: usize>(self, items: [Packed<'a>; N]) -> Result<Packed<'a>> {
-        self.list(items.into_iter().map(Ok))
+        self.owned(Array::with_role(Role::TUPLE, items.into_iter().map(Packed::into_value))?.into())
     }
 
     fn map(self, entries: impl Iterator<Item = Result<[Packed<'a>; 2]>>) -> Result<Packed<'a>> {

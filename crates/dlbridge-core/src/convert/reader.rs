@@ -1,28 +1,37 @@
 //! Reads type-erased values.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 use std::path::PathBuf;
 
-use super::{Equivalent, FromValue, Mismatch, Read, Segment, Source, equivalent};
+use super::{Equivalent, FromValue, Mismatch, Question, Read, Segment, Source, equivalent};
 use crate::error::memory;
 use crate::sys::scratch::Scratch;
 use crate::tvm::ForeignObject;
 use crate::value::Unpacked;
 use crate::value::container::{MAX_DEPTH, too_deep};
-use crate::{DataType, Error, Function, Result, Tensor, TensorRef, Value, ValueRef};
+use crate::{Array, DataType, Error, Function, Result, Tensor, TensorRef, Value, ValueRef};
 
 /// The [`Source`] of a type-erased value.
 pub struct Reader<'a> {
     value: Cell<&'a ValueRef>,
     scratch: &'a Scratch,
     depth: usize,
+    answers: Cell<Option<&'a Answers>>,
+}
+
+/// What the host has said about an unconverted value, and must not be asked twice.
+#[derive(Default)]
+struct Answers {
+    /// Converting can consume the object, as with a capsule.
+    converted: OnceCell<Value>,
+    elements: OnceCell<Array>,
 }
 
 impl<'a> Reader<'a> {
     /// Reads `value`, keeping temporaries in `scratch`.
     #[inline]
     pub fn new(value: &'a ValueRef, scratch: &'a Scratch) -> Self {
-        Self { value: Cell::new(value), scratch, depth: 0 }
+        Self { value: Cell::new(value), scratch, depth: 0, answers: Cell::new(None) }
     }
 
     /// What the value holds. A moved value is taken first, and then lives in the scratch space.
@@ -48,7 +57,77 @@ impl<'a> Reader<'a> {
     }
 
     fn read_owned_child<T: FromValue<'a>>(&self, value: Value) -> Read<T> {
-        T::take(value).or_else(|value| self.read_child(self.scratch.keep::<Value>(value)))
+        let taken = if value.is_unconverted() { Err(value) } else { T::take(value) };
+        taken.or_else(|value| self.read_child(self.scratch.keep::<Value>(value)))
+    }
+
+    /// The host's answer, if the value is unconverted.
+    #[inline]
+    fn ask(&self, question: Question) -> Read<Option<Value>> {
+        let value = self.value.get();
+        if value.is_unconverted() { question.ask(value, &Value::NONE) } else { Ok(None) }
+    }
+
+    /// Reads the host's answer with `read`.
+    #[inline(never)]
+    fn read_answer<T>(
+        &self,
+        question: Question,
+        read: fn(&Self) -> Read<Option<T>>,
+    ) -> Read<Option<T>> {
+        let answer = match self.answers.get().and_then(|answers| answers.converted.get()) {
+            Some(converted) if question == Question::TENSOR => Some(&**converted),
+            _ => self.ask(question)?.map(|answer| self.keep(answer)),
+        };
+        answer.map_or(Ok(None), |answer| read(&Self::new(answer, self.scratch)))
+    }
+
+    fn ask_for_array(&self, question: Question) -> Read<Option<Array>> {
+        Ok(self.ask(question)?.map(|answer| answer.get()).transpose()?)
+    }
+
+    fn answers(&self) -> &'a Answers {
+        let answers = self.answers.get().unwrap_or_else(|| self.scratch.keep(Answers::default()));
+        self.answers.set(Some(answers));
+        answers
+    }
+
+    /// What an unconverted value converts to.
+    #[cold]
+    fn converted(&self) -> Read<&'a ValueRef> {
+        let place = &self.answers().converted;
+        if let Some(converted) = place.get() {
+            return Ok(converted);
+        }
+        let converted = self.ask(Question::VALUE)?.unwrap_or_default();
+        Ok(place.get_or_init(|| converted))
+    }
+
+    /// The elements of an unconverted sequence.
+    fn elements(&self) -> Read<Option<&'a Array>> {
+        let place = &self.answers().elements;
+        if place.get().is_none()
+            && let Some(elements) = self.ask_for_array(Question::ELEMENTS)?
+        {
+            place.get_or_init(|| elements);
+        }
+        Ok(place.get())
+    }
+
+    /// The keys and values of a mapping.
+    fn pairs(&self) -> Read<Option<Vec<(Value, Value)>>> {
+        if let Unpacked::Map(map) = self.unpack()? {
+            return Ok(Some(map.try_entries()?));
+        }
+        let Some(flat) = self.ask_for_array(Question::ENTRIES)? else { return Ok(None) };
+        let pairs = flat.as_chunks().0.iter().map(|[key, value]| Ok((key.clone(), value.clone())));
+        Ok(Some(memory::collect(pairs)?))
+    }
+
+    #[cold]
+    fn describe(&self, question: Question) -> Option<String> {
+        let value = self.value.get();
+        value.is_unconverted().then(|| question.ask_for_text(value))?
     }
 
     /// Reads an owned handle without leaving another reference behind, so that a moved value
@@ -65,7 +144,7 @@ impl crate::convert::sealed::Converter for Reader<'_> {}
 
 impl<'a> Source<'a> for Reader<'a> {
     fn type_name(&self) -> String {
-        self.value.get().type_name()
+        self.describe(Question::TYPE_NAME).unwrap_or_else(|| self.value.get().type_name())
     }
 
     #[inline]
@@ -89,13 +168,18 @@ impl<'a> Source<'a> for Reader<'a> {
     }
 
     fn str(&self) -> Read<Option<&'a str>> {
-        let Unpacked::Str(text) = self.unpack()? else { return Ok(None) };
+        let Unpacked::Str(text) = self.unpack()? else {
+            return self.read_answer(Question::STR, Self::str);
+        };
         let invalid = |error| Mismatch::new("UnicodeError", format_args!("is not text: {error}"));
         str::from_utf8(text).map(Some).map_err(invalid)
     }
 
     fn bytes(&self) -> Read<Option<&'a [u8]>> {
-        Ok(if let Unpacked::Bytes(bytes) = self.unpack()? { Some(bytes) } else { None })
+        match self.unpack()? {
+            Unpacked::Bytes(bytes) => Ok(Some(bytes)),
+            _ => self.read_answer(Question::BYTES, Self::bytes),
+        }
     }
 
     fn path(&self) -> Read<Option<PathBuf>> {
@@ -111,7 +195,7 @@ impl<'a> Source<'a> for Reader<'a> {
     }
 
     fn scalar_type(&self) -> Read<Option<DataType>> {
-        match self.unpack()? {
+        match self.value_ref()?.unpack() {
             Unpacked::Function(function) => Ok(crate::process::host::scalar_type(function)?),
             _ => self.equivalent(Equivalent::DTYPE),
         }
@@ -125,7 +209,7 @@ impl<'a> Source<'a> for Reader<'a> {
                 self.scratch.keep::<Tensor>(Tensor::adopt(self.value.get())?)
             }
             Unpacked::LentTensor(_) => TensorRef::lent(self.value.get(), self.scratch)?,
-            _ => return Ok(None),
+            _ => return self.read_answer(Question::TENSOR, Self::tensor_ref),
         }))
     }
 
@@ -137,20 +221,26 @@ impl<'a> Source<'a> for Reader<'a> {
     }
 
     fn function(&self) -> Read<Option<Function>> {
-        Ok(match self.unpack()? {
-            Unpacked::Function(function) => Some(function.clone()),
-            _ => None,
-        })
+        match self.unpack()? {
+            Unpacked::Function(function) => Ok(Some(function.clone())),
+            _ => self.read_answer(Question::FUNCTION, Self::function),
+        }
     }
 
     fn value(&self) -> Read<Value> {
+        let value = self.value.get();
+        Ok(if value.is_unconverted() { self.converted()? } else { value }.to_value()?)
+    }
+
+    fn unconverted(&self) -> Read<Value> {
         Ok(self.value.get().to_value()?)
     }
 
     #[inline]
     fn value_ref(&self) -> Read<&'a ValueRef> {
         self.unpack()?;
-        Ok(self.value.get())
+        let value = self.value.get();
+        if value.is_unconverted() { self.converted() } else { Ok(value) }
     }
 
     fn keep(&self, value: Value) -> &'a ValueRef {
@@ -161,7 +251,12 @@ impl<'a> Source<'a> for Reader<'a> {
     fn equivalent<T: FromValue<'a>>(&self, wanted: Equivalent) -> Read<Option<T>> {
         let vector = match self.unpack()? {
             Unpacked::Opaque(object) => {
-                let found = crate::process::host::equivalent(object, wanted)?;
+                let found = match self.value.get() {
+                    value if value.is_unconverted() => {
+                        Question::EQUIVALENT.ask(value, &Value::from(i64::from(wanted.0)))?
+                    }
+                    _ => crate::process::host::equivalent(object, wanted)?,
+                };
                 return found.map(|value| self.read_owned_child(value)).transpose();
             }
             _ if !matches!(wanted, Equivalent::LIST | Equivalent::LENGTH) => None,
@@ -183,6 +278,7 @@ impl<'a> Source<'a> for Reader<'a> {
             Unpacked::Array(array) => Some(array.len()),
             Unpacked::List(list) => Some(list.len()),
             Unpacked::Shape(sizes) => Some(sizes.len()),
+            Unpacked::Opaque(_) => self.elements()?.map(|elements| elements.len()),
             _ => None,
         })
     }
@@ -192,6 +288,10 @@ impl<'a> Source<'a> for Reader<'a> {
             Unpacked::Array(array) if index < array.len() => return self.read_child(&array[index]),
             Unpacked::List(list) => list.value_at(index),
             Unpacked::Shape(sizes) => sizes.get(index).map(|&size| size.into()),
+            Unpacked::Opaque(_) => match self.elements()?.and_then(|all| all.get(index)) {
+                Some(element) => return self.read_child(element),
+                None => None,
+            },
             _ => None,
         };
         let shrunk = || Error::value_error("a list shrank while it was being read");
@@ -202,10 +302,16 @@ impl<'a> Source<'a> for Reader<'a> {
         &self,
         mut visit: impl FnMut(K, V) -> Result<()>,
     ) -> Read<bool> {
-        let Unpacked::Map(map) = self.unpack()? else { return Ok(false) };
-        for (index, (key, value)) in self.scratch.keep(map.try_entries()?).iter().enumerate() {
+        let Some(pairs) = self.pairs()? else { return Ok(false) };
+        for (index, (key, value)) in self.scratch.keep(pairs).iter().enumerate() {
             memory::pace(index)?;
-            let segment = || Segment(memory::brief(format_args!("[{key:?}]")));
+            let segment = || {
+                let repr = Reader::new(key, self.scratch).describe(Question::REPR);
+                Segment(format!(
+                    "[{}]",
+                    repr.unwrap_or_else(|| memory::brief(format_args!("{key:?}")))
+                ))
+            };
             visit(
                 self.read_child(key).map_err(Mismatch::in_key)?,
                 self.read_child(value).map_err(|mismatch| mismatch.at(segment()))?,
@@ -217,6 +323,9 @@ impl<'a> Source<'a> for Reader<'a> {
     fn field<T: FromValue<'a>>(&self, name: &str) -> Read<Option<T>> {
         let field = match self.unpack()? {
             Unpacked::Map(map) => map.lookup(&Value::from(name))?,
+            _ if self.value.get().is_unconverted() => {
+                Question::FIELD.ask(self.value.get(), &*Value::text(name)?)?
+            }
             _ => match ForeignObject::of(self.value.get()) {
                 Some(object) => object.field(name)?,
                 None => Value::attribute(self.value.get(), name)?,

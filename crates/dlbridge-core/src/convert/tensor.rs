@@ -3,6 +3,7 @@
 use super::tensor_hint::TensorHint;
 use super::{FromValue, Hint, Read, Source, hint_kinds as kinds, into_value, object_into_value};
 use crate::element::Numeric;
+use crate::function::ResultForm;
 use crate::layout::{Layout, Strided};
 use crate::place::{Host, Place};
 use crate::tensor::{Refusal, Requirements, cast};
@@ -88,6 +89,8 @@ impl<'a: 'b, 'b> FromValue<'a> for &'b TensorRef {
 }
 
 impl<'a> FromValue<'a> for Tensor {
+    const RESULT_FORM: ResultForm = ResultForm::Tensor;
+
     #[inline]
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         source.tensor()?.ok_or_else(|| source.mismatch("a tensor"))

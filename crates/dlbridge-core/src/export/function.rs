@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 
 use super::hint::FunctionHints;
+use super::opaque_params::takes_opaque;
 use super::signature::Signature;
 use crate::convert::Reader;
 use crate::error::memory;
@@ -146,6 +147,7 @@ impl Function {
     /// The type-erased form of an exported function.
     #[doc(hidden)]
     pub extern "C" fn from_export<E: Export>() -> Self {
-        Self::from_callee(ExportCallee::<E>(PhantomData), Some(&E::SIGNATURE.summary))
+        let summary = const { &E::SIGNATURE.summary.with_opaque_params(takes_opaque::<E>) };
+        Self::from_callee(ExportCallee::<E>(PhantomData), Some(summary))
     }
 }

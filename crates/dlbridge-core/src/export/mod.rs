@@ -6,6 +6,7 @@ pub(crate) mod function;
 pub(crate) mod generic;
 pub(crate) mod hint;
 pub(crate) mod library;
+mod opaque_params;
 pub(crate) mod record;
 pub(crate) mod shape;
 pub(crate) mod signature;

@@ -10,7 +10,7 @@ use std::ptr::{self, NonNull};
 
 use dlbridge_abi::call::{Any, FunctionCell, ObjectHeader, Payload, type_index};
 
-use super::{Args, Function, Summary};
+use super::{Args, Function, Request, ResultForm, Summary};
 use crate::error::catch_panic;
 use crate::object::{Object, ObjectInfo, Role};
 use crate::process::{error_slot, host};
@@ -36,14 +36,24 @@ pub unsafe trait SharedCallee: Callee {
 }
 
 /// Where a callee puts its result. The caller sees Python's `None` if nothing is sent.
+///
+/// Until then the place holds a `None` whose spare bytes are the caller's [`Request`]. Callers and
+/// callees of revision 0 know nothing of that, and so ask for a plain value and send one.
 #[repr(transparent)]
 pub struct Reply<'a>(Option<&'a mut Value>);
 
 impl Reply<'_> {
+    /// What the caller asks for.
+    #[inline]
+    pub fn request(&self) -> Request {
+        let ignores_result = Request::new(ResultForm::Nothing);
+        self.0.as_ref().map_or(ignores_result, |place| Request(place.as_raw().small_len))
+    }
+
     /// Whether the caller will look at the result.
     #[inline]
     pub fn is_wanted(&self) -> bool {
-        self.0.is_some()
+        self.request().form() != ResultForm::Nothing
     }
 
     /// Delivers the result, or passes the error on.
@@ -138,14 +148,24 @@ impl Function {
     #[doc(hidden)]
     #[inline(always)]
     pub fn call_erased(&self, args: Args<'_>, wants_result: bool) -> Result<Value> {
-        let mut result = Value::NONE;
-        let outcome = self.forward(args, Reply(wants_result.then_some(&mut result)));
+        let form = if wants_result { ResultForm::Value } else { ResultForm::Nothing };
+        self.call_requesting(args, Request::new(form))
+    }
+
+    #[inline(always)]
+    pub(super) fn call_requesting(&self, args: Args<'_>, request: Request) -> Result<Value> {
+        // SAFETY: it is still a `None`, which owns nothing.
+        let mut result =
+            unsafe { Value::steal(Any { small_len: request.0, ..Value::NONE.into_raw() }) };
+        let needs_place = request != Request::new(ResultForm::Nothing);
+        let outcome = self.forward(args, Reply(needs_place.then_some(&mut result)));
         // The result is copied field by field, as the callee wrote it. One wide load of several
         // recent narrow stores would stall the processor.
         // SAFETY: it is the same value. The ABI zeroes the bytes that a type does not use.
         let result = unsafe {
             let Any { type_index, small_len, payload: Payload { pointer } } = *result.as_raw();
             std::mem::forget(result);
+            let small_len = if type_index == type_index::NONE { 0 } else { small_len };
             Value::steal(Any { type_index, small_len, payload: Payload { pointer } })
         };
         outcome.map(|()| result)

@@ -7,7 +7,7 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicPtr, Ordering};
 
 use crate::Value;
-use crate::sys::c_types::StaticStr;
+use crate::sys::c_types::{StaticStr, StrRef};
 
 /// The name, documentation and options of an exported function.
 #[repr(C)]
@@ -20,13 +20,22 @@ pub struct Summary {
     direct: Option<DirectEntry>,
     /// Added in revision 1. The summaries of older copies end before this field.
     tensor_class: Option<extern "C" fn() -> &'static NamedClass>,
+    takes_opaque: Option<extern "C" fn(usize, StrRef<'_>) -> bool>,
 }
 
 impl Summary {
     /// `doc` starts with the signature, in the form that CPython reads from builtins.
     pub const fn new(name: &'static CStr, doc: &'static CStr, hold_gil: bool) -> Self {
         let (name, doc) = (StaticStr::new(name), StaticStr::new(doc));
-        Self { name, doc, hold_gil, hints: None, direct: None, tensor_class: None }
+        Self {
+            name,
+            doc,
+            hold_gil,
+            hints: None,
+            direct: None,
+            tensor_class: None,
+            takes_opaque: None,
+        }
     }
 
     /// Adds the function that describes the types of the parameters and the result.
@@ -42,6 +51,14 @@ impl Summary {
     /// Adds the Python class that the function's tensors go out as.
     pub const fn with_tensor_class(self, class: extern "C" fn() -> &'static NamedClass) -> Self {
         Self { tensor_class: Some(class), ..self }
+    }
+
+    /// Adds the function behind [`Summary::takes_opaque`].
+    pub(crate) const fn with_opaque_params(
+        self,
+        ask: extern "C" fn(usize, StrRef<'_>) -> bool,
+    ) -> Self {
+        Self { takes_opaque: Some(ask), ..self }
     }
 
     /// Copies a summary that was made by a copy of dlbridge of the given `revision`. Fields that
@@ -85,6 +102,21 @@ impl Summary {
     /// The types of the result and the parameters, as [`Hint`](crate::Hint)s are encoded.
     pub fn hints(&self) -> Option<Value> {
         self.hints.map(|hints| hints())
+    }
+
+    /// Whether the type of an argument's parameter has an [`Opaque`](crate::Opaque) in it, so that
+    /// the caller must not convert the argument. `keyword` is empty unless it is passed by one.
+    pub fn takes_opaque(&self, position: usize, keyword: &str) -> bool {
+        self.takes_opaque.is_some_and(|ask| ask(position, StrRef::new(keyword)))
+    }
+
+    /// The position that stands for all of them.
+    pub(crate) const ANY_POSITION: usize = usize::MAX;
+
+    /// Whether [`Summary::takes_opaque`] holds for any argument.
+    #[inline]
+    pub fn takes_any_opaque(&self) -> bool {
+        self.takes_opaque.is_some_and(|ask| ask(Self::ANY_POSITION, StrRef::new("")))
     }
 
     /// For a member of a class, the entry through which Python skips the type-erased values.

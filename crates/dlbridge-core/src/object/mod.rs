@@ -46,6 +46,10 @@ impl Role {
     pub const CALLBACK: Self = Self(4);
     /// The type-erased form of a Python builtin that dlbridge made.
     pub const BUILTIN: Self = Self(5);
+    /// An object of the host that is converted only when, and as far as, it is read.
+    pub const UNCONVERTED: Self = Self(16);
+    /// An array that was made of a tuple.
+    pub const TUPLE: Self = Self(17);
 }
 
 /// The facts about an object that are fixed when it is made.

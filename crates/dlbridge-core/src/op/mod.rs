@@ -6,7 +6,6 @@ use smallvec::SmallVec;
 
 use crate::error::{Explanation, Reason};
 use crate::function::{Args, Callee, Reply, Summary};
-use crate::object::Role;
 use crate::value::Unpacked;
 use crate::{Error, Function, IntoArgs, Result, Tensor, TensorRef, Value, ValueRef};
 
@@ -33,7 +32,7 @@ impl Kernel {
     }
 
     fn is_callback(&self) -> bool {
-        self.0.as_object().role() == Some(Role::CALLBACK)
+        self.0.calls_host()
     }
 
     /// Calls the function with `args`, which begin with `inputs`.

@@ -2,11 +2,12 @@
 
 use std::mem::offset_of;
 
-use crate::convert::Equivalent;
+use crate::convert::{Answer, Equivalent, Question};
+use crate::error::catch_panic;
 use crate::function::{Args, RawArgs, typed_result};
 use crate::object::{Object, OrphanedWrapper};
 use crate::process::shared::shared;
-use crate::sys::c_types::StrRef;
+use crate::sys::c_types::{StrRef, Task};
 use crate::value::HostObject;
 use crate::{DataType, Error, FromValue, Function, IntoArgs, Result, Value, ValueRef};
 
@@ -45,6 +46,10 @@ pub struct HostHooks {
     /// Writes the plainer value that a live host object stands for. If it has no such value, the
     /// value stays `None`.
     pub equivalent: extern "C" fn(HostObject<'_>, Equivalent, &mut Value) -> Option<Error>,
+    /// Runs a task with the host's lock.
+    pub attached: extern "C" fn(Task<'_>) -> Option<Error>,
+    /// Answers a question about a value, given the detail that some questions have.
+    pub ask: extern "C" fn(&ValueRef, Question, &ValueRef, &mut Answer) -> Option<Error>,
 }
 
 /// How the host keeps the current executor. A scope is one use of [`Executor::enter`], and its
@@ -136,7 +141,7 @@ pub fn call_by_token<R: for<'a> FromValue<'a>>(token: &str, args: impl IntoArgs)
         )));
     };
     let (token, mut result) = (Value::text(token)?, Value::NONE);
-    typed_result(args.lend(|args| {
+    let outcome = args.lend(|args| {
         crate::error::memory::make_room_for_arguments(args.len())?;
         let all: smallvec::SmallVec<[&ValueRef; 8]> =
             std::iter::once(&*token).chain(args).collect();
@@ -144,7 +149,8 @@ pub fn call_by_token<R: for<'a> FromValue<'a>>(token: &str, args: impl IntoArgs)
             (host.call_by_token)(RawArgs::new(Args::positional(all)), &mut result)
                 .map_or(Ok(result), Err)
         })
-    }))
+    });
+    typed_result(outcome, || token.get().ok())
 }
 
 pub(crate) fn free_wrapper(wrapper: OrphanedWrapper) {
@@ -199,5 +205,30 @@ pub(crate) fn attribute(object: HostObject<'_>, name: &str) -> Result<Option<Val
     match (host.attribute)(object, StrRef::new(name), &mut value, &mut found) {
         Some(error) => Err(error),
         None => Ok(found.then_some(value)),
+    }
+}
+
+/// Runs `body` with the host's lock, if there is a host. Its many uses of the host then do not each
+/// wait for that lock.
+#[inline]
+pub(crate) fn attached<R>(body: impl FnOnce() -> Result<R>) -> Result<R> {
+    let Some(host) = host_of_revision_1() else { return body() };
+    let (mut body, mut outcome) = (Some(body), None);
+    let refusal = (host.attached)(Task::new(&mut || outcome = body.take().map(catch_panic)));
+    outcome.unwrap_or_else(|| Err(refusal.expect("the host runs the task or refuses it")))
+}
+
+pub(crate) fn ask(
+    object: &ValueRef,
+    question: Question,
+    detail: &ValueRef,
+    answer: &mut Answer,
+) -> Option<Error> {
+    match host_of_revision_1() {
+        Some(host) => (host.ask)(object, question, detail, answer),
+        None => Some(Error::type_error(format!(
+            "this needs Python, and the {} came from a program without it",
+            object.type_name()
+        ))),
     }
 }

@@ -79,6 +79,33 @@ impl<'a> StrRef<'a> {
     }
 }
 
+/// A closure that another copy of dlbridge may run, on the same thread.
+#[repr(C)]
+pub struct Task<'a> {
+    work: Work,
+    closure: *mut c_void,
+    borrowed: PhantomData<&'a mut ()>,
+}
+
+impl<'a> Task<'a> {
+    /// A panic in `closure` aborts the process, so it must catch its own.
+    #[inline]
+    pub(crate) fn new<F: FnMut()>(closure: &'a mut F) -> Self {
+        unsafe extern "C" fn work<F: FnMut()>(closure: *mut c_void) {
+            // SAFETY: the task pairs this function with a borrowed `F`.
+            unsafe { (*closure.cast::<F>())() }
+        }
+        Self { work: work::<F>, closure: (&raw mut *closure).cast(), borrowed: PhantomData }
+    }
+
+    /// Runs the closure.
+    #[inline]
+    pub fn run(self) {
+        // SAFETY: `new` made the function for this closure, which is still borrowed.
+        unsafe { (self.work)(self.closure) }
+    }
+}
+
 /// A C function that a [`Detach`] runs. The pointer that it takes is passed along beside it.
 pub type Work = unsafe extern "C" fn(*mut c_void);
 /// Releases the host's lock (the GIL), calls the [`Work`] with the pointer, and takes the lock

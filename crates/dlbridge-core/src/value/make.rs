@@ -7,8 +7,8 @@ use std::ptr;
 use dlbridge_abi::call::{BigIntCell, ByteArray, OpaqueCell, Payload, ShapeCell, type_index};
 
 use crate::error::memory;
-use crate::object::{Object, ObjectInfo};
-use crate::{DataType, Device, Pointer, Result, Value};
+use crate::object::{Object, ObjectInfo, Role};
+use crate::{DataType, Device, Pointer, Result, Value, ValueRef};
 
 const SMALL_LEN: usize = 7;
 
@@ -74,14 +74,40 @@ impl Value {
     /// Wraps an object of the host, which `owner` keeps alive.
     ///
     /// # Safety
-    /// `handle` must be a `PyObject*` that lives as long as `owner`.
+    /// `handle` must be a `PyObject*` that lives as long as `owner`. `role` must be plain, or
+    /// else `UNCONVERTED` with the owner that [`ValueRef::owner_of_unconverted`] expects.
     #[doc(hidden)]
-    pub unsafe fn opaque(handle: *mut c_void, owner: impl Send + Sync + 'static) -> Self {
-        #[repr(C)]
-        struct Body<O>(OpaqueCell, O);
-        let info = ObjectInfo::plain(type_index::OPAQUE_PY_OBJECT);
+    pub unsafe fn opaque(
+        handle: *mut c_void,
+        role: Role,
+        owner: impl Send + Sync + 'static,
+    ) -> Self {
+        let info = ObjectInfo { role, ..ObjectInfo::plain(type_index::OPAQUE_PY_OBJECT) };
         // SAFETY: the body starts with the cell.
-        unsafe { Object::build(info, 0, |_| Body(OpaqueCell { handle }, owner)) }.into()
+        unsafe { Object::build(info, 0, |_| OpaqueBody(OpaqueCell { handle }, owner)) }.into()
+    }
+}
+
+#[repr(C)]
+struct OpaqueBody<O>(OpaqueCell, O);
+
+impl ValueRef {
+    /// Whether this is an object of the host that has not been converted yet.
+    #[inline]
+    pub(crate) fn is_unconverted(&self) -> bool {
+        self.as_raw().type_index == type_index::OPAQUE_PY_OBJECT
+            && self.as_object().and_then(Object::role) == Some(Role::UNCONVERTED)
+    }
+
+    /// The owner that an unconverted object was made with.
+    ///
+    /// # Safety
+    /// Every copy of dlbridge must give such objects an owner with the layout of `O`.
+    #[doc(hidden)]
+    pub unsafe fn owner_of_unconverted<O>(&self) -> Option<&O> {
+        let object = self.as_object().filter(|_| self.is_unconverted())?;
+        // SAFETY: only `Value::opaque` makes such an object, and the caller knows its owner's type.
+        Some(unsafe { &object.body::<OpaqueBody<O>>().1 })
     }
 }
 

@@ -4,6 +4,7 @@
 pub(crate) mod container;
 pub(crate) mod instance;
 mod make;
+mod opaque;
 mod unpack;
 
 use std::ffi::c_void;
@@ -13,6 +14,7 @@ use std::ops::Deref;
 
 use dlbridge_abi::call::{Any, Payload, type_index};
 
+pub use self::opaque::Opaque;
 pub use self::unpack::{HostObject, Unpacked};
 use crate::convert::{Packer, Reader};
 use crate::object::Object;

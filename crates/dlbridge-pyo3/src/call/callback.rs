@@ -3,21 +3,26 @@
 use std::collections::HashMap;
 use std::ptr;
 
-use dlbridge_core::for_python::{Args, Callee, Lending, Reply, keeping_streams, memory};
-use dlbridge_core::{Function, Mismatch, Result, ValueRef};
+use dlbridge_core::for_python::{
+    Args, Callee, Lending, Reply, ResultForm, keeping_streams, memory,
+};
+use dlbridge_core::{Function, Mismatch, Result, Tensor, Value, ValueRef};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use pyo3::{Borrowed, ffi};
 
 use crate::call::PythonCallee;
 use crate::classes::lent::{is_lent, wrap_lent};
-use crate::convert::{Frame, is_number, number_to_object, read_object, to_object};
-use crate::cpython::{CallArgs, new_str, new_tuple};
-use crate::error::Exception;
+use crate::convert::answers::Part;
+use crate::convert::{
+    Frame, PySink, is_number, number_to_object, read_object, to_object, type_name,
+};
+use crate::cpython::{CallArgs, class_of, new_str, new_tuple, optional_attribute, text_of};
+use crate::error::{Exception, Fallback};
 use crate::runtime::borrowed::callbacks;
 use crate::runtime::{OnceClass, StrongRef, check_stack, init, runtime, with_python};
 use crate::tensor::{check_producible, fast_path};
-use crate::{Obj, TensorClass};
+use crate::{Obj, TensorClass, wrapper};
 
 /// The most arguments that `call_with_numbers` handles.
 const FEW: usize = 8;
@@ -106,15 +111,37 @@ impl PythonCallee {
         if runtime().is_py_func(self.callable(py)) {
             return reply.send(runtime().run_py_func(callable, class, args));
         }
-        invoke(callable, class, args, |result| self.deliver(result?, reply))
+        let builtins = reply.request().has_builtins();
+        invoke(callable, class, args, builtins, |result| self.deliver(result?, reply))
     }
 
     #[inline(always)]
     fn deliver(&self, result: Obj<'_>, reply: Reply<'_>) -> Result<()> {
         if reply.is_wanted() && !result.is_none() {
-            return read_result(&result, self.tensor_class(result.py()), reply);
+            return self.convert_result(&result, reply);
         }
         Ok(())
+    }
+
+    #[inline(never)]
+    fn convert_result(&self, result: &Obj<'_>, reply: Reply<'_>) -> Result<()> {
+        let (py, form) = (result.py(), reply.request().form());
+        let blame = |mismatch: Mismatch| mismatch.about_result(|| Some(name_of(self.callable(py))));
+        if form != ResultForm::Unconverted
+            && let Some(tensor) = fast_path::import(result).map_err(blame)?
+        {
+            return reply.send(Ok(tensor.into()));
+        }
+        Frame::with(py, |frame| {
+            frame.continue_call();
+            frame.note_tensor_class(self.tensor_class(py));
+            let value = match form {
+                ResultForm::Unconverted => frame.read(result).map(|Part(part)| part),
+                ResultForm::Tensor => frame.read::<Tensor>(result).map(Value::from),
+                ResultForm::Value | ResultForm::Nothing => frame.read(result),
+            };
+            reply.send(value.map_err(blame))
+        })
     }
 }
 
@@ -125,11 +152,14 @@ impl Drop for PythonCallee {
 }
 
 /// Calls `callable`, whose tensors arrive as `class`, and gives the outcome to `finish`.
+///
+/// With `builtins`, it gets real lists, tuples and dicts.
 #[inline(always)]
 pub(crate) fn invoke<'py, R>(
     callable: &Obj<'py>,
     class: TensorClass<'_, 'py>,
     args: Args<'_>,
+    builtins: bool,
     finish: impl FnOnce(Result<Obj<'py>>) -> Result<R>,
 ) -> Result<R> {
     let py = callable.py();
@@ -141,6 +171,8 @@ pub(crate) fn invoke<'py, R>(
                 for value in args.values() {
                     list.push(if is_lent(value) {
                         wrap_lent(py, lending.lend(value)?)?
+                    } else if builtins {
+                        PySink::new(py, class).builtins(value)?
                     } else {
                         to_object(py, value, class)?
                     });
@@ -185,17 +217,18 @@ pub fn convert_func(
     Ok(convert().map_err(|error: dlbridge_core::Error| Exception::from(error))?)
 }
 
-#[inline(never)]
-fn read_result(result: &Obj<'_>, class: TensorClass<'_, '_>, reply: Reply<'_>) -> Result<()> {
-    let blame = |mismatch: Mismatch| mismatch.about("the function's result");
-    if let Some(tensor) = fast_path::import(result).map_err(blame)? {
-        return reply.send(Ok(tensor.into()));
-    }
-    Frame::with(result.py(), |frame| {
-        frame.continue_call();
-        frame.note_tensor_class(class);
-        reply.send(frame.read(result).map_err(blame))
-    })
+/// What an error message calls `callable`: its own name, or else that of its class.
+#[cold]
+pub(crate) fn name_of(callable: &Obj<'_>) -> String {
+    let py = callable.py();
+    let inner = wrapper::value_of(callable).and_then(|value| value.get::<Function>().ok());
+    let inner = inner.as_ref().and_then(PythonCallee::of).map(|callee| callee.callable(py));
+    let callable = inner.unwrap_or(callable);
+    let own = optional_attribute(callable, "__qualname__").ok_for_now(py).flatten();
+    let own = own.and_then(|name| text_of(&name).ok_for_now(py));
+    // The function that a local one was defined in only makes its name longer.
+    let own = own.and_then(|name| name.rsplit("<locals>.").next().map(String::from));
+    own.unwrap_or_else(|| type_name(&class_of(callable)))
 }
 
 #[cold]

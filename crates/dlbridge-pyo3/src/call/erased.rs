@@ -12,10 +12,10 @@ use super::operators;
 use super::prologue::{Invocation, Options, enter};
 use crate::call::PythonCallee;
 use crate::classes::is_method;
-use crate::convert::{Route, to_object};
+use crate::convert::{PySink, Route, to_object};
 use crate::cpython::entry::{Handler, call_directly};
 use crate::cpython::{Arguments, class_of, exact_int};
-use crate::runtime::{check_stack, without_gil_for};
+use crate::runtime::{check_stack, runtime, without_gil_for};
 use crate::{Obj, wrapper};
 
 /// Calls the function in a `dlbridge.Function`, or in a method of a native class.
@@ -38,8 +38,8 @@ impl Handler for CallWrapper {
             // A `dlbridge.Function` behaves as it does for a native caller, so it ignores the
             // summary's tensor class.
             summary => {
-                let hold_gil = summary.is_some_and(|summary| summary.hold_gil());
-                call_function(function, Options { hold_gil, tensor_class: None }, arguments)
+                let options = summary.as_ref().map(Options::of).unwrap_or_default();
+                call_function(function, Options { tensor_class: None, ..options }, arguments)
             }
         }
     }
@@ -63,11 +63,15 @@ fn call_method<'a>(
 
 fn call_callback<'a>(this: &Obj<'a>, arguments: Arguments<'a>) -> Result<Obj<'a>> {
     // The GIL is kept, since a Python callback would take it straight back.
-    enter(arguments, Options { hold_gil: true, tensor_class: None }, |invocation| {
+    enter(arguments, Options { hold_gil: true, ..Options::default() }, |invocation| {
         // Reading the callback gives it this call's tensor class.
         let function =
             invocation.frame.read(this).map_err(|mismatch| mismatch.about("the callee"))?;
-        convert_and_call(invocation, &function)
+        let (py, result) = (invocation.frame.py(), convert_and_call(invocation, &function, false)?);
+        let sink = PySink::new(py, invocation.frame.tensor_class());
+        let is_py_func =
+            PythonCallee::of(&function).is_some_and(|it| runtime().is_py_func(it.callable(py)));
+        if is_py_func { sink.builtins(&result) } else { sink.leaf(&result) }
     })
 }
 
@@ -82,7 +86,10 @@ pub(crate) fn call_function<'a>(
         arguments,
         options,
         #[inline(always)]
-        |invocation| convert_and_call(invocation, function),
+        |invocation| {
+            let result = convert_and_call(invocation, function, options.takes_opaque)?;
+            to_object(invocation.frame.py(), &result, invocation.frame.tensor_class())
+        },
     )
 }
 
@@ -100,15 +107,23 @@ impl IntoValue for Argument {
     }
 }
 
-/// Converts the arguments, calls `function` and converts its result. Scalars allocate nothing.
+/// Converts the arguments and calls `function`. Scalars allocate nothing.
 #[inline]
-fn convert_and_call<'a>(invocation: Invocation<'a>, function: &Function) -> Result<Obj<'a>> {
+fn convert_and_call(
+    invocation: Invocation<'_>,
+    function: &Function,
+    takes_opaque: bool,
+) -> Result<Value> {
     let Invocation { frame, arguments, .. } = invocation;
     check_stack()?;
     let count = arguments.values().len();
     memory::make_room_for_arguments(count)?;
     let (mut values, mut moved) = (SmallVec::<[Value; 8]>::with_capacity(count), Vec::new());
     for (index, object) in arguments.values().iter().enumerate() {
+        if takes_opaque && is_for_opaque(function, arguments, index)? && !object.is_none() {
+            values.push(frame.unconverted(object)?);
+            continue;
+        }
         if let Some(int) = exact_int(object) {
             values.push(int.into());
             continue;
@@ -126,13 +141,20 @@ fn convert_and_call<'a>(invocation: Invocation<'a>, function: &Function) -> Resu
             moved.push(index);
         }
     }
-    let result = if moved.is_empty() && arguments.names().is_empty() {
+    if moved.is_empty() && arguments.names().is_empty() {
         let call = |values: &[ValueRef]| function.call_erased(Args::positional(values), true);
         run(invocation, function, || values.as_slice().lend(call))
     } else {
         call_with_extras(invocation, function, &mut values, &moved)
-    }?;
-    to_object(frame.py(), &result, frame.tensor_class())
+    }
+}
+
+#[cold]
+fn is_for_opaque(function: &Function, arguments: Arguments<'_>, index: usize) -> Result<bool> {
+    let keyword =
+        index.checked_sub(arguments.positional()).and_then(|at| arguments.name_texts().nth(at));
+    let keyword = keyword.transpose()?.unwrap_or_default();
+    Ok(function.summary().is_some_and(|summary| summary.takes_opaque(index, keyword)))
 }
 
 /// The rest of a call that has keywords or moved arguments.

@@ -15,6 +15,7 @@ pub(crate) use self::builtins::BUILTINS;
 #[cfg(feature = "package")]
 pub(crate) use self::builtins::register_builtin;
 pub use self::callback::convert_func;
+pub(crate) use self::callback::name_of;
 pub(crate) use self::erased::CallWrapper;
 #[cfg(feature = "package")]
 pub(crate) use self::erased::call_function;

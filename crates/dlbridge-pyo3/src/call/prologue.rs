@@ -14,18 +14,24 @@ use crate::tensor::check_producible;
 use crate::{Obj, TypeObj};
 
 /// What the author of a function, or whoever loaded it, has asked for.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Options {
     /// The function keeps the GIL.
     pub hold_gil: bool,
     /// The class that its tensors go out as, whatever came in.
     pub tensor_class: Option<&'static NamedClass>,
+    /// A type-erased call must leave some of its arguments unconverted.
+    pub takes_opaque: bool,
 }
 
 impl Options {
     #[inline(always)]
     pub fn of(summary: &Summary) -> Self {
-        Self { hold_gil: summary.hold_gil(), tensor_class: summary.tensor_class() }
+        Self {
+            hold_gil: summary.hold_gil(),
+            tensor_class: summary.tensor_class(),
+            takes_opaque: summary.takes_any_opaque(),
+        }
     }
 }
 

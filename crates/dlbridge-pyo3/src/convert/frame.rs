@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 
-use dlbridge_core::for_python::{Read, Scratch, memory};
+use dlbridge_core::for_python::{Read, Scratch, Unpacked, memory};
 use dlbridge_core::{Device, FromValue, Function, Result, Stream, Value, ValueRef};
 use pyo3::Borrowed;
 use pyo3::prelude::*;
@@ -12,7 +12,9 @@ use pyo3::types::PyType;
 use super::PySource;
 use crate::call::PythonCallee;
 use crate::runtime::borrowed::{self, Anchorable};
-use crate::runtime::{AttachedScratch, StrongRef, release_value, with_python_even_at_exit};
+use crate::runtime::{
+    AttachedScratch, HeldObject, StrongRef, release_value, with_python_even_at_exit,
+};
 use crate::{Obj, TensorClass};
 
 /// The state of one call from Python, or of reading one callback's result.
@@ -28,8 +30,8 @@ pub(crate) struct Frame<'a> {
 /// What few calls need, and the rest should not pay for.
 #[derive(Default)]
 struct RareState {
-    /// Callbacks that came before the first tensor, and wait for its class.
-    waiting: RefCell<Vec<Function>>,
+    /// Callbacks and unconverted objects that came before the first tensor, and wait for its class.
+    waiting: RefCell<Vec<Value>>,
     streams: RefCell<Vec<(Device, Stream)>>,
     /// The containers converted so far, by address. Each entry keeps its Python object alive, so
     /// that the address is not reused.
@@ -156,9 +158,20 @@ impl<'a> Frame<'a> {
     pub fn callback(&self, callable: &Obj<'_>, origin: &Obj<'_>) -> Result<Function> {
         let function = PythonCallee::function(callable, Some(origin), self.tensor_class());
         if self.tensor_class().is_none() {
-            memory::push(&mut self.rare().waiting.borrow_mut(), function.clone())?;
+            memory::push(&mut self.rare().waiting.borrow_mut(), function.clone().into())?;
         }
         Ok(function)
+    }
+
+    /// A value that carries `object` as it is. Its methods get tensors of this call's class.
+    pub fn unconverted(&self, object: &Obj<'_>) -> Result<Value> {
+        let value = HeldObject::unconverted(object.clone());
+        match self.tensor_class() {
+            None if self.continues_call() => {}
+            None => memory::push(&mut self.rare().waiting.borrow_mut(), value.clone())?,
+            class => adopt_class(&value, class),
+        }
+        Ok(value)
     }
 
     /// The call's stream on `device`. The first tensor there decides, by proposing its own.
@@ -212,10 +225,15 @@ impl RareState {
 
     #[cold]
     fn tell_waiting(&self, class: TensorClass<'_, '_>) {
-        self.waiting
-            .take()
-            .iter()
-            .filter_map(PythonCallee::of)
-            .for_each(|callback| callback.adopt_class(class));
+        self.waiting.take().iter().for_each(|value| adopt_class(value, class));
+    }
+}
+
+/// Gives a callback or an unconverted object its tensor class.
+fn adopt_class(value: &ValueRef, class: TensorClass<'_, '_>) {
+    if let Unpacked::Function(function) = value.unpack() {
+        PythonCallee::of(function).inspect(|callback| callback.adopt_class(class));
+    } else if let Some((held, class)) = HeldObject::of(value).zip(class) {
+        held.tensor_class.set(class.to_owned());
     }
 }

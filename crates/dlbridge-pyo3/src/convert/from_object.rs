@@ -1,9 +1,9 @@
 //! Any Python object as a type-erased value.
 
-use dlbridge_core::for_python::{Object, Read, Segment, Unpacked, memory};
+use dlbridge_core::for_python::{Object, Read, Role, Segment, Unpacked, memory};
 use dlbridge_core::{Array, Function, Map, Result, Source, Value};
 use pyo3::prelude::*;
-use pyo3::types::{PyByteArray, PyBytes, PyInt};
+use pyo3::types::{PyByteArray, PyBytes, PyInt, PyTuple};
 
 use super::{PySource, Route};
 use crate::call::{BuiltinCallee, PythonCallee};
@@ -135,7 +135,9 @@ impl PySource<'_, '_> {
                 .map_err(|mismatch| failure = Some(mismatch.at(Segment::from(index))))
                 .ok()
         });
-        let array = Array::new(elements);
+        let role =
+            if self.object().is_instance_of::<PyTuple>() { Role::TUPLE } else { Role::PLAIN };
+        let array = Array::with_role(role, elements.map(Ok));
         failure.map_or_else(|| Ok(array?.into()), Err)
     }
 

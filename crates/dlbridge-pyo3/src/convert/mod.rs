@@ -1,5 +1,7 @@
 //! Conversion between Python objects and Rust types or values.
 
+pub(crate) mod answers;
+mod builtins;
 pub(crate) mod caster;
 pub(crate) mod equivalent;
 mod frame;

@@ -8,6 +8,7 @@ use dlbridge_core::{Result, Sink, TensorRef, Value, ValueRef};
 use pyo3::prelude::*;
 use pyo3::types::PySet;
 
+use super::builtins::to_builtins;
 use super::{into_object, to_object};
 use crate::cpython::{OrError, new_bytes, new_dict, new_list, new_str, new_tuple};
 use crate::{Obj, TensorClass};
@@ -23,6 +24,23 @@ impl<'c, 'py> PySink<'c, 'py> {
     #[inline(always)]
     pub fn new(py: Python<'py>, class: TensorClass<'c, 'py>) -> Self {
         Self { py, class }
+    }
+
+    #[inline(always)]
+    pub fn py(self) -> Python<'py> {
+        self.py
+    }
+
+    /// `value`, with a wrapper if it is a container.
+    #[inline(always)]
+    pub fn leaf(self, value: &ValueRef) -> Result<Obj<'py>> {
+        to_object(self.py, value, self.class)
+    }
+
+    /// `value`, with real lists, tuples and dicts for the arrays and maps in it.
+    #[inline(always)]
+    pub fn builtins(self, value: &ValueRef) -> Result<Obj<'py>> {
+        to_builtins(self, value)
     }
 }
 

@@ -217,7 +217,9 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
 
     #[inline(always)]
     fn quick_str(&self) -> Option<&'a str> {
-        utf8(self.kept.get()?.cast_exact().ok()?).ok()
+        self.object
+            .is_exact_instance_of::<PyString>()
+            .then(|| utf8(self.kept().cast().ok()?).ok())?
     }
 
     #[inline(always)]
@@ -320,6 +322,11 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
         let value = self.frame.keep_value(self.convert()?);
         self.erased.set(Some(value));
         Ok(value)
+    }
+
+    fn unconverted(&self) -> Read<Value> {
+        // An `Option` must see a `None` without asking Python.
+        if self.is_none() { Ok(Value::NONE) } else { Ok(self.frame.unconverted(self.object)?) }
     }
 
     fn keep(&self, value: Value) -> &'a ValueRef {

@@ -6,12 +6,13 @@ use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicPtr, Ordering};
 
-use dlbridge_core::for_python::{Scratch, Work, catch_panic};
+use dlbridge_core::for_python::{Role, Scratch, Work, catch_panic};
 use dlbridge_core::{Value, ValueRef};
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 use pyo3::{Borrowed, ffi};
 
+use super::borrowed::callbacks;
 use super::release::{Deferred, when_attached};
 use crate::cpython::entry::{argument, attached};
 use crate::cpython::sparing_exception;
@@ -44,8 +45,9 @@ impl StrongRef {
     /// Makes a value that carries `object` as it is.
     #[inline]
     pub fn opaque(object: Obj<'_>) -> Value {
-        // SAFETY: the value's owner is a strong reference to the same object, so that stays alive.
-        unsafe { Value::opaque(object.as_ptr().cast(), Self::new(object)) }
+        let handle = object.as_ptr().cast();
+        // SAFETY: the value's owner has a strong reference to the same object, so that stays alive.
+        unsafe { Value::opaque(handle, Role::PLAIN, HeldObject::new(object)) }
     }
 
     #[inline]
@@ -65,6 +67,42 @@ impl Drop for StrongRef {
         extern "C" fn nothing(_: *mut c_void) {}
         // SAFETY: the reference is ours to give up.
         unsafe { Deferred::new(nothing, ptr::null_mut(), self.as_ptr()) }.run_when_attached();
+    }
+}
+
+/// The owner of an opaque value. Every copy of dlbridge reads that of an unconverted one.
+#[repr(C)]
+pub(crate) struct HeldObject {
+    object: StrongRef,
+    /// The class that tensors go to the object's methods as.
+    pub tensor_class: OnceClass,
+}
+
+impl HeldObject {
+    fn new(object: Obj<'_>) -> Self {
+        // Rust can call the object's methods, as it can a callback.
+        callbacks::add();
+        Self { object: StrongRef::new(object), tensor_class: OnceClass::new() }
+    }
+
+    /// Makes a value that carries `object`, and that converts it when it is read.
+    pub fn unconverted(object: Obj<'_>) -> Value {
+        let handle = object.as_ptr().cast();
+        // SAFETY: the owner keeps the object alive, and is the one that `of` expects.
+        unsafe { Value::opaque(handle, Role::UNCONVERTED, Self::new(object)) }
+    }
+
+    /// The owner of `value`, if that is unconverted.
+    pub fn of(value: &ValueRef) -> Option<&Self> {
+        // SAFETY: only `unconverted` makes such a value, and the snapshot of the ABI keeps this
+        // struct's layout as it is.
+        unsafe { value.owner_of_unconverted() }
+    }
+}
+
+impl Drop for HeldObject {
+    fn drop(&mut self) {
+        callbacks::remove();
     }
 }
 

@@ -13,7 +13,7 @@ use dlbridge_abi::call::{SeqCell, type_index};
 use super::fork::with_lock;
 use super::nesting::{drop_values, info_around, mutable};
 use crate::error::memory;
-use crate::object::{Object, ObjectInfo};
+use crate::object::{Object, ObjectInfo, Role};
 use crate::sys::c_types::slice_or_empty;
 use crate::sys::lock::SpinLock;
 use crate::{Array, Error, List, Result, Value};
@@ -161,8 +161,9 @@ pub(crate) struct ListHead {
 }
 
 impl Array {
-    pub(super) fn from_buffer(buffer: Buffer) -> Result<Self> {
-        let info = info_around(ObjectInfo::plain(type_index::ARRAY), buffer.as_slice().iter())?;
+    pub(super) fn from_buffer(buffer: Buffer, role: Role) -> Result<Self> {
+        let info = ObjectInfo { role, ..ObjectInfo::plain(type_index::ARRAY) };
+        let info = info_around(info, buffer.as_slice().iter())?;
         // SAFETY: a buffer is the cell of an array, and holds values, which are `Send + Sync`.
         Ok(Self(unsafe { Object::build(info, 0, |_| buffer) }))
     }

@@ -7,7 +7,7 @@ use super::buffer::Buffer;
 use super::nesting::{insert_checked, prepare_insert};
 use crate::convert::{hint_kinds as kinds, object_into_value};
 use crate::error::memory;
-use crate::object::Object;
+use crate::object::{Object, Role};
 use crate::{Error, FromValue, IntoValue, Result, Value};
 
 /// An immutable sequence of values, which dereferences to a slice. Cloning shares it.
@@ -30,7 +30,19 @@ impl Array {
     }
 
     pub(crate) fn from_values(values: impl Iterator<Item = Result<Value>>) -> Result<Self> {
-        Self::from_buffer(Buffer::collect(values)?)
+        Self::with_role(Role::PLAIN, values)
+    }
+
+    /// An array whose role says what it stands for.
+    #[doc(hidden)]
+    pub fn with_role(role: Role, values: impl Iterator<Item = Result<Value>>) -> Result<Self> {
+        Self::from_buffer(Buffer::collect(values)?, role)
+    }
+
+    /// The role that the array was made with. Another library's array is plain.
+    #[doc(hidden)]
+    pub fn role(&self) -> Role {
+        self.0.role().unwrap_or(Role::PLAIN)
     }
 }
 

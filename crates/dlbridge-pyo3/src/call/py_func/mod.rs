@@ -123,7 +123,7 @@ impl PyFunc {
             Mode::Numpy => {
                 memory::collect(args.values().iter().map(read_only)).and_then(|values| {
                     values.as_slice().lend(|values| {
-                        invoke(function, class, Args::new(values, args.names()), |result| {
+                        invoke(function, class, Args::new(values, args.names()), true, |result| {
                             check(&result?)
                         })
                     })
@@ -133,7 +133,7 @@ impl PyFunc {
                 let executor =
                     if asynchronous { Executor::asynchronous() } else { Executor::synchronous() };
                 let _current = executor.enter();
-                invoke(function, class, args, |result| {
+                invoke(function, class, args, true, |result| {
                     let pending = if executor.has_been_used() {
                         without_gil(py, || executor.wait())
                     } else {
@@ -184,7 +184,7 @@ fn read_only(value: &ValueRef) -> Result<Value> {
         }
         Unpacked::Moved(slot) => read_only(&*slot.take()?)?,
         Unpacked::Array(array) => {
-            Array::new(array.iter().map(|element| read_only(element)))?.into()
+            Array::with_role(array.role(), array.iter().map(|element| read_only(element)))?.into()
         }
         Unpacked::Map(map) if map.as_dict().is_none() => {
             Map::new(map.try_entries()?.into_iter().map(|(key, value)| (key, read_only(&value))))?

@@ -4,7 +4,7 @@ use std::fmt::{self, Display};
 
 use dlbridge_abi::dlpack::type_code;
 use dlbridge_core::element::Complex;
-use dlbridge_core::for_python::{MAX_RANK, Number, Read, Unpacked, memory};
+use dlbridge_core::for_python::{MAX_RANK, Number, Read, Role, Unpacked, memory};
 use dlbridge_core::{
     Array, DataType, Error, FromValue, IntoValue, Mismatch, Result, Sink, Source, Status, Tensor,
     Value,
@@ -84,7 +84,7 @@ pub(super) fn sequence_length(object: &Obj<'_>) -> Option<usize> {
 /// The checked outputs: `None` for none, the value for one, and an array for more.
 pub(super) fn check(token: &str, outputs: &[Output], result: &Obj<'_>) -> Result<Value> {
     let py = result.py();
-    // A nested `py_func` returns several outputs as a `dlbridge.Array`, which counts as a tuple.
+    // A native function returns several results as a `dlbridge.Array`, which counts as a tuple.
     let is_sequence = |value: &Value| {
         matches!(value.unpack(), Unpacked::Array(_) | Unpacked::List(_) | Unpacked::Shape(_))
     };
@@ -119,7 +119,7 @@ pub(super) fn check(token: &str, outputs: &[Output], result: &Obj<'_>) -> Result
         match outputs {
             [] => Ok(Value::NONE),
             [only] => convert((0, only)),
-            _ => Ok(Array::new(outputs.iter().enumerate().map(convert))?.into()),
+            _ => Ok(Array::with_role(Role::TUPLE, outputs.iter().enumerate().map(convert))?.into()),
         }
     })
 }

@@ -1,0 +1,53 @@
+//! What a caller asks of a callee that is a Python function. Other callees ignore it.
+
+/// The form in which a result is handed over.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ResultForm {
+    /// Converted as a whole. Callers that ask for nothing get this.
+    Value = 0,
+    /// The caller does not look at it.
+    Nothing = 1,
+    /// Converted to a tensor.
+    Tensor = 2,
+    /// Unconverted, unless it is a plain scalar or string.
+    Unconverted = 3,
+}
+
+/// A result's form, and whether the arguments go as builtins. Copies of dlbridge share the bits.
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Request(pub(super) u32);
+
+const FORM: u32 = 0b11;
+const BUILTINS: u32 = 0b100;
+
+impl Request {
+    /// A request for a result of this form.
+    #[inline(always)]
+    pub const fn new(form: ResultForm) -> Self {
+        Self(form as u32)
+    }
+
+    /// The same, with arrays and maps passed as the host's own containers.
+    #[inline(always)]
+    pub const fn with_builtins(self) -> Self {
+        Self(self.0 | BUILTINS)
+    }
+
+    /// See [`Request::with_builtins`].
+    #[inline(always)]
+    pub fn has_builtins(self) -> bool {
+        self.0 & BUILTINS != 0
+    }
+
+    /// The form of the result.
+    #[inline(always)]
+    pub fn form(self) -> ResultForm {
+        match self.0 & FORM {
+            0 => ResultForm::Value,
+            1 => ResultForm::Nothing,
+            2 => ResultForm::Tensor,
+            _ => ResultForm::Unconverted,
+        }
+    }
+}
