@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import os
 from types import ModuleType
 
@@ -45,6 +46,20 @@ class Module(ModuleType):
 Module.__module__ = "dlbridge"
 
 
+class LibraryExceptionType(type):
+    """The metaclass of a library's exceptions. Pickle could not import them by their names."""
+
+
+def _reduce_exception_class(cls: type) -> str | tuple[Any, ...]:
+    from ._pickle import locate
+
+    module, name = locate(cls)
+    return cls.__qualname__ if module is None else (getattr, (module, name))
+
+
+copyreg.pickle(LibraryExceptionType, _reduce_exception_class)
+
+
 def load_module(
     path: str | os.PathLike[str],
     *,
@@ -70,7 +85,7 @@ def _wrap(
     library: _native.Library, libtvm_ffi: str | os.PathLike[str] | None, hold_gil: bool
 ) -> Module:
     module = Module(os.path.basename(library.path).removeprefix("lib").partition(".")[0])
-    members = library.members(module, hold_gil)
+    members = library.members(module, hold_gil) | library.exceptions(module, LibraryExceptionType)
     vars(module).update(members, __file__=library.path, __all__=sorted(members))
     stated = None if libtvm_ffi is None else os.path.abspath(libtvm_ffi)
     vars(module).update(__dlbridge_library__=library, __dlbridge_options__=(stated, hold_gil))

@@ -102,7 +102,7 @@ def _reduce_instance(instance: object) -> Reduced:
             f"cannot pickle a {cls.__module__}.{cls.__name__}, whose state is native; a Rust class "
             "can allow it with a `__getnewargs__` that returns its constructor's arguments"
         )
-    return record("instance", *_locate(cls), tuple(instance.__getnewargs__()))
+    return record("instance", *locate(cls), tuple(instance.__getnewargs__()))
 
 
 def _reduce_member(member: object) -> Reduced | None:
@@ -111,7 +111,7 @@ def _reduce_member(member: object) -> Reduced | None:
         for cls in _subclasses(_native.Object):
             for name in vars(cls):
                 if getattr(cls, name, None) is member:
-                    return record("member", *_locate(cls), name)
+                    return record("member", *locate(cls), name)
     return None
 
 
@@ -122,7 +122,7 @@ def _subclasses(cls: type) -> Iterator[type]:
         yield from _subclasses(subclass)
 
 
-def _locate(cls: type) -> tuple[ModuleType | None, type | str]:
+def locate(cls: type) -> tuple[ModuleType | None, type | str]:
     """A loaded library and the name of `cls` in it, or else None and the class to import."""
     for module in list(_registry.libraries.values()):  # another thread may load one
         if vars(module).get(cls.__name__) is cls:

@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -20,7 +21,8 @@ from pathlib import Path
 from typing import Any
 from typing_extensions import assert_type
 
-import dlbridge
+import numpy as np
+import numpy.typing as npt
 import plugin
 from dlbridge_probe import _probe as probe
 
@@ -34,7 +36,6 @@ assert_type(probe.greet("you", times=2), str)
 assert_type(probe.as_table({"a": (1, 2)}), dict[str, list[int]])
 assert_type(probe.as_pair(("a", 1)), tuple[str, float])
 assert_type(probe.as_path("a"), Path)
-assert_type(probe.as_dtype("int8"), dlbridge.DataType)
 assert_type(probe.chance_of("any value", 1, 2), float)
 assert_type(probe.percent_of([1]), str | None)
 assert_type(probe.tagged({"lambda": 1})[1]["lambda"], str)
@@ -58,6 +59,24 @@ assert_type(plugin.as_ints([1]), Sequence[int])
 assert_type(plugin.as_path("a"), str)
 assert_type(plugin.plan_of([]), Mapping[str, Any] | None)
 assert_type(plugin.total_of(plugin.Tally(start=1)), int)
+
+def with_tensors(x: npt.NDArray[np.float32], y: npt.NDArray[np.int8]) -> None:
+    assert_type(probe.cdist(x, y), npt.NDArray[np.float32])
+    assert_type(plugin.cdist(b=x, a=y), npt.NDArray[np.int8])
+    assert_type(probe.cdist(memoryview(b""), x), Any)
+    assert_type(probe.ends_of([x, x])["last"], npt.NDArray[np.float32])
+    assert_type(probe.lend_as_numpy(print, x)[1], np.ndarray[Any, Any])
+    probe.cdist("a", 3)  # type: ignore[call-overload]
+    probe.cdist(x, [1.0])  # type: ignore[call-overload]
+    plugin.sum_f32(None)  # type: ignore[arg-type]
+
+try:
+    raise probe.Diverged("why", step=1)
+except (probe.Diverged, plugin.Diverged) as error:
+    assert_type(error.step, int)
+    base: ArithmeticError = error
+assert_type(probe.Diverged().residuals, list[float])
+probe.Diverged(step="one")  # type: ignore[arg-type]
 
 probe.greet()  # type: ignore[call-arg]
 probe.percent_of([0.5])  # type: ignore[list-item]
@@ -97,6 +116,27 @@ def check(*command, cwd):
 def test_mypy_accepts_right_calls_and_refuses_wrong_ones(stubs):
     (stubs / "user.py").write_text(USER)
     check("-m", "mypy", "--strict", ".", cwd=stubs)
+
+
+def test_a_result_is_a_torch_tensor_if_the_first_argument_is(stubs, tmp_path):
+    # Reading all of torch's sources takes minutes, so its imports are followed only this far.
+    (tmp_path / "mypy.ini").write_text(
+        "[mypy]\nwarn_unused_ignores = True\n[mypy-torch.*]\nfollow_imports = skip\n"
+        "follow_imports_for_stubs = True\n[mypy-torch,torch._tensor,torch._C]\n"
+        "follow_imports = silent\n"
+    )
+    (tmp_path / "user.py").write_text(
+        "import plugin, torch\n"
+        "def f(x: torch.Tensor) -> None:\n"
+        "    same: torch.Tensor = plugin.cdist(x, b'')\n"
+        "    other: str = plugin.cdist(x, x)  # type: ignore[assignment]\n"
+    )
+    check("-m", "mypy", "--config-file", tmp_path / "mypy.ini", tmp_path / "user.py", cwd=stubs)
+
+
+def test_a_stub_does_not_import_dlbridge(stubs):
+    for file in stubs.rglob("*.pyi"):
+        assert not re.search(r"(?m)^(from|import) dlbridge\b", file.read_text(encoding="utf-8"))
 
 
 def test_stubtest_agrees_with_an_extension(stubs):

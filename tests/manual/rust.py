@@ -48,12 +48,12 @@ mod manual_blocks {{
 
 def marked(attribute, block):
     """The names of the items that have this attribute."""
-    pattern = rf"#\[(?:\w+::)?{attribute}\b.*?^\s*(?:pub )?(?:fn|impl|mod) (\w+)"
+    pattern = rf"#\[(?:\w+::)?{attribute}\b.*?^\s*(?:pub )?(?:fn|impl|mod|struct) (\w+)"
     return re.findall(pattern, block.code, re.DOTALL | re.MULTILINE)
 
 
 def exports(block):
-    return marked("export", block) + marked("class", block)
+    return marked("export", block) + marked("class", block) + marked("exception", block)
 
 
 def main_of(block):
@@ -102,7 +102,9 @@ def build_extension(blocks):
         modules="\n".join(f"mod {block.name};" for block in blocks),
         fills=", ".join(f"{block.name}::{block.name} as fill_{block.name}" for block in blocks),
     )
-    return build_crate("manual_blocks", files, ["python"], ["ndarray", "pyo3", "rayon"])
+    return build_crate(
+        "manual_blocks", files, ["python"], ["ndarray", "pyo3", "rayon", "thiserror"]
+    )
 
 
 def build_library(block):

@@ -22,7 +22,7 @@ mod tvm;
 mod value;
 
 pub use convert::{FromValue, Hint, IntoValue, Mismatch, Sink, Source};
-pub use error::{Error, Result, Status};
+pub use error::{Context, Error, Result, Status};
 pub use executor::{Executor, ExecutorGuard, Future};
 pub use export::class::{Class, Handle};
 pub use function::{Function, IntoArgs, Move, TypedClosure};
@@ -52,7 +52,12 @@ pub mod tvm_ffi {
 /// A user's safe code can reach all of this, so no `unsafe` block may trust what it is given here.
 #[doc(hidden)]
 pub mod for_macros {
+    pub use inventory::submit;
+
     pub use crate::convert::hint_kinds;
+    pub use crate::error::{
+        DeclaredError, ExceptionInfo, Recognizer, has_fields_of, is_builtin_exception,
+    };
     pub use crate::export::defaulted::Defaulted;
     pub use crate::export::function::{Call, Export, call_erased};
     pub use crate::export::generic::{Choice, Untyped, has_say};
@@ -87,7 +92,7 @@ pub mod for_python {
     pub use crate::op::Kernel;
     #[cfg(feature = "op")]
     pub use crate::op::xla;
-    pub use crate::process::host::{ExecutorScopes, HostHooks};
+    pub use crate::process::host::{ExceptionHooks, ExecutorScopes, HostHooks};
     pub use crate::process::shared::{Shared, code_of_each_copy, join, set_detach, shared};
     pub use crate::process::user_code::LockRecord;
     pub use crate::sys::c_types::{AtomicRef, StrRef, Task, Work};

@@ -4,6 +4,7 @@
 
 mod class;
 mod derive;
+mod exception;
 mod expand;
 mod function;
 mod generic;
@@ -108,6 +109,37 @@ pub fn export(options: TokenStream, item: TokenStream) -> TokenStream {
 #[proc_macro_attribute]
 pub fn class(options: TokenStream, item: TokenStream) -> TokenStream {
     class::expand(options.into(), item.into()).into()
+}
+
+/// Gives a Rust error type an exception class of its name, with its named fields as attributes.
+///
+/// The type must implement `std::error::Error`, as `thiserror` does for it. Its `Display` is the
+/// message, and its `source` is `__cause__`. Add it to a module as you would a function.
+///
+/// | option | effect |
+/// | --- | --- |
+/// | `#[exception(base = "ValueError")]` | derives from that builtin; the default is `Exception` |
+/// | `#[exception(base = "package.Class")]` | derives from that Python class |
+/// | `#[exception(base = Other)]` | derives from another declared error, whose fields it must have |
+/// | `#[skip]` on a field | the field stays in Rust; all others are `Clone` and `IntoValue` |
+///
+/// ```
+/// /// The solver gave up.
+/// #[dlbridge::exception(base = "ArithmeticError")]
+/// #[derive(Debug, thiserror::Error)]
+/// #[error("diverged at step {step}")]
+/// struct Diverged {
+///     step: u64,
+/// }
+///
+/// let error = dlbridge::Error::from(Diverged { step: 7 });
+/// assert!(error.is_instance_of("Diverged") && error.is_instance_of("ArithmeticError"));
+/// assert_eq!(error.attribute::<u64>("step")?, 7);
+/// # dlbridge::Result::<()>::Ok(())
+/// ```
+#[proc_macro_attribute]
+pub fn exception(options: TokenStream, item: TokenStream) -> TokenStream {
+    exception::expand(options.into(), item.into()).into()
 }
 
 /// Reads a struct or an enum from a value.

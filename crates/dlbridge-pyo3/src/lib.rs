@@ -19,12 +19,15 @@ mod wrapper;
 
 pub use call::convert_func;
 pub use convert::caster::{PyTensor, PyTensorMut, PyTensorView, extract, initialize, to_python};
-pub use error::Exception;
+pub use error::{Exception, OrRaise};
 
 /// What the macros expand to, which `dlbridge` re-exports. It may change in any release.
 #[doc(hidden)]
 pub mod for_macros {
+    pub use pyo3::PyErr;
+
     pub use crate::call::{Builtin, direct_entry};
+    pub use crate::classes::exception::ModuleException;
     pub use crate::classes::instance::ModuleClass;
 }
 

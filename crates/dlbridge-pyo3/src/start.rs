@@ -7,10 +7,10 @@ use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict};
 
 use crate::call::{EXECUTOR_SCOPES, check_interrupt, py_func, take_exception};
-use crate::convert::{answers, equivalent, read_object};
+use crate::convert::{PySink, answers, equivalent, read_object};
 use crate::cpython::entry::returning_error;
 use crate::cpython::{host_object, optional_attribute};
-use crate::error::adopt_error;
+use crate::error::{EXCEPTION_HOOKS, adopt_error};
 use crate::runtime::{self, Services, ThisCopy, with_python};
 use crate::tensor::capsule;
 use crate::{Obj, TensorClass, classes, wrapper};
@@ -40,6 +40,14 @@ impl Services for ThisCopy {
         #[cfg(target_os = "linux")]
         runtime::pyo3_record::correct_from_now_on(py);
         Ok(())
+    }
+
+    fn to_builtins<'py>(
+        py: Python<'py>,
+        value: &ValueRef,
+        class: TensorClass<'_, 'py>,
+    ) -> Result<Obj<'py>> {
+        PySink::new(py, class).builtins(value)
     }
 
     fn wrap<'py>(
@@ -102,6 +110,7 @@ static HOOKS: HostHooks = HostHooks {
     equivalent: equivalent::of_opaque,
     attached: answers::attached,
     ask: answers::ask,
+    exceptions: EXCEPTION_HOOKS,
 };
 
 /// Only revision 0 leaves anything in the wrapper slot of a dead object.

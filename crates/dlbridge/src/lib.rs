@@ -36,7 +36,7 @@
 //! | launch a kernel on a GPU | [`place`], [`Device`], [`Stream`] |
 //! | call Python, or hand it a closure | [`Function`], [`get_global_func`], [`call_by_token`] |
 //! | loop over elements at full speed | [`zip`] |
-//! | fail, or stop at Ctrl-C | [`Error`], [`Status`], [`check_interrupt`] |
+//! | fail, or stop at Ctrl-C | [`Error`], [`Context`], [`#[exception]`](exception), [`Status`], [`check_interrupt`] |
 //! | pass other data | [`FromValue`](trait@FromValue), [`IntoValue`](trait@IntoValue), [`Value`] |
 //! | hold any Python object | [`Opaque`] |
 //! | share a container with Python | [`Array`], [`Map`], [`List`], [`Dict`] |
@@ -74,14 +74,14 @@ mod macros;
 pub use dlbridge_core::Module;
 pub use dlbridge_core::zip;
 pub use dlbridge_core::{
-    ANY_RANK, Array, Bytes, Class, Converted, DataType, Device, Dict, Element, Error, Executor,
-    ExecutorGuard, FromValue, Function, Future, Handle, Hint, IntoArgs, IntoValue, List, Map,
-    Mismatch, Move, Opaque, Pointer, Result, Shape, Sink, Source, Status, Stream, StreamGuard,
+    ANY_RANK, Array, Bytes, Class, Context, Converted, DataType, Device, Dict, Element, Error,
+    Executor, ExecutorGuard, FromValue, Function, Future, Handle, Hint, IntoArgs, IntoValue, List,
+    Map, Mismatch, Move, Opaque, Pointer, Result, Shape, Sink, Source, Status, Stream, StreamGuard,
     Tensor, TensorMut, TensorRef, TensorView, TypedClosure, Value, ValueRef, call_by_token,
     check_interrupt, element, get_global_func, is_exiting, layout, list_global_funcs, match_dtype,
     place, register_global_func, remove_global_func, replace_global_func, tvm_ffi,
 };
-pub use dlbridge_macros::{FromValue, IntoValue, class, export};
+pub use dlbridge_macros::{FromValue, IntoValue, class, exception, export};
 #[cfg(feature = "ndarray")]
 #[doc(no_inline)]
 pub use ndarray;
@@ -132,7 +132,7 @@ pub mod dlpack {
 #[cfg(feature = "python")]
 pub mod python {
     pub use dlbridge_pyo3::{
-        Exception, PyTensor, PyTensorMut, PyTensorView, convert_func, extract, initialize,
+        Exception, OrRaise, PyTensor, PyTensorMut, PyTensorView, convert_func, extract, initialize,
         to_python,
     };
 }
@@ -154,6 +154,15 @@ pub mod __private {
     pub use crate::{__nothing as python_class, __nothing as python_entry};
     #[cfg(feature = "python")]
     pub use crate::{__python_class as python_class, __python_entry as python_entry};
+
+    #[cfg(feature = "library")]
+    pub use crate::__library_exception as library_exception;
+    #[cfg(not(feature = "library"))]
+    pub use crate::__nothing as library_exception;
+    #[cfg(not(feature = "python"))]
+    pub use crate::__nothing as python_exception;
+    #[cfg(feature = "python")]
+    pub use crate::__python_exception as python_exception;
 
     #[cfg(not(feature = "python"))]
     pub const fn direct_entry<E>() -> Option<DirectEntry> {

@@ -18,7 +18,7 @@ macro_rules! function {
     };
 }
 
-/// Adds exported functions and classes to a module that a `#[pymodule]` function fills.
+/// Adds exported functions, classes and exceptions to a module that a `#[pymodule]` function fills.
 ///
 /// In a `#[pymodule] mod`, write `#[pymodule_export] use` instead, as for any `#[pyfunction]`.
 ///
@@ -85,6 +85,31 @@ macro_rules! __python_class {
     };
 }
 
+#[cfg(feature = "python")]
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __python_exception {
+    ($error:ty) => {
+        impl $error {
+            #[doc(hidden)]
+            pub const _PYO3_DEF: $crate::__private::ModuleException =
+                $crate::__private::ModuleException::of::<Self>();
+        }
+
+        impl ::core::convert::From<$error> for $crate::python::Exception {
+            fn from(error: $error) -> Self {
+                Self::from($crate::Error::from(error))
+            }
+        }
+
+        impl ::core::convert::From<$error> for $crate::__private::PyErr {
+            fn from(error: $error) -> Self {
+                Self::from($crate::python::Exception::from(error))
+            }
+        }
+    };
+}
+
 #[cfg(feature = "library")]
 #[doc(hidden)]
 #[macro_export]
@@ -133,6 +158,18 @@ macro_rules! __library_class {
         #[unsafe(export_name = ::core::concat!("__dlbridge_class_", $name))]
         extern "C" fn dlbridge_class() -> &'static $crate::__private::ClassInfo {
             <$class as $crate::Class>::info()
+        }
+    };
+}
+
+#[cfg(feature = "library")]
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __library_exception {
+    ($error:ty, $name:literal) => {
+        #[unsafe(export_name = ::core::concat!("__dlbridge_exception_", $name))]
+        extern "C" fn dlbridge_exception() -> &'static $crate::__private::ExceptionInfo {
+            <$error as $crate::__private::DeclaredError>::INFO
         }
     };
 }

@@ -59,6 +59,34 @@ fn a_panic_stops_at_the_call_and_at_the_destructor() {
     assert_eq!(throws_a_bomb.call::<()>(()).unwrap_err().kind(), "PanicError");
 }
 
+#[dlbridge::exception(base = "UnicodeError")]
+#[derive(Debug, thiserror::Error)]
+#[error("bad byte")]
+struct BadByte {
+    offset: u64,
+}
+
+#[test]
+fn an_error_knows_its_bases_without_python() {
+    let declared = Function::new(|| Err::<(), _>(BadByte { offset: 3 })).call::<()>(());
+    let declared = declared.unwrap_err().context("decoding");
+    assert_eq!(declared.to_string(), "BadByte: decoding: bad byte");
+    assert_eq!(declared.status(), Status::InvalidArgument);
+    assert_eq!(declared.attribute::<u64>("offset").unwrap(), 3);
+
+    let classes = ["BadByte", "ValueError", "IOError", "RuntimeError", "Exception"];
+    let fitting = |error: Error| -> Vec<_> {
+        classes.into_iter().filter(|class| error.is_instance_of(class)).collect()
+    };
+    assert_eq!(fitting(declared), ["BadByte", "ValueError", "Exception"]);
+    assert_eq!(
+        fitting(io::Error::from(io::ErrorKind::BrokenPipe).into()),
+        ["IOError", "Exception"]
+    );
+    assert_eq!(fitting(Error::new("Unheard", "")), ["RuntimeError", "Exception"]);
+    assert!(fitting(Error::new("KeyboardInterrupt", "")).is_empty());
+}
+
 #[test]
 fn an_error_keeps_its_status_and_its_chain() {
     let missing = io::Error::new(io::ErrorKind::NotFound, "no shard");

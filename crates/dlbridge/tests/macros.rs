@@ -38,6 +38,13 @@ mod hygiene {
         choice0.len() * 10 + hints.len()
     }
 
+    #[::dlbridge::exception(base = "KeyError")]
+    #[derive(::core::fmt::Debug, ::thiserror::Error)]
+    #[error("missing")]
+    pub struct Missing {
+        error: i32,
+    }
+
     #[::dlbridge::class]
     impl C {
         #[new]

@@ -11,6 +11,8 @@ from textwrap import indent
 from typing import Any
 
 from .. import _native
+from . import tensor_types
+from .tensor_types import RESULT
 
 Hint = Sequence[Any]
 """A kind and its parts, such as `("list", ("int",))`."""
@@ -24,6 +26,7 @@ _GIVEN, _TAKEN, _ERASED = (
     {kind: forms[role] for kind, _, forms in _KINDS if forms[role]} for role in range(3)
 )
 _TVM_KINDS = {name: kind for kind, tvm_names, _ in _KINDS for name in tvm_names}
+_RESULT = re.compile(rf"\b{RESULT}\b")
 _DOTTED = re.compile(r"([a-z_]+(?:\.abc)?)\.(\w+)")
 
 
@@ -36,6 +39,9 @@ class Annotator:
         self._imports: dict[str, set[str]] = {}
         self._names: dict[tuple[str, bool], str] = {}
         self._definitions: list[str] = []
+        self._modules: set[str] = set()
+        self._generic: set[str] = set()
+        self._has_tensors = False
 
     def name(self, text: str) -> str:
         """`text` with its dotted names imported, in a way that no member of the module hides."""
@@ -50,8 +56,17 @@ class Annotator:
 
         return _DOTTED.sub(imported, text)
 
+    def foreign(self, path: str) -> str:
+        """A class of another package, which may have no types."""
+        module, _, name = path.rpartition(".")
+        is_hidden = module.partition(".")[0] in self._members
+        alias = f"_{module.replace('.', '_')}" if is_hidden else module
+        self._modules.add(f"{module} as {alias}" if is_hidden else module)
+        return f"{alias}.{name}"
+
     def imports(self) -> list[str]:
-        return [
+        untyped = "# type: ignore[import-not-found, import-untyped, unused-ignore]"
+        return [f"import {module}  {untyped}" for module in sorted(self._modules)] + [
             f"from {module} import {', '.join(sorted(names))}"
             for module, names in sorted(self._imports.items())
         ]
@@ -60,12 +75,16 @@ class Annotator:
         return self._definitions
 
     def annotation(self, hint: Hint, taken: bool) -> str:
-        """The type of a parameter if `taken`, and otherwise of a result."""
+        """The type of a parameter if `taken`, or else of a result, with RESULT for tensors."""
         forms = _TAKEN if taken else self._given
         match list(hint):
-            case ["tensor", *about]:
-                about = about if about and taken else ["tensor"]
-                return f"{self.name('typing.Annotated[typing.Any')}, {json.dumps(about[0])}]"
+            case ["tensor" | "first tensor" as kind, *about]:
+                self._define_tensor_types()
+                if not taken:
+                    return RESULT
+                name = tensor_types.ANY_TENSOR if kind == "tensor" else tensor_types.FIRST
+                words = json.dumps(about[0] if about else "tensor")
+                return f"{self.name('typing.Annotated')}[{name}, {words}]"
             case ["class", name] if name in self._classes:
                 return str(name)
             case ["choice", *names]:
@@ -76,7 +95,8 @@ class Annotator:
             case ["named", path, *definition]:
                 if (path, taken) not in self._names:
                     self._define(path, taken, *definition)
-                return self._names[path, taken]
+                name = self._names[path, taken]
+                return f"{name}[{RESULT}]" if name in self._generic else name
             case ["dict", key, value] if taken:
                 # A Mapping's keys must be of just the stated type, which a wide one seldom is.
                 is_exact = key[0] in ("str", "int", "bool")
@@ -87,6 +107,15 @@ class Annotator:
                 parts = [self.annotation(part, taken) for part in parts] if "{" in form else []
                 return form.format(*parts, all=", ".join(parts))
         return self.name("typing.Any")
+
+    def of_class(self, annotation: str, tensors: str | None = None) -> str:
+        """The annotation of a result, with `tensors` or else Any as the class of its tensors."""
+        return _RESULT.sub(lambda _: tensors or self.name("typing.Any"), annotation)
+
+    def _define_tensor_types(self) -> None:
+        if not self._has_tensors:
+            self._has_tensors = True
+            self._definitions.insert(0, self.name(tensor_types.DEFINITIONS))
 
     def _define(self, path: str, taken: bool, doc: str = "", body: Hint = ANY) -> None:
         if body[0] in ("tagged", "untagged"):
@@ -112,11 +141,14 @@ class Annotator:
         reserved = _DOTTED.findall(" ".join([*_TAKEN.values(), *_GIVEN.values()]))
         used = {*self._members, *self._names.values(), *(name for _, name in reserved)}
         used |= {"Enum", "Literal", "NotRequired", "Protocol", "ReadOnly", "TypeAlias", "TypedDict"}
+        used |= {*tensor_types.NAMES, "Buffer", "CapsuleType", "Generic", "TypeVar"}
         while name in used:
             name += "_"
         return name
 
     def _alias(self, name: str, annotation: str) -> None:
+        if _RESULT.search(annotation):
+            self._generic.add(name)
         self._definitions.append(f"{name}: {self.name('typing.TypeAlias')} = {annotation}")
 
     def _typed_dict(self, name: str, doc: str, fields: list[Field], taken: bool) -> None:
@@ -131,10 +163,14 @@ class Annotator:
         base = self.name("typing_extensions.TypedDict")
         if all(field.is_identifier for field in fields):
             lines = [f"{field.name}: {item(field)}" for field in fields]
+            if any(map(_RESULT.search, lines)):
+                self._generic.add(name)
+                base += f", {self.name('typing.Generic')}[{RESULT}]"
             self._class(f"{name}({base})", [*docstring(doc), *lines])
         else:
             items = ", ".join(f"{_quoted(field.name)}: {item(field)}" for field in fields)
-            self._definitions.append(f'{name} = {base}("{name}", {{{items}}})')
+            # This form cannot be generic.
+            self._definitions.append(f'{name} = {base}("{name}", {{{self.of_class(items)}}})')
 
     def _protocol(self, name: str, fields: list[Field]) -> None:
         lines = [
@@ -209,6 +245,8 @@ def plainly(hint: Hint) -> str:
             return str(about[0]) if about else "tensor"
         case ["named" | "class", path, *_]:
             return short_name(path)
+        case ["dtype" | "device" as kind]:
+            return str(kind)
         case [kind, *parts] if kind in _GIVEN:
             parts = [plainly(part) for part in parts]
             return _DOTTED.sub(r"\2", _GIVEN[kind]).format(*parts, all=", ".join(parts))

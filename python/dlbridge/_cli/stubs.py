@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import keyword
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from inspect import Parameter, Signature
@@ -12,8 +13,8 @@ from textwrap import indent
 from types import ClassMethodDescriptorType, ModuleType
 from typing import Any
 
-from .. import Module, Object, _module, _native
-from . import hints
+from .. import Module, _module, _native
+from . import hints, tensor_types
 from .hints import ANY, Annotator, Hint
 
 HEADER = "# Written by `dlbridge stubs`, which will write over it while this line stays."
@@ -35,6 +36,7 @@ class Routine:
     doc: str | None
     receiver: str | None = None
     decorator: str | None = None
+    tensor_class: str | None = None
 
 
 @dataclass
@@ -42,7 +44,7 @@ class Class:
     name: str
     runtime: type
     routines: list[Routine] = field(default_factory=list)
-    attributes: list[str] = field(default_factory=list)
+    attributes: dict[str, Hint] = field(default_factory=dict)
 
 
 @dataclass
@@ -77,7 +79,8 @@ def _routines(cls: type, name: str, member: Any) -> Iterator[Routine]:
 
     def routine(function: Any, receiver: str | None, decorator: str | None, skip: int) -> Routine:
         doc = None if type(function).__name__ == "wrapper_descriptor" else function.__doc__
-        return Routine(name, _signature(function, skip=skip), doc, receiver, decorator)
+        signature = _signature(function, skip=skip)
+        return Routine(name, signature, doc, receiver, decorator, _native.tensor_class_of(function))
 
     if name == "__new__":
         constructor = vars(cls).get("_dlbridge_new", cls)
@@ -96,7 +99,22 @@ def _routines(cls: type, name: str, member: Any) -> Iterator[Routine]:
         yield routine(member, "self", None, 1)
 
 
+def _exception(name: str, cls: type, fields: dict[str, Hint]) -> Class:
+    """A class that `#[dlbridge::exception]` declares."""
+    parameters = [Parameter("args", Parameter.VAR_POSITIONAL, annotation=("none",))]
+    parameters += [
+        Parameter(key, Parameter.KEYWORD_ONLY, default=..., annotation=hint)
+        for key, hint in fields.items()
+    ]
+    init = Routine("__init__", Signature(parameters, return_annotation=("none",)), None, "self")
+    # A field that hides an attribute of a base is None on the class.
+    attributes = {key: ("optional", it) if hasattr(cls, key) else it for key, it in fields.items()}
+    return Class(name, cls, [init], attributes)
+
+
 def _class(name: str, cls: type) -> Class:
+    if "_dlbridge_fields" in vars(cls):
+        return _exception(name, cls, vars(cls)["_dlbridge_fields"])
     described = Class(name, cls)
     for key, member in vars(cls).items():
         is_special = key.startswith("__") and key.endswith("__")
@@ -104,7 +122,7 @@ def _class(name: str, cls: type) -> Class:
             continue
         routines = list(_routines(cls, key, member))
         described.routines += routines
-        described.attributes += [] if routines or is_special else [key]
+        described.attributes |= {} if routines or is_special else {key: ANY}
     described.routines.sort(key=lambda routine: routine.name != "__new__")
     return described
 
@@ -119,7 +137,8 @@ def _members(module: ModuleType) -> Iterator[Routine | Class | Constant]:
             yield _class(name, member)
         elif inspect.isroutine(member):
             metadata = _module.metadata(module, name) if isinstance(module, Module) else ""
-            yield Routine(name, _signature(member, metadata), member.__doc__)
+            signature, tensor_class = _signature(member, metadata), _native.tensor_class_of(member)
+            yield Routine(name, signature, member.__doc__, tensor_class=tensor_class)
         else:
             yield Constant(name, member)
 
@@ -149,6 +168,39 @@ def _spell(routine: Routine, annotate: Callable[[Hint, bool], str]) -> str:
     return routine.name + text
 
 
+def _overloads(routine: Routine, types: Annotator) -> list[str]:
+    """The routine's signature, or two if its result has the class of its first tensor."""
+
+    def spell(routine: Routine, tensors: str | None) -> str:
+        return types.of_class(_spell(routine, types.annotation), tensors)
+
+    general = spell(routine, None)
+    if general == _spell(routine, types.annotation):
+        return [general]
+    if path := routine.tensor_class:
+        if path.startswith("dlbridge."):
+            return [general]
+        shape_and_dtype = types.name("[typing.Any, typing.Any]") * (path == "numpy.ndarray")
+        return [spell(routine, types.foreign(path) + shape_and_dtype)]
+    parameters = routine.signature.parameters.values()
+    marked = tensor_types.with_first_marked([parameter.annotation for parameter in parameters])
+    if marked is None:
+        return [general]
+    retyped = [it.replace(annotation=hint) for it, hint in zip(parameters, marked, strict=True)]
+    exact = replace(routine, signature=routine.signature.replace(parameters=retyped))
+    # The general one is for buffers and the like, which get a `dlbridge.Tensor`.
+    return [spell(exact, tensor_types.FIRST), general]
+
+
+def _base(base: type, types: Annotator) -> str | None:
+    """The name of a base that is not in the module, unless the stub leaves it out."""
+    module, name = base.__module__, base.__name__
+    if module == "builtins":
+        return None if base is object else types.name(f"builtins.{name}")
+    is_importable = getattr(sys.modules.get(module), name, None) is base
+    return types.foreign(f"{module}.{name}") if is_importable and module != "dlbridge" else None
+
+
 def stub_of(module: ModuleType) -> str:
     """The text of a `.pyi` file."""
     members = list(_members(module))
@@ -160,27 +212,26 @@ def stub_of(module: ModuleType) -> str:
     for routine in routines:
         taken = [parameter.annotation for parameter in routine.signature.parameters.values()]
         names.update(hints.field_names(("function", routine.signature.return_annotation, *taken)))
+    for cls in classes:
+        names.update(hints.field_names(("tuple", *cls.attributes.values())))
     types = Annotator(names, [cls.name for cls in classes], erased=isinstance(module, Module))
 
     def write_routine(routine: Routine) -> str:
         decorator = routine.decorator or ""
         decorator = types.name(decorator) if decorator.startswith("builtins.") else decorator
         body = [f"\n{indent(doc, '    ')}" for doc in hints.docstring(routine.doc)] or [" ..."]
-        return (
-            f"@{decorator}\n" * bool(decorator)
-            + f"def {_spell(routine, types.annotation)}:{body[0]}"
-        )
+        first, *others = _overloads(routine, types)
+        decorators = [types.name("typing.overload") if others else "", decorator]
+        start = "".join(f"@{it}\n" for it in decorators if it) + "def "
+        return "\n".join([f"{start}{first}:{body[0]}", *(f"{start}{it}: ..." for it in others)])
 
     def write_class(cls: Class) -> str:
         known = {other.runtime: other.name for other in classes}
-        bases = [
-            known.get(base) or types.name(f"builtins.{base.__name__}")
-            for base in cls.runtime.__bases__
-            if base in known or (base.__module__ == "builtins" and base is not object)
-        ]
-        bases += [types.name("dlbridge.Object")] if cls.runtime.__base__ is Object else []
+        named = (known.get(base) or _base(base, types) for base in cls.runtime.__bases__)
+        bases = list(filter(None, named))
         lines = hints.docstring(cls.runtime.__doc__)
-        lines += [f"{name}: {types.name('typing.Any')}" for name in cls.attributes]
+        for name, hint in cls.attributes.items():
+            lines.append(f"{name}: {types.of_class(types.annotation(hint, False))}")
         lines += map(write_routine, cls.routines)
         final = (
             "" if cls.runtime.__flags__ & _CAN_BE_SUBCLASSED else f"@{types.name('typing.final')}\n"

@@ -1,7 +1,9 @@
 //! Tensors in plain `#[pyfunction]`s.
 
 use dlbridge::layout::COrder;
-use dlbridge::python::{Exception, PyTensor, PyTensorMut, PyTensorView, extract, to_python};
+use dlbridge::python::{
+    Exception, OrRaise, PyTensor, PyTensorMut, PyTensorView, extract, to_python,
+};
 use dlbridge::{Tensor, place};
 use pyo3::prelude::*;
 
@@ -13,6 +15,7 @@ pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(plain_as, module)?)?;
     module.add_function(wrap_pyfunction!(plain_capsule, module)?)?;
     module.add_function(wrap_pyfunction!(plain_list, module)?)?;
+    module.add_function(wrap_pyfunction!(plain_either_error, module)?)?;
     module.add_function(wrap_pyfunction!(plain_stream, module)?)
 }
 
@@ -59,4 +62,17 @@ fn plain_list<'py>(tensors: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
 #[pyfunction]
 fn plain_stream(x: PyTensorView<f32, 1, COrder, place::Anywhere>) -> usize {
     x.stream().as_raw().addr()
+}
+
+/// Sends whatever fails through each of the three error types.
+#[pyfunction]
+fn plain_either_error(f: &Bound<'_, PyAny>) -> PyResult<usize> {
+    fn with_exception(text: &Bound<'_, PyAny>) -> Result<Tensor, Exception> {
+        let size: usize = text.cast::<pyo3::types::PyString>()?.to_str()?.parse()?;
+        Ok(Tensor::zeros::<f32>([size])?)
+    }
+    fn with_error(f: &Bound<'_, PyAny>) -> dlbridge::Result<Tensor> {
+        Ok(with_exception(&f.call0().or_raise()?)?)
+    }
+    Ok(with_error(f).or_raise()?.shape()[0])
 }

@@ -7,6 +7,7 @@ mod calls;
 #[cfg(feature = "python")]
 mod caster;
 mod engine;
+mod errors;
 mod holding;
 mod interop;
 mod misuse;
@@ -23,6 +24,7 @@ fn _probe(module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()>
     calls::add_to(module)?;
     caster::add_to(module)?;
     engine::add_to(module)?;
+    errors::add_to(module)?;
     holding::add_to(module)?;
     interop::add_to(module)?;
     misuse::add_to(module)?;

@@ -6,6 +6,7 @@
 /// One kind of [`Hint`](crate::Hint).
 ///
 /// In an annotation, a word with a dot is a name to import, and braces stand for the hint's parts.
+/// None names the `dlbridge` package, since an extension is used without it.
 /// An empty annotation means that the stub writer has code for the kind.
 #[derive(Debug)]
 pub struct HintKind {
@@ -51,19 +52,18 @@ kinds! {
     DURATION "duration" [] "datetime.timedelta",
         parameter: "datetime.timedelta | typing.SupportsFloat",
         library_result: "builtins.float";
-    DTYPE "dtype" ["DataType"] "dlbridge.DataType",
+    DTYPE "dtype" ["DataType"] r#"typing.Annotated[typing.Any, "DataType"]"#,
         parameter: r#"typing.Annotated[typing.Any, "dtype"]"#;
-    DEVICE "device" ["Device"] "dlbridge.Device",
+    DEVICE "device" ["Device"] r#"typing.Annotated[typing.Any, "Device"]"#,
         parameter: r#"typing.Annotated[typing.Any, "device"]"#;
     POINTER "pointer" ["void*"] "ctypes.c_void_p";
     SHAPE "shape" ["ffi.Shape"] "builtins.tuple[builtins.int, ...]",
         parameter: "collections.abc.Sequence[typing.SupportsIndex]";
     CALLABLE "callable" ["ffi.Function"] "collections.abc.Callable[..., typing.Any]";
-    SHARED_ARRAY "Array" [] "dlbridge.Array", parameter: "collections.abc.Sequence[typing.Any]";
-    SHARED_LIST "List" [] "dlbridge.List";
-    SHARED_MAP "Map" [] "dlbridge.Map",
-        parameter: "collections.abc.Mapping[typing.Any, typing.Any]";
-    SHARED_DICT "Dict" [] "dlbridge.Dict";
+    SHARED_ARRAY "Array" [] "collections.abc.Sequence[typing.Any]";
+    SHARED_LIST "List" [] "collections.abc.MutableSequence[typing.Any]";
+    SHARED_MAP "Map" [] "collections.abc.Mapping[typing.Any, typing.Any]";
+    SHARED_DICT "Dict" [] "collections.abc.MutableMapping[typing.Any, typing.Any]";
     OPTIONAL "optional" ["Optional"] "{0} | None";
     LIST "list" ["ffi.Array"] "builtins.list[{0}]",
         parameter: "collections.abc.Sequence[{0}]",

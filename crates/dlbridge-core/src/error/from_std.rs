@@ -5,7 +5,7 @@ use std::error::Error as StdError;
 use std::sync::OnceLock;
 use std::{collections, io, num, str, string};
 
-use super::{Error, Parts, Status};
+use super::{Error, Parts, Status, declared};
 
 type Adopter = fn(&(dyn StdError + 'static)) -> Option<Error>;
 
@@ -20,7 +20,8 @@ impl Error {
     /// Converts any Rust error, with its chain of sources.
     ///
     /// I/O errors become `OSError` or a subclass, parsing errors `ValueError`, and most others
-    /// `RuntimeError`. A dlbridge or PyO3 error stays what it is.
+    /// `RuntimeError`. A dlbridge or PyO3 error stays what it is, and one that
+    /// `#[dlbridge::exception]` declares gets its class.
     #[inline]
     pub fn from_std(error: impl Into<Box<dyn StdError + Send + Sync>> + 'static) -> Self {
         let mut slot = Some(error);
@@ -54,6 +55,9 @@ fn known(error: &(dyn StdError + 'static)) -> Option<Error> {
 }
 
 fn convert_link(error: &(dyn StdError + 'static), cause: Option<Error>) -> Error {
+    if let Some(declared) = declared::convert(error, cause.as_ref()) {
+        return declared;
+    }
     let (kind, status) = error.downcast_ref().map_or_else(|| (kind_of(error), None), io_kind);
     let parts = Parts::new(kind, error.to_string().into());
     Error::from_parts(Parts { status: status.unwrap_or(parts.status), cause, ..parts })

@@ -1,6 +1,10 @@
 //! Errors that cross languages intact.
 
+mod builtins;
+mod context;
+mod declared;
 mod from_std;
+mod inspect;
 mod logging;
 pub mod memory;
 mod object;
@@ -11,6 +15,9 @@ mod status;
 use std::borrow::Cow;
 use std::fmt;
 
+pub use self::builtins::is_builtin_exception;
+pub use self::context::Context;
+pub use self::declared::{Declaration, DeclaredError, ExceptionInfo, Recognizer, has_fields_of};
 pub use self::from_std::set_error_adopter;
 use self::object::{Parts, Render, Text};
 pub use self::panic::catch_panic;
@@ -85,6 +92,7 @@ impl Error {
             cause: None,
             payload: Some(payload),
             diagnosis: Diagnosis::of(Reason::OTHER),
+            declaration: Declaration::default(),
         })
     }
 
@@ -92,7 +100,7 @@ impl Error {
     #[must_use]
     pub fn with_status(self, status: Status) -> Self {
         let status = if status == Status::Ok { Status::Unknown } else { status };
-        self.rebuilt(status, self.cause().cloned())
+        self.rebuilt(status, self.stated_cause().cloned())
     }
 
     /// The same error with `cause` as its source, which Python sees as `__cause__`.
@@ -112,9 +120,10 @@ impl Error {
             kind: self.kind(),
             status: self.status(),
             text: Ok(text),
-            cause: self.cause().cloned(),
+            cause: self.stated_cause().cloned(),
             payload: self.payload().cloned(),
             diagnosis: self.diagnosis().unwrap_or_else(|| Diagnosis::of(self.explanation().reason)),
+            declaration: self.declaration().cloned().unwrap_or_default(),
         }
     }
 
@@ -126,13 +135,24 @@ impl Error {
     /// Whether this is Python's builtin exception `kind`, and no user's class of that name. It can
     /// tell only for the kinds that have a status.
     pub(crate) fn is_builtin(&self, kind: &str) -> bool {
-        self.kind() == kind && self.status() == Status::of_kind(kind)
+        self.kind() == kind
+            && self.status() == Status::of_kind(kind)
+            && self.declaration().is_none()
     }
 
-    /// This error, and then each cause in turn. A chain can be too long to walk by recursion.
+    /// The error that led to this one: its source, or what [`Error::with_cause`] gave it.
+    ///
+    /// For a Python exception it is `__cause__`, and the first call takes the GIL to read that. A
+    /// chain that leads back to itself ends where it would repeat.
+    pub fn cause(&self) -> Option<&Self> {
+        self.stated_cause().or_else(|| self.python_cause())
+    }
+
+    /// This error, and then each cause that Rust gave, without those of Python exceptions. A chain
+    /// can be too long to walk by recursion.
     #[doc(hidden)]
     pub fn chain(&self) -> impl Iterator<Item = &Self> {
-        std::iter::successors(Some(self), |error| error.cause())
+        std::iter::successors(Some(self), |error| error.stated_cause())
     }
 }
 
@@ -147,7 +167,7 @@ impl fmt::Display for Error {
 
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (index, error) in self.chain().enumerate() {
+        for (index, error) in std::iter::successors(Some(self), |it| it.cause()).enumerate() {
             write!(f, "{}{error}", if index == 0 { "" } else { "\nCaused by " })?;
             error.traceback().lines().try_for_each(|frame| write!(f, "\n{frame}"))?;
         }

@@ -10,8 +10,11 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 
 use dlbridge_abi::call::{BACKTRACE_APPEND, ByteArray, ErrorCell, ObjectHeader, type_index};
 
-use super::{Diagnosis, Error, Reason, SHUTDOWN, SHUTDOWN_MESSAGE, Status, catch_panic, memory};
+use super::{
+    Declaration, Diagnosis, Error, Reason, SHUTDOWN, SHUTDOWN_MESSAGE, Status, catch_panic, memory,
+};
 use crate::object::{Object, ObjectInfo};
+use crate::process::host;
 use crate::sys::c_types::slice_or_empty;
 use crate::value::container::drop_values;
 
@@ -31,6 +34,7 @@ pub(super) struct Parts<'a> {
     pub cause: Option<Error>,
     pub payload: Option<Object>,
     pub diagnosis: Diagnosis,
+    pub declaration: Declaration,
 }
 
 impl<'a> Parts<'a> {
@@ -43,6 +47,7 @@ impl<'a> Parts<'a> {
             cause: None,
             payload: None,
             diagnosis: Diagnosis::of(Reason::OTHER),
+            declaration: Declaration::default(),
         }
     }
 }
@@ -61,6 +66,9 @@ struct Head {
 struct DiagnosedHead {
     head: Head,
     diagnosis: Diagnosis,
+    declaration: Declaration,
+    /// Gives the `__cause__` of a Python exception.
+    python_cause: extern "C" fn(&Error) -> Option<&Error>,
 }
 
 #[repr(C)]
@@ -71,9 +79,9 @@ struct Rendered {
 
 #[repr(C)]
 struct Body {
-    head: Head,
-    diagnosis: Diagnosis,
+    shared: DiagnosedHead,
     wording: Wording,
+    python_cause: OnceLock<Option<Error>>,
     /// The backtrace after foreign callers have changed it.
     updated_backtrace: Mutex<Vec<u8>>,
 }
@@ -90,7 +98,7 @@ fn byte_array(bytes: &[u8]) -> ByteArray {
 impl Error {
     #[inline(always)]
     pub(super) fn from_parts(parts: Parts<'_>) -> Self {
-        let Parts { kind, status, text, cause, payload, diagnosis } = parts;
+        let Parts { kind, status, text, cause, payload, diagnosis, declaration } = parts;
         let raw = |object: Option<Object>| object.map_or(ptr::null_mut(), Object::into_raw);
         let (message, backtrace) = text.as_ref().map_or(("", ""), |t| (&t.message, &t.backtrace));
         let (message, backtrace) =
@@ -108,14 +116,20 @@ impl Error {
                     cause_chain: raw(cause.map(|cause| cause.0)),
                     extra_context: raw(payload),
                 };
+                let head = Head {
+                    cell: cell.into(),
+                    status: status as i32,
+                    logging: AtomicU8::new(0),
+                    text: render_once,
+                };
                 Body {
-                    head: Head {
-                        cell: cell.into(),
-                        status: status as i32,
-                        logging: AtomicU8::new(0),
-                        text: render_once,
+                    shared: DiagnosedHead {
+                        head,
+                        diagnosis,
+                        declaration,
+                        python_cause: read_cause_once,
                     },
-                    diagnosis,
+                    python_cause: OnceLock::new(),
                     wording: text.map_or_else(
                         |render| Wording::Lazy(render, OnceLock::new()),
                         Wording::Given,
@@ -155,6 +169,7 @@ impl Error {
             cause: None,
             payload: None,
             diagnosis: Diagnosis::of(Reason::UNKNOWN),
+            declaration: Declaration::default(),
         })
     }
 
@@ -196,9 +211,10 @@ impl Error {
         unsafe { str::from_utf8_unchecked(slice_or_empty(text.data, text.size)) }
     }
 
-    /// The error that led to this one. The `__cause__` of a Python exception is not reported here;
-    /// it stays on the exception.
-    pub fn cause(&self) -> Option<&Self> {
+    /// The cause that Rust gave this error.
+    #[doc(hidden)]
+    #[inline]
+    pub fn stated_cause(&self) -> Option<&Self> {
         // SAFETY: the field never changes, and is null or an `Error`.
         unsafe {
             (*(&raw const (*self.head().cell.get()).cause_chain).cast::<Option<Self>>()).as_ref()
@@ -216,11 +232,37 @@ impl Error {
         }
     }
 
-    /// The reason and its details. It is `None` if a copy of revision 0 made the error, since that
-    /// has no such field.
-    pub(super) fn diagnosis(&self) -> Option<Diagnosis> {
+    /// It is `None` if a copy of revision 0 made the error.
+    #[inline]
+    fn diagnosed_head(&self) -> Option<&DiagnosedHead> {
         // SAFETY: the revision says that the body starts with this head.
-        (self.0.revision() >= Some(1)).then(|| unsafe { self.0.body::<DiagnosedHead>() }.diagnosis)
+        (self.0.revision() >= Some(1)).then(|| unsafe { self.0.body() })
+    }
+
+    /// The reason and its details, unless a copy of revision 0 made the error.
+    pub(super) fn diagnosis(&self) -> Option<Diagnosis> {
+        Some(self.diagnosed_head()?.diagnosis)
+    }
+
+    /// The class and the fields of an error that `#[dlbridge::exception]` declares.
+    #[doc(hidden)]
+    #[inline]
+    pub fn declaration(&self) -> Option<&Declaration> {
+        Some(&self.diagnosed_head()?.declaration).filter(|it| it.class.is_some())
+    }
+
+    pub(super) fn python_cause(&self) -> Option<&Self> {
+        (self.diagnosed_head()?.python_cause)(self)
+    }
+
+    /// Settles the `__cause__` of a Python exception that this copy has just made an error of.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_known_cause(self, cause: Option<Self>) -> Self {
+        assert!(self.0.is_local());
+        // SAFETY: this copy's errors have this body.
+        unsafe { self.0.body::<Body>() }.python_cause.get_or_init(|| cause);
+        self
     }
 
     /// Whether logging this error has been requested or done; `logging.rs` has the states.
@@ -247,8 +289,8 @@ extern "C" fn render_once(error: &Error) -> Rendered {
             // `OnceLock`, and foreign code is given the error only after `into_rendered`, so nobody
             // is reading these two fields. Moving the strings does not move their bytes.
             unsafe {
-                (*body.head.cell.get()).message = byte_array(message.as_bytes());
-                (*body.head.cell.get()).backtrace = byte_array(backtrace.as_bytes());
+                (*body.shared.head.cell.get()).message = byte_array(message.as_bytes());
+                (*body.shared.head.cell.get()).backtrace = byte_array(backtrace.as_bytes());
             }
             Text { message: message.into(), backtrace }
         })
@@ -263,13 +305,23 @@ extern "C" fn render_once(error: &Error) -> Rendered {
     }
 }
 
+extern "C" fn read_cause_once(error: &Error) -> Option<&Error> {
+    // SAFETY: only this copy's errors point at this function.
+    let kept = &unsafe { error.0.body::<Body>() }.python_cause;
+    if kept.get().is_none() {
+        // Reading waits for the GIL, so it must happen outside the once-cell's lock.
+        let _ = kept.set(host::cause_of(error.payload()?));
+    }
+    kept.get()?.as_ref()
+}
+
 unsafe extern "C" fn update_backtrace(this: *mut ObjectHeader, text: *const ByteArray, mode: i32) {
     // SAFETY: only this copy's errors point at this function, and the caller lends `text`. Rust
     // never reads the cell's backtrace elsewhere, and the mutex orders the writers.
     unsafe {
         let body = &*this.add(1).cast::<Body>();
         let mut kept = body.updated_backtrace.lock().unwrap_or_else(PoisonError::into_inner);
-        let shown = &raw mut (*body.head.cell.get()).backtrace;
+        let shown = &raw mut (*body.shared.head.cell.get()).backtrace;
         let before = if mode == BACKTRACE_APPEND {
             slice_or_empty((*shown).data, (*shown).size)
         } else {
@@ -282,12 +334,13 @@ unsafe extern "C" fn update_backtrace(this: *mut ObjectHeader, text: *const Byte
 
 impl Drop for Body {
     fn drop(&mut self) {
-        let cell = self.head.cell.get_mut();
+        let cell = self.shared.head.cell.get_mut();
         // SAFETY: the cell owns both references.
         let (cause, _payload) =
             unsafe { (Object::steal(cell.cause_chain), Object::steal(cell.extra_context)) };
-        if let Some(cause) = cause {
-            drop_values(std::iter::once(cause.into()));
+        let python_cause = self.python_cause.take().flatten().map(|cause| cause.0);
+        if cause.is_some() || python_cause.is_some() {
+            drop_values(cause.into_iter().chain(python_cause).map(Into::into));
         }
     }
 }

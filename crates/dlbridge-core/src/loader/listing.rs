@@ -23,6 +23,7 @@ pub(super) struct Listing {
     /// The getters of documentation and metadata, named as functions are: `_doc_f`.
     pub texts: BTreeSet<String>,
     pub classes: BTreeSet<String>,
+    pub exceptions: BTreeSet<String>,
     pub needs_tvm_ffi: bool,
     /// It calls Apache TVM's runtime, for workspaces or threads.
     pub needs_tvm_runtime: bool,
@@ -99,6 +100,8 @@ impl Listing {
         let after = |prefix| symbol.strip_prefix(prefix).filter(|_| may_be_code).map(String::from);
         if let Some(name) = after("__dlbridge_class_") {
             self.classes.insert(name);
+        } else if let Some(name) = after("__dlbridge_exception_") {
+            self.exceptions.insert(name);
         } else if let Some(name) = after("__dlbridge_function_") {
             self.offered.insert(name.clone());
             self.functions.insert(name);

@@ -12,6 +12,7 @@ use std::sync::{Mutex, PoisonError};
 
 use self::listing::Listing;
 pub use self::search::Search;
+use crate::error::ExceptionInfo;
 use crate::function::NamedClass;
 use crate::sys::library::SharedLibrary;
 use crate::value::instance::{ClassInfo, MemberKind};
@@ -34,6 +35,7 @@ struct Contents {
     path: PathBuf,
     functions: BTreeMap<String, LoadedFunction>,
     classes: Vec<&'static ClassInfo>,
+    exceptions: Vec<&'static ExceptionInfo>,
 }
 
 /// One function of a library.
@@ -126,6 +128,12 @@ impl Module {
         &self.0.classes
     }
 
+    /// Every exception class.
+    #[doc(hidden)]
+    pub fn exception_infos(self) -> &'static [&'static ExceptionInfo] {
+        &self.0.exceptions
+    }
+
     fn member(&self, name: &str) -> Option<Function> {
         self.0.classes.iter().flat_map(|class| class.members()).find_map(|member| {
             let function = (member.function)();
@@ -154,9 +162,11 @@ impl Contents {
             entry.map(|entry| (name, entry))
         };
         let class = |name: &String| symbols::class(library, name);
+        let exception = |name: &String| symbols::exception(library, name);
         Ok(Self {
             functions: listing.functions.into_iter().filter_map(function).collect(),
             classes: listing.classes.iter().filter_map(class).collect(),
+            exceptions: listing.exceptions.iter().filter_map(exception).collect(),
             path: listing.path,
         })
     }

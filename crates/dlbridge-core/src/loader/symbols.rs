@@ -9,6 +9,7 @@ use std::sync::atomic::AtomicU64;
 use dlbridge_abi::call::{AllocHeader, FunctionCell, ObjectHeader, SafeCall, type_index};
 
 use super::LoadedFunction;
+use crate::error::ExceptionInfo;
 use crate::export::library::{ABI_VERSION, LibraryFunction};
 use crate::function::NamedClass;
 use crate::object::Object;
@@ -41,6 +42,13 @@ pub(super) fn class(library: &SharedLibrary, name: &str) -> Option<&'static Clas
     type Describe = extern "C" fn() -> &'static ClassInfo;
     // SAFETY: the library's version fixes the type.
     unsafe { library.symbol::<Describe>(&format!("__dlbridge_class_{name}")) }.map(|get| get())
+}
+
+/// The library must have been through [`share_state`].
+pub(super) fn exception(library: &SharedLibrary, name: &str) -> Option<&'static ExceptionInfo> {
+    type Describe = extern "C" fn() -> &'static ExceptionInfo;
+    // SAFETY: the library's version fixes the type.
+    unsafe { library.symbol::<Describe>(&format!("__dlbridge_exception_{name}")) }.map(|get| get())
 }
 
 /// A function that has only the call ABI's symbols.

@@ -50,6 +50,20 @@ pub struct HostHooks {
     pub attached: extern "C" fn(Task<'_>) -> Option<Error>,
     /// Answers a question about a value, given the detail that some questions have.
     pub ask: extern "C" fn(&ValueRef, Question, &ValueRef, &mut Answer) -> Option<Error>,
+    /// Looks into the host's exceptions.
+    pub exceptions: ExceptionHooks,
+}
+
+/// What only the host can do with its exceptions. Each object is an error's payload.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct ExceptionHooks {
+    /// The exception's `__cause__`, whose own causes are settled.
+    pub cause_of: extern "C" fn(&Object) -> Option<Error>,
+    /// Writes whether the error is an instance of the named class. It returns whether it can tell.
+    pub is_instance: extern "C" fn(&Error, StrRef<'_>, &mut bool) -> bool,
+    /// Adds a note, which tracebacks show after the message.
+    pub add_note: extern "C" fn(&Object, StrRef<'_>),
 }
 
 /// How the host keeps the current executor. A scope is one use of [`Executor::enter`], and its
@@ -115,6 +129,22 @@ pub fn is_exiting() -> bool {
 
 pub(crate) fn take_exception() -> Option<Error> {
     (host_of_revision_1()?.take_exception)()
+}
+
+pub(crate) fn cause_of(exception: &Object) -> Option<Error> {
+    (host_of_revision_1()?.exceptions.cause_of)(exception)
+}
+
+pub(crate) fn is_instance(error: &Error, class: &str) -> Option<bool> {
+    let mut answer = false;
+    let hooks = host_of_revision_1()?.exceptions;
+    (hooks.is_instance)(error, StrRef::new(class), &mut answer).then_some(answer)
+}
+
+pub(crate) fn add_note(exception: &Object, note: &str) {
+    if let Some(host) = host_of_revision_1() {
+        (host.exceptions.add_note)(exception, StrRef::new(note));
+    }
 }
 
 pub(crate) fn executor_scopes() -> Option<&'static ExecutorScopes> {

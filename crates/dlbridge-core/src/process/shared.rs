@@ -24,7 +24,8 @@ const VERSION: u32 = 1;
 
 /// Counts the releases that have appended fields to shared structs.
 ///
-/// Revision 1 added an error's `diagnosis` and a function summary's `tensor_class`.
+/// Revision 1 added the fields of an error's `DiagnosedHead`, and a function summary's
+/// `tensor_class`.
 pub(crate) const REVISION: u32 = 1;
 
 /// The shared C table. Fields are only appended; a reader checks `size` before using a later one.

@@ -9,6 +9,7 @@ use pyo3::prelude::*;
 
 use crate::convert::Frame;
 use crate::cpython::{Arguments, OrError, named_class};
+use crate::error::with_fields_in;
 use crate::runtime::{AttachedScratch, without_gil};
 use crate::tensor::check_producible;
 use crate::{Obj, TypeObj};
@@ -67,7 +68,8 @@ pub(crate) fn enter<'py>(
             if let Some(named) = options.tensor_class {
                 frame.note_lasting_tensor_class(named_class(frame.py(), named, import_class)?);
             }
-            let result = body(Invocation { frame, arguments, hold_gil: options.hold_gil })?;
+            let result = body(Invocation { frame, arguments, hold_gil: options.hold_gil })
+                .map_err(|error| with_fields_in(frame.py(), error, frame.tensor_class()))?;
             Ok(result.unbind().into_bound(arguments.py))
         },
     )

@@ -3,6 +3,7 @@
 pub(crate) mod builder;
 mod define;
 pub(crate) mod dtype_and_device;
+pub(crate) mod exception;
 mod function;
 pub(crate) mod instance;
 pub(crate) mod lent;

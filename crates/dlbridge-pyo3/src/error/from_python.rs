@@ -19,6 +19,11 @@ pub(super) fn fetch(py: Python<'_>) -> Error {
         return Error::new("SystemError", "Python failed without raising an exception")
             .with_status(Status::Internal);
     };
+    error_of(exception)
+}
+
+#[inline(always)]
+pub(super) fn error_of(exception: Obj<'_>) -> Error {
     let (kind, status) = match well_known(&exception) {
         Some((kind, status)) => (Cow::Borrowed(kind), status),
         None => (Cow::Owned(c_name(&class_of(&exception))), status_of(&exception)),

@@ -1,8 +1,10 @@
 //! Exceptions as errors, and errors as exceptions.
 
+mod declared;
 mod exception;
 mod fallback;
 mod from_python;
+mod inspect;
 mod status;
 mod to_python;
 
@@ -12,9 +14,11 @@ use pyo3::PyTypeInfo;
 use pyo3::exceptions::PyBaseException;
 use pyo3::prelude::*;
 
-pub use self::exception::Exception;
+pub(crate) use self::declared::{declared_classes, key_of, python_base, with_fields_in};
 pub(crate) use self::exception::adopt_error;
+pub use self::exception::{Exception, OrRaise};
 pub(crate) use self::fallback::{Fallback, check_postponed, is_ordinary, is_refusal};
+pub(crate) use self::inspect::EXCEPTION_HOOKS;
 pub(crate) use self::status::{STATUS_ATTRIBUTE, status_of};
 pub(crate) use self::to_python::to_exception;
 use crate::cpython::{AsException, host_object, optional_attribute};
@@ -33,7 +37,7 @@ impl AsException for Error {
 
     #[inline]
     fn raise(self, py: Python<'_>) {
-        to_python::raise(py, self);
+        to_python::raise(py, self, None);
     }
 }
 
@@ -53,7 +57,9 @@ fn exception_in<'py>(py: Python<'py>, error: &Error) -> Option<Bound<'py, PyBase
 /// Whether `error` is exactly Python's builtin exception `T`, whose name is `kind`. The kind alone
 /// does not tell, since a user's class may have any name.
 pub(crate) fn is_builtin<T: PyTypeInfo>(py: Python<'_>, error: &Error, kind: &str) -> bool {
-    error.kind() == kind && exception_in(py, error).is_none_or(|it| it.is_exact_instance_of::<T>())
+    error.kind() == kind
+        && error.declaration().is_none()
+        && exception_in(py, error).is_none_or(|it| it.is_exact_instance_of::<T>())
 }
 
 pub(crate) fn was_logged(py: Python<'_>, error: &Error) -> bool {

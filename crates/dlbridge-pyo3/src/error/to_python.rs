@@ -7,15 +7,15 @@ use pyo3::prelude::*;
 use pyo3::types::PyType;
 
 use super::{
-    Fallback, LOGGED_ATTRIBUTE, REGISTRY, STATUS_ATTRIBUTE, check_postponed, exception_in,
-    status_of,
+    Fallback, LOGGED_ATTRIBUTE, REGISTRY, STATUS_ATTRIBUTE, check_postponed, declared,
+    exception_in, status_of,
 };
 use crate::cpython::{
     OrError, class_of, new_str, optional_attribute, restore_exception, set_exception,
     set_memory_error,
 };
 use crate::runtime::{init, runtime};
-use crate::{Obj, TypeObj};
+use crate::{Obj, TensorClass, TypeObj};
 
 /// The class of this name that was given to `dlbridge.register_error`.
 fn registered<'py>(py: Python<'py>, kind: &str) -> Result<Option<Obj<'py>>> {
@@ -24,7 +24,10 @@ fn registered<'py>(py: Python<'py>, kind: &str) -> Result<Option<Obj<'py>>> {
     Ok(Some(class).filter(|class| !class.is_none()))
 }
 
-fn class_for<'py>(py: Python<'py>, error: &Error) -> Result<Option<TypeObj<'py>>> {
+pub(super) fn class_for<'py>(py: Python<'py>, error: &Error) -> Result<Option<TypeObj<'py>>> {
+    if let Some(info) = error.declared_class() {
+        return declared::nearest_class(py, info).map(Some);
+    }
     let found = match error.kind() {
         "PanicError" => {
             let may_be_users = error.explanation().reason == Reason::OTHER;
@@ -47,15 +50,23 @@ fn class_for<'py>(py: Python<'py>, error: &Error) -> Result<Option<TypeObj<'py>>
         .filter(|class| class.is_subclass_of::<PyBaseException>().or_error(py).unwrap_or(false)))
 }
 
-/// The exception for `error`: the original if it came from one, else the builtin that fits.
+/// The exception for `error`: the original if it came from one, else of the class that fits.
 pub(crate) fn to_exception<'py>(
     py: Python<'py>,
     error: &Error,
 ) -> Result<Bound<'py, PyBaseException>> {
-    let outermost = without_cause(py, error)?;
+    with_causes(py, error, None)
+}
+
+fn with_causes<'py>(
+    py: Python<'py>,
+    error: &Error,
+    tensors: TensorClass<'_, 'py>,
+) -> Result<Bound<'py, PyBaseException>> {
+    let outermost = without_cause(py, error, tensors)?;
     let mut effect = outermost.clone();
     for cause in error.chain().skip(1) {
-        let cause = without_cause(py, cause)?;
+        let cause = without_cause(py, cause, tensors)?;
         effect.setattr("__cause__", &cause).or_error(py)?;
         effect = cause;
     }
@@ -75,8 +86,13 @@ fn new_exception<'py>(py: Python<'py>, error: &Error) -> Result<Bound<'py, PyBas
     fitting.transpose()?.flatten().map_or_else(fallback, Ok)?.cast_into().or_error(py)
 }
 
-fn without_cause<'py>(py: Python<'py>, error: &Error) -> Result<Bound<'py, PyBaseException>> {
+fn without_cause<'py>(
+    py: Python<'py>,
+    error: &Error,
+    tensors: TensorClass<'_, 'py>,
+) -> Result<Bound<'py, PyBaseException>> {
     let exception = exception_in(py, error).map_or_else(|| new_exception(py, error), Ok)?;
+    declared::set_fields(&exception, error, tensors)?;
     if error.has_been_logged() {
         // An exception that takes no attributes is merely logged twice.
         exception.setattr(LOGGED_ATTRIBUTE, true).or_error(py).unless_failed(py)?;
@@ -93,7 +109,8 @@ fn without_cause<'py>(py: Python<'py>, error: &Error) -> Result<Bound<'py, PyBas
 #[inline]
 fn plain_class<'py>(py: Python<'py>, error: &Error) -> Option<TypeObj<'py>> {
     let is_plain = error.payload().is_none()
-        && error.cause().is_none()
+        && error.stated_cause().is_none()
+        && error.declaration().is_none()
         && error.status() == Status::InvalidArgument
         && !error.has_been_logged();
     match error.kind() {
@@ -103,9 +120,9 @@ fn plain_class<'py>(py: Python<'py>, error: &Error) -> Option<TypeObj<'py>> {
     }
 }
 
-/// Raises `error` in Python.
+/// Raises `error` in Python. The tensors among its fields come out as `tensors`.
 #[cold]
-pub(super) fn raise(py: Python<'_>, error: Error) {
+pub(super) fn raise<'py>(py: Python<'py>, error: Error, tensors: TensorClass<'_, 'py>) {
     let error = check_postponed().err().unwrap_or(error);
     if let Some(class) = plain_class(py, &error) {
         return match new_str(py, error.message().as_bytes()) {
@@ -114,7 +131,7 @@ pub(super) fn raise(py: Python<'_>, error: Error) {
         };
     }
     // If the exception cannot be made, the reason for that is raised instead.
-    let (exception, error) = match to_exception(py, &error) {
+    let (exception, error) = match with_causes(py, &error, tensors) {
         Ok(exception) => (Some(exception), error),
         Err(failure) => (exception_in(py, &failure), failure),
     };

@@ -5,11 +5,12 @@ use std::path::PathBuf;
 use dlbridge_core::for_python::{LoadedFunction, Search, memory};
 use dlbridge_core::{Function, Module, Result};
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyModule};
+use pyo3::types::{PyDict, PyModule, PyType};
 
 use crate::Obj;
 use crate::call::{Options, call_function, register_builtin};
 use crate::classes::builder::leak_text;
+use crate::classes::exception;
 use crate::convert::read_object;
 use crate::cpython::entry::Handler;
 use crate::cpython::{Arguments, FunctionDefinition, OrError};
@@ -62,6 +63,19 @@ impl Library {
             members.set_item(info.name(), runtime().instance_class(info, module)?)?;
         }
         Ok(members)
+    }
+
+    /// The exception classes, by name. Those that are made now are instances of `metaclass`.
+    fn exceptions<'py>(
+        &self,
+        module: &Bound<'py, PyModule>,
+        metaclass: &Bound<'py, PyType>,
+    ) -> Result<Bound<'py, PyDict>, Exception> {
+        let classes = PyDict::new(module.py());
+        for info in self.0.exception_infos().iter().flat_map(|info| info.lineage()) {
+            classes.set_item(info.name(), exception::class_for(info, module, metaclass)?)?;
+        }
+        Ok(classes)
     }
 }
 

@@ -53,6 +53,7 @@ pub fn fill_package(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(convert_func, module)?)?;
     module.add_function(wrap_pyfunction!(move_value, module)?)?;
     module.add_function(wrap_pyfunction!(hints_of, module)?)?;
+    module.add_function(wrap_pyfunction!(tensor_class_of, module)?)?;
     module.add_function(wrap_pyfunction!(hint_kinds, module)?)?;
     module.add_function(wrap_pyfunction!(set_global, module)?)?;
     module.add_function(wrap_pyfunction!(get_global, module)?)?;
@@ -99,6 +100,13 @@ fn move_value<'py>(value: &Obj<'py>) -> Result<Obj<'py>, Exception> {
 fn hints_of<'py>(f: &Obj<'py>) -> Result<Obj<'py>, Exception> {
     let summary = read_object::<Function>(f, "the function")?.summary();
     Ok(to_python(f.py(), summary.and_then(|summary| summary.hints()))?)
+}
+
+/// The path of the class that an exported function's tensors always go out as, or None.
+#[pyfunction]
+fn tensor_class_of(f: &Obj<'_>) -> Result<Option<&'static str>, Exception> {
+    let summary = read_object::<Function>(f, "the function")?.summary();
+    Ok(summary.and_then(|summary| summary.tensor_class()).map(|class| class.path()))
 }
 
 /// The annotations of a kind of hint: as a result, as a parameter, and as a library's result.

@@ -17,12 +17,18 @@ pub(crate) enum ThisCopy {}
 
 /// The work that the runtime leaves to higher layers.
 ///
-/// Every copy runs its own `start`. The other functions run in the first copy only, and all copies
-/// reach them through the methods of the same names on [`Runtime`](super::Runtime).
+/// Every copy runs its own `start` and `to_builtins`. The other functions run in the first copy
+/// only, and all copies reach them through
+/// the methods of the same names on [`Runtime`](super::Runtime).
 pub(crate) trait Services {
     const WRAPPER_DEALLOC: pyo3::ffi::destructor;
 
     fn start(py: Python<'_>) -> Result<()>;
+    fn to_builtins<'py>(
+        py: Python<'py>,
+        value: &ValueRef,
+        class: TensorClass<'_, 'py>,
+    ) -> Result<Obj<'py>>;
     fn wrap<'py>(py: Python<'py>, value: &ValueRef, class: TensorClass<'_, '_>)
     -> Result<Obj<'py>>;
     fn wrap_tensor(py: Python<'_>, tensor: Tensor, is_remembered: bool) -> Result<Obj<'_>>;

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicI64, Ordering};
 use dlbridge::prelude::*;
 use dlbridge::{FromValue, Hint, IntoValue, Mismatch, Sink, Source};
 
-crate::members! { Tally, Gauge, percent_of, total_of, plan_of, tagged, chance_of, through_references }
+crate::members! { Tally, Gauge, percent_of, total_of, plan_of, tagged, chance_of, through_references, ends_of }
 
 struct Tally(AtomicI64);
 
@@ -168,4 +168,16 @@ fn percent_of(shares: Vec<Percent>) -> Option<Percent> {
 #[dlbridge::export]
 fn through_references(f: &Function, x: &Tensor, other: Option<&Tensor>) -> Result<Value> {
     f.call((x, other))
+}
+
+#[derive(IntoValue)]
+struct Ends {
+    first: Tensor,
+    last: Tensor,
+}
+
+#[dlbridge::export]
+fn ends_of(tensors: Vec<Tensor>) -> Result<Ends> {
+    let ends = tensors.first().cloned().zip(tensors.last().cloned());
+    ends.map(|(first, last)| Ends { first, last }).ok_or_else(|| Error::value_error("no tensors"))
 }
