@@ -55,7 +55,7 @@ def test_a_declared_error_is_the_same_before_and_after_python(module):
     fitting = ["Diverged", "SolverError", path, "ArithmeticError", "Exception"]
     for call in (module.diverge, 3), (lambda: module.diverge(3),):
         assert module.is_instance_of([*fitting, "BadSetting", "OverflowError"], *call) == fitting
-        assert module.attribute_of("step", *call) == 3
+        assert module.error_attribute("step", *call) == 3
     assert module.is_instance_of(["struct.error", "ValueError"], module.refuse) == ["struct.error"]
 
 
@@ -68,12 +68,12 @@ def test_a_kind_follows_the_class_that_python_will_raise():
 
 def test_attributes_are_checked(module):
     fail = raiser(FileNotFoundError(2, "gone"))
-    assert module.attribute_of("errno", fail) == 2
+    assert module.error_attribute("errno", fail) == 2
     with pytest.raises(TypeError, match="'strerror' must be an int"):
-        module.attribute_of("strerror", fail)
+        module.error_attribute("strerror", fail)
     for call in (fail,), (module.diverge, 1), (module.fail, "KeyError", ""):
         with pytest.raises(AttributeError, match="has no attribute 'size'"):
-            module.attribute_of("size", *call)
+            module.error_attribute("size", *call)
 
 
 def test_cause_follows_dunder_cause_until_it_repeats(module):

@@ -5,7 +5,7 @@ use dlbridge::prelude::*;
 
 crate::members! {
     Diverged, BadSetting, Locked, Refused, diverge, diverge_plainly, fail_with_bad_setting, lock,
-    refuse, fail_unlisted, is_instance_of, causes_of, attribute_of, in_context, parse_in_context,
+    refuse, fail_unlisted, is_instance_of, causes_of, error_attribute, in_context, parse_in_context,
 }
 
 /// Any failure of the solver.
@@ -119,7 +119,7 @@ fn causes_of(f: Function) -> Result<Vec<String>> {
 }
 
 #[dlbridge::export]
-fn attribute_of(name: &str, f: Function, #[rest] args: Vec<Value>) -> Result<i64> {
+fn error_attribute(name: &str, f: Function, #[rest] args: Vec<Value>) -> Result<i64> {
     error_of(&f, args)?.attribute(name)
 }
 
