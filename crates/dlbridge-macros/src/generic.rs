@@ -1,4 +1,4 @@
-//! Parses and checks `T in [f32, f64]`, and lists the instantiations of a function that it stands for.
+//! Parses and checks `T in [f32, f64]`, and lists the instantiations that it stands for.
 
 use proc_macro2::{Ident, TokenStream, TokenTree};
 use quote::{ToTokens, quote, quote_spanned};
@@ -23,12 +23,8 @@ impl TypeList {
     pub fn parse(name: Ident, input: ParseStream<'_>) -> syn::Result<Self> {
         input.parse::<Token![in]>()?;
         let content;
-        let brackets = syn::bracketed!(content in input);
+        syn::bracketed!(content in input);
         let types = Vec::from_iter(Punctuated::<Type, Token![,]>::parse_terminated(&content)?);
-        if !(1..=MOST_TYPES).contains(&types.len()) {
-            let message = format!("list from 1 to {MOST_TYPES} types");
-            return Err(syn::Error::new(brackets.span.join(), message));
-        }
         Ok(Self { name, types })
     }
 
@@ -61,6 +57,11 @@ pub fn match_lists(function: &mut Function, generics: &Generics, report: &mut Re
                 name,
                 format!("list the types that `{name}` may be: `#[export({name} in [f32, f64])]`"),
             ),
+        }
+    }
+    for TypeList { name, types } in &function.lists {
+        if !(1..=MOST_TYPES).contains(&types.len()) {
+            report.error(name, format!("list from 1 to {MOST_TYPES} types for `{name}`"));
         }
     }
     for TypeList { name, .. } in &unmatched {

@@ -16,7 +16,7 @@ pub struct Inference {
     result: Ident,
 }
 
-/// Infers the types from a call that is never made. `number` keeps the instantiations' variables apart.
+/// Infers the types from a call that is never made. `number` makes the variables' names unique.
 pub fn infer(
     function: &Function,
     Instantiation { callee, .. }: &Instantiation,

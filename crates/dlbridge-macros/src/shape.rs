@@ -81,7 +81,8 @@ impl Shape {
                 None => shape.axes.push(axis),
                 Some(_) if index == 0 => shape.leading = Some(axis),
                 Some(dots) => {
-                    return Err(syn::Error::new_spanned(dots, "only the first item can be a run"));
+                    let message = "`..` stands for the leading axes, so it must come first";
+                    return Err(syn::Error::new_spanned(dots, message));
                 }
             }
         }
@@ -150,7 +151,12 @@ pub fn check_arguments(function: &Function, call: &Ident, arguments: &[Ident]) -
     let (names, sizes) = (names(function), Ident::new("sizes", Span::mixed_site()));
     let checks = function.shapes().map(|(index, param, shape)| {
         let (pattern, argument) = (shape.expand(param, &names), &arguments[index]);
-        quote_spanned!(param.type_span=> #sizes.check(&#pattern, &#argument)?;)
+        // With this name's span, a type that has no shape is reported at the user's parameter.
+        let tensors = Ident::new("dlbridge_tensors", param.type_span);
+        quote_spanned! {param.type_span=>
+            let #tensors = &#argument;
+            #sizes.check(&#pattern, #tensors)?;
+        }
     });
     let (checks, count) = (checks.collect::<Vec<_>>(), names.len());
     if checks.is_empty() {
@@ -168,15 +174,17 @@ pub fn check_ranks(function: &Function, types: &[Ident]) -> TokenStream {
     let names = names(function);
     let checks = function.shapes().map(|(index, param, shape)| {
         let pattern = shape.expand(param, &names);
-        let mut inferred = types[index].clone();
-        inferred.set_span(inferred.span().located_at(param.type_span));
+        let (inferred, at_type) = (&types[index], Ident::new("dlbridge_type", param.type_span));
         let least = if shape.leading.is_some() { "at least " } else { "" };
         let message = format!(
             "this shape needs a rank of {least}{}, which the type of `{}` rules out",
             shape.axes.len(),
             param.name,
         );
-        let suits = quote_spanned!(param.type_span=> #pattern.suits(&#inferred));
+        let suits = quote!({
+            let #at_type = &#inferred;
+            #pattern.suits(#at_type)
+        });
         quote_spanned!(shape.span=> ::core::assert!(#suits, #message);)
     });
     checks.collect()

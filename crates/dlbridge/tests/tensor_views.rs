@@ -209,6 +209,15 @@ mod with_ndarray {
     }
 
     #[test]
+    fn an_array_of_bool_is_a_result() -> Result<()> {
+        let mask = ndarray::array![[true, false], [true, true]].reversed_axes();
+        let tensor: Tensor = Value::new(mask)?.get()?;
+        let flags = tensor.view::<dlbridge::element::Bool, 2>()?;
+        assert_eq!(Vec::from_iter(flags.iter().map(|flag| flag.get())), [true, true, false, true]);
+        Ok(())
+    }
+
+    #[test]
     fn an_array_is_taken_over() -> Result<()> {
         let new = || Array::from_iter(0..12).into_shape_with_order((3, 4)).unwrap();
         let arrays: [Array2<i32>; 4] = [

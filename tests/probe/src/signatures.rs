@@ -132,12 +132,16 @@ fn sum_offsets(offsets: TensorView<'_, isize>, counts: Converted<'_, usize>) -> 
     (offsets.iter().sum(), counts.iter().sum())
 }
 
-/// The same mask twice: taken over, and copied.
+/// The same mask, made in each way.
 #[dlbridge::export]
-fn is_positive(x: TensorView<'_, f64>) -> Result<(Tensor, Tensor)> {
+fn is_positive(x: TensorView<'_, f64, 2>) -> Result<Vec<Tensor>> {
     let mask: Vec<bool> = x.iter().map(|&x| x > 0.0).collect();
-    let copy = Tensor::from_slice(&mask, x.shape())?;
-    Ok((Tensor::from_vec(mask, x.shape())?, copy))
+    Ok(vec![
+        zip(&x)?.map(|&x| x > 0.0)?,
+        Tensor::from_fn([x.shape()[0], x.shape()[1]], |at| x[at] > 0.0)?,
+        Tensor::from_slice(&mask, x.shape())?,
+        Tensor::from_vec(mask, x.shape())?,
+    ])
 }
 
 #[dlbridge::export]
@@ -162,8 +166,9 @@ impl Scaler {
         &self,
         #[shape(..s)] x: TensorView<'v, T>,
         #[shape(..s)] mut out: TensorMut<'v, T>,
-    ) {
+    ) -> Result<()> {
         let factor = T::from(self.0).unwrap_or(T::nan());
-        out.iter_mut().zip(&x).for_each(|(out, &x)| *out = factor * x);
+        zip((&mut out, &x))?.for_each(|(out, &x)| *out = factor * x);
+        Ok(())
     }
 }

@@ -87,8 +87,8 @@ impl Hint {
         }
     }
 
-    /// What a type in a generic function is across its instantiations: `self` in those so far, and `next`
-    /// in one more. If they differ in more than the dtypes of tensors, it is any value.
+    /// What a type in a generic function is across its instantiations: `self` in those so far, and
+    /// `next` in one more. If they differ in more than the dtypes of tensors, it is any value.
     pub(crate) fn or(mut self, next: Self) -> Self {
         if self.merge(next) { self } else { kinds::ANY.hint() }
     }

@@ -36,17 +36,30 @@ pub trait IntoElement: Sealed + Copy + Send + Sync + 'static {
     /// The element type of the tensor. It has the size and the alignment of `Self`, and the same
     /// bytes mean the same in both.
     type Element: Element;
+
+    /// The value as an element.
+    fn into_element(self) -> Self::Element;
 }
 
 #[diagnostic::do_not_recommend]
 impl<T: Element> IntoElement for T {
     type Element = T;
+
+    #[inline(always)]
+    fn into_element(self) -> T {
+        self
+    }
 }
 
 impl Sealed for bool {}
 
 impl IntoElement for bool {
     type Element = Bool;
+
+    #[inline(always)]
+    fn into_element(self) -> Bool {
+        self.into()
+    }
 }
 
 /// A boolean in one byte. Frameworks let that byte be anything, which `bool` does not.

@@ -12,6 +12,7 @@ pub(super) use self::engine::Loop;
 pub use self::engine::Views;
 #[cfg(feature = "rayon")]
 pub(crate) use self::parallel::note_first_process;
+use crate::element::IntoElement;
 use crate::layout::Layout;
 use crate::{Element, Result, Tensor, TensorMut};
 
@@ -65,8 +66,8 @@ impl<'v, V: Views<'v>> Zip<'v, V> {
     /// It has no gaps, and its axes lie in memory as those of the views do, as with NumPy's and
     /// torch's own functions. So it is C-contiguous if they all are.
     #[inline]
-    pub fn map<U: Element>(self, f: impl FnMut(V::Item) -> U) -> Result<Tensor> {
-        self.0.map(f)
+    pub fn map<U: IntoElement>(self, mut f: impl FnMut(V::Item) -> U) -> Result<Tensor> {
+        self.0.map(move |item| f(item).into_element())
     }
 
     /// Passes a value through `f` at each index, and returns the last one.
@@ -103,8 +104,8 @@ impl<'v, V: Views<'v, Item: Send>> Zip<'v, V> {
     }
 
     /// Like [`map`](Self::map), in parallel.
-    pub fn par_map<U: Element>(self, f: impl Fn(V::Item) -> U + Sync) -> Result<Tensor> {
-        self.0.par_map(f)
+    pub fn par_map<U: IntoElement>(self, f: impl Fn(V::Item) -> U + Sync) -> Result<Tensor> {
+        self.0.par_map(|item| f(item).into_element())
     }
 }
 
