@@ -68,7 +68,7 @@ fn no_write_is_lost_however_many_views_each_thread_holds() {
             }
             writes
         });
-        assert_eq!(total(&pairs), writes.iter().sum());
+        assert_eq!(total(&pairs), writes.iter().sum::<usize>());
         assert!(total(&pairs) > 0);
     }
 }
