@@ -2,7 +2,8 @@
 """Times loops over tensors beside ndarray and NumPy, and exits with 1 if one is over its limit.
 
 Both sides of a cell are first checked to give the same result. They are then called in turns on
-the same arrays, and each side's figure is its best time.
+the same arrays, and each side's figure is its best time. That is the CPU time of the calling thread,
+so other work on the machine counts little, except for the parallel row.
 """
 
 import argparse
@@ -11,7 +12,7 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from time import perf_counter
+from time import perf_counter, thread_time
 from types import ModuleType
 from typing import Any
 
@@ -45,6 +46,7 @@ class Row:
     dtype: str = "float32"
     is_vector: bool = False
     layouts: tuple[str, ...] = LAYOUTS
+    clock: Callable[[], float] = thread_time
 
 
 def rows(native: ModuleType) -> Iterator[Row]:
@@ -57,10 +59,12 @@ def rows(native: ModuleType) -> Iterator[Row]:
         yield ndarray(f"`zip`, {count} views", f"zip_{count}", 1.1, count)
     yield ndarray("`zip`, `map`", "map", 1.1, 2)
     yield ndarray("`zip`, `sum`", "dot", 1.1, 2)
-    yield Row("`zip`, `par_map`", native.sine_parallel, "`map`", native.sine, None)
+    yield Row(
+        "`zip`, `par_map`", native.sine_parallel, "`map`", native.sine, None, clock=perf_counter
+    )
     yield ndarray("`x[[i, j]]`", "index_2d", 1.3, 2)
     yield ndarray("`x[i]`", "index_1d", 1.3, 2, is_vector=True, layouts=("C", "mixed"))
-    yield ndarray("`iter().filter().count()`", "iter_fold", NOISE, 1)
+    yield ndarray("`iter().map().sum()`", "iter_fold", NOISE, 1)
     yield ndarray("`for` over `iter_mut()`", "iter_for", NOISE, 1)
     yield ndarray("`iter_mut().zip()`", "iter_zip", NOISE, 2)
 
@@ -119,24 +123,24 @@ def outcome(call: Call, arrays: list[np.ndarray]) -> Any:
     return result
 
 
-def seconds(call: Call, arrays: list[np.ndarray], repeats: int) -> float:
-    start = perf_counter()
-    for _ in range(repeats):
-        call(*arrays)
-    return (perf_counter() - start) / repeats
-
-
 def compare(row: Row, side: int, layout: str, duration: float) -> tuple[float, float]:
     arrays = make_arrays(row, side, layout)
     if not np.array_equal(outcome(row.ours, arrays), outcome(row.peer, arrays)):
         sys.exit(f"{row.name}, {layout}: the result is not that of {row.peer_name}")
-    repeats = 1 + int(MIN_SAMPLE_SECONDS / min(seconds(row.ours, arrays, 1) for _ in range(2)))
+
+    def seconds(call: Call, repeats: int) -> float:
+        start = row.clock()
+        for _ in range(repeats):
+            call(*arrays)
+        return (row.clock() - start) / repeats
+
+    repeats = 1 + int(MIN_SAMPLE_SECONDS / seconds(row.ours, 1))
     ours: list[float] = []
     peer: list[float] = []
     end = perf_counter() + duration
     while len(ours) < MIN_ROUNDS or perf_counter() < end:
-        ours.append(seconds(row.ours, arrays, repeats))
-        peer.append(seconds(row.peer, arrays, repeats))
+        ours.append(seconds(row.ours, repeats))
+        peer.append(seconds(row.peer, repeats))
     return min(ours), min(peer)
 
 
@@ -162,7 +166,9 @@ def main() -> int:
                     missed.append(f"{row.name}, {layout}, {side}×{side}: {ours / peer:.2f}")
             line = [row.name, row.peer_name, str(row.limit or ""), *cells.values()]
             print(f"| {' | '.join(line)} |", flush=True)
-    print("\nOver the limit:" if missed else "\nEvery row is within its limit.", *missed, sep="\n- ")
+    print(
+        "\nOver the limit:" if missed else "\nEvery row is within its limit.", *missed, sep="\n- "
+    )
     return bool(missed)
 
 

@@ -78,7 +78,7 @@ def test_a_library_that_depends_on_a_path(shell, source, wheel):
     assert "pyo3" not in (shell.home / "my-kernel/Cargo.lock").read_text()
     shell("cd my-kernel; cargo fmt --check")
     listing = shell("dlbridge inspect $CARGO_TARGET_DIR/debug/libmy_kernel.so")
-    assert listing.startswith("axpy(a: float, x: 1-d float64 tensor, y: writable 1-d float64")
+    assert listing.startswith("axpy(a: float, x: 1-d float64 tensor of shape (n")
 
 
 RAISES = """

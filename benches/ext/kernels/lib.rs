@@ -132,13 +132,13 @@ fn index_1d_ndarray(mut y: Out<'_, 1>, x: In<'_, 1>) {
 }
 
 #[dlbridge::export]
-fn iter_fold(x: In<'_>) -> usize {
-    x.iter().filter(|&&x| x > 50.0).count()
+fn iter_fold(x: In<'_>) -> u32 {
+    x.iter().map(|&x| u32::from(x > 50.0)).sum()
 }
 
 #[dlbridge::export]
-fn iter_fold_ndarray(x: In<'_>) -> usize {
-    x.as_ndarray().iter().filter(|&&x| x > 50.0).count()
+fn iter_fold_ndarray(x: In<'_>) -> u32 {
+    x.as_ndarray().iter().map(|&x| u32::from(x > 50.0)).sum()
 }
 
 #[dlbridge::export]

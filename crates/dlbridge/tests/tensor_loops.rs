@@ -62,7 +62,7 @@ fn layouts(shape: Vec<i64>, steps: &'static [i64]) -> impl Strategy<Value = Wind
 fn three_layouts() -> impl Strategy<Value = (Window, Window, Window)> {
     let shapes = prop_oneof![
         20 => prop::collection::vec(prop_oneof![1 => Just(0), 15 => 1..5i64], 0..6),
-        1 => (60..150i64, 1..3i64, 30..70i64).prop_map(|(a, b, c)| vec![a, b, c]),
+        1 => (prop_oneof![60..150i64, 256..260i64], 1..3i64, 60..70i64).prop_map(|(a, b, c)| vec![a, b, c]),
     ];
     shapes.prop_flat_map(|shape| {
         let readable = || layouts(shape.clone(), &[1, 1, 1, 1, 1, -1, 2, 0]);
@@ -264,7 +264,7 @@ proptest! {
 fn copies_move_unaligned_elements_of_any_size() -> Result<()> {
     let base = Tensor::from_fn([256], |[at]| at as u8)?;
     for size in [1, 2, 3, 4, 8, 12, 16] {
-        for strides in [[1, 3], [4, 1], [4, 2]] {
+        for strides in [[1, 3], [4, 1], [4, 2], [1, 0]] {
             let dtype = DataType::new(dlbridge::dlpack::type_code::UINT, 8, size);
             let window = Window { dtype, offset: 1, shape: vec![3, 2], strides: strides.into() };
             let copy = window.on(&base, Device::CPU)?.copy()?.to_bytes()?;

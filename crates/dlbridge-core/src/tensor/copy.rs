@@ -44,34 +44,44 @@ unsafe fn copy_elements(
 /// # Safety
 /// As for [`copy_elements`], at each index of the block.
 unsafe fn copy_block(from: *const u8, to: *mut u8, block: &Block, size: usize) {
-    /// Copies `size` bytes at each index. Where that is a constant, they are moved without a call.
+    /// Copies `size` bytes `len` times in each row. Where the size is a constant they are moved
+    /// without a call, and where the steps are too, in vectors.
     #[inline(always)]
-    unsafe fn each(from: *const u8, to: *mut u8, block: &Block, len: usize, size: usize) {
-        let Block { start, rows, columns } = block;
+    unsafe fn each(
+        sides: (*const u8, *mut u8),
+        block: &Block,
+        len: usize,
+        size: usize,
+        steps: [isize; 2],
+    ) {
+        let Block { start, rows, .. } = block;
         for row in 0..rows.len as isize {
             for column in 0..len as isize {
-                let at = |side: usize| {
-                    start[side] + row * rows.steps[side] + column * columns.steps[side]
-                };
+                let at = |side: usize| start[side] + row * rows.steps[side] + column * steps[side];
                 // SAFETY: the caller's promise.
-                unsafe { ptr::copy_nonoverlapping(from.offset(at(0)), to.offset(at(1)), size) };
+                unsafe {
+                    ptr::copy_nonoverlapping(sides.0.offset(at(0)), sides.1.offset(at(1)), size)
+                };
             }
         }
     }
 
-    let len = block.columns.len;
+    let (sides, len) = ((from, to), block.columns.len);
     // SAFETY: the caller's promise.
     unsafe {
-        match size {
-            _ if block.columns.steps[..2] == [size as isize; 2] => {
-                each(from, to, block, 1, len * size)
-            }
-            1 => each(from, to, block, len, 1),
-            2 => each(from, to, block, len, 2),
-            4 => each(from, to, block, len, 4),
-            8 => each(from, to, block, len, 8),
-            16 => each(from, to, block, len, 16),
-            _ => each(from, to, block, len, size),
+        match (size, [block.columns.steps[0], block.columns.steps[1]]) {
+            (_, steps) if steps == [size as isize; 2] => each(sides, block, 1, len * size, steps),
+            // The source is broadcast along the row.
+            (1, [0, 1]) => each(sides, block, len, 1, [0, 1]),
+            (2, [0, 2]) => each(sides, block, len, 2, [0, 2]),
+            (4, [0, 4]) => each(sides, block, len, 4, [0, 4]),
+            (8, [0, 8]) => each(sides, block, len, 8, [0, 8]),
+            (1, steps) => each(sides, block, len, 1, steps),
+            (2, steps) => each(sides, block, len, 2, steps),
+            (4, steps) => each(sides, block, len, 4, steps),
+            (8, steps) => each(sides, block, len, 8, steps),
+            (16, steps) => each(sides, block, len, 16, steps),
+            (_, steps) => each(sides, block, len, size, steps),
         }
     }
 }

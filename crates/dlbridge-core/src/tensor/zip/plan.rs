@@ -10,9 +10,6 @@ use smallvec::{SmallVec, smallvec};
 /// The most tensors in one loop: a new one for the results, and six views.
 pub const SLOTS: usize = 7;
 
-/// The rows and columns of a tile. See [`Plan::tile`].
-const TILE: (usize, usize) = (64, 64);
-
 /// A number of bytes for each tensor.
 pub type Steps = [isize; SLOTS];
 
@@ -41,6 +38,13 @@ pub struct Axis {
 
 impl Axis {
     pub const ONCE: Self = Self { len: 1, steps: [0; SLOTS] };
+
+    #[inline]
+    fn of(shape: &[usize], tensors: &[Spacing<'_>], at: usize) -> Self {
+        let mut axis = Self { len: shape[at], ..Self::ONCE };
+        axis.steps.iter_mut().zip(tensors).for_each(|(step, tensor)| *step = tensor.step(at));
+        axis
+    }
 
     /// The offsets that lie `count` steps after `start`.
     #[inline(always)]
@@ -90,7 +94,8 @@ pub struct Plan {
     start: Steps,
     /// At least two, from the innermost outwards.
     axes: SmallVec<[Axis; 4]>,
-    is_tiled: bool,
+    /// The rows and columns of a tile, if the loop goes by tiles.
+    tile: Option<(usize, usize)>,
 }
 
 impl Plan {
@@ -101,13 +106,15 @@ impl Plan {
 
     /// Like [`Plan::new`], but only `leaders` decide which axis is the innermost.
     pub fn led_by(shape: &[usize], tensors: &[Spacing<'_>], leaders: &[Spacing<'_>]) -> Self {
-        let mut plan = Self { start: [0; SLOTS], axes: SmallVec::new(), is_tiled: false };
+        if let Some(axes) = tiny_axes(shape, tensors) {
+            return Self { start: [0; SLOTS], axes: SmallVec::from_slice(&axes), tile: None };
+        }
+        let mut plan = Self { start: [0; SLOTS], axes: SmallVec::new(), tile: None };
         if shape.contains(&0) {
             plan.axes.push(Axis { len: 0, ..Axis::ONCE });
         }
         for at in inside_out(shape, leaders) {
-            let steps = array::from_fn(|slot| tensors.get(slot).map_or(0, |each| each.step(at)));
-            plan.enclose(Axis { len: shape[at], steps });
+            plan.enclose(Axis::of(shape, tensors, at));
         }
         plan.axes.resize(plan.axes.len().max(2), Axis::ONCE);
         plan.tile();
@@ -136,10 +143,15 @@ impl Plan {
                 .filter(|&axis| (1..step(0)).contains(&step(axis)))
                 .min_by_key(|&axis| step(axis))
         };
-        if let Some(axis) = (0..SLOTS).find_map(fastest) {
-            self.axes[1..=axis].rotate_right(1);
-            self.is_tiled = true;
-        }
+        let Some((slot, axis)) = (0..SLOTS).find_map(|slot| Some((slot, fastest(slot)?))) else {
+            return;
+        };
+        self.axes[1..=axis].rotate_right(1);
+        // A usual first-level cache holds only eight lines whose addresses differ by multiples of
+        // 4 KiB. So the larger the power of two in the step, the narrower a tile must be.
+        let twos = self.axes[0].steps[slot].trailing_zeros().clamp(7, 12);
+        let width = 8usize << (12 - twos);
+        self.tile = Some(((4096 / width).clamp(64, 256), width));
     }
 
     pub fn for_each_block(&self, visit: &mut dyn FnMut(&Block)) {
@@ -155,10 +167,9 @@ impl Plan {
             return;
         }
         let block = Block { start: *start, rows: *rows, columns: *columns };
-        if self.is_tiled {
-            block.for_each_tile(TILE.0, TILE.1, |tile| visit(&tile));
-        } else {
-            visit(&block);
+        match self.tile {
+            Some((height, width)) => block.for_each_tile(height, width, |tile| visit(&tile)),
+            None => visit(&block),
         }
     }
 
@@ -171,6 +182,18 @@ impl Plan {
         rest.axes[at].len -= half;
         self.axes[at].len = half;
         (self, Some(rest))
+    }
+}
+
+/// The columns and rows of a vector or matrix so small that choosing an order would take longer
+/// than the loop.
+#[inline]
+fn tiny_axes(shape: &[usize], tensors: &[Spacing<'_>]) -> Option<[Axis; 2]> {
+    let axis = |at| Axis::of(shape, tensors, at);
+    match *shape {
+        [2..=128] => Some([axis(0), Axis::ONCE]),
+        [rows @ 2..=64, columns @ 2..=64] if rows * columns <= 128 => Some([axis(1), axis(0)]),
+        _ => None,
     }
 }
 
