@@ -30,8 +30,9 @@ import sys, pytest, tvm_ffi
 assert tvm_ffi.__version__ == {version!r}
 sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", {str(HERE)!r}, "--ignore", {__file__!r}]))
 """
+    path = os.pathsep.join([str(install(version)), *sys.path])
     # Without the variable, an older release may compile an add-on for torch when it is imported.
-    env = {"PYTHONPATH": str(install(version)), "TVM_FFI_DISABLE_TORCH_C_DLPACK": "1"}
+    env = {"PYTHONPATH": path, "TVM_FFI_DISABLE_TORCH_C_DLPACK": "1"}
     done = subprocess.run(
         [sys.executable, "-c", run],
         env=os.environ | env,

@@ -86,7 +86,7 @@ def test_the_cache_of_routes_follows_classes_that_come_change_and_go():
 @pytest.mark.parametrize(
     "make", [probe.new_tensor, probe.new_list, probe.Counter, lambda: probe.make_adder(1)]
 )
-def test_wrappers_are_dropped_and_revived_while_others_ask_for_them(make):
+def test_wrappers_are_dropped_and_remade_while_others_ask_for_them(make):
     holder = dlbridge.List([make()])
     cls = type(holder[0])
 

@@ -89,7 +89,7 @@ def test_threads_that_race_for_a_wrapper_get_the_same_one():
     assert parent.child.count == 1200
 
 
-def test_weak_references_do_not_survive_into_a_revived_wrapper():
+def test_weak_references_do_not_survive_into_a_new_wrapper():
     parent, during = probe.Parent(), []
     child = parent.child
     plain = weakref.ref(child)

@@ -106,16 +106,17 @@ def test_a_wrapper_as_a_result_is_a_new_reference_to_its_object(make):
 
 
 @ours
-def test_a_dropped_wrapper_is_revived_in_its_own_memory(make):
+def test_an_object_that_outlives_its_wrapper_gets_a_new_one(make):
     wrapper = make()
-    value, address, cls = abi.retain(abi.value_of(wrapper)), id(wrapper), type(wrapper)
+    value, cls = abi.retain(abi.value_of(wrapper)), type(wrapper)
     del wrapper
     assert abi.count(value) == 1
-    # Had the memory been freed, one of these would have it.
+    # One of these takes the old wrapper's memory.
     rivals = [make() for _ in range(200)]
-    assert address not in map(id, rivals)
-    revived = abi.as_argument(value)
-    assert (id(revived), type(revived), abi.count(value)) == (address, cls, 2)
+    again = abi.as_argument(value)
+    assert (type(again), abi.count(value)) == (cls, 2)
+    assert abi.as_argument(value) is again
+    assert id(again) not in map(id, rivals)
     abi.release(value)
 
 

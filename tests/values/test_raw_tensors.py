@@ -15,6 +15,11 @@ from values.abi import DELETED, SHARED, UNTOUCHED, Memory, raw
 classes = pytest.mark.parametrize("cls", [np.ndarray, torch.Tensor, dlbridge.Tensor])
 
 
+def finish_releases():
+    """torch frees a tensor without the GIL, so a foreign one goes when the next call ends."""
+    probe.stream_on("cpu")
+
+
 @classes
 def test_a_tensor_arrives_in_the_callbacks_class_with_one_count(cls):
     memory = Memory((2, 2), (1, 2))
@@ -24,6 +29,7 @@ def test_a_tensor_arrives_in_the_callbacks_class_with_one_count(cls):
     assert np.from_dlpack(got).tolist() == [[0, 2], [1, 3]]
     abi.release(native.value)
     del got
+    finish_releases()
     assert native.state == DELETED
 
 
@@ -49,6 +55,7 @@ def test_a_tensor_result_takes_the_class_of_the_first_tensor_argument():
     got = abi.returning(native.value)(torch.ones(1))
     assert (type(got), got.tolist(), native.state) == (torch.Tensor, [0, 1, 2, 3], UNTOUCHED)
     del got
+    finish_releases()
     assert native.state == DELETED
 
 
