@@ -14,7 +14,7 @@ from dlbridge._cli import hints, main
 
 # `assert_type` holds each result, and each `ignore` is an error unless it is needed.
 USER = """
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -47,6 +47,11 @@ probe.as_sorted({1: b""})
 probe.as_options({"rate": 1, "method": "runge_kutta", "span": (0, 1)})
 assert_type(probe.as_set({1} | set(range(3))), set[int])
 assert_type(probe.as_duration(0.5), timedelta)
+assert_type(probe.count_up(3), Iterator[int])
+assert_type(probe.results_of(print, probe.sum_items(x for x in range(3))), Iterator[int])
+assert_type(plugin.count_up(3), Iterator[int])
+assert_type(next(probe.Countdown(3)), int)
+probe.as_nullable_strings(np.array(["a"]))
 probe.as_figure({"box": {"side-length": 1}})
 probe.as_figure({"group": ["point", {"circle": 1.0}, {"line": (1, 2)}]})
 probe.as_size({"width": probe.as_i32(1), "height": 2})
@@ -84,6 +89,7 @@ probe.as_i32(0.5)  # type: ignore[arg-type]
 probe.as_tree([1])  # type: ignore[list-item]
 probe.as_figure("circle")  # type: ignore[arg-type]
 probe.as_size(0.5)  # type: ignore[arg-type]
+probe.sum_items([0.5])  # type: ignore[list-item]
 probe.apply(3)  # type: ignore[arg-type]
 probe.total_of(probe.Counter())  # type: ignore[arg-type]
 probe.plan_of([{"rate": 0.1}])  # type: ignore[list-item]

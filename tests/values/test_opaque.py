@@ -100,7 +100,7 @@ def test_iteration_is_lazy_and_ends_at_an_exception(rust):
         3,
         "ValueError: enough",
     ]
-    with pytest.raises(TypeError, match="'float' object is not iterable"):
+    with pytest.raises(TypeError, match="the object must be iterable, got float"):
         rust.items_of(0.5, 1)
 
 

@@ -21,7 +21,7 @@ mod tensor;
 mod tvm;
 mod value;
 
-pub use convert::{FromValue, Hint, IntoValue, Mismatch, Sink, Source};
+pub use convert::{FromValue, Hint, IntoValue, Items, Mismatch, Sink, Source};
 pub use error::{Context, Error, Result, Status};
 pub use executor::{Executor, ExecutorGuard, Future};
 pub use export::class::{Class, Handle};
@@ -58,6 +58,7 @@ pub mod for_macros {
     pub use crate::error::{
         DeclaredError, ExceptionInfo, Recognizer, has_fields_of, is_builtin_exception,
     };
+    pub use crate::export::adapt::{Adapt, StopsByError};
     pub use crate::export::defaulted::Defaulted;
     pub use crate::export::function::{Call, Export, call_erased};
     pub use crate::export::generic::{Choice, Untyped, has_say};
@@ -78,7 +79,9 @@ pub mod for_macros {
 #[doc(hidden)]
 pub mod for_python {
     pub use crate::convert::sealed::Converter;
-    pub use crate::convert::{Answer, Equivalent, Question, Read, Reader, Segment, plain_int};
+    pub use crate::convert::{
+        Answer, Equivalent, Question, Read, Reader, Segment, SharedItems, not_the_end, plain_int,
+    };
     pub use crate::error::{Explanation, Reason, catch_panic, memory, set_error_adopter};
     pub use crate::executor::swap_thread_executor;
     pub use crate::export::library::{ABI_VERSION, join_loader, raise, take_error};

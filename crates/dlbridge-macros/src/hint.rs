@@ -27,10 +27,11 @@ pub fn infer(
     let params: Vec<_> = (0..function.params.len()).map(name).collect();
     let result = format_ident!("_instantiation{number}_result", span = Span::mixed_site());
     let inferred = quote!(::dlbridge::__private::Inferred);
+    let body = crate::result::adapted(function, quote!(#callee(#(#params.argument()),*)));
     let code = quote! {
         #(let #params = #inferred::NEW;)*
-        #[allow(deprecated, clippy::redundant_closure)]
-        let #result = #inferred::result_of(&|| #callee(#(#params.argument()),*));
+        #[allow(deprecated, clippy::let_unit_value, clippy::unit_arg)]
+        let #result = #inferred::result_of(&|| #body);
     };
     Inference { code, params, result }
 }

@@ -51,9 +51,10 @@ fn run(function: &Function, Instantiation { callee, .. }: &Instantiation) -> Tok
     let (span, call) = (function.result_span, call(function.result_span));
     let (arguments, result) = (arguments(function), Ident::new("result", span));
     let checks = shape::check_arguments(function, &call, &arguments);
+    let body = crate::result::adapted(function, quote_spanned!(span=> #callee(#(#arguments),*)));
     quote_spanned! {span=>
         #checks
-        let #result = #call.run(move || #callee(#(#arguments),*));
+        let #result = #call.run(move || #body);
         #call.finish(#result)
     }
 }

@@ -12,6 +12,7 @@ mod hint;
 mod invoke;
 mod python_text;
 mod report;
+mod result;
 mod shape;
 
 use proc_macro::TokenStream;

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict};
 
 use crate::call::{EXECUTOR_SCOPES, check_interrupt, py_func, take_exception};
-use crate::convert::{PySink, answers, equivalent, read_object};
+use crate::convert::{PySink, answers, read_object};
 use crate::cpython::entry::returning_error;
 use crate::cpython::{host_object, optional_attribute};
 use crate::error::{EXCEPTION_HOOKS, adopt_error};
@@ -107,7 +107,6 @@ static HOOKS: HostHooks = HostHooks {
     take_exception,
     executor_scopes: EXECUTOR_SCOPES,
     release_unlocked: runtime::release_unlocked,
-    equivalent: equivalent::of_opaque,
     attached: answers::attached,
     ask: answers::ask,
     exceptions: EXCEPTION_HOOKS,

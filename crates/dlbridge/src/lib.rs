@@ -39,6 +39,7 @@
 //! | fail, or stop at Ctrl-C | [`Error`], [`Context`], [`#[exception]`](exception), [`Status`], [`check_interrupt`] |
 //! | pass other data | [`FromValue`](trait@FromValue), [`IntoValue`](trait@IntoValue), [`Value`] |
 //! | hold any Python object | [`Opaque`] |
+//! | take or return a lazy iterator | [`Items`] |
 //! | share a container with Python | [`Array`], [`Map`], [`List`], [`Dict`] |
 //! | run functions in order on a thread | [`Executor`] |
 //! | take tensors in a plain `#[pyfunction]` | [`python`] |
@@ -75,11 +76,12 @@ pub use dlbridge_core::Module;
 pub use dlbridge_core::zip;
 pub use dlbridge_core::{
     ANY_RANK, Array, Bytes, Class, Context, Converted, DataType, Device, Dict, Element, Error,
-    Executor, ExecutorGuard, FromValue, Function, Future, Handle, Hint, IntoArgs, IntoValue, List,
-    Map, Mismatch, Move, Opaque, Pointer, Result, Shape, Sink, Source, Status, Stream, StreamGuard,
-    Tensor, TensorMut, TensorRef, TensorView, TypedClosure, Value, ValueRef, call_by_token,
-    check_interrupt, element, get_global_func, is_exiting, layout, list_global_funcs, match_dtype,
-    place, register_global_func, remove_global_func, replace_global_func, tvm_ffi,
+    Executor, ExecutorGuard, FromValue, Function, Future, Handle, Hint, IntoArgs, IntoValue, Items,
+    List, Map, Mismatch, Move, Opaque, Pointer, Result, Shape, Sink, Source, Status, Stream,
+    StreamGuard, Tensor, TensorMut, TensorRef, TensorView, TypedClosure, Value, ValueRef,
+    call_by_token, check_interrupt, element, get_global_func, is_exiting, layout,
+    list_global_funcs, match_dtype, place, register_global_func, remove_global_func,
+    replace_global_func, tvm_ffi,
 };
 pub use dlbridge_macros::{FromValue, IntoValue, class, exception, export};
 #[cfg(feature = "ndarray")]

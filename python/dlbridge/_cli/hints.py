@@ -97,6 +97,10 @@ class Annotator:
                     self._define(path, taken, *definition)
                 name = self._names[path, taken]
                 return f"{name}[{RESULT}]" if name in self._generic else name
+            case ["list", element] if taken and _is_scalar(element):
+                self._define_tensor_types()
+                sequence = self.name(forms["list"]).format(self.annotation(element, True))
+                return f"{sequence} | {tensor_types.COLUMN}"
             case ["dict", key, value] if taken:
                 # A Mapping's keys must be of just the stated type, which a wide one seldom is.
                 is_exact = key[0] in ("str", "int", "bool")
@@ -194,6 +198,13 @@ class Field:
     @property
     def is_identifier(self) -> bool:
         return self.name.isidentifier() and not keyword.iskeyword(self.name)
+
+
+def _is_scalar(hint: Hint) -> bool:
+    """Whether a tensor or a column can have elements of this type."""
+    if hint[0] == "optional":
+        return _is_scalar(hint[1])
+    return hint[0] in ("bool", "int", "float", "str", "bytes")
 
 
 def _quoted(text: str) -> str:

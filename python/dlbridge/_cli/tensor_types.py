@@ -8,6 +8,9 @@ from typing import Any
 ANY_TENSOR = "_AnyTensor"
 """Whatever a tensor parameter takes."""
 
+COLUMN = "_SupportsArray | _SupportsDLPack"
+"""What a `Vec` of numbers or text takes besides a sequence."""
+
 FIRST = "_TensorT"
 """The class of the first tensor argument, if results come back as that."""
 

@@ -19,6 +19,13 @@ impl<'a, T: FromValue<'a>> FromValue<'a> for Option<T> {
         if source.is_none() { Ok(None) } else { T::from_value(source).map(Some) }
     }
 
+    #[inline(always)]
+    fn set_subject(&mut self, subject: impl FnOnce() -> String) {
+        if let Some(value) = self {
+            value.set_subject(subject);
+        }
+    }
+
     fn absent() -> Option<Self> {
         Some(None)
     }

@@ -71,6 +71,7 @@ kinds! {
     SET "set" [] "builtins.set[{0}]",
         parameter: "collections.abc.Set[{0}] | collections.abc.Sequence[{0}]",
         library_result: "collections.abc.Sequence[{0}]";
+    ITERATOR "iterator" [] "collections.abc.Iterator[{0}]", parameter: "collections.abc.Iterable[{0}]";
     TUPLE "tuple" ["Tuple"] "builtins.tuple[{all}]",
         library_result: "collections.abc.Sequence[typing.Any]";
     DICT "dict" ["ffi.Map"] "builtins.dict[{0}, {1}]",

@@ -9,6 +9,7 @@ mod equivalent;
 mod handle;
 mod hint;
 pub mod hint_kinds;
+mod items;
 mod mismatch;
 mod number;
 mod packer;
@@ -26,6 +27,8 @@ use std::time::Duration;
 pub use self::equivalent::Equivalent;
 pub(crate) use self::handle::object_into_value;
 pub use self::hint::Hint;
+pub(crate) use self::items::end_of_items;
+pub use self::items::{Items, SharedItems, not_the_end};
 pub use self::mismatch::{Mismatch, Segment};
 pub(crate) use self::number::big_to_float;
 pub use self::number::plain_int;
@@ -116,6 +119,11 @@ pub trait FromValue<'a>: Sized {
         Ok(None)
     }
 
+    /// Tells an argument that converts its parts later what to call itself in their errors.
+    #[doc(hidden)]
+    #[inline(always)]
+    fn set_subject(&mut self, _: impl FnOnce() -> String) {}
+
     /// What a field of this type is when its key is missing.
     #[doc(hidden)]
     fn absent() -> Option<Self> {
@@ -143,7 +151,7 @@ pub trait FromValue<'a>: Sized {
 /// ```
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot become a Python or native value",
-    note = "use a number, string, tensor, `Function`, a collection of those, or `#[derive(IntoValue)]`"
+    note = "use a number, string, tensor, `Function`, a collection of those, `#[derive(IntoValue)]`, or an iterator that is `Send + 'static`"
 )]
 pub trait IntoValue {
     /// Converts `self` to the form that `sink` makes.
@@ -280,6 +288,8 @@ pub trait Sink<'a>: Converter + Copy {
     fn list(self, items: impl Iterator<Item = Result<Self::Output>>) -> Result<Self::Output>;
     #[doc(hidden)]
     fn set(self, members: impl Iterator<Item = Result<Self::Output>>) -> Result<Self::Output>;
+    #[doc(hidden)]
+    fn items<T: IntoValue + Send + 'static>(self, items: Items<T>) -> Result<Self::Output>;
     #[doc(hidden)]
     fn tuple<const N: usize>(self, items: [Self::Output; N]) -> Result<Self::Output>;
     #[doc(hidden)]

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::path::Path;
 use std::time::Duration;
 
-use super::Sink;
+use super::{IntoValue, Items, Sink};
 use crate::function::{MoveSlot, Packed};
 use crate::object::{Object, Role};
 use crate::{Array, Map, Result, TensorRef, Value, ValueRef};
@@ -80,6 +80,10 @@ impl<'a> Sink<'a> for Packer<'a> {
 
     fn set(self, members: impl Iterator<Item = Result<Packed<'a>>>) -> Result<Packed<'a>> {
         self.list(members)
+    }
+
+    fn items<T: IntoValue + Send + 'static>(self, items: Items<T>) -> Result<Packed<'a>> {
+        self.owned(items.into_function().into())
     }
 
     fn tuple<const N: usize>(self, items: [Packed<'a>; N]) -> Result<Packed<'a>> {

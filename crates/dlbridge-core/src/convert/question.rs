@@ -34,7 +34,7 @@ impl Question {
     pub const FIELD: Self = Self(8);
     /// The attribute that the detail names. It is an error if there is none.
     pub const ATTRIBUTE: Self = Self(9);
-    /// An iterator over the object. It is an error if there is none.
+    /// An iterator over the object.
     pub const ITERATOR: Self = Self(10);
     /// An iterator's next item.
     pub const NEXT: Self = Self(11);
@@ -44,6 +44,8 @@ impl Question {
     pub const REPR: Self = Self(13);
     /// The [`Equivalent`](super::Equivalent) whose number is the detail.
     pub const EQUIVALENT: Self = Self(14);
+    /// An object that closes a generator when it is freed.
+    pub const CLOSER: Self = Self(15);
 
     /// The answer, or `None` if `object` has no such form or part.
     #[inline(never)]

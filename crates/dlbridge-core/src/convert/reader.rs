@@ -250,13 +250,9 @@ impl<'a> Source<'a> for Reader<'a> {
     #[cold]
     fn equivalent<T: FromValue<'a>>(&self, wanted: Equivalent) -> Read<Option<T>> {
         let vector = match self.unpack()? {
-            Unpacked::Opaque(object) => {
-                let found = match self.value.get() {
-                    value if value.is_unconverted() => {
-                        Question::EQUIVALENT.ask(value, &Value::from(i64::from(wanted.0)))?
-                    }
-                    _ => crate::process::host::equivalent(object, wanted)?,
-                };
+            Unpacked::Opaque(_) => {
+                let found = Question::EQUIVALENT
+                    .ask(self.value.get(), &Value::from(i64::from(wanted.0)))?;
                 return found.map(|value| self.read_owned_child(value)).transpose();
             }
             _ if !matches!(wanted, Equivalent::LIST | Equivalent::LENGTH) => None,

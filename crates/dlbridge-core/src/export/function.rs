@@ -63,7 +63,10 @@ pub trait Call<'a>: Sized {
             return Ok(value);
         }
         let source = self.source(index).expect("binding found every required argument");
-        T::from_value(&source).map_err(|mismatch| self.signature().argument_error(index, mismatch))
+        let mut value = T::from_value(&source)
+            .map_err(|mismatch| self.signature().argument_error(index, mismatch))?;
+        value.set_subject(|| self.signature().subject(self.signature().params[index].name));
+        Ok(value)
     }
 
     /// Converts the surplus positional arguments.

@@ -1,5 +1,6 @@
 //! What `#[export]`, `#[class]` and the derives expand to.
 
+pub(crate) mod adapt;
 pub(crate) mod class;
 pub(crate) mod defaulted;
 pub(crate) mod function;

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use super::function::Export;
 use super::hint::FunctionHints;
 use super::signature::Signature;
-use crate::convert::hint_kinds as kinds;
+use crate::convert::{Hint, hint_kinds as kinds};
 use crate::function::Summary;
 use crate::sys::c_types::StrRef;
 
@@ -31,9 +31,11 @@ fn is_opaque(
         _ => (signature.params.iter().position(|param| param.name == keyword))
             .map(|at| at + usize::from(at >= signature.positional && signature.rest.is_some())),
     };
-    index.is_some_and(|index| {
-        hints().params.get(index).is_some_and(|it| it.mentions(&kinds::OPAQUE))
-    })
+    index.is_some_and(|index| hints().params.get(index).is_some_and(stays_unconverted))
+}
+
+fn stays_unconverted(param: &Hint) -> bool {
+    param.mentions(&kinds::OPAQUE) || param.mentions(&kinds::ITERATOR)
 }
 
 /// Making the hints is slow, so the answer is cached under the address of the function that does.
@@ -45,7 +47,7 @@ fn has_any(hints: fn() -> FunctionHints) -> bool {
     if known & !1 == key {
         return known & 1 != 0;
     }
-    let answer = hints().params.iter().any(|param| param.mentions(&kinds::OPAQUE));
+    let answer = hints().params.iter().any(stays_unconverted);
     entry.store(key | u64::from(answer), Ordering::Relaxed);
     answer
 }

@@ -99,7 +99,11 @@ impl Signature {
 
     fn named_error(&self, name: &str, mismatch: Mismatch) -> Error {
         let refused_by = (name != "self").then_some(self.summary.name);
-        mismatch
-            .into_error(format_args!("{}(): argument '{name}'", self.summary.name()), refused_by)
+        mismatch.into_error(self.subject(name), refused_by)
+    }
+
+    /// What an error calls the argument for the parameter `name`.
+    pub(super) fn subject(&self, name: &str) -> String {
+        format!("{}(): argument '{name}'", self.summary.name())
     }
 }

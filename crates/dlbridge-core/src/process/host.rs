@@ -2,7 +2,7 @@
 
 use std::mem::offset_of;
 
-use crate::convert::{Answer, Equivalent, Question};
+use crate::convert::{Answer, Question};
 use crate::error::catch_panic;
 use crate::function::{Args, RawArgs, typed_result};
 use crate::object::{Object, OrphanedWrapper};
@@ -43,9 +43,6 @@ pub struct HostHooks {
     pub executor_scopes: ExecutorScopes,
     /// Drops an object, and lets the host's lock go meanwhile if its destructor may wait.
     pub release_unlocked: extern "C" fn(Object),
-    /// Writes the plainer value that a live host object stands for. If it has no such value, the
-    /// value stays `None`.
-    pub equivalent: extern "C" fn(HostObject<'_>, Equivalent, &mut Value) -> Option<Error>,
     /// Runs a task with the host's lock.
     pub attached: extern "C" fn(Task<'_>) -> Option<Error>,
     /// Answers a question about a value, given the detail that some questions have.
@@ -219,14 +216,6 @@ pub(crate) fn scalar_type(function: &Function) -> Result<Option<DataType>> {
     host()
         .and_then(|host| (host.scalar_type)(function, &mut dtype))
         .map_or_else(|| dtype.get(), Err)
-}
-
-pub(crate) fn equivalent(object: HostObject<'_>, wanted: Equivalent) -> Result<Option<Value>> {
-    let mut value = Value::NONE;
-    match host_of_revision_1().and_then(|host| (host.equivalent)(object, wanted, &mut value)) {
-        Some(error) => Err(error),
-        None => Ok(Some(value).filter(|value| !value.is_none())),
-    }
 }
 
 pub(crate) fn attribute(object: HostObject<'_>, name: &str) -> Result<Option<Value>> {

@@ -6,7 +6,7 @@ use crate::convert::{Question, Read, Reader, hint_kinds as kinds, into_value};
 use crate::error::memory;
 use crate::process::host;
 use crate::sys::scratch::Scratch;
-use crate::{FromValue, Function, Hint, IntoArgs, Result, Source, Value, ValueRef};
+use crate::{FromValue, Function, Hint, IntoArgs, Items, Result, Source, Value, ValueRef};
 
 /// Any Python object, held untouched. Python gets it back as itself.
 ///
@@ -58,24 +58,11 @@ impl Opaque {
 
     /// Iterates the object, and converts each item when it is asked for.
     ///
-    /// An exception ends the iteration. An item that does not convert is an error of its own.
-    pub fn iter<T: for<'a> FromValue<'a>>(
-        &self,
-    ) -> Result<impl Iterator<Item = Result<T>> + Send + Sync + use<T>> {
-        let mut iterator = self.ask(Question::ITERATOR, &Value::NONE)?.map(Self);
-        let mut indices = 0u64..;
-        Ok(std::iter::from_fn(move || {
-            let current = iterator.take()?;
-            let next = || {
-                let Some(item) = current.ask(Question::NEXT, &Value::NONE)? else {
-                    return Ok(None);
-                };
-                iterator = Some(current);
-                let index = indices.next().unwrap_or_default();
-                read(&item).map(Some).map_err(|it| it.about(format_args!("item {index}")))
-            };
-            host::attached(next).transpose()
-        }))
+    /// An exception ends the iteration. An item that does not convert is an error of its own. Like
+    /// a `for` loop, and unlike a parameter of type [`Items`], this leaves a generator open.
+    pub fn iter<T: for<'a> FromValue<'a>>(&self) -> Result<Items<T>> {
+        Scratch::with(|scratch| Items::over(&Reader::new(&self.0, scratch), false))
+            .map_err(|mismatch| mismatch.about("the object"))
     }
 
     /// The name of the object's class, as an error message would give it.

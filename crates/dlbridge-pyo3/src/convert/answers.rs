@@ -5,6 +5,7 @@ use dlbridge_core::{Array, Error, FromValue, Source, Value, ValueRef};
 use pyo3::prelude::*;
 use pyo3::types::{PyIterator, PyString};
 
+use super::iterator::{GeneratorCloser, iterator_of};
 use super::{Frame, PySource, to_object};
 use crate::Obj;
 use crate::call::name_of;
@@ -72,7 +73,8 @@ impl<'a> PySource<'_, 'a> {
                 let name = new_name(py, &detail.get::<String>()?)?;
                 Some(part(object.getattr(name.cast::<PyString>().or_error(py)?).or_error(py)?)?)
             }
-            Question::ITERATOR => Some(part(object.try_iter().or_error(py)?.into_any())?),
+            Question::ITERATOR => iterator_of(object)?.map(part).transpose()?,
+            Question::CLOSER => GeneratorCloser::of(object)?.map(part).transpose()?,
             Question::NEXT => {
                 // An iterator that is written in C may never look for signals.
                 py.check_signals().or_error(py)?;

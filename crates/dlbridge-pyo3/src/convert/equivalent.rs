@@ -1,21 +1,18 @@
 //! The builtins that Python's other sequences, mappings, sets, enums and time spans stand for.
 
-use dlbridge_core::for_python::{Equivalent, HostObject, Read, Reader, memory};
+use dlbridge_core::for_python::{Equivalent, Read, Reader, memory};
 use dlbridge_core::{Error, FromValue, Result, Source, Tensor, Value};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 
-use super::{Frame, PySource, read_object, to_object};
+use super::{Frame, PySource, to_object};
 use crate::Obj;
-use crate::cpython::entry::returning_error;
 use crate::cpython::{
-    OrError, class_of, host_object, loaded_module, new_dict, new_int, new_list, new_tuple,
-    optional_attribute,
+    OrError, class_of, loaded_module, new_dict, new_int, new_list, new_tuple, optional_attribute,
 };
 use crate::error::{Fallback, is_refusal};
 use crate::runtime::borrowed::anchor_all;
-use crate::runtime::with_python;
 use crate::tensor::frameworks::{columns, dtypes};
 
 impl<'a> PySource<'_, 'a> {
@@ -63,19 +60,6 @@ enum Found<'a> {
     Native(Reader<'a>),
 }
 
-/// The host's hook, through which a type-erased call reads an opaque object.
-pub(crate) extern "C" fn of_opaque(
-    object: HostObject<'_>,
-    wanted: Equivalent,
-    value: &mut Value,
-) -> Option<Error> {
-    let read = |py: Python<'_>| match equivalent(&host_object(py, object), wanted)? {
-        Some(builtin) => read_object(&builtin, "an object"),
-        None => Ok(Value::NONE),
-    };
-    returning_error(value, || with_python(read))
-}
-
 fn equivalent<'py>(object: &Obj<'py>, wanted: Equivalent) -> Result<Option<Obj<'py>>> {
     let py = object.py();
     match wanted {
@@ -108,7 +92,7 @@ fn equivalent<'py>(object: &Obj<'py>, wanted: Equivalent) -> Result<Option<Obj<'
 }
 
 /// Whether `object` is an instance of a class of `module`. It is not unless that has been imported.
-fn is_a(object: &Obj<'_>, module: &str, class: &str) -> Result<bool> {
+pub(super) fn is_a(object: &Obj<'_>, module: &str, class: &str) -> Result<bool> {
     let py = object.py();
     let Some(module) = loaded_module(py, module)? else { return Ok(false) };
     optional_attribute(&module, class)?.map_or(Ok(false), |it| object.is_instance(&it).or_error(py))

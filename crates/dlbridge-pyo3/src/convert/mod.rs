@@ -6,6 +6,7 @@ pub(crate) mod caster;
 pub(crate) mod equivalent;
 mod frame;
 mod from_object;
+mod iterator;
 mod lineage;
 mod route;
 mod sink;

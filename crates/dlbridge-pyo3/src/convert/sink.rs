@@ -4,11 +4,12 @@ use std::path::Path;
 use std::time::Duration;
 
 use dlbridge_core::for_python::{Object, memory};
-use dlbridge_core::{Result, Sink, TensorRef, Value, ValueRef};
+use dlbridge_core::{IntoValue, Items, Result, Sink, TensorRef, Value, ValueRef};
 use pyo3::prelude::*;
 use pyo3::types::PySet;
 
 use super::builtins::to_builtins;
+use super::iterator::RustIterator;
 use super::{into_object, to_object};
 use crate::cpython::{OrError, new_bytes, new_dict, new_list, new_str, new_tuple};
 use crate::{Obj, TensorClass};
@@ -100,6 +101,10 @@ impl<'a, 'py> Sink<'a> for PySink<'_, 'py> {
             set.add(member?).or_error(self.py)?;
         }
         Ok(set.into_any())
+    }
+
+    fn items<T: IntoValue + Send + 'static>(self, items: Items<T>) -> Result<Obj<'py>> {
+        RustIterator::create(self.py, items, self.class)
     }
 
     fn tuple<const N: usize>(self, items: [Obj<'py>; N]) -> Result<Obj<'py>> {

@@ -6,6 +6,7 @@ use dlbridge_core::{Error, FromValue, Result, Tensor, Value, ValueRef};
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyInt};
 
+use super::iterator::RustIterator;
 use crate::call::{BuiltinCallee, PythonCallee};
 use crate::cpython::{
     OrError, call_with, host_object, new_bytes, new_float, new_int, new_str, new_tuple,
@@ -107,7 +108,10 @@ fn rare_to_object<'py>(
                 .or_else(builtin)
             {
                 Some(origin) => Ok(origin.clone()),
-                None => runtime().wrap(py, value, None),
+                None => match function.as_items() {
+                    Some(items) => RustIterator::create(py, items, class),
+                    None => runtime().wrap(py, value, None),
+                },
             }
         }
         Unpacked::Array(_) | Unpacked::List(_) | Unpacked::Map(_) => {

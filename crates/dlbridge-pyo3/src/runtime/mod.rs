@@ -32,7 +32,8 @@ pub(crate) use self::release::find_main_thread;
 pub(crate) use self::services::{Services, ThisCopy, init};
 pub(crate) use self::stack::check_stack;
 pub(crate) use self::strong_ref::{
-    Anchor, AttachedScratch, DropAttached, HeldObject, OnceClass, StrongRef, run_when_attached,
+    Anchor, AttachedScratch, DropAttached, HeldObject, OnceClass, StrongRef, run_later,
+    run_when_attached,
 };
 pub(crate) use self::table::{
     Runtime, is_native_tensor_class, is_published, publish_or_join, runtime, set_namespace,

@@ -16,7 +16,7 @@ use super::borrowed::callbacks;
 use super::release::{Deferred, when_attached};
 use crate::cpython::entry::{argument, attached};
 use crate::cpython::sparing_exception;
-use crate::runtime::release_value;
+use crate::runtime::{release_value, runtime};
 use crate::{Obj, TypeObj};
 
 /// A strong reference that any thread may drop. Without the GIL, the release goes into the queue
@@ -185,6 +185,12 @@ impl<T: Send> Drop for DropAttached<T> {
 /// Runs `work` with the GIL: now if the thread has it, else soon, and after Python's exit never.
 pub(crate) fn run_when_attached(work: impl FnOnce(Python<'_>) + Send + 'static) {
     deferred(work).run_when_attached();
+}
+
+/// Leaves `work` for a later drain even if the thread has the GIL, and sees to it that one comes.
+pub(crate) fn run_later(work: impl FnOnce(Python<'_>) + Send + 'static) {
+    (runtime().defer)(deferred(work));
+    runtime().schedule_sweep();
 }
 
 pub(super) fn deferred<F: FnOnce(Python<'_>) + Send + 'static>(work: F) -> Deferred {

@@ -1,0 +1,87 @@
+//! An iterator that several threads can advance.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
+
+use super::Items;
+use crate::{Error, Result};
+
+/// Runs one step at a time, and drops the iterator as soon as that ends or panics.
+pub struct SharedItems<T> {
+    items: Mutex<Option<Items<T>>>,
+    /// The thread that has the lock, or 0.
+    runner: AtomicUsize,
+    holds_gil: bool,
+}
+
+/// A number that is not 0, and that no other live thread has.
+pub(super) fn this_thread() -> usize {
+    thread_local!(static MARK: u8 = const { 0 });
+    MARK.with(|mark| std::ptr::from_ref(mark).addr())
+}
+
+struct Turn<'a, T> {
+    items: MutexGuard<'a, Option<Items<T>>>,
+    runner: &'a AtomicUsize,
+}
+
+impl<T> Drop for Turn<'_, T> {
+    fn drop(&mut self) {
+        self.runner.store(0, Ordering::Relaxed);
+    }
+}
+
+impl<T> Turn<'_, T> {
+    fn step(mut self) -> Result<Option<T>> {
+        let Some(mut items) = self.items.take() else { return Ok(None) };
+        let item = items.next();
+        *self.items = item.is_some().then_some(items);
+        item.transpose()
+    }
+}
+
+impl<T> SharedItems<T> {
+    /// Takes over `items`.
+    pub fn new(items: Items<T>) -> Self {
+        Self { holds_gil: items.holds_gil, items: Mutex::new(Some(items)), runner: 0.into() }
+    }
+
+    /// The next item. This waits for another thread's step, so the caller must not have the GIL.
+    pub fn next(&self) -> Result<Option<T>> {
+        self.wait_for_turn()?.step()
+    }
+
+    /// Like [`SharedItems::next`], if the step may keep the GIL and need not wait.
+    pub fn next_with_gil(&self) -> Option<Result<Option<T>>> {
+        match self.holds_gil.then(|| self.items.try_lock())? {
+            Ok(items) => Some(self.turn(items).step()),
+            Err(TryLockError::Poisoned(_)) => Some(Ok(None)),
+            Err(TryLockError::WouldBlock) => None,
+        }
+    }
+
+    /// Drops the iterator. This waits as [`SharedItems::next`] does.
+    pub fn close(&self) -> Result<()> {
+        let items = self.wait_for_turn()?.items.take();
+        drop(items);
+        Ok(())
+    }
+
+    /// Whether the iterator is known to have been dropped.
+    pub fn has_ended(&self) -> bool {
+        self.items.try_lock().is_ok_and(|items| items.is_none())
+    }
+
+    fn wait_for_turn(&self) -> Result<Turn<'_, T>> {
+        // Only this thread ever stores its own number, so it needs no ordering to find that.
+        if self.runner.load(Ordering::Relaxed) == this_thread() {
+            return Err(Error::value_error("the iterator is already running on this thread"));
+        }
+        Ok(self.turn(self.items.lock().unwrap_or_else(PoisonError::into_inner)))
+    }
+
+    fn turn<'a>(&'a self, items: MutexGuard<'a, Option<Items<T>>>) -> Turn<'a, T> {
+        self.runner.store(this_thread(), Ordering::Relaxed);
+        Turn { items, runner: &self.runner }
+    }
+}
