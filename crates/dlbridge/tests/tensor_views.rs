@@ -108,6 +108,59 @@ fn an_index_out_of_range_panics() {
 }
 
 #[test]
+#[should_panic(expected = "index [_, 3, _] is out of range for shape [2, 3, 4]")]
+fn the_panic_shows_which_axis_is_out_of_range() {
+    counting().narrow(0, ..24).unwrap().reshape([2, 3, 4]).unwrap().view_mut::<i32, 3>().unwrap()
+        [[1, 3, 0]] = 0;
+}
+
+#[test]
+fn parts_have_the_rank_and_layout_that_their_types_say() -> Result<()> {
+    let tensor = counting();
+    let mut cube = TensorMut::<i32, 1, COrder>::new(&tensor)?.reshape([2, 4, 8])?;
+    assert_eq!(cube.dims(), [2, 4, 8]);
+    let plane = cube.view().select(2, 7)?.permute([1, 0])?;
+    assert_eq!((plane.dims(), plane[[3, 1]]), ([4, 2], 63));
+    drop(plane);
+    let mut item = cube.unstack_mut()?.next_back().unwrap();
+    let mut chunk = item.chunks_mut(3)?.last().unwrap();
+    let row = chunk.rows_mut().next().unwrap();
+    assert_eq!(row.as_slice(), Vec::from_iter(56..64));
+    assert_eq!(row.view().broadcast([9, 8])?[[8, 1]], 57);
+    row.reshape([2, 4])?.narrow(1, 3..=3)?.select(0, 1)?.select(0, 0)?[[]] = -1;
+    drop(chunk);
+    drop(item);
+    assert_eq!(cube[[1, 3, 7]], -1);
+    // Above this rank, a view has no copy of its shape.
+    assert_eq!(cube.reshape([2, 2, 2, 1, 2, 2, 2])?[[1, 0, 0, 0, 0, 1, 1]], 35);
+    Ok(())
+}
+
+#[test]
+fn a_part_keeps_the_whole_borrowed_and_alive() -> Result<()> {
+    let tensor = counting();
+    let mut part = TensorMut::<'static, i32, 1>::from_tensor(&tensor)?;
+    for _ in 0..if cfg!(miri) { 3 } else { 100_001 } {
+        part = part.step(0, -1)?;
+    }
+    let part = part.narrow(0, ..1)?;
+    assert!(tensor.narrow(0, ..1)?.view::<i32, 1>().is_err());
+    assert!(part.tensor().view::<i32, 1>().is_err());
+    let shared = part.tensor().share()?;
+    drop(tensor);
+    assert_eq!(std::thread::spawn(move || part[0]).join().unwrap(), 63);
+    assert_eq!(shared.view_mut::<i32, 1>()?.to_vec()?, [63]);
+    Ok(())
+}
+
+#[test]
+fn rayon_takes_mutable_rows() -> Result<()> {
+    check_writes(|view| {
+        view.rows_mut().par_bridge().for_each(|mut row| row.iter_mut().for_each(|x| *x *= -1));
+    })
+}
+
+#[test]
 fn only_dense_views_are_slices() -> Result<()> {
     let (c, f) = (strided(0, &[2, 3], &[3, 1]), strided(0, &[2, 3], &[1, 2]));
     assert_eq!(TensorView::<i32, 2, COrder>::new(&c)?.as_slice(), [0, 1, 2, 3, 4, 5]);

@@ -17,8 +17,8 @@ fn rms_norm<T: Element + Float>(
     #[default(1e-6)] eps: T,
 ) {
     let weight = weight.as_slice();
-    let width = weight.len().max(1); // chunks cannot be empty
-    for (x, y) in x.as_slice().chunks(width).zip(y.as_mut_slice().chunks_mut(width)) {
+    for (x, mut y) in x.rows().zip(y.rows_mut()) {
+        let (x, y) = (x.as_slice(), y.as_mut_slice());
         let scale = inverse_rms(x, eps);
         for ((y, &x), &weight) in y.iter_mut().zip(x).zip(weight) {
             *y = x * scale * weight;
@@ -38,11 +38,10 @@ fn rms_norm_backward<T: Element + Float>(
 ) {
     let (weight, dweight) = (weight.as_slice(), dweight.as_mut_slice());
     dweight.fill(T::zero()); // only an op's outputs are sure to start as zeros
-    let width = weight.len().max(1);
-    let rows = x.as_slice().chunks(width).zip(dy.as_slice().chunks(width));
-    for ((x, dy), dx) in rows.zip(dx.as_mut_slice().chunks_mut(width)) {
+    for ((x, dy), mut dx) in x.rows().zip(dy.rows()).zip(dx.rows_mut()) {
+        let (x, dy, dx) = (x.as_slice(), dy.as_slice(), dx.as_mut_slice());
         let scale = inverse_rms(x, eps);
-        for i in 0..width {
+        for i in 0..x.len() {
             dx[i] = dy[i] * weight[i];
             dweight[i] = dweight[i] + dy[i] * x[i] * scale;
         }

@@ -13,6 +13,7 @@ mod interop;
 mod misuse;
 mod opaque;
 mod ops;
+mod parts;
 mod signatures;
 mod tensors;
 mod threads;
@@ -30,6 +31,7 @@ fn _probe(module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()>
     misuse::add_to(module)?;
     opaque::add_to(module)?;
     ops::add_to(module)?;
+    parts::add_to(module)?;
     signatures::add_to(module)?;
     tensors::add_to(module)?;
     threads::add_to(module)?;

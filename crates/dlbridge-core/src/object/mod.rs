@@ -46,6 +46,8 @@ impl Role {
     pub const CALLBACK: Self = Self(4);
     /// The type-erased form of a Python builtin that dlbridge made.
     pub const BUILTIN: Self = Self(5);
+    /// A tensor on the memory of another, which its `share` hook gives.
+    pub const ALIAS: Self = Self(6);
     /// An object of the host that is converted only when, and as far as, it is read.
     pub const UNCONVERTED: Self = Self(16);
     /// An array that was made of a tuple.

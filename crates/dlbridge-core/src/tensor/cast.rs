@@ -40,6 +40,13 @@ pub(crate) fn for_each_number(
 }
 
 impl Number {
+    /// Gives each element of a tensor on the host to `visit`, in C order. `false` if the dtype is
+    /// not numeric.
+    pub fn for_each(tensor: &TensorRef, mut visit: impl FnMut(Self) -> Result<()>) -> Result<bool> {
+        for_each_number(tensor, &mut |number| Ok(visit(number)?))
+            .map_err(|mismatch| mismatch.about("the tensor"))
+    }
+
     /// The one element of a 0-d tensor on the host.
     pub(crate) fn of_scalar(tensor: &TensorRef) -> Read<Option<Self>> {
         let mut found = None;

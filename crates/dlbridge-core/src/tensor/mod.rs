@@ -5,6 +5,7 @@ mod bytes;
 mod cast;
 mod construct;
 mod copy;
+mod cut;
 mod descriptor;
 mod device;
 mod dlpack;

@@ -12,7 +12,7 @@ use dlbridge_abi::dlpack::{DLTensor, FLAG_READ_ONLY};
 use super::RawDescriptor;
 use crate::convert::Read;
 use crate::element::IntoElement;
-use crate::object::{Object, ObjectInfo};
+use crate::object::{Object, ObjectInfo, Role};
 use crate::process::host;
 use crate::sys::heap::prefer_huge_pages;
 use crate::tensor::descriptor::geometry::MAX_RANK;
@@ -49,6 +49,8 @@ pub(super) struct Body<O> {
 enum Data {
     /// In memory that other code may reach too.
     Shared,
+    /// In the memory of the tensor that is the `owner`.
+    Aliased,
     /// In memory that only the tensor's `owner` can reach, such as a `Vec`.
     Owned,
     /// In the tensor's own allocation.
@@ -87,6 +89,11 @@ fn no_memory(dtype: DataType, shape: &[usize]) -> Error {
     Error::new("MemoryError", format!("no memory for a {dtype}{shape:?} tensor"))
 }
 
+#[cold]
+fn undescribed() -> Read<Tensor> {
+    Err(Mismatch::new("MemoryError", "could not be described"))
+}
+
 impl Tensor {
     /// Validates `raw` and makes a tensor object. The header, the descriptor, the shape and
     /// strides, and any inline data share one allocation. The result is `None` if there is no
@@ -107,7 +114,7 @@ impl Tensor {
         };
         let dims_size = 2 * rank * size_of::<i64>();
         let tail_size = match data {
-            Data::Shared | Data::Owned => dims_size,
+            Data::Shared | Data::Aliased | Data::Owned => dims_size,
             Data::Inline { size, .. } => size.checked_add(dims_size + ALIGN)?,
         };
         let zeroed = matches!(data, Data::Inline { zeroed: true, .. });
@@ -118,7 +125,8 @@ impl Tensor {
         // for the shape and strides and, for inline data, `ALIGN` spare bytes for rounding up its
         // address.
         unsafe {
-            let info = ObjectInfo::plain(type_index::TENSOR);
+            let role = if matches!(data, Data::Aliased) { Role::ALIAS } else { Role::PLAIN };
+            let info = ObjectInfo { role, ..ObjectInfo::plain(type_index::TENSOR) };
             let object = Object::try_build(info, tail_size, zeroed, |_, start| {
                 tail = start;
                 Body { description: MaybeUninit::uninit(), owner }
@@ -129,7 +137,7 @@ impl Tensor {
             }
             let place = object.body_ptr::<TensorRef>();
             Some(TensorRef::write(place, &raw, rank, tail.cast(), object.as_raw()).map(|()| {
-                (*place).owns_memory = !matches!(data, Data::Shared);
+                (*place).owns_memory = !matches!(data, Data::Shared | Data::Aliased);
                 Self(object)
             }))
         }
@@ -143,8 +151,16 @@ impl Tensor {
     #[inline(always)]
     pub unsafe fn wrap(raw: RawDescriptor, owner: impl Send + Sync + 'static) -> Read<Self> {
         // SAFETY: the caller's promise.
-        unsafe { Self::build(raw, owner, Data::Shared) }
-            .unwrap_or_else(|| Err(Mismatch::new("MemoryError", "could not be described")))
+        unsafe { Self::build(raw, owner, Data::Shared) }.unwrap_or_else(undescribed)
+    }
+
+    /// Like [`Tensor::wrap`], for a tensor with the role [`Role::ALIAS`].
+    ///
+    /// # Safety
+    /// As for [`Tensor::wrap`], and the `share` hook of `raw` must give `base`.
+    pub(super) unsafe fn wrap_alias(raw: RawDescriptor, base: Self) -> Read<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { Self::build(raw, base, Data::Aliased) }.unwrap_or_else(undescribed)
     }
 
     /// A tensor on memory that it alone owns, through `owner`.

@@ -2,13 +2,17 @@
 //! byte outside the old one.
 #![allow(unsafe_code)]
 
+use std::ops::RangeBounds;
 use std::ptr;
 
 use dlbridge_abi::dlpack::{DLTensor, FLAG_IS_SUBBYTE_TYPE_PADDED, FLAG_READ_ONLY};
 
+use super::cut::{Cut, Window};
 use super::owned::Body;
 use super::{ProducerHooks, RawDescriptor};
 use crate::convert::Read;
+use crate::error::memory;
+use crate::object::Role;
 use crate::{DataType, Device, Error, Mismatch, Result, Stream, Tensor, TensorRef};
 
 /// How elements fill a range of bytes without gaps.
@@ -24,6 +28,77 @@ pub struct DenseLayout<'a> {
 }
 
 impl Tensor {
+    /// The elements whose position along `axis` is `index`. The result lacks that axis.
+    ///
+    /// Like the methods that follow, it works on any device, and shares the memory.
+    ///
+    /// ```
+    /// use dlbridge::Tensor;
+    ///
+    /// let batch = Tensor::zeros::<u8>([8, 3, 32, 32])?;
+    /// let image = batch.select(0, 5)?.permute([1, 2, 0])?.narrow(0, 4..28)?;
+    /// assert_eq!(image.shape(), [24, 32, 3]);
+    /// # dlbridge::Result::<()>::Ok(())
+    /// ```
+    pub fn select(&self, axis: usize, index: usize) -> Result<Self> {
+        self.cut(Cut::Select { axis, index })
+    }
+
+    /// The elements whose position along `axis` is in `range`.
+    pub fn narrow(&self, axis: usize, range: impl RangeBounds<usize>) -> Result<Self> {
+        self.cut(Cut::narrow(axis, range))
+    }
+
+    /// Every `step`th position along `axis`. A negative step starts from the last.
+    pub fn step(&self, axis: usize, step: isize) -> Result<Self> {
+        self.cut(Cut::Step { axis, step })
+    }
+
+    /// The same elements, where axis `i` is this tensor's axis `axes[i]`.
+    pub fn permute(&self, axes: impl AsRef<[usize]>) -> Result<Self> {
+        self.cut(Cut::Permute(axes.as_ref()))
+    }
+
+    /// The same elements, taken in C order, in another shape. It fails if that takes a copy.
+    pub fn reshape(&self, shape: impl AsRef<[usize]>) -> Result<Self> {
+        self.cut(Cut::Reshape(shape.as_ref()))
+    }
+
+    /// The elements repeated to fill `shape`, by NumPy's rule. The result is read-only.
+    pub fn broadcast(&self, shape: impl AsRef<[usize]>) -> Result<Self> {
+        self.cut(Cut::Broadcast(shape.as_ref()))
+    }
+
+    /// The positions along `axis` before `middle`, and the rest.
+    pub fn split_at(&self, axis: usize, middle: usize) -> Result<[Self; 2]> {
+        Ok([self.narrow(axis, ..middle)?, self.narrow(axis, middle..)?])
+    }
+
+    /// The rows, which run along the last axis, in C order. A scalar is one row of one element.
+    pub fn rows(&self) -> Result<Vec<Self>> {
+        memory::collect(Window::rows(self).map(|row| self.part(&row)))
+    }
+
+    /// The items of a batch: what [`select`](Self::select) gives for each position of the first axis.
+    pub fn unstack(&self) -> Result<Vec<Self>> {
+        memory::collect(Cut::unstack(self)?.map(|cut| self.cut(cut)))
+    }
+
+    /// The parts that have `size` positions of the first axis each. The last may have fewer.
+    pub fn chunks(&self, size: usize) -> Result<Vec<Self>> {
+        memory::collect(Cut::chunks(self, size)?.map(|cut| self.cut(cut)))
+    }
+
+    fn cut(&self, cut: Cut<'_>) -> Result<Self> {
+        self.part(&cut.apply(self)?)
+    }
+
+    /// `window` must be one on this tensor.
+    fn part(&self, window: &Window<'_>) -> Result<Self> {
+        // SAFETY: a window has no origin, and no element that its tensor lacks.
+        unsafe { self.alias(window.raw()?) }.map_err(about_the_part)
+    }
+
     /// A tensor on the same memory that cannot be written through.
     pub fn to_read_only(&self) -> Result<Self> {
         if self.is_read_only() {
@@ -118,20 +193,32 @@ impl Tensor {
     /// # Safety
     /// `raw` must have this tensor's origin or none. Unless its elements lie within this tensor's,
     /// the result must be dropped without reading any.
-    unsafe fn alias(&self, raw: RawDescriptor) -> Read<Self> {
+    pub(super) unsafe fn alias(&self, raw: RawDescriptor) -> Read<Self> {
         static FORWARD: ProducerHooks =
             ProducerHooks { share, on_write: Some(on_write), on_borrowed_write: None };
-        extern "C" fn share(_: &TensorRef, _: &mut Option<Tensor>) -> Option<Error> {
+        extern "C" fn share(alias: &TensorRef, base: &mut Option<Tensor>) -> Option<Error> {
+            *base = alias.owner().map(|alias| base_of(&alias).clone());
             None
         }
-        unsafe extern "C" fn on_write(alias: &Tensor) {
-            // SAFETY: only an alias has these hooks, since `TensorRef::raw` leaves out those of an
-            // owned tensor. The owner of an alias is the tensor that it was made from.
-            unsafe { alias.0.body::<Body<Tensor>>() }.owner.note_write();
+        extern "C" fn on_write(alias: &Tensor) {
+            base_of(alias).note_write();
         }
-        // SAFETY: the clone keeps the memory and the origin alive.
-        unsafe { Self::wrap(RawDescriptor { hooks: Some(&FORWARD), ..raw }, self.clone()) }
+        fn base_of(alias: &Tensor) -> &Tensor {
+            // SAFETY: only an alias has these hooks, since `TensorRef::raw` leaves out those of an
+            // owned tensor. The owner of an alias is its base.
+            &unsafe { alias.0.body::<Body<Tensor>>() }.owner
+        }
+        // An alias of an alias holds the first tensor, whichever copy of dlbridge made either. A
+        // chain could grow without end, and would overflow the stack when it is dropped.
+        let is_alias = self.0.role() == Some(Role::ALIAS);
+        let base = if is_alias { self.ask_to_share()? } else { self.clone() };
+        // SAFETY: the base keeps the memory and the origin alive.
+        unsafe { Self::wrap_alias(RawDescriptor { hooks: Some(&FORWARD), ..raw }, base) }
     }
+}
+
+pub(super) fn about_the_part(mismatch: Mismatch) -> Error {
+    mismatch.about("the part")
 }
 
 fn about_the_tensor(mismatch: Mismatch) -> Error {

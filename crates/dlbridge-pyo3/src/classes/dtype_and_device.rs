@@ -90,6 +90,10 @@ pub(super) fn define_dtype<'py>(base: &TypeObj<'py>) -> Result<TypeObj<'py>> {
     class.property(c"lanes", c"Lanes per element.", |this| {
         into_python(this.py(), wrapped::<DataType>(this)?.lanes())
     })?;
+    class.property(c"itemsize", c"The bytes of one element, rounded up.", |this| {
+        let dtype = wrapped::<DataType>(this)?;
+        into_python(this.py(), (u32::from(dtype.bits()) * u32::from(dtype.lanes())).div_ceil(8))
+    })?;
     Ok(class.finish())
 }
 

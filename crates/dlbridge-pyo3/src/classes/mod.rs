@@ -14,6 +14,7 @@ pub(crate) mod pickling;
 mod reflected;
 mod sequence;
 pub(crate) mod tensor;
+mod tensor_items;
 
 use dlbridge_core::for_python::{ForeignType, Unpacked, class_of};
 use dlbridge_core::{Error, FromValue, IntoValue, Result, Value, ValueRef};

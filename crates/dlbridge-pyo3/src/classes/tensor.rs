@@ -43,6 +43,12 @@ pub(super) fn define<'py>(base: &TypeObj<'py>) -> Result<TypeObj<'py>> {
     class.property(c"ndim", c"The number of axes.", |this| {
         into_python(this.py(), tensor_of(this)?.rank())
     })?;
+    class.property(c"size", c"The number of elements.", |this| {
+        into_python(this.py(), tensor_of(this)?.len())
+    })?;
+    class.property(c"nbytes", c"The size of the elements in bytes, without any gaps.", |this| {
+        into_python(this.py(), tensor_of(this)?.nbytes())
+    })?;
     class.property(c"dtype", c"The element type.", |this| {
         into_python(this.py(), tensor_of(this)?.dtype())
     })?;
@@ -85,6 +91,7 @@ pub(super) fn define<'py>(base: &TypeObj<'py>) -> Result<TypeObj<'py>> {
             numpy::as_array(this.py(), tensor_of(this)?, dtype, flag(copy)?)
         },
     )?;
+    super::tensor_items::define(&class, base.py())?;
     class.set(exchange::ATTRIBUTE, own_table::table_capsule(base.py())?)?;
     Ok(class.finish())
 }

@@ -53,13 +53,15 @@ fn own_slots() -> Option<&'static ThreadSlots> {
 
 // Flags in the low bits of a slot's address.
 const WRITES: usize = 1;
-/// There is no slot, since an empty tensor needs none.
+/// There is no slot, since the tensor is empty or another borrow covers it.
 const EMPTY: usize = 2;
 /// The guard owns a strong reference to the `Tensor` that contains its `TensorRef`.
 const OWNS: usize = 4;
 /// The borrow is a reader's, but the table wants to be told of its end, to free the slot.
 const OVERFLOWS: usize = 8;
-const FLAGS: usize = WRITES | EMPTY | OWNS | OVERFLOWS;
+/// The guard owns the boxed [`Part`] that starts with its `TensorRef`.
+const PART: usize = 16;
+const FLAGS: usize = WRITES | EMPTY | OWNS | OVERFLOWS | PART;
 const _: () = assert!(align_of::<Slot>() > FLAGS);
 
 /// A live borrow on a tensor. It is two words, so that a view is passed in registers.
@@ -67,6 +69,15 @@ pub(crate) struct BorrowGuard<'a> {
     tensor: NonNull<TensorRef>,
     slot: *const Slot,
     borrowed: PhantomData<&'a TensorRef>,
+}
+
+/// A part of a borrowed tensor. It needs no slot, since that of the whole covers it.
+#[repr(C)]
+struct Part<'a> {
+    description: TensorRef,
+    /// The shape and strides that the description points at.
+    _dims: Vec<i64>,
+    whole: BorrowGuard<'a>,
 }
 
 // SAFETY: it stands for references to a `TensorRef` and a `Slot`, and can end on any thread.
@@ -80,10 +91,31 @@ impl<'a> BorrowGuard<'a> {
         Self { tensor: tensor.into(), slot, borrowed: PhantomData }
     }
 
+    /// A guard that records nothing, for a tensor that is empty or that a live view has borrowed.
+    #[inline(always)]
+    pub fn covered(tensor: &'a TensorRef) -> Self {
+        Self::new(tensor, ptr::without_provenance(EMPTY))
+    }
+
+    /// The guard of a part of this tensor, whose description points into `dims`.
+    pub fn into_part(self, description: TensorRef, dims: Vec<i64>) -> Self {
+        // A part of a part holds the whole, so that no chain grows.
+        let whole = if self.slot.addr() & PART == 0 {
+            self
+        } else {
+            // SAFETY: the guard owns this box, and is forgotten.
+            unsafe { Box::from_raw(ManuallyDrop::new(self).tensor.cast::<Part<'a>>().as_ptr()) }
+                .whole
+        };
+        let part = NonNull::from(Box::leak(Box::new(Part { description, _dims: dims, whole })));
+        let slot = ptr::without_provenance(EMPTY | PART);
+        Self { tensor: part.cast(), slot, borrowed: PhantomData }
+    }
+
     /// `None` if the borrow would conflict with a live one.
     pub fn take(tensor: &'a TensorRef, write: bool) -> Option<Self> {
         if tensor.is_empty() {
-            return Some(Self::new(tensor, ptr::without_provenance(EMPTY)));
+            return Some(Self::covered(tensor));
         }
         let table = shared();
         if !write {
@@ -130,8 +162,8 @@ impl<'a> BorrowGuard<'a> {
 
     #[inline(always)]
     pub fn tensor(&self) -> &TensorRef {
-        // SAFETY: the descriptor is borrowed for `'a`, or else `OWNS` is set and the guard's strong
-        // reference keeps alive the tensor that contains it.
+        // SAFETY: the descriptor is borrowed for `'a`, or else `OWNS` or `PART` is set and the
+        // guard keeps alive what contains it.
         unsafe { self.tensor.as_ref() }
     }
 }
@@ -144,7 +176,7 @@ impl Drop for BorrowGuard<'_> {
         unsafe {
             if self.slot.addr() & FLAGS == 0 {
                 (*self.slot).end();
-            } else {
+            } else if self.slot.addr() != EMPTY {
                 end_flagged(self.tensor, self.slot);
             }
         }
@@ -158,8 +190,11 @@ unsafe fn end_flagged(tensor: NonNull<TensorRef>, slot: *const Slot) {
     let has = |flag| slot.addr() & flag != 0;
     // SAFETY: unless `EMPTY` is set, the address without its flags is that of a slot, which is not
     // freed before its borrow ends. If `OWNS` is set, `owning` leaked one strong reference to the
-    // tensor. That has kept the descriptor alive, and is released here, once.
+    // tensor. That has kept the descriptor alive, and is released here, once. So is a part's box.
     unsafe {
+        if has(PART) {
+            return drop(Box::from_raw(tensor.cast::<Part<'_>>().as_ptr()));
+        }
         if has(WRITES) {
             tensor.as_ref().note_write();
         }

@@ -4,6 +4,7 @@
 pub(super) mod dtype;
 pub(super) mod geometry;
 mod validate;
+mod viewed;
 
 use std::ffi::c_void;
 use std::fmt;
@@ -14,6 +15,7 @@ use dlbridge_abi::call::ObjectHeader;
 use dlbridge_abi::dlpack::{DLTensor, FLAG_IS_SUBBYTE_TYPE_PADDED, FLAG_READ_ONLY};
 
 pub use self::validate::RawDescriptor;
+pub(super) use self::viewed::Viewed;
 use crate::object::Object;
 use crate::sys::c_types::slice_or_empty;
 use crate::tensor::owned::Tensor;
@@ -46,6 +48,7 @@ pub struct TensorRef {
     low: i64,
     high: i64,
     stream: Stream,
+    /// What the hooks know the tensor by: its Python object or, in a part of a view, the whole.
     origin: *mut c_void,
     hooks: Option<&'static ProducerHooks>,
     /// The tensor object that contains this descriptor, or null if it lives in a scratch space.
@@ -66,7 +69,7 @@ unsafe impl Sync for TensorRef {}
 /// Functions that the producer of a tensor supplies with it. Any thread may call them.
 #[repr(C)]
 pub struct ProducerHooks {
-    /// Makes an owned tensor of a borrowed description.
+    /// Makes an owned tensor of a borrowed description. Of an alias, it gives the base.
     pub share: unsafe extern "C" fn(&TensorRef, &mut Option<Tensor>) -> Option<Error>,
     /// Is called when a mutable view of an owned tensor begins, and when it ends.
     pub on_write: Option<unsafe extern "C" fn(&Tensor)>,
@@ -234,7 +237,7 @@ impl TensorRef {
     #[doc(hidden)]
     #[inline]
     pub fn origin(&self) -> *mut c_void {
-        self.origin
+        if self.origin.is_null() || self.is_part() { std::ptr::null_mut() } else { self.origin }
     }
 
     /// See [`RawDescriptor::origin_references`].
@@ -270,6 +273,7 @@ impl TensorRef {
         self.object.is_null()
     }
 
+    #[inline]
     pub(crate) fn is_lent(&self) -> bool {
         self.is_borrowed() && self.hooks.is_none()
     }
@@ -278,9 +282,11 @@ impl TensorRef {
     ///
     /// This fails for a bare `DLTensor*` that a C caller lends; [`copy`](Self::copy) that.
     pub fn share(&self) -> Result<Tensor> {
-        if let Some(owner) = self.owner() {
-            return Ok(Tensor::clone(&owner));
-        }
+        self.owner().map_or_else(|| self.ask_to_share(), |owner| Ok(Tensor::clone(&owner)))
+    }
+
+    /// Calls the `share` hook, of a borrowed description or of an alias.
+    pub(super) fn ask_to_share(&self) -> Result<Tensor> {
         let mut shared = None;
         // SAFETY: the hooks came with this description.
         match self.hooks.and_then(|hooks| unsafe { (hooks.share)(self, &mut shared) }) {

@@ -5,6 +5,9 @@ use crate::tensor::sealed::Sealed;
 
 /// [`Strided`], [`COrder`] or [`FOrder`].
 pub trait Layout: Sealed + 'static {
+    /// The layout of a view's rows, items, chunks and reshapes. Only [`COrder`] carries over.
+    type Part: Layout;
+
     /// What error messages put before the rank.
     #[doc(hidden)]
     const ADJECTIVE: &'static str;
@@ -29,10 +32,12 @@ pub enum COrder {}
 pub enum FOrder {}
 
 macro_rules! layouts {
-    ($($type:ident $adjective:literal |$tensor:pat_param| $accepts:expr;)*) => {$(
+    ($($type:ident $part:ident $adjective:literal |$tensor:pat_param| $accepts:expr;)*) => {$(
         impl Sealed for $type {}
 
         impl Layout for $type {
+            type Part = $part;
+
             const ADJECTIVE: &'static str = $adjective;
 
             #[inline]
@@ -44,9 +49,9 @@ macro_rules! layouts {
 }
 
 layouts! {
-    Strided "" |_| true;
-    COrder "C-contiguous " |tensor| tensor.is_c_contiguous();
-    FOrder "Fortran-contiguous " |tensor| tensor.is_f_contiguous();
+    Strided Strided "" |_| true;
+    COrder COrder "C-contiguous " |tensor| tensor.is_c_contiguous();
+    FOrder Strided "Fortran-contiguous " |tensor| tensor.is_f_contiguous();
 }
 
 impl Dense for COrder {}

@@ -1,20 +1,27 @@
 //! Typed views, the only way to a tensor's elements.
 #![allow(unsafe_code)]
 
+mod axes;
+mod indexing;
 pub(super) mod iter;
 pub mod layout;
 #[cfg(feature = "ndarray")]
 mod ndarray;
+mod parts;
 pub mod place;
+mod rank;
 pub(super) mod requirements;
 
 use std::marker::PhantomData;
-use std::ops::{Deref, Index, IndexMut};
+use std::ops::Deref;
 use std::ptr::NonNull;
 use std::{fmt, slice};
 
 use crate::sys::scratch::Scratch;
 use crate::tensor::borrow::BorrowGuard;
+use crate::tensor::cut::{row_count, row_offset};
+use crate::tensor::descriptor::Viewed;
+use crate::tensor::view::axes::Axes;
 use crate::tensor::view::layout::{Dense, Layout, Strided};
 use crate::tensor::view::place::{Host, Place};
 use crate::tensor::view::requirements::{Refusal, Requirements};
@@ -37,9 +44,19 @@ pub const ANY_RANK: usize = usize::MAX;
 /// # Result::<()>::Ok(())
 /// ```
 pub struct TensorView<'a, T, const N: usize = ANY_RANK, L = Strided, P = Host> {
-    borrow: BorrowGuard<'a>,
+    viewed: Viewed<'a>,
+    /// A copy of the tensor's `data`, for the reason that [`Axes`] gives.
+    data: Address,
+    axes: Axes<N>,
     marker: Marker<(T, L, P)>,
 }
+
+struct Address(*mut std::ffi::c_void);
+
+// SAFETY: as for the `TensorRef` that it comes from.
+unsafe impl Send for Address {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Address {}
 
 type Marker<T> = PhantomData<fn() -> T>;
 
@@ -59,7 +76,7 @@ type Marker<T> = PhantomData<fn() -> T>;
 /// # dlbridge::Result::<()>::Ok(())
 /// ```
 pub struct TensorMut<'a, T, const N: usize = ANY_RANK, L = Strided, P = Host> {
-    /// This view holds a write borrow.
+    /// A write borrow covers this view, and no other live view has any of its elements.
     view: TensorView<'a, T, N, L, P>,
 }
 
@@ -90,14 +107,19 @@ impl<'a, T: Element, const N: usize, L: Layout, P: Place> TensorView<'a, T, N, L
     }
 
     pub(crate) fn try_from_tensor(tensor: &Tensor) -> Result<Self, Refusal> {
-        Ok(Self::on(TensorView::<T, N, L, P>::try_new(tensor)?.borrow.owning(tensor)))
+        Ok(Self::on(Self::borrow(tensor)?.owning(tensor)))
     }
 
     #[inline(always)]
     pub(crate) fn try_new(tensor: &'a TensorRef) -> Result<Self, Refusal> {
-        match Self::try_quickly(tensor, None) {
-            Some(view) => Ok(view),
-            None => const { &Requirements::of::<T, N, L, P>(false) }.grant(tensor).map(Self::on),
+        Self::borrow(tensor).map(Self::on)
+    }
+
+    #[inline(always)]
+    fn borrow(tensor: &TensorRef) -> Result<BorrowGuard<'_>, Refusal> {
+        match Self::has_type(tensor).then(|| BorrowGuard::read_plain(tensor, None)).flatten() {
+            Some(borrow) => Ok(borrow),
+            None => const { &Requirements::of::<T, N, L, P>(false) }.grant(tensor),
         }
     }
 
@@ -113,7 +135,17 @@ impl<'a, T: Element, const N: usize, L: Layout, P: Place> TensorView<'a, T, N, L
 
     #[inline(always)]
     fn on(borrow: BorrowGuard<'a>) -> Self {
-        Self { borrow, marker: PhantomData }
+        Self::of(Viewed::new(borrow))
+    }
+
+    /// The tensor must have this view's type.
+    #[inline(always)]
+    fn of(viewed: Viewed<'a>) -> Self {
+        let tensor = viewed.tensor::<N>();
+        // SAFETY: each caller has checked the rank, or has worked it out from the parent's.
+        unsafe { std::hint::assert_unchecked(N == ANY_RANK || tensor.rank() == N) };
+        let (data, axes) = (Address(tensor.data_ptr()), Axes::of(tensor));
+        Self { viewed, data, axes, marker: PhantomData }
     }
 
     /// Whether the tensor has this view's type, supposing that it is on the CPU.
@@ -133,26 +165,43 @@ impl<'a, T: Element, const N: usize, L: Layout, P: Place> TensorView<'a, T, N, L
     #[inline]
     fn first(&self) -> NonNull<T> {
         let is_usable = |first: &NonNull<T>| {
-            !self.is_empty() || first.is_aligned() || !self.tensor().device().has_addresses()
+            first.is_aligned() || !(P::HAS_ADDRESSES || self.tensor().device().has_addresses())
         };
-        NonNull::new(self.tensor().data_ptr().cast())
-            .filter(is_usable)
-            .unwrap_or(NonNull::dangling())
+        NonNull::new(self.data.0.cast()).filter(is_usable).unwrap_or(NonNull::dangling())
     }
 
     /// The tensor that is viewed, with all of its metadata.
     #[inline]
     pub fn tensor(&self) -> &TensorRef {
-        self.borrow.tensor()
+        let tensor = self.viewed.tensor::<N>();
+        // SAFETY: the rank was checked when the view was made, or worked out from the parent's.
+        unsafe { std::hint::assert_unchecked(N == ANY_RANK || tensor.rank() == N) };
+        tensor
     }
 
     /// The size of each axis.
     #[inline]
     pub fn shape(&self) -> &[usize] {
-        // SAFETY: the rank was checked against `N` when the view was made. Telling the compiler so
-        // lets it unroll indexing.
-        unsafe { std::hint::assert_unchecked(N == ANY_RANK || self.tensor().rank() == N) };
         self.tensor().shape()
+    }
+
+    /// The shape and strides, from the view's own copy if it has one. They must not be passed to a
+    /// function that is not inlined, for the reason that [`Axes`] gives.
+    #[inline(always)]
+    fn geometry(&self) -> (&[usize], &[isize]) {
+        match self.axes.get() {
+            Some(own) => own,
+            None => (self.shape(), self.strides()),
+        }
+    }
+
+    /// The size of each axis, for a view whose rank is fixed: `let [height, width] = x.dims()`.
+    #[inline]
+    pub fn dims(&self) -> [usize; N] {
+        const { assert!(N != ANY_RANK, "`dims` needs a fixed rank; use `shape`") };
+        let mut dims = [0; N];
+        dims.copy_from_slice(self.geometry().0);
+        dims
     }
 
     /// The step of each axis, in elements. That of an axis of size 1 or 0 is arbitrary.
@@ -164,13 +213,14 @@ impl<'a, T: Element, const N: usize, L: Layout, P: Place> TensorView<'a, T, N, L
     /// The number of elements.
     #[inline]
     pub fn len(&self) -> usize {
-        self.tensor().len()
+        // The view's own copy shows the compiler that `x[i]` is in range for `i < x.len()`.
+        if N == 1 { self.geometry().0[0] } else { self.tensor().len() }
     }
 
     /// Whether there are no elements.
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.tensor().is_empty()
+        self.len() == 0
     }
 
     /// The address of the first element, on whichever device that is.
@@ -184,46 +234,48 @@ impl<'a, T: Element, const N: usize, L: Layout, P: Place> TensorView<'a, T, N, L
     pub fn stream(&self) -> Stream {
         self.tensor().stream()
     }
+
+    /// The rows, which run along the last axis, in C order. A scalar is one row of one element.
+    ///
+    /// A row allocates nothing, and the rows of a [`COrder`](layout::COrder) view are slices.
+    ///
+    /// ```
+    /// use dlbridge::prelude::*;
+    ///
+    /// let tensor = Tensor::from_vec((0..6).collect(), [2, 3])?;
+    /// let matrix = TensorView::<i32, 2, COrder>::new(&tensor)?;
+    /// let sums: Vec<i32> = matrix.rows().map(|row| row.as_slice().iter().sum()).collect();
+    /// assert_eq!(sums, [3, 12]);
+    /// # Result::<()>::Ok(())
+    /// ```
+    #[inline]
+    pub fn rows(
+        &self,
+    ) -> impl DoubleEndedIterator<Item = TensorView<'_, T, 1, L::Part, P>> + ExactSizeIterator {
+        let (tensor, (shape, strides)) = (self.tensor(), self.geometry());
+        (0..row_count(shape)).map(
+            #[inline(always)]
+            move |index| {
+                let offset = row_offset(shape, strides, index);
+                // SAFETY: the index is that of a row, and the tensor has this view's type.
+                TensorView::of(unsafe { Viewed::row::<T>(tensor, offset, P::HAS_ADDRESSES) })
+            },
+        )
+    }
 }
 
 impl<T: Element, const N: usize, L: Layout> TensorView<'_, T, N, L> {
-    #[inline]
-    fn element(&self, index: &[usize]) -> Option<NonNull<T>> {
-        if index.len() != self.shape().len() {
-            return None;
-        }
-        let mut offset = 0isize;
-        for ((&index, &size), &stride) in index.iter().zip(self.shape()).zip(self.strides()) {
-            if index >= size {
-                return None;
-            }
-            // This wraps because an empty tensor's strides are not validated and may overflow. The
-            // offset is then never used, since no index fits the axis of size 0.
-            offset = offset.wrapping_add(stride.wrapping_mul(index as isize));
-        }
-        // SAFETY: the index is within the shape, so the tensor is not empty. Validation then found
-        // that the address is not null, and that no element's offset overflows.
-        Some(unsafe { NonNull::new_unchecked(self.tensor().data_ptr().cast::<T>()).offset(offset) })
-    }
-
-    /// The element at `index`, or `None` if that is out of range or of another rank.
-    #[inline]
-    pub fn get(&self, index: impl AsRef<[usize]>) -> Option<&T> {
-        // SAFETY: the borrow keeps writers away, and every bit pattern is a valid element.
-        self.element(index.as_ref()).map(|element| unsafe { element.as_ref() })
-    }
-
     /// The elements, with the last index changing fastest.
     #[inline]
     pub fn iter(&self) -> Iter<'_, T> {
-        // SAFETY: as in `get`.
+        // SAFETY: the borrow keeps writers away, and every bit pattern is a valid element.
         unsafe { Iter::new(self.first(), self.shape(), self.strides()) }
     }
 
     /// The elements as a slice, if they are C-contiguous.
     #[inline]
     pub fn try_as_slice(&self) -> Option<&[T]> {
-        // SAFETY: as in `get`; a contiguous tensor's elements follow the first without gaps.
+        // SAFETY: as in `iter`; a contiguous tensor's elements follow the first without gaps.
         self.tensor()
             .is_c_contiguous()
             .then(|| unsafe { slice::from_raw_parts(self.as_ptr(), self.len()) })
@@ -257,7 +309,7 @@ impl<'a, T: Element, const N: usize, L: Layout, P: Place> TensorMut<'a, T, N, L,
     }
 
     pub(crate) fn try_from_tensor(tensor: &Tensor) -> Result<Self, Refusal> {
-        let borrow = TensorMut::<T, N, L, P>::try_new(tensor)?.view.borrow;
+        let borrow = const { &Requirements::of::<T, N, L, P>(true) }.grant(tensor)?;
         Ok(Self { view: TensorView::on(borrow.owning(tensor)) })
     }
 
@@ -285,17 +337,11 @@ impl<'a, T: Element, const N: usize, L: Layout, P: Place> TensorMut<'a, T, N, L,
 }
 
 impl<T: Element, const N: usize, L: Layout> TensorMut<'_, T, N, L> {
-    /// The element at `index`, or `None` if that is out of range or of another rank.
-    #[inline]
-    pub fn get_mut(&mut self, index: impl AsRef<[usize]>) -> Option<&mut T> {
-        // SAFETY: the borrow keeps every other view away, and `self` is borrowed mutably.
-        self.view.element(index.as_ref()).map(|mut element| unsafe { element.as_mut() })
-    }
-
     /// The elements, with the last index changing fastest.
     #[inline]
     pub fn iter_mut(&mut self) -> IterMut<'_, T> {
-        // SAFETY: as in `get_mut`; `try_new` found that no two indices share an element.
+        // SAFETY: the borrow keeps every other view away, and `self` is borrowed mutably. No two
+        // indices of a mutable view share an element.
         unsafe { IterMut::new(self.view.first(), self.view.shape(), self.view.strides()) }
     }
 
@@ -303,7 +349,7 @@ impl<T: Element, const N: usize, L: Layout> TensorMut<'_, T, N, L> {
     #[inline]
     pub fn try_as_mut_slice(&mut self) -> Option<&mut [T]> {
         let contiguous = self.tensor().is_c_contiguous();
-        // SAFETY: as in `get_mut`; a contiguous tensor's elements follow the first without gaps.
+        // SAFETY: as in `iter_mut`; a contiguous tensor's elements follow the first without gaps.
         contiguous.then(|| unsafe { slice::from_raw_parts_mut(self.as_mut_ptr(), self.len()) })
     }
 
@@ -330,52 +376,6 @@ impl<'a, T, const N: usize, L, P> Deref for TensorMut<'a, T, N, L, P> {
         &self.view
     }
 }
-
-#[cold]
-#[track_caller]
-fn out_of_range(index: &[usize], shape: &[usize]) -> ! {
-    panic!("index {index:?} is out of range for shape {shape:?}")
-}
-
-/// Indexing panics out of range, as it does on slices; `get` does not.
-macro_rules! indexing {
-    ([$($generics:tt)*] $Index:ty, $N:tt, |$index:ident| $as_array:expr) => {
-        impl<T: Element, L: Layout, $($generics)*> Index<$Index> for TensorView<'_, T, $N, L> {
-            type Output = T;
-
-            #[inline]
-            #[track_caller]
-            fn index(&self, $index: $Index) -> &T {
-                let Some(element) = self.get($as_array) else { out_of_range(&$as_array, self.shape()) };
-                element
-            }
-        }
-
-        impl<T: Element, L: Layout, $($generics)*> Index<$Index> for TensorMut<'_, T, $N, L> {
-            type Output = T;
-
-            #[inline]
-            #[track_caller]
-            fn index(&self, index: $Index) -> &T {
-                &self.view[index]
-            }
-        }
-
-        impl<T: Element, L: Layout, $($generics)*> IndexMut<$Index> for TensorMut<'_, T, $N, L> {
-            #[inline]
-            #[track_caller]
-            fn index_mut(&mut self, $index: $Index) -> &mut T {
-                let Some(mut element) = self.element(&$as_array) else { out_of_range(&$as_array, self.shape()) };
-                // SAFETY: as in `get_mut`.
-                unsafe { element.as_mut() }
-            }
-        }
-    };
-}
-
-indexing!([const N: usize] [usize; N], N, |index| index);
-indexing!([] usize, 1, |index| [index]);
-indexing!([] & [usize], ANY_RANK, |index| index);
 
 impl<'v, T: Element, const N: usize, L: Layout> IntoIterator for &'v TensorView<'_, T, N, L> {
     type Item = &'v T;

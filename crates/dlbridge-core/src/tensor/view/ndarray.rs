@@ -6,10 +6,8 @@ use ndarray::{Array, ArrayView, ArrayViewMut, Axis, Dimension, ShapeBuilder};
 use crate::element::IntoElement;
 use crate::tensor::owned::host_descriptor;
 use crate::tensor::view::layout::Layout;
+use crate::tensor::view::rank::Rank;
 use crate::{ANY_RANK, Element, Error, Result, Tensor, TensorMut, TensorView};
-
-/// A rank as a type.
-pub struct Rank<const N: usize>;
 
 /// The ranks that `ndarray` has a dimension type for: 0 to 6, and [`ANY_RANK`].
 #[diagnostic::on_unimplemented(

@@ -11,6 +11,10 @@ pub trait Place: Sealed + 'static {
     #[doc(hidden)]
     const PHRASE: &'static str;
 
+    /// Whether a tensor's `data` is an address, and not a handle, on every such device.
+    #[doc(hidden)]
+    const HAS_ADDRESSES: bool;
+
     #[doc(hidden)]
     fn accepts(device: Device) -> bool;
 }
@@ -32,11 +36,12 @@ pub enum Rocm {}
 pub enum Anywhere {}
 
 macro_rules! places {
-    ($($type:ident $phrase:literal |$device:pat_param| $accepts:expr;)*) => {$(
+    ($($type:ident $has_addresses:literal $phrase:literal |$device:pat_param| $accepts:expr;)*) => {$(
         impl Sealed for $type {}
 
         impl Place for $type {
             const PHRASE: &'static str = $phrase;
+            const HAS_ADDRESSES: bool = $has_addresses;
 
             #[inline]
             fn accepts($device: Device) -> bool {
@@ -47,10 +52,10 @@ macro_rules! places {
 }
 
 places! {
-    Host " on the CPU" |device| device.is_host();
-    Cuda " on a CUDA device" |device| {
+    Host true " on the CPU" |device| device.is_host();
+    Cuda true " on a CUDA device" |device| {
         matches!(device.device_type(), device_type::CUDA | device_type::CUDA_MANAGED)
     };
-    Rocm " on a ROCm device" |device| device.device_type() == device_type::ROCM;
-    Anywhere "" |_| true;
+    Rocm true " on a ROCm device" |device| device.device_type() == device_type::ROCM;
+    Anywhere false "" |_| true;
 }
