@@ -2,8 +2,8 @@
 """Times loops over tensors beside ndarray and NumPy, and exits with 1 if one is over its limit.
 
 Both sides of a cell are first checked to give the same result. They are then called in turns on
-the same arrays, and each side's figure is its best time. That is the CPU time of the calling thread,
-so other work on the machine counts little, except for the parallel row.
+the same arrays, and each side's figure is its best time. That is the CPU time of the calling
+thread, so other work on the machine counts little, except for the parallel row.
 """
 
 import argparse
@@ -155,7 +155,7 @@ def main() -> int:
 
     missed = []
     for side in options.sides:
-        print(f"\n{side}×{side}: dlbridge's time over the peer's, and its microseconds\n")
+        print(f"\n{side} by {side}: dlbridge's time over the peer's, and its microseconds\n")
         print(f"| row | peer | limit | {' | '.join(LAYOUTS)} |\n| --- | --- |{' ---: |' * 5}")
         for row in (row for row in rows(pb_kernels) if re.search(options.only, row.name)):
             cells = dict.fromkeys(LAYOUTS, "")
@@ -163,7 +163,7 @@ def main() -> int:
                 ours, peer = compare(row, side, layout, options.seconds)
                 cells[layout] = f"{ours / peer:.2f} ({ours * 1e6:,.{int(ours < 1e-4)}f})"
                 if row.limit and ours > row.limit * peer:
-                    missed.append(f"{row.name}, {layout}, {side}×{side}: {ours / peer:.2f}")
+                    missed.append(f"{row.name}, {layout}, {side} by {side}: {ours / peer:.2f}")
             line = [row.name, row.peer_name, str(row.limit or ""), *cells.values()]
             print(f"| {' | '.join(line)} |", flush=True)
     print(

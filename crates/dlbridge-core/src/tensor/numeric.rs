@@ -173,6 +173,7 @@ integers!(of_unsigned: u64 usize);
 /// `$round` makes the type from `$Wider`, and `$overflow` is the least number that becomes infinite.
 macro_rules! floats {
     ($($type:ty as $Wider:ty, $of:ident, $round:expr, $overflow:expr;)*) => {$(
+        #[allow(clippy::manual_range_contains, reason = "`contains` branches")]
         impl Numeric for $type {
             fn widen(self) -> Number {
                 Number::Float(self.into())
