@@ -61,7 +61,14 @@ def compile_for_layouts():
         RUSTC_WORKSPACE_WRAPPER=Path(__file__).with_name("rustc-layouts"),
         CARGO_INCREMENTAL=0,  # which would leave out the types that have not changed
     )
-    run("cargo", "build", "--quiet", "--package=dlbridge", "--features=loader,ndarray", env=env)
+    run(
+        "cargo",
+        "build",
+        "--quiet",
+        "--package=dlbridge",
+        "--features=loader,logging,ndarray",
+        env=env,
+    )
 
 
 def layouts(crate):

@@ -21,7 +21,7 @@ LAYERS = {
         "runtime",
         "error",
         "wrapper tensor convert call classes",
-        "start",
+        "start logging",
         "package",
     ],
 }

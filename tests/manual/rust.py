@@ -80,7 +80,7 @@ def build_crate(name, files, features, dependencies):
     manifest = MANIFEST.format(
         name=name,
         root=ROOT,
-        features=[*features, "loader", "ndarray", "rayon"],
+        features=[*features, "loader", "logging", "ndarray", "rayon"],
         dependencies="\n".join(lines),
     )
     crate = HOME / "crates" / name
@@ -103,7 +103,7 @@ def build_extension(blocks):
         fills=", ".join(f"{block.name}::{block.name} as fill_{block.name}" for block in blocks),
     )
     return build_crate(
-        "manual_blocks", files, ["python"], ["ndarray", "pyo3", "rayon", "thiserror"]
+        "manual_blocks", files, ["python"], ["ndarray", "pyo3", "rayon", "thiserror", "tracing"]
     )
 
 

@@ -33,6 +33,9 @@ pub use process::registry::{
     get_global_func, list_global_funcs, register_global_func, remove_global_func,
     replace_global_func,
 };
+#[cfg(feature = "logging")]
+#[doc(hidden)]
+pub use process::subscriber::log_to_host;
 pub use tensor::{
     ANY_RANK, Converted, DataType, Device, Element, Iter, IterMut, Stream, StreamGuard, Tensor,
     TensorMut, TensorRef, TensorView, element, layout, place,
@@ -96,6 +99,7 @@ pub mod for_python {
     #[cfg(feature = "op")]
     pub use crate::op::xla;
     pub use crate::process::host::{ExceptionHooks, ExecutorScopes, HostHooks};
+    pub use crate::process::log_sink::{LogEvent, LogSink, LogSlot};
     pub use crate::process::shared::{Shared, code_of_each_copy, join, set_detach, shared};
     pub use crate::process::user_code::LockRecord;
     pub use crate::sys::c_types::{AtomicRef, StrRef, Task, Work};

@@ -10,6 +10,8 @@ mod classes;
 mod convert;
 mod cpython;
 mod error;
+#[cfg(feature = "logging")]
+mod logging;
 #[cfg(feature = "package")]
 mod package;
 mod runtime;
@@ -20,6 +22,9 @@ mod wrapper;
 pub use call::convert_func;
 pub use convert::caster::{PyTensor, PyTensorMut, PyTensorView, extract, initialize, to_python};
 pub use error::{Exception, OrRaise};
+#[cfg(feature = "logging")]
+#[doc(hidden)]
+pub use logging::log_to_python;
 
 /// What the macros expand to, which `dlbridge` re-exports. It may change in any release.
 #[doc(hidden)]

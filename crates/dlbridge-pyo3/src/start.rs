@@ -1,7 +1,7 @@
 //! Starts this copy of dlbridge, and fills the runtime's table and the core's hooks.
 
 use dlbridge_core::for_macros::ClassInfo;
-use dlbridge_core::for_python::{Args, HostHooks, HostObject, OrphanedWrapper, StrRef};
+use dlbridge_core::for_python::{Args, HostHooks, HostObject, LogSlot, OrphanedWrapper, StrRef};
 use dlbridge_core::{Error, Result, Tensor, Value, ValueRef};
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict};
@@ -93,6 +93,8 @@ impl Services for ThisCopy {
     }
 }
 
+static LOG: LogSlot = LogSlot::new(None);
+
 static HOOKS: HostHooks = HostHooks {
     size: size_of::<HostHooks>(),
     check_interrupt,
@@ -110,6 +112,7 @@ static HOOKS: HostHooks = HostHooks {
     attached: answers::attached,
     ask: answers::ask,
     exceptions: EXCEPTION_HOOKS,
+    log: &LOG,
 };
 
 /// Only revision 0 leaves anything in the wrapper slot of a dead object.

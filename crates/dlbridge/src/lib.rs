@@ -52,6 +52,7 @@
 //! | `python` (default) | exported functions are Python builtins; adds the `python` module |
 //! | `library` | exported functions are `__tvm_ffi_<name>` symbols of a shared library |
 //! | `loader` | `Module` loads such libraries, and those written against TVM FFI |
+//! | `logging` | `log_to_python` sends `tracing` events to Python's `logging` |
 //! | `ndarray` | views and tensors convert to and from `ndarray` without copies |
 //! | `rayon` | [`zip`] can run in parallel |
 //!
@@ -87,6 +88,31 @@ pub use dlbridge_macros::{FromValue, IntoValue, class, exception, export};
 #[cfg(feature = "ndarray")]
 #[doc(no_inline)]
 pub use ndarray;
+
+/// Sends this extension's or library's `tracing` events to Python's `logging`, from now on.
+///
+/// An event's target names the logger, and Python's levels decide what is logged. Logging never
+/// waits for the GIL: the event is queued, and delivered at the end of the call, at the next
+/// callback, or else within about 10 ms.
+///
+/// The first call takes the GIL, and later ones do nothing. It fails if another global subscriber
+/// is installed, or if the host is not Python.
+///
+/// ```no_run
+/// # #[cfg(feature = "python")]
+/// #[pyo3::pymodule]
+/// fn trainer(_: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+///     use dlbridge::python::OrRaise;
+///     Ok(dlbridge::log_to_python().or_raise()?)
+/// }
+/// ```
+#[cfg(feature = "logging")]
+pub fn log_to_python() -> Result<()> {
+    #[cfg(feature = "python")]
+    return dlbridge_pyo3::log_to_python();
+    #[cfg(not(feature = "python"))]
+    dlbridge_core::log_to_host()
+}
 
 /// The names that most exported functions need.
 pub mod prelude {

@@ -10,6 +10,7 @@ mod engine;
 mod errors;
 mod holding;
 mod interop;
+mod logging;
 mod misuse;
 mod opaque;
 mod ops;
@@ -28,6 +29,7 @@ fn _probe(module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()>
     errors::add_to(module)?;
     holding::add_to(module)?;
     interop::add_to(module)?;
+    logging::add_to(module)?;
     misuse::add_to(module)?;
     opaque::add_to(module)?;
     ops::add_to(module)?;

@@ -6,6 +6,7 @@ use crate::convert::{Answer, Question};
 use crate::error::catch_panic;
 use crate::function::{Args, RawArgs, typed_result};
 use crate::object::{Object, OrphanedWrapper};
+use crate::process::log_sink::LogSlot;
 use crate::process::shared::shared;
 use crate::sys::c_types::{StrRef, Task};
 use crate::value::HostObject;
@@ -49,6 +50,8 @@ pub struct HostHooks {
     pub ask: extern "C" fn(&ValueRef, Question, &ValueRef, &mut Answer) -> Option<Error>,
     /// Looks into the host's exceptions.
     pub exceptions: ExceptionHooks,
+    /// The host's log, which only a copy with the feature `logging` can offer.
+    pub log: &'static LogSlot,
 }
 
 /// What only the host can do with its exceptions. Each object is an error's payload.
@@ -126,6 +129,10 @@ pub fn is_exiting() -> bool {
 
 pub(crate) fn take_exception() -> Option<Error> {
     (host_of_revision_1()?.take_exception)()
+}
+
+pub(super) fn log_slot() -> Option<&'static LogSlot> {
+    Some(host_of_revision_1()?.log)
 }
 
 pub(crate) fn cause_of(exception: &Object) -> Option<Error> {

@@ -2,6 +2,9 @@
 
 pub(crate) mod error_slot;
 pub(crate) mod host;
+pub(crate) mod log_sink;
 pub(crate) mod registry;
 pub(crate) mod shared;
+#[cfg(feature = "logging")]
+pub(crate) mod subscriber;
 pub(crate) mod user_code;

@@ -384,3 +384,13 @@ pub fn function_capsule(py: Python<'_>, function: *const ()) -> Result<Obj<'_>> 
     // SAFETY: a capsule with no name or destructor borrows nothing, and never follows its pointer.
     unsafe { owned(py, ffi::PyCapsule_New(function.cast_mut().cast(), ptr::null(), None)) }
 }
+
+/// What `threading.get_ident` gives on this thread, where that is known without Python.
+#[cfg(feature = "logging")]
+pub fn thread_ident() -> Option<usize> {
+    #[cfg(unix)]
+    // SAFETY: the call works on any thread at any time.
+    return Some(unsafe { libc::pthread_self() } as usize);
+    #[cfg(not(unix))]
+    None
+}

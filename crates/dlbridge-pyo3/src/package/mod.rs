@@ -36,6 +36,8 @@ const CLASSES: [&str; 12] = [
 pub fn fill_package(module: &Bound<'_, PyModule>) -> PyResult<()> {
     let py = module.py();
     crate::initialize(py)?;
+    // A plain library that logs has no Python side of its own.
+    crate::logging::SINK.offer();
     for name in CLASSES {
         module.add(name, runtime().get(py, name).map_err(Exception::from)?)?;
     }

@@ -181,6 +181,21 @@ pub(crate) unsafe fn when_attached(work: Work, argument: *mut c_void) {
     unsafe { Deferred::new(work, argument, ptr::null_mut()) }.run_when_attached();
 }
 
+/// Runs `work` with the GIL soon, even if this thread's call takes long, but never right here.
+#[cfg(feature = "logging")]
+pub(crate) fn run_soon(work: impl FnOnce(Python<'_>) + Send + 'static) {
+    extern "C" fn drain_now(_: *mut c_void) -> c_int {
+        let _ = super::with_python_even_at_exit(|py| drain_if_pending(py, runtime()));
+        0
+    }
+    (runtime().defer)(super::strong_ref::deferred(work));
+    runtime().schedule_sweep();
+    // A call that keeps the GIL does not drain when it ends, but this runs right after it.
+    if role() == Role::Main && is_attached() {
+        let _ = super::with_python_even_at_exit(|py| crate::cpython::call_soon(py, drain_now));
+    }
+}
+
 pub(super) extern "C" fn defer(deferred: Deferred) {
     let runtime = runtime();
     if !runtime.is_closed() {

@@ -78,7 +78,14 @@ fn sweep(py: Python<'_>) {
     // A call that ends during this sweep must not find the queue empty and return early, since the
     // work may include advancing the version of a tensor that it wrote.
     let (_running, end) = sweep_channel();
-    deferred(move |py| wait_for(py, end)).leave_for_next_drain();
+    // In the child of a fork, this sweep will never end.
+    let process = std::process::id();
+    let wait = move |py: Python<'_>| {
+        if process == std::process::id() {
+            wait_for(py, end);
+        }
+    };
+    deferred(wait).leave_for_next_drain();
     run_all();
 }
 
