@@ -30,10 +30,13 @@ OPTIONAL = (
     "ml_dtypes",
     "mlx",
     "pandas",
+    "PIL",
+    "polars",
     "pyarrow",
     "tensorflow",
     "torch",
     "tvm_ffi",
+    "xarray",
 )
 SUITES = (
     *("calls", "engine", "interop", "proof", "tensors", "values"),

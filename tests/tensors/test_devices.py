@@ -5,6 +5,7 @@ import threading
 
 import dlbridge
 import dlbridge_probe as probe
+import numpy as np
 import pytest
 from greenlet import getcurrent, greenlet
 from tensors import handmade
@@ -22,6 +23,7 @@ from tensors.handmade import (
     StreamProducer,
     table_class,
 )
+from tensors.kinds import KINDS
 
 SIDE, OTHER = 0x5000, 0x6000
 
@@ -71,6 +73,13 @@ def test_host_access_is_an_error(device, access):
 @pytest.mark.parametrize("device", [CUDA_HOST, 11, CUDA_MANAGED])
 def test_pinned_and_managed_memory_is_readable(device):
     assert probe.sum_f32(Producer(Source(device=(device, 0)))) == 6
+
+
+@pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+def test_pinned_memory_reaches_every_framework(kind):
+    pinned = Producer(Source(device=(CUDA_HOST, 0)))
+    result = probe.in_kind_of(kind.make(np.ones(1, np.float32)), pinned)
+    assert (probe.sum_f32(result), type(result) is dlbridge.Tensor) == (6, False)
 
 
 @pytest.mark.parametrize(("told", "exported"), [(CUDA_HOST, CPU), (CPU, CUDA_HOST)])

@@ -158,7 +158,7 @@ WANTED = "axpy(): argument 'y' must be a writable 1-d float32 tensor on the CPU,
         (np.zeros(4, "i8"), "numpy.ndarray int64[4]; allocate it as float32"),
         (torch.zeros(2, 2), "torch.Tensor float32[2, 2]; reshape it first"),
         (frozen(floats(4)), "numpy.ndarray read-only float32[4]; pass a writable tensor"),
-        ([1.0], "list"),
+        ([1.0], "list; pass an array, such as `np.array` makes"),
     ],
 )
 def test_an_error_says_what_was_wanted_what_came_and_the_cure(y, got):

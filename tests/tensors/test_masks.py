@@ -3,7 +3,6 @@
 import dlbridge
 import dlbridge_probe as probe
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pytest
 import torch
@@ -72,14 +71,6 @@ WAYS_IN = {
 def test_a_mask_is_refused(kind, way):
     with pytest.raises(TypeError, match=r"mask would be lost|has nulls"):
         WAYS_IN[way](MASKED[kind]())
-
-
-@pytest.mark.parametrize("dtype", ["Float32", "float32[pyarrow]"])
-def test_the_nullable_arrays_of_pandas_are_no_tensors(dtype):
-    array = pd.array([1, None], dtype)
-    for x in array, pd.Series(array):
-        with pytest.raises(TypeError, match="must be a float32 tensor"):
-            probe.sum_f32(x)
 
 
 class WithMethod(np.ndarray):

@@ -218,7 +218,7 @@ def test_a_jax_array_without_a_buffer_format_is_read_only_too():
         lambda: pa.array([1.0, None]),
         lambda: pa.array(["text"]),
         lambda: pa.array([True]),
-        lambda: pa.chunked_array([[1.0]]),
+        lambda: pa.chunked_array([[1.0], [2.0]]),
         lambda: jax.random.key(0),
     ],
 )

@@ -307,3 +307,20 @@ def test_a_bare_dltensor_can_be_used_but_not_kept():
         assert library["__tvm_ffi_keep_view"](None, argument, 1, (c.c_double * 2)()) == -1
     """
     run_python(code, env={"PYTHONPATH": str(Path(__file__).parents[1])})
+
+
+def test_a_rust_owner_is_dropped_once_and_without_the_gil():
+    """Its destructor joins a thread that needs the GIL, so a fault here is a hang."""
+    run_python(
+        """
+        import dlbridge, dlbridge_probe, numpy, torch
+
+        for probe in dlbridge_probe, dlbridge.load_module(dlbridge_probe.PLUGIN_PATH):
+            for hold in lambda x: x, memoryview, numpy.asarray, torch.from_dlpack:
+                drops = []
+                holder = hold(probe.tensor_over_witness(lambda: drops.append(1)))
+                assert (probe.sum_f32(holder), drops) == (16, [])
+                del holder
+                assert drops == [1]
+        """
+    )

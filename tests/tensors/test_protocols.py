@@ -70,7 +70,6 @@ NOT_TENSORS = {
     "object": object(),
     "class": np.ndarray,
     "function": print,
-    "numpy scalar": np.float32(1),
     "other capsule": handmade.new_capsule(8, OTHER, None),
     "nameless capsule": handmade.new_capsule(8, None, None),
     "no capsule": NoCapsule(),

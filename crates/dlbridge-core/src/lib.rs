@@ -83,7 +83,8 @@ pub mod for_macros {
 pub mod for_python {
     pub use crate::convert::sealed::Converter;
     pub use crate::convert::{
-        Answer, Equivalent, Question, Read, Reader, Segment, SharedItems, not_the_end, plain_int,
+        Answer, Equivalent, Question, Read, Reader, Segment, SharedItems, array_like, not_the_end,
+        plain_int,
     };
     pub use crate::error::{Explanation, Reason, catch_panic, memory, set_error_adopter};
     pub use crate::executor::swap_thread_executor;

@@ -9,7 +9,8 @@ use ndarray::Array2;
 crate::members! {
     sum_f32, double_into, lend, axpy, address_of, arange_like, layout_of, elements_f32, byte_at,
     c_order_f32, f_order_f32, fill_f32, fill_both, fill_bytes, bytes_of, real_sum, complex_sum,
-    count_true, raw_fp8, raw_fp4, converted_f32, converted_u8_vector, zeros_of, copy_of,
+    count_true, raw_fp8, raw_fp4, converted_f32, converted_u8_vector, converted_i64,
+    converted_complex, converted_into_shape, call_on_copy, shapes_in, zeros_of, copy_of,
     read_only_alias, in_kind_of, optional_tensor, while_reading, while_writing, keep_view,
     drop_tensor_on_thread, fetch_tensors, ndarray_product, square_in_parallel, streams_of,
     stream_on, cuda_view, stream_around, panic_holding,
@@ -164,6 +165,40 @@ fn converted_f32(x: Converted<'_, f32>) -> (Vec<f32>, usize) {
 #[dlbridge::export]
 fn converted_u8_vector(x: Converted<'_, u8, 1>) -> Vec<u8> {
     x.as_slice().to_vec()
+}
+
+#[dlbridge::export]
+fn converted_i64(x: Converted<'_, i64>) -> Result<Tensor> {
+    x.tensor().copy()
+}
+
+#[dlbridge::export]
+fn converted_complex(x: Converted<'_, Complex<f64>>) -> Result<Tensor> {
+    x.tensor().copy()
+}
+
+/// The leading elements of `x`, as many as fill `shape`.
+#[dlbridge::export]
+fn converted_into_shape(x: Converted<'_, f32>, shape: Vec<usize>) -> Result<Tensor> {
+    let count = shape.iter().fold(1, |count: usize, &size| count.saturating_mul(size));
+    Tensor::from_slice(&x.as_slice()[..count.min(x.len())], shape)
+}
+
+#[dlbridge::export]
+fn call_on_copy(f: Function, x: &TensorRef) -> Result<()> {
+    f.call((x.copy()?,))
+}
+
+/// The shapes of tensors in each kind of parameter, behind a default that is hard to parse.
+#[dlbridge::export]
+fn shapes_in(
+    #[default("', last=(".into())] _text: String,
+    #[default(Vec::new())] views: Vec<TensorView<'_, f32>>,
+    #[rest] rest: Vec<Converted<'_, f32>>,
+    #[default(None)] last: Option<Converted<'_, f32>>,
+) -> Vec<Vec<usize>> {
+    let converted = rest.iter().chain(&last).map(|x| x.shape());
+    views.iter().map(|x| x.shape()).chain(converted).map(<[_]>::to_vec).collect()
 }
 
 #[dlbridge::export]

@@ -22,6 +22,9 @@ pub struct HintKind {
     pub library_result: Option<&'static str>,
 }
 
+/// How the words in the tensor hint of a `Converted` start. Every release has these.
+pub const CONVERTED: &str = "converted to ";
+
 macro_rules! kinds {
     ($($NAME:ident $name:literal $tvm_names:tt $result:literal $(, $field:ident: $text:literal)*;)*) => {
         $(#[doc = concat!("`", $name, "`")]

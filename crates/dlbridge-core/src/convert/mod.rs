@@ -3,6 +3,7 @@
 //! Each type's rules are written once, against a [`Source`] or a [`Sink`]. The core has one of
 //! each for type-erased values. The Python side has its own, which skip the erased form.
 
+mod array_like;
 mod collection;
 mod duration;
 mod equivalent;
@@ -24,6 +25,7 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+pub use self::array_like::array_like;
 pub use self::equivalent::Equivalent;
 pub(crate) use self::handle::object_into_value;
 pub use self::hint::Hint;
@@ -35,6 +37,7 @@ pub use self::number::plain_int;
 pub(crate) use self::packer::Packer;
 pub use self::question::{Answer, Question};
 pub use self::reader::Reader;
+pub(crate) use self::tensor::describe_non_tensor;
 pub(crate) use self::tensor_hint::one_of;
 use crate::convert::sealed::Converter;
 use crate::function::ResultForm;
@@ -218,6 +221,11 @@ pub trait Source<'a>: Converter + Sized {
     fn tensor_to_read(&self) -> Read<Option<&'a TensorRef>> {
         self.tensor_ref()
     }
+    /// Like `tensor_to_read`, but the result may be a copy. Numbers and lists are left to the caller.
+    #[doc(hidden)]
+    fn tensor_to_convert(&self) -> Read<Option<&'a TensorRef>> {
+        self.tensor_to_read()
+    }
     #[doc(hidden)]
     fn tensor(&self) -> Read<Option<Tensor>>;
     #[doc(hidden)]
@@ -232,6 +240,8 @@ pub trait Source<'a>: Converter + Sized {
     /// Keeps `value` for as long as the argument lives.
     #[doc(hidden)]
     fn keep(&self, value: Value) -> &'a ValueRef;
+    #[doc(hidden)]
+    fn keep_tensor(&self, tensor: Tensor) -> &'a TensorRef;
 
     /// Reads the plainer value that this one stands for, if it has the `wanted` one.
     #[doc(hidden)]

@@ -1,5 +1,7 @@
 //! Booleans, integers and floats.
 
+use std::fmt::Display;
+
 use super::{FromValue, Mismatch, Read, Source, into_value};
 use crate::convert::{Hint, hint_kinds as kinds};
 use crate::element::Bool;
@@ -10,7 +12,7 @@ use crate::{Function, Result, Value};
 
 /// Any real number that `source` holds, a 0-d tensor on the host included.
 #[cold]
-fn real<'a>(source: &impl Source<'a>, expected: &str) -> Read<Real<'a>> {
+fn real<'a>(source: &impl Source<'a>, expected: impl Display) -> Read<Real<'a>> {
     let number = match source.value_ref()?.unpack() {
         Unpacked::Bool(value) => Some(Number::Bool(value)),
         Unpacked::Int(value) => Some(Number::Int(value.into())),
@@ -33,6 +35,24 @@ fn real<'a>(source: &impl Source<'a>, expected: &str) -> Read<Real<'a>> {
     }
 }
 
+/// Like [`real`]. An integer that no dtype holds is rounded, to a float that no integer dtype holds.
+pub(super) fn any_number<'a>(source: &impl Source<'a>, expected: impl Display) -> Read<Number> {
+    if let Some(value) = source.quick_bool() {
+        return Ok(Number::Bool(value));
+    }
+    Ok(match real(source, expected)? {
+        Real::Bool(value) => Number::Bool(value),
+        Real::Int(value) => Number::Int(value),
+        Real::Float(value) => Number::Float(value),
+        Real::Big(&[low, 0]) => Number::Int((low as u64).into()),
+        Real::Big(words) => Number::Float(match big_to_float(words) {
+            rounded if rounded.is_infinite() => return Err(overflow("f64")),
+            rounded if rounded == i64::MIN as f64 => rounded.next_down(),
+            rounded => rounded,
+        }),
+    })
+}
+
 enum Real<'a> {
     Bool(bool),
     Int(i128),
@@ -40,7 +60,7 @@ enum Real<'a> {
     Float(f64),
 }
 
-fn overflow(range: impl std::fmt::Display) -> Mismatch {
+fn overflow(range: impl Display) -> Mismatch {
     Mismatch::new("OverflowError", format_args!("is out of the range of {range}"))
 }
 

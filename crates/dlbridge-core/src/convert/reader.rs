@@ -247,6 +247,10 @@ impl<'a> Source<'a> for Reader<'a> {
         self.scratch.keep::<Value>(value)
     }
 
+    fn keep_tensor(&self, tensor: Tensor) -> &'a TensorRef {
+        self.scratch.keep::<Tensor>(tensor)
+    }
+
     #[cold]
     fn equivalent<T: FromValue<'a>>(&self, wanted: Equivalent) -> Read<Option<T>> {
         let vector = match self.unpack()? {

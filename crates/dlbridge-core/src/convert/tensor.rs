@@ -1,7 +1,12 @@
 //! Tensors and their views as parameters and results.
 
+use std::fmt::Display;
+
 use super::tensor_hint::TensorHint;
-use super::{FromValue, Hint, Read, Source, hint_kinds as kinds, into_value, object_into_value};
+use super::{
+    FromValue, Hint, Mismatch, Read, Source, array_like, hint_kinds as kinds, into_value,
+    object_into_value,
+};
 use crate::element::Numeric;
 use crate::function::ResultForm;
 use crate::layout::{Layout, Strided};
@@ -21,6 +26,19 @@ fn view_hint<T: Element, const N: usize, L: Layout, P: Place>(prefix: &str) -> H
     Hint::tensor(TensorHint { adjectives, dtypes: vec![T::DTYPE], place, writable, shape: None })
 }
 
+/// What a value is that has no memory to share. For a number or a list, the cure follows.
+#[cold]
+pub(crate) fn describe_non_tensor<'a>(source: &impl Source<'a>) -> String {
+    let is_number = source.quick_int().is_some() || source.quick_float().is_some();
+    let has_cure = is_number || source.length().is_ok_and(|length| length.is_some());
+    source.type_name() + if has_cure { "; pass an array, such as `np.array` makes" } else { "" }
+}
+
+#[cold]
+fn not_a_tensor<'a>(source: &impl Source<'a>, expected: &dyn Display) -> Mismatch {
+    Mismatch::wrong_type(expected, describe_non_tensor(source))
+}
+
 macro_rules! view_parameter {
     ($View:ident, $writable:literal, $prefix:expr) => {
         impl<'a: 'b, 'b, T: Element, const N: usize, L: Layout, P: Place> FromValue<'a>
@@ -37,9 +55,8 @@ macro_rules! view_parameter {
             fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
                 let tensor = if $writable { source.tensor_ref() } else { source.tensor_to_read() };
                 let Some(tensor) = tensor? else {
-                    return Err(
-                        source.mismatch(&const { Requirements::of::<T, N, L, P>($writable) })
-                    );
+                    let requirements = &const { Requirements::of::<T, N, L, P>($writable) };
+                    return Err(not_a_tensor(source, requirements));
                 };
                 Self::try_new(tensor)
                     .map_err(|refusal| refusal.into_mismatch(tensor, &source.type_name()))
@@ -55,7 +72,7 @@ macro_rules! view_parameter {
             #[doc(hidden)]
             pub fn read_owned<'a>(source: &impl Source<'a>) -> Read<Self> {
                 let requirements = const { Requirements::of::<T, N, L, P>($writable) };
-                let tensor = source.tensor()?.ok_or_else(|| source.mismatch(requirements))?;
+                let tensor = source.tensor()?.ok_or_else(|| not_a_tensor(source, &requirements))?;
                 Self::try_from_tensor(&tensor)
                     .map_err(|refusal| refusal.into_mismatch(&tensor, &source.type_name()))
             }
@@ -80,7 +97,7 @@ view_parameter!(TensorMut, true, WRITABLE);
 impl<'a: 'b, 'b> FromValue<'a> for &'b TensorRef {
     #[inline]
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
-        source.tensor_ref()?.ok_or_else(|| source.mismatch("a tensor"))
+        source.tensor_ref()?.ok_or_else(|| not_a_tensor(source, &"a tensor"))
     }
 
     fn input_hint() -> Hint {
@@ -93,7 +110,7 @@ impl<'a> FromValue<'a> for Tensor {
 
     #[inline]
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
-        source.tensor()?.ok_or_else(|| source.mismatch("a tensor"))
+        source.tensor()?.ok_or_else(|| not_a_tensor(source, &"a tensor"))
     }
 
     #[inline]
@@ -132,12 +149,11 @@ impl<'a, T: Numeric, const N: usize> Converted<'a, T, N> {
 impl<'a: 'b, 'b, T: Numeric, const N: usize> FromValue<'a> for Converted<'b, T, N> {
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         let requirements = &const { Requirements::of::<T, N, Strided, Host>(false) };
-        let tensor = source.tensor_to_read()?.ok_or_else(|| source.mismatch(requirements))?;
-        Self::of(tensor, &|| source.type_name())
+        Self::of(array_like(source, requirements)?, &|| source.type_name())
     }
 
     fn input_hint() -> Hint {
-        view_hint::<T, N, Strided, Host>("converted to ")
+        view_hint::<T, N, Strided, Host>(kinds::CONVERTED)
     }
 }
 

@@ -6,7 +6,7 @@
 
 use super::function::Call;
 use super::hint::Inferred;
-use crate::convert::{Read, one_of};
+use crate::convert::{Read, array_like, describe_non_tensor, one_of};
 use crate::element::Numeric;
 use crate::error::memory;
 use crate::layout::Layout;
@@ -148,7 +148,7 @@ impl<'a, const WRITABLE: bool> FromValue<'a> for OpenView<'a, WRITABLE> {
     #[inline]
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         let tensor = if WRITABLE { source.tensor_ref() } else { source.tensor_to_read() };
-        Ok(Self(tensor?.ok_or_else(|| source.type_name())))
+        Ok(Self(tensor?.ok_or_else(|| describe_non_tensor(source))))
     }
 }
 
@@ -190,7 +190,7 @@ pub struct OpenConverted<'a>(&'a TensorRef);
 
 impl<'a> FromValue<'a> for OpenConverted<'a> {
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
-        source.tensor_to_read()?.map(Self).ok_or_else(|| source.mismatch("a tensor"))
+        array_like(source, &"a tensor").map(Self)
     }
 }
 

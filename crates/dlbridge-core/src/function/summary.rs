@@ -104,6 +104,13 @@ impl Summary {
         self.hints.map(|hints| hints())
     }
 
+    /// Two addresses, which are equal only for functions with the same signature and hints.
+    #[inline]
+    pub fn identity(&self) -> [usize; 2] {
+        let hints = self.hints.map_or(0, |hints| hints as usize);
+        [self.doc.address(), hints]
+    }
+
     /// Whether the type of an argument's parameter has an [`Opaque`](crate::Opaque) in it, so that
     /// the caller must not convert the argument. `keyword` is empty unless it is passed by one.
     pub fn takes_opaque(&self, position: usize, keyword: &str) -> bool {

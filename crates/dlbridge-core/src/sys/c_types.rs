@@ -38,6 +38,11 @@ impl StaticStr {
         unsafe { CStr::from_ptr(self.0.as_ptr()) }
     }
 
+    #[inline]
+    pub fn address(self) -> usize {
+        self.0.addr().get()
+    }
+
     /// The text, or an empty string if it is not UTF-8.
     pub fn as_str(self) -> &'static str {
         self.as_c_str().to_str().unwrap_or_default()

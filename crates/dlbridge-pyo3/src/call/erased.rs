@@ -8,8 +8,8 @@ use dlbridge_core::{
 use pyo3::prelude::*;
 use smallvec::SmallVec;
 
-use super::operators;
 use super::prologue::{Invocation, Options, enter};
+use super::{operators, tensor_parameters};
 use crate::call::PythonCallee;
 use crate::classes::is_method;
 use crate::convert::{PySink, Route, to_object};
@@ -119,13 +119,10 @@ fn convert_and_call(
     let count = arguments.values().len();
     memory::make_room_for_arguments(count)?;
     let (mut values, mut moved) = (SmallVec::<[Value; 8]>::with_capacity(count), Vec::new());
+    let tensor_parameters = function.summary().map_or(&[][..], |it| tensor_parameters::of(&it));
     for (index, object) in arguments.values().iter().enumerate() {
         if takes_opaque && is_for_opaque(function, arguments, index)? && !object.is_none() {
             values.push(frame.unconverted(object)?);
-            continue;
-        }
-        if let Some(int) = exact_int(object) {
-            values.push(int.into());
             continue;
         }
         // A plain tensor is on the CPU, so there is no stream to agree on.
@@ -134,9 +131,17 @@ fn convert_and_call(
             values.push(tensor.clone().into());
             continue;
         }
+        let parameter = tensor_parameters.iter().find(|it| it.takes(arguments, index));
+        if let Some(int) = exact_int(object).filter(|_| parameter.is_none()) {
+            values.push(int.into());
+            continue;
+        }
         memory::pace(index)?;
         let blame = |mismatch: Mismatch| mismatch.about(format_args!("argument {}", index + 1));
-        values.push(frame.read(object).map_err(blame)?);
+        values.push(match parameter {
+            Some(parameter) => parameter.read(object, index, frame)?,
+            None => frame.read(object).map_err(blame)?,
+        });
         if matches!(Route::of(object)?, Route::Moved) {
             moved.push(index);
         }

@@ -10,6 +10,7 @@ mod operators;
 mod prologue;
 pub(crate) mod py_func;
 mod shared_layouts;
+mod tensor_parameters;
 
 pub(crate) use self::builtins::BUILTINS;
 #[cfg(feature = "package")]

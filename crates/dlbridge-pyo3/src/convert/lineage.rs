@@ -62,6 +62,11 @@ impl<'py> Lineage<'py> {
         self.ancestors.iter().any(|ancestor| (&*ancestor.0, &*ancestor.1) == (package, name))
     }
 
+    /// Whether the class or any of its ancestors is one of `package`'s.
+    pub fn derives_from_package(&self, package: &str) -> bool {
+        self.ancestors.iter().any(|ancestor| ancestor.0 == package)
+    }
+
     pub fn has(&self, attribute: &str) -> Result<bool> {
         Ok(optional_attribute(&self.class, attribute)?.is_some_and(|found| !found.is_none()))
     }

@@ -150,6 +150,11 @@ impl Route {
         Ok(&Self::Opaque)
     }
 
+    /// Whether instances have no tensor protocol, but may have one of NumPy's.
+    pub fn may_be_array_like(&self) -> bool {
+        matches!(self, Self::Leaf(_) | Self::Callable | Self::Opaque)
+    }
+
     /// How a parameter that asks for a tensor reads instances.
     #[inline(always)]
     pub fn adapter(&self) -> Option<&'static Adapter> {

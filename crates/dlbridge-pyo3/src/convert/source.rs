@@ -21,7 +21,7 @@ use crate::error::Fallback;
 use crate::runtime::borrowed::anchor_before_converting;
 use crate::runtime::check_stack;
 use crate::tensor::frameworks::{dtypes, torch};
-use crate::tensor::{Adapter, fast_path};
+use crate::tensor::{Adapter, array_likes, fast_path};
 use crate::{Obj, tensor};
 
 /// The [`Source`] of a Python object that lives for `'o`, in a frame that lives for `'a`.
@@ -169,6 +169,9 @@ impl<'o, 'a> PySource<'o, 'a> {
                 let tensor = tensor::import(adapter, self.object, self.frame)?;
                 Ok(Some(self.frame.scratch().keep::<Tensor>(tensor)))
             }
+            None if route.may_be_array_like() => {
+                Ok(array_likes::share(self.object, self.frame)?.map(|it| self.keep_tensor(it)))
+            }
             _ => self.native()?.map_or(Ok(None), |reader| reader.tensor_ref()),
         }
     }
@@ -282,8 +285,27 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
         self.borrow_tensor(true)
     }
 
+    #[inline]
+    fn tensor_to_convert(&self) -> Read<Option<&'a TensorRef>> {
+        let (object, frame, route) = (self.object, self.frame, self.route()?);
+        let converted = match route.adapter() {
+            Some(adapter) => match self.tensor_to_read() {
+                Err(refusal) => {
+                    Some(array_likes::convert_refused(adapter, object, frame, refusal)?)
+                }
+                outcome => return outcome,
+            },
+            None => match self.native()? {
+                Some(reader) if !route.may_be_array_like() => return reader.tensor_ref(),
+                _ => array_likes::convert(object, route, frame)?,
+            },
+        };
+        Ok(converted.map(|tensor| self.keep_tensor(tensor)))
+    }
+
     fn tensor(&self) -> Read<Option<Tensor>> {
         match self.route()? {
+            route if route.may_be_array_like() => array_likes::share(self.object, self.frame),
             _ if self.erased.get().is_some() => {
                 self.native()?.map_or(Ok(None), |reader| reader.tensor())
             }
@@ -331,6 +353,10 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
 
     fn keep(&self, value: Value) -> &'a ValueRef {
         self.frame.keep_value(value)
+    }
+
+    fn keep_tensor(&self, tensor: Tensor) -> &'a TensorRef {
+        self.frame.scratch().keep::<Tensor>(tensor)
     }
 
     #[inline]

@@ -13,6 +13,7 @@ use crate::call::{BuiltinCallee, PythonCallee};
 use crate::classes::tensor::tensor_of;
 use crate::convert::{Frame, read_object, to_object};
 use crate::error::Exception;
+use crate::tensor::frameworks::jax;
 use crate::tensor::{as_native, buffer};
 use crate::{Obj, to_python, wrapper};
 
@@ -76,11 +77,11 @@ fn function_parts<'py>(f: &Obj<'py>) -> Result<Option<(Obj<'py>, Option<Obj<'py>
     let function = wrapper::value_of(f).ok_or_else(|| Error::type_error("expected a Function"))?;
     let function: Function = function.get()?;
     let of_callback = |callback: &PythonCallee| {
-        let class = callback.tensor_class(py).map(|class| class.to_owned().into_any());
-        (callback.callable(py).clone(), class)
+        let class = callback.tensor_class(py).map(|class| jax::importable(class.to_owned()));
+        Ok::<_, Error>((callback.callable(py).clone(), class.transpose()?))
     };
     let of_builtin = || BuiltinCallee::of(&function).map(|it| (it.builtin.bind(py).clone(), None));
-    Ok(PythonCallee::of(&function).map(of_callback).or_else(of_builtin))
+    Ok(PythonCallee::of(&function).map(of_callback).transpose()?.or_else(of_builtin))
 }
 
 #[pyfunction]

@@ -1,5 +1,6 @@
 //! Tensors in from Python and out to it. Each framework and protocol has an [`Adapter`].
 
+pub(crate) mod array_likes;
 pub(crate) mod fast_path;
 mod flags;
 pub(crate) mod frameworks;
@@ -10,7 +11,7 @@ mod trusted;
 use std::sync::OnceLock;
 
 use dlbridge_core::for_python::Read;
-use dlbridge_core::{Error, Result, Tensor, TensorRef, ValueRef};
+use dlbridge_core::{Device, Error, Result, Tensor, TensorRef, ValueRef};
 use pyo3::prelude::*;
 
 pub(crate) use self::flags::caller_ignores_flags;
@@ -38,6 +39,8 @@ pub(crate) struct Adapter {
     pub import: ImportFn,
     /// Stands in for `import` where the parameter is a read-only view.
     pub import_to_read: Option<ImportFn>,
+    /// Whether a `Converted` may have NumPy copy this object, once `import` has refused it.
+    pub numpy_may_copy: fn(&Obj<'_>) -> Result<bool>,
     /// Makes a tensor of the class's kind. `None` if there is no way to.
     pub export: ExportFn,
     /// Whether this object still has the elements of a tensor that came from it.
@@ -56,6 +59,7 @@ impl Adapter {
             borrow: |_, _| Ok(None),
             import,
             import_to_read: None,
+            numpy_may_copy: |_| Ok(false),
             export: |_, _| Ok(None),
             still_has: |_, _| Ok(true),
             produces: |_| Ok(false),
@@ -196,6 +200,14 @@ pub(crate) fn copy_unless(
         let why = format!("it needs {needs}, and dlbridge copies nothing off the host");
         Err(unfit_for(consumer, &tensor, &why))
     }
+}
+
+/// Pinned memory as the CPU's, for the frameworks that know no such device, or need a GPU for it.
+#[inline]
+pub(crate) fn unpinned(tensor: Tensor) -> Result<Tensor> {
+    let device = tensor.device();
+    let is_pinned = device.is_host() && !device.has_streams() && device != Device::CPU;
+    if is_pinned { tensor.as_cpu() } else { Ok(tensor) }
 }
 
 #[inline]

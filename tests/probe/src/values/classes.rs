@@ -6,7 +6,7 @@ use dlbridge::Handle;
 use dlbridge::prelude::*;
 
 crate::members! {
-    Counter, Parent, Witness, make_counter, count_of, make_parent, make_witness,
+    Counter, Parent, Witness, make_counter, count_of, make_parent, make_witness, tensor_over_witness,
 }
 
 #[dlbridge::export]
@@ -94,6 +94,18 @@ impl Parent {
 #[dlbridge::export]
 fn make_witness(on_drop: Function) -> Witness {
     Witness(on_drop)
+}
+
+/// A tensor whose owner is such an object.
+#[dlbridge::export]
+fn tensor_over_witness(on_drop: Function) -> Result<dlbridge::Tensor> {
+    struct Owner([f32; 16], #[expect(dead_code)] Witness);
+    impl AsMut<[f32]> for Owner {
+        fn as_mut(&mut self) -> &mut [f32] {
+            &mut self.0
+        }
+    }
+    dlbridge::Tensor::from_owner_mut(Owner([1.0; 16], Witness(on_drop)), [16])
 }
 
 struct Witness(Function);

@@ -4,10 +4,13 @@ use dlbridge_core::for_python::Read;
 use dlbridge_core::{Mismatch, Result, Tensor};
 use pyo3::prelude::*;
 
-use super::{force_read_only, lookup};
+use super::{force_read_only, lookup, nulls};
 use crate::convert::{Frame, Lineage, Route, Rule};
 use crate::cpython::{OrError, call_method, optional_attribute};
-use crate::tensor::{Adapter, buffer, capsule, copy_unless, dunder, has_negative_stride};
+use crate::error::is_refusal;
+use crate::tensor::{
+    Adapter, array_likes, buffer, capsule, copy_unless, dunder, has_negative_stride, unpinned,
+};
 use crate::{Obj, TypeObj};
 
 /// A `Tensor` of a release without `__dlpack__` is not claimed, and uses the buffer protocol.
@@ -20,6 +23,8 @@ pub(crate) static ARRAY: Rule = Rule {
 };
 
 static ADAPTER: Adapter = Adapter {
+    // NumPy would make objects of the rows of a `FixedShapeTensorArray`.
+    numpy_may_copy: |array| Ok(optional_attribute(array, "storage")?.is_none()),
     export,
     produces: |class| {
         let lineage = Lineage::of(class);
@@ -34,12 +39,22 @@ fn import(object: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
     match optional_attribute(object, "is_mutable")? {
         // An `Array` is immutable, which the capsules of older releases do not say.
         None => {
-            capsule::adopt(dunder::request(object, frame)?, frame, Some(object), force_read_only)
+            let managed = dunder::request(object, frame).map_err(|it| explain(object, it))?;
+            capsule::adopt(managed, frame, Some(object), force_read_only)
         }
         Some(flag) if flag.is_truthy().or_error(object.py())? => dunder::import(object, frame),
         // PyArrow's capsule of an immutable `Tensor` has no data address.
         Some(_) => buffer::import(object),
     }
+}
+
+/// PyArrow's own refusals name neither the argument nor the cure.
+#[cold]
+fn explain(array: &Obj<'_>, refusal: Mismatch) -> Mismatch {
+    if !is_refusal(array.py(), &refusal) {
+        return refusal;
+    }
+    array_likes::as_array(array).err().unwrap_or_else(|| array_likes::unshared(array))
 }
 
 /// PyArrow refuses an array with nulls, but overlooks those within the rows of a
@@ -49,9 +64,9 @@ fn check_no_inner_nulls(array: &Obj<'_>) -> Read<()> {
     if optional_attribute(&rows, "flatten")?.is_none() {
         return Ok(());
     }
-    let nulls = optional_attribute(&call_method(&rows, "flatten")?, "null_count")?;
-    if nulls.map_or(Ok(false), |count| count.is_truthy()).or_error(array.py())? {
-        return Err(Mismatch::new("TypeError", "has nulls, which would be read as numbers"));
+    let count = optional_attribute(&call_method(&rows, "flatten")?, "null_count")?;
+    if count.map_or(Ok(false), |count| count.is_truthy()).or_error(array.py())? {
+        return Err(nulls::nulls());
     }
     Ok(())
 }
@@ -63,6 +78,6 @@ fn export<'py>(tensor: &Tensor, class: &TypeObj<'py>) -> Result<Option<Obj<'py>>
     let Some(from_dlpack) = optional_attribute(&base, "from_dlpack")? else { return Ok(None) };
     // `Array.from_dlpack` checks the stride even if there is only one element.
     let fits = if as_array { tensor.strides() == [1] } else { !has_negative_stride(tensor) };
-    let tensor = copy_unless(fits, tensor.clone(), "Arrow", "other strides")?;
+    let tensor = copy_unless(fits, unpinned(tensor.clone())?, "Arrow", "other strides")?;
     dunder::offer(&from_dlpack, &tensor).map(Some)
 }

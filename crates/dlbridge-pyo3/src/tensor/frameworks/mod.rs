@@ -7,6 +7,7 @@ pub(crate) mod dtypes;
 pub(crate) mod jax;
 mod masks;
 pub(crate) mod mlx;
+pub(super) mod nulls;
 pub(crate) mod numpy;
 pub(crate) mod tensorflow;
 pub(crate) mod torch;
@@ -25,13 +26,13 @@ use crate::Obj;
 use crate::cpython::{OrError, call, call_method};
 
 /// The object at a dotted `path` in `module`, which is imported if need be.
-fn lookup<'py>(py: Python<'py>, module: &str, path: &str) -> Result<Obj<'py>> {
+pub(super) fn lookup<'py>(py: Python<'py>, module: &str, path: &str) -> Result<Obj<'py>> {
     let module = py.import(module).or_error(py)?.into_any();
     path.split('.').try_fold(module, |object, name| object.getattr(name)).or_error(py)
 }
 
 /// Runs `body` inside a context manager that never swallows an exception.
-fn within<R, E: From<Error>>(
+pub(super) fn within<R, E: From<Error>>(
     manager: &Obj<'_>,
     body: impl FnOnce() -> Result<R, E>,
 ) -> Result<R, E> {

@@ -11,7 +11,7 @@ use crate::convert::{Frame, Lineage, Route, Rule};
 use crate::cpython::{OrError, call, call_with, class_of, optional_attribute};
 use crate::runtime::{StrongRef, without_gil};
 use crate::tensor::capsule::{self, Form};
-use crate::tensor::{Adapter, copy_unless, dunder, is_aligned, unfit_for};
+use crate::tensor::{Adapter, copy_unless, dunder, is_aligned, unfit_for, unpinned};
 use crate::{Obj, TypeObj};
 
 pub(crate) static TENSOR: Rule = Rule {
@@ -94,7 +94,12 @@ fn export<'py>(tensor: &Tensor, class: &TypeObj<'py>) -> Result<Option<Obj<'py>>
     let fits = tensor.is_c_contiguous()
         && is_aligned(tensor, 64)
         && !crate::tensor::has_negative_stride(tensor);
-    let tensor = copy_unless(fits, tensor.clone(), "TensorFlow", "C order and 64-byte alignment")?;
+    let tensor = copy_unless(
+        fits,
+        unpinned(tensor.clone())?,
+        "TensorFlow",
+        "C order and 64-byte alignment",
+    )?;
     let capsule = capsule::export(py, tensor, Form::Legacy)?;
     let from_dlpack = lookup(py, "tensorflow", "experimental.dlpack.from_dlpack")?;
     call_with(&from_dlpack, &[&capsule], &[]).map(Some)

@@ -28,6 +28,7 @@ pub(crate) const WAY_IN: &str = "buffer protocol";
 pub(crate) static ADAPTER: Adapter = Adapter {
     #[cfg(feature = "package")]
     way_in: |_| Ok(WAY_IN),
+    numpy_may_copy: |_| Ok(true),
     ..Adapter::importing(|object, _| import(object))
 };
 

@@ -18,7 +18,9 @@ use super::{force_read_only, lookup, warn_watched};
 use crate::convert::{Frame, Lineage, Route, Rule};
 use crate::cpython::{OrError, call};
 use crate::runtime::{StrongRef, runtime};
-use crate::tensor::{Adapter, capsule, copy_unless, dunder, has_negative_stride, unfit_for};
+use crate::tensor::{
+    Adapter, capsule, copy_unless, dunder, has_negative_stride, unfit_for, unpinned,
+};
 use crate::{Obj, TypeObj};
 
 pub(crate) static ARRAY: Rule =
@@ -76,7 +78,11 @@ fn export<'py>(tensor: &Tensor, class: &TypeObj<'py>) -> Result<Option<Obj<'py>>
     }
     // MLX asks for a legacy capsule, which cannot mark a tensor as read-only.
     let fits = !tensor.is_read_only() && !has_negative_stride(tensor);
-    let tensor =
-        copy_unless(fits, tensor.clone(), "MLX", "writable memory without negative strides")?;
+    let tensor = copy_unless(
+        fits,
+        unpinned(tensor.clone())?,
+        "MLX",
+        "writable memory without negative strides",
+    )?;
     dunder::offer(&lookup(class.py(), "mlx.core", "from_dlpack")?, &tensor).map(Some)
 }

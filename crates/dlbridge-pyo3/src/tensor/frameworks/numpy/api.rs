@@ -33,7 +33,7 @@ type NewFromDescr = unsafe extern "C" fn(
 ) -> *mut PyObject;
 
 pub(super) struct Api {
-    array_class: StrongRef,
+    pub array_class: StrongRef,
     /// NumPy's builtin dtype objects, indexed by type number.
     descriptors: [Option<StrongRef>; TYPE_COUNT],
     new_from_descr: NewFromDescr,

@@ -33,6 +33,7 @@ pub(crate) static ARRAY: Rule = Rule {
             Readable::of(array)?.map_or(Ok(None), |array| array.borrow(frame))
         },
         import,
+        numpy_may_copy: |_| Ok(true),
         still_has: |array, tensor| Ok(fields::still_has(array, tensor)),
         ..CUSTOM_ADAPTER
     }),
@@ -65,7 +66,7 @@ const CUSTOM_ADAPTER: Adapter = Adapter {
     })
 };
 
-pub(super) fn dtype_of(dtype: &Obj<'_>) -> Result<Option<DataType>> {
+pub(in crate::tensor) fn dtype_of(dtype: &Obj<'_>) -> Result<Option<DataType>> {
     let read = || {
         PyResult::Ok((
             dtype.getattr("name")?.extract::<String>()?,
@@ -108,12 +109,17 @@ pub(in crate::tensor) fn is_array_class(class: &TypeObj<'_>) -> bool {
     Api::of_class(class.py(), class.as_type_ptr()).is_some()
 }
 
+/// `numpy.ndarray`. NumPy is imported if need be.
+pub(in crate::tensor) fn array_class(py: Python<'_>) -> Result<TypeObj<'_>> {
+    Api::get(py)?.array_class.bind(py).cast().cloned().or_error(py)
+}
+
 #[inline(always)]
-fn check_subclass(array: &Obj<'_>) -> Read<()> {
+pub(in crate::tensor) fn check_subclass(array: &Obj<'_>) -> Read<()> {
     if is_array_class(&class_of(array)) { Ok(()) } else { masks::refuse_masked(array) }
 }
 
-fn import(array: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
+pub(in crate::tensor) fn import(array: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
     check_subclass(array)?;
     let imported = Readable::of(array)?.map_or(Ok(None), Readable::import)?;
     imported.map_or_else(|| anchor(array, import_by_protocols(array, frame)?), Ok)

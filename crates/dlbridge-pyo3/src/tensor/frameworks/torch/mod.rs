@@ -25,7 +25,7 @@ use crate::runtime::StrongRef;
 use crate::tensor::exchange::Table;
 use crate::tensor::{
     Adapter, capsule, copy_unless, dunder, has_negative_stride, is_aligned, is_laid_out,
-    tuned_routes_allowed,
+    tuned_routes_allowed, unpinned,
 };
 use crate::{Obj, TypeObj};
 
@@ -319,7 +319,7 @@ pub(in crate::tensor) fn to_tensor(py: Python<'_>, tensor: Tensor) -> Result<Obj
     let fits = !tensor.is_read_only() && !has_negative_stride(&tensor) && is_well_aligned(&tensor);
     let needs = "writable, aligned memory without negative strides";
     tensor.check_unpadded("torch")?;
-    let tensor = copy_unless(fits, tensor, "torch", needs)?;
+    let tensor = copy_unless(fits, unpinned(tensor)?, "torch", needs)?;
     match table {
         Some(table) => table.export(py, tensor),
         None => dunder::offer(&lookup(py, "torch", "from_dlpack")?, &tensor),

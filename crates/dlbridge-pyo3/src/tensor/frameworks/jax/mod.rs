@@ -1,19 +1,23 @@
 //! JAX.
 
+mod placement;
+
 use std::ops::Deref;
 
 use dlbridge_abi::dlpack::type_code;
 use dlbridge_core::for_python::Read;
-use dlbridge_core::{Mismatch, Result, Tensor, TensorRef};
+use dlbridge_core::{Device, Mismatch, Result, Tensor, TensorRef};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
+#[cfg(feature = "package")]
+pub(crate) use self::placement::importable;
 use super::{force_read_only, lookup};
 use crate::convert::{Frame, Lineage, Route, Rule, type_name};
-use crate::cpython::{OrError, call_method, class_of, optional_attribute};
+use crate::cpython::{OrError, call, call_method, class_of, optional_attribute};
 use crate::error::is_ordinary;
 use crate::runtime::StrongRef;
-use crate::tensor::{Adapter, buffer, capsule, copy_unless, dunder, unfit_for};
+use crate::tensor::{Adapter, buffer, capsule, copy_unless, dunder, unfit_for, unpinned};
 use crate::{Obj, TypeObj};
 
 pub(crate) static TRACER: Rule = Rule {
@@ -45,6 +49,12 @@ static ADAPTER: Adapter = Adapter {
         note_class(&class_of(array));
         borrow(array, frame)
     },
+    numpy_may_copy: |array| {
+        let is_sharded = optional_attribute(array, "__dlpack__")?.is_some()
+            && !call_method(array, "is_deleted")?.is_truthy().or_error(array.py())?
+            && !is_true(array, "is_fully_replicated")?;
+        Ok(is_sharded && placement::are_cpus(&call_method(array, "devices")?)?)
+    },
     export,
     produces: |class| {
         let lineage = Lineage::of(class);
@@ -72,6 +82,7 @@ pub(in crate::tensor) fn borrow<'a>(
     array: &'a Obj<'a>,
     frame: &Frame<'a>,
 ) -> Read<Option<&'a TensorRef>> {
+    placement::note(array, frame)?;
     match or_refused(array, buffer::borrow_contiguous(array, frame))? {
         Some(tensor) => Ok(Some(tensor)),
         None => Ok(Some(&**frame.scratch().keep(import_by_protocol(array, frame)?))),
@@ -79,6 +90,7 @@ pub(in crate::tensor) fn borrow<'a>(
 }
 
 fn import(array: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
+    placement::note(array, frame)?;
     or_refused(array, buffer::import(array))?.map_or_else(|| import_by_protocol(array, frame), Ok)
 }
 
@@ -94,7 +106,30 @@ fn or_refused<T: Deref<Target = TensorRef>>(array: &Obj<'_>, buffer: Read<T>) ->
 
 fn import_by_protocol(array: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
     check_has_values(array)?;
-    capsule::adopt(dunder::request(array, frame)?, frame, Some(array), force_read_only)
+    capsule::adopt(
+        dunder::request(&whole_shard(array)?, frame)?,
+        frame,
+        Some(array),
+        force_read_only,
+    )
+}
+
+/// An array on one device that has all the elements of `array`.
+fn whole_shard<'py>(array: &Obj<'py>) -> Read<Obj<'py>> {
+    let py = array.py();
+    if call_method(array, "devices")?.len().or_error(py)? == 1 {
+        return Ok(array.clone());
+    }
+    if !is_true(array, "is_fully_replicated")? || !is_true(array, "is_fully_addressable")? {
+        let fault =
+            "is split among several devices; gather it first, with `jax.device_put(x, device)`";
+        return Err(Mismatch::new("BufferError", fault));
+    }
+    Ok(array.call_method1("addressable_data", (0,)).or_error(py)?)
+}
+
+fn is_true(array: &Obj<'_>, property: &str) -> Result<bool> {
+    array.getattr(property).and_then(|value| value.is_truthy()).or_error(array.py())
 }
 
 /// Refuses an array that has no `__dlpack__` or was deleted. JAX's own errors for these do not say
@@ -139,7 +174,13 @@ fn export<'py>(tensor: &Tensor, class: &TypeObj<'py>) -> Result<Option<Obj<'py>>
     tensor.check_unpadded("JAX")?;
     // JAX itself copies what is not aligned to 64 bytes.
     let fits = is_compact(tensor) && (tensor.is_c_contiguous() || heeds_strides(py)?);
-    let tensor = copy_unless(fits, tensor.clone(), "JAX", "a layout without gaps")?;
+    let mut tensor = copy_unless(fits, tensor.clone(), "JAX", "a layout without gaps")?;
+    // JAX holds pinned memory through the accelerator that has pinned it.
+    if tensor.device() != Device::CPU
+        && call(&lookup(py, "jax", "default_backend")?, &[])?.eq("cpu").or_error(py)?
+    {
+        tensor = unpinned(tensor)?;
+    }
     let from_dlpack = lookup(py, "jax.dlpack", "from_dlpack")?;
     let array = match dunder::offer(&from_dlpack, &tensor) {
         // Older releases ask for a legacy capsule, which cannot say that it is read-only.
@@ -156,5 +197,5 @@ fn export<'py>(tensor: &Tensor, class: &TypeObj<'py>) -> Result<Option<Obj<'py>>
         }
         outcome => outcome,
     };
-    array.map(Some)
+    placement::place(array?, &tensor, class).map(Some)
 }
