@@ -71,6 +71,10 @@ class Reader:
         for name in rust.exports(block):
             self.require_use(block, name)
 
+    def follow_dependencies(self, block):
+        for crate in re.findall(r"^[\w-]+", block.code, re.MULTILINE):
+            self.require_use(block, crate.replace("-", "_"))
+
     def follow_python(self, block):
         with contextlib.redirect_stdout(io.StringIO()) as output:
             exec(compile(block.code_in_place, block.page, "exec"), vars(self.session))

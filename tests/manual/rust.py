@@ -4,7 +4,7 @@ import re
 import sys
 
 from libraries.toolchain import TARGET, cargo_env, run
-from manual.pages import ROOT
+from manual.pages import ROOT, blocks
 
 SUFFIX = ".dylib" if sys.platform == "darwin" else ".so"
 HOME = TARGET.with_name("manual")
@@ -73,15 +73,24 @@ def filling(block):
     return FILL.format(name=block.name, steps="\n    ".join(steps))
 
 
-def build_crate(name, files, features, dependencies):
-    """Builds a crate on the versions that the workspace has locked, and gives its library."""
+def of_workspace(*crates):
     workspace = (ROOT / "Cargo.toml").read_text()
-    lines = [re.search(rf"^{crate} = .*", workspace, re.MULTILINE)[0] for crate in dependencies]
+    return [re.search(rf"^{crate} = .*", workspace, re.MULTILINE)[0] for crate in crates]
+
+
+def of_page(page):
+    """The crates that the page lists, at exactly the versions that it names."""
+    listed = [block.code for block in blocks(page) if "dependencies" in block.options]
+    return [code.replace('version = "', 'version = "=') for code in listed]
+
+
+def write_crate(name, files, features, dependencies):
+    """Writes a crate on the versions that the workspace has locked, and gives its manifest."""
     manifest = MANIFEST.format(
         name=name,
         root=ROOT,
         features=[*features, "loader", "logging", "ndarray", "rayon"],
-        dependencies="\n".join(lines),
+        dependencies="\n".join(dependencies),
     )
     crate = HOME / "crates" / name
     crate.mkdir(parents=True, exist_ok=True)
@@ -89,10 +98,19 @@ def build_crate(name, files, features, dependencies):
     for file, text in {"Cargo.toml": manifest, "Cargo.lock": lock, **files}.items():
         if not (crate / file).exists() or (crate / file).read_text() != text:
             (crate / file).write_text(text)
+    return crate / "Cargo.toml"
+
+
+def cargo(command, manifest, *more):
     env = cargo_env(
         CARGO_TARGET_DIR=HOME, PYO3_PYTHON=sys.executable, PYO3_BUILD_EXTENSION_MODULE=1
     )
-    run("cargo", "build", "--quiet", "--manifest-path", crate / "Cargo.toml", env=env)
+    return run("cargo", command, "--quiet", "--manifest-path", manifest, *more, env=env)
+
+
+def build_crate(name, files, features, dependencies):
+    """Builds a crate, and gives its library."""
+    cargo("build", write_crate(name, files, features, dependencies))
     return HOME / "debug" / f"lib{name}{SUFFIX}"
 
 
@@ -102,11 +120,11 @@ def build_extension(blocks):
         modules="\n".join(f"mod {block.name};" for block in blocks),
         fills=", ".join(f"{block.name}::{block.name} as fill_{block.name}" for block in blocks),
     )
-    return build_crate(
-        "manual_blocks", files, ["python"], ["ndarray", "pyo3", "rayon", "thiserror", "tracing"]
-    )
+    listed = [code for page in sorted({block.page for block in blocks}) for code in of_page(page)]
+    dependencies = of_workspace("ndarray", "pyo3", "rayon", "thiserror", "tracing") + listed
+    return build_crate("manual_blocks", files, ["python"], dependencies)
 
 
 def build_library(block):
     files = {"lib.rs": "#![deny(warnings)]" + block.code_in_place}
-    return build_crate(block.options["library"], files, ["library"], ["ndarray"])
+    return build_crate(block.options["library"], files, ["library"], of_workspace("ndarray"))

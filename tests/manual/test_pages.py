@@ -59,6 +59,7 @@ def test_blocks_run(page, extension, tmp_path):
     [
         ("", "1 + 1", "nothing runs a block of the kind ''"),
         ("toml", "a = 1", "nothing runs a block of the kind 'toml'"),
+        ("toml dependencies", 'un-used = { version = "1.0.0" }', "nothing runs un_used"),
         ("python skip", "1", "nothing runs a block of the kind 'skip'"),
         ("rust", "fn unused() {}", "exports nothing and has no main"),
         ("rust", "#[dlbridge::export]\nfn unused() {}", "nothing runs unused"),
