@@ -145,5 +145,6 @@ _READERS: dict[str, Callable[..., Any]] = {
     "map": lambda entries: _native.frozen(dict(entries)),
     "member": lambda module, cls, name: getattr(_find(module, cls), name),
     "tensor": _tensor,
+    "with_builtins": _native.WithBuiltins,
     **_registry.pickle_readers,
 }

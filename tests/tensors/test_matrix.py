@@ -123,7 +123,7 @@ def test_a_new_tensor_comes_back_in_the_callers_kind(kind):
 @every_kind
 def test_a_tensor_that_goes_back_is_the_same_object(kind):
     x, seen = kind.make(floats(3)), []
-    probe.while_reading(x, seen.append)
+    probe.lend_view_to_function(x, seen.append)
     assert probe.echo(x) is probe.plain_echo(x) is probe.optional_tensor(x) is seen[0] is x
 
 

@@ -83,13 +83,15 @@ pub mod for_macros {
 pub mod for_python {
     pub use crate::convert::sealed::Converter;
     pub use crate::convert::{
-        Answer, Equivalent, Question, Read, Reader, Segment, SharedItems, array_like, not_the_end,
-        plain_int,
+        Answer, Equivalent, MappingKind, Question, Read, Reader, Segment, SharedItems, array_like,
+        not_the_end, plain_int,
     };
     pub use crate::error::{Explanation, Reason, catch_panic, memory, set_error_adopter};
     pub use crate::executor::swap_thread_executor;
     pub use crate::export::library::{ABI_VERSION, join_loader, raise, take_error};
-    pub use crate::function::{Args, Callee, RawArgs, Reply, Request, ResultForm, SharedCallee};
+    pub use crate::function::{
+        Args, Callee, Keywords, RawArgs, Reply, Request, ResultForm, SharedCallee,
+    };
     #[cfg(feature = "loader")]
     pub use crate::loader::LoadedFunction;
     #[cfg(feature = "loader")]

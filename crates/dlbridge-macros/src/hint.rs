@@ -83,7 +83,7 @@ pub fn of_derived(input: &DeriveInput, form: &Form, method: &str) -> TokenStream
         Fields::Newtype(field) => of(&field.written),
     };
     let body = match form {
-        Form::Struct(fields) => of_fields(fields),
+        Form::Struct { fields, .. } => of_fields(fields),
         Form::Enum { variants, is_untagged } => {
             let kind = match variants.iter().any(|variant| variant.fields.is_some()) {
                 false => quote!(CHOICE),

@@ -151,6 +151,7 @@ pub fn exception(options: TokenStream, item: TokenStream) -> TokenStream {
 ///
 /// | `#[dlbridge(…)]` | goes on | effect |
 /// | --- | --- | --- |
+/// | `ignore_unknown` | a struct | a key that is no field is ignored, and its value is not converted |
 /// | `default`, `default = EXPR` | a named field | it may be missing from a dict, as an `Option` may |
 /// | `rename = "other"` | a named field or a variant | the name that callers use |
 /// | `untagged` | an enum | fields come without the name, as the first variant that they fit |

@@ -36,6 +36,12 @@ pub mod for_macros {
     pub use crate::classes::instance::ModuleClass;
 }
 
+/// What the `Callback` of `dlbridge` is built on. It may change in any release.
+#[doc(hidden)]
+pub mod for_callback {
+    pub use crate::call::direct::{call, call_and_view};
+}
+
 #[cfg(feature = "package")]
 #[doc(hidden)]
 pub use package::fill_package;

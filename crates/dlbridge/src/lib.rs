@@ -34,7 +34,7 @@
 //! | take several dtypes, or check shapes | `T in […]` and `#[shape]` of [`#[export]`](export) |
 //! | take one of any type | [`TensorRef`], [`match_dtype!`] |
 //! | launch a kernel on a GPU | [`place`], [`Device`], [`Stream`] |
-//! | call Python, or hand it a closure | [`Function`], [`get_global_func`], [`call_by_token`] |
+//! | call Python, or hand it a closure | [`Callback`], [`Function`], [`get_global_func`], [`call_by_token`] |
 //! | loop over elements at full speed | [`zip`] |
 //! | fail, or stop at Ctrl-C | [`Error`], [`Context`], [`#[exception]`](exception), [`Status`], [`check_interrupt`] |
 //! | pass other data | [`FromValue`](trait@FromValue), [`IntoValue`](trait@IntoValue), [`Value`] |
@@ -68,10 +68,12 @@
     allow(rustdoc::broken_intra_doc_links)
 )]
 
+mod callback;
 #[cfg(feature = "library")]
 mod library;
 mod macros;
 
+pub use callback::Callback;
 #[cfg(feature = "loader")]
 pub use dlbridge_core::Module;
 pub use dlbridge_core::zip;
@@ -120,8 +122,8 @@ pub mod prelude {
     pub use crate::layout::{COrder, FOrder, Strided};
     #[doc(no_inline)]
     pub use crate::{
-        ANY_RANK, DataType, Device, Element, Error, Function, Result, Tensor, TensorMut, TensorRef,
-        TensorView, Value, zip,
+        ANY_RANK, Callback, DataType, Device, Element, Error, Function, Opaque, Result, Tensor,
+        TensorMut, TensorRef, TensorView, Value, zip,
     };
 }
 

@@ -4,7 +4,7 @@ use dlbridge::layout::COrder;
 use dlbridge::python::{
     Exception, OrRaise, PyTensor, PyTensorMut, PyTensorView, extract, to_python,
 };
-use dlbridge::{Tensor, place};
+use dlbridge::{Callback, Tensor, place};
 use pyo3::prelude::*;
 
 pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
@@ -14,6 +14,7 @@ pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(plain_echo, module)?)?;
     module.add_function(wrap_pyfunction!(plain_as, module)?)?;
     module.add_function(wrap_pyfunction!(plain_capsule, module)?)?;
+    module.add_function(wrap_pyfunction!(plain_call, module)?)?;
     module.add_function(wrap_pyfunction!(plain_list, module)?)?;
     module.add_function(wrap_pyfunction!(plain_either_error, module)?)?;
     module.add_function(wrap_pyfunction!(plain_stream, module)?)
@@ -75,4 +76,11 @@ fn plain_either_error(f: &Bound<'_, PyAny>) -> PyResult<usize> {
         Ok(with_exception(&f.call0().or_raise()?)?)
     }
     Ok(with_error(f).or_raise()?.shape()[0])
+}
+
+/// Returns `f` and `f((1, 2), ["a"])`, called without the GIL.
+#[pyfunction]
+fn plain_call(py: Python<'_>, f: Callback) -> Result<(Callback, String), Exception> {
+    let text = py.detach(|| f.call(((1, 2), vec!["a"])))?;
+    Ok((f, text))
 }

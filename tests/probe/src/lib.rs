@@ -3,6 +3,7 @@
 //! With the `library` feature instead of `python`, it is a plain shared library.
 #![forbid(unsafe_code)]
 
+mod callbacks;
 mod calls;
 #[cfg(feature = "python")]
 mod caster;
@@ -23,6 +24,7 @@ mod values;
 #[cfg(feature = "python")]
 #[pyo3::pymodule(gil_used = false)]
 fn _probe(module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+    callbacks::add_to(module)?;
     calls::add_to(module)?;
     caster::add_to(module)?;
     engine::add_to(module)?;

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use dlbridge::Opaque;
 use dlbridge::prelude::*;
 
 crate::members! {
@@ -54,8 +53,10 @@ fn items_of(x: Opaque, count: usize) -> Result<Vec<Value>> {
     on_a_thread(|| items.map(outcome).collect())
 }
 
+type Table = BTreeMap<String, Vec<(u8, Option<f64>)>>;
+
 #[dlbridge::export]
-fn opaque_as_table(x: Opaque) -> Result<BTreeMap<String, Vec<(u8, Option<f64>)>>> {
+fn opaque_as_table(x: Opaque) -> Result<Table> {
     on_a_thread(|| x.get())
 }
 

@@ -229,7 +229,7 @@ fn optional_tensor(x: Option<Tensor>) -> Option<Tensor> {
 
 /// Returns `f(x)`, called while Rust has a view of `x`.
 #[dlbridge::export]
-fn while_reading(x: TensorView<'_, f32>, f: Function) -> Result<Value> {
+fn while_reading(x: TensorView<'_, f32>, f: Callback) -> Result<Value> {
     f.call((&x,))
 }
 

@@ -28,6 +28,8 @@ impl Equivalent {
     pub const NANOSECONDS: Self = Self(5);
     /// The dtype that a framework's own object stands for.
     pub const DTYPE: Self = Self(6);
+    /// A list of the keys of any mapping.
+    pub const KEYS: Self = Self(7);
 }
 
 /// The tensor that `source` holds, which must be fit to stand for a list.

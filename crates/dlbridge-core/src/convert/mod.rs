@@ -37,6 +37,7 @@ pub use self::number::plain_int;
 pub(crate) use self::packer::Packer;
 pub use self::question::{Answer, Question};
 pub use self::reader::Reader;
+pub(crate) use self::reader::read_value;
 pub(crate) use self::tensor::describe_non_tensor;
 pub(crate) use self::tensor_hint::one_of;
 use crate::convert::sealed::Converter;
@@ -264,9 +265,26 @@ pub trait Source<'a>: Converter + Sized {
         &self,
         visit: impl FnMut(K, V) -> Result<()>,
     ) -> Read<bool>;
-    /// An entry of a mapping, or else an attribute. The caller adds the name to a mismatch.
+    /// What kind of mapping this is, without reading any of it.
+    #[doc(hidden)]
+    fn mapping_kind(&self) -> Read<MappingKind>;
+    /// An entry of a mapping that is no dict. The caller adds the name to a mismatch.
+    #[doc(hidden)]
+    fn entry<T: FromValue<'a>>(&self, name: &str) -> Read<Option<T>>;
+    /// An entry of a dict, or else an attribute. The caller adds the name to a mismatch.
     #[doc(hidden)]
     fn field<T: FromValue<'a>>(&self, name: &str) -> Read<Option<T>>;
+}
+
+/// Whether a value has keys.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum MappingKind {
+    /// It has none.
+    None,
+    /// A dict or a native map.
+    Dict,
+    /// Any other `Mapping`.
+    Other,
 }
 
 /// Makes a Python or native value. Only dlbridge implements this.
@@ -284,6 +302,9 @@ pub trait Sink<'a>: Converter + Copy {
     fn object(self, object: &'a Object) -> Result<Self::Output>;
     #[doc(hidden)]
     fn tensor(self, tensor: &'a TensorRef) -> Result<Self::Output>;
+    /// The tensor of a read-only view, if it goes to a callback that must not write to it.
+    #[doc(hidden)]
+    fn guarded(self, tensor: &TensorRef) -> Result<Option<Self::Output>>;
     #[doc(hidden)]
     fn moved(self, value: Value) -> Result<Self::Output>;
     #[doc(hidden)]

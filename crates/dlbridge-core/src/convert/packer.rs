@@ -1,23 +1,47 @@
 //! Makes type-erased values.
 
-use std::marker::PhantomData;
 use std::path::Path;
 use std::time::Duration;
 
-use super::{IntoValue, Items, Sink};
-use crate::function::{MoveSlot, Packed};
+use super::{IntoValue, Items, Question, Sink};
+use crate::function::{MoveSlot, Packed, Request};
 use crate::object::{Object, Role};
-use crate::{Array, Map, Result, TensorRef, Value, ValueRef};
+use crate::{Array, Function, Map, Result, TensorRef, Value, ValueRef};
 
 /// The [`Sink`] for type-erased values. A reference that lasts for `'a` is borrowed, without
 /// raising the object's reference count.
 #[derive(Clone, Copy)]
-pub(crate) struct Packer<'a>(PhantomData<&'a ()>);
+pub struct Packer<'a> {
+    /// The function that the values are the arguments of.
+    callee: Option<&'a Function>,
+    has_builtins: bool,
+}
 
-impl Packer<'_> {
+impl<'a> Packer<'a> {
     #[inline]
-    pub fn new() -> Self {
-        Self(PhantomData)
+    pub(crate) fn new() -> Self {
+        Self { callee: None, has_builtins: false }
+    }
+
+    #[inline]
+    pub(crate) fn for_call(callee: &'a Function, request: Request) -> Self {
+        Self { callee: Some(callee), has_builtins: request.has_builtins() }
+    }
+
+    #[inline]
+    fn calls_host(self) -> bool {
+        self.callee.is_some_and(Function::calls_host)
+    }
+
+    /// `plain`, which is the call ABI's form of something that it has no type for. A callback that
+    /// takes builtins gets the host's own object instead.
+    fn or_builtin(self, question: Question, plain: Packed<'a>) -> Result<Packed<'a>> {
+        if !self.has_builtins || !self.calls_host() {
+            return Ok(plain);
+        }
+        let plain = plain.into_value()?;
+        let builtin = question.ask(&Value::NONE, &plain).map_err(|it| it.about("an argument"))?;
+        self.owned(builtin.unwrap_or(plain))
     }
 }
 
@@ -49,6 +73,16 @@ impl<'a> Sink<'a> for Packer<'a> {
         }
     }
 
+    #[inline]
+    fn guarded(self, tensor: &TensorRef) -> Result<Option<Packed<'a>>> {
+        // Without builtins the tensor goes as itself, so only a framework's count can show a write.
+        let can_guard = self.has_builtins || tensor.has_counted_writes();
+        if !can_guard || !self.calls_host() || tensor.is_lent() {
+            return Ok(None);
+        }
+        self.owned(tensor.share()?.to_viewed()?.into()).map(Some)
+    }
+
     fn moved(self, value: Value) -> Result<Packed<'a>> {
         Ok(value
             .into_object()
@@ -64,14 +98,15 @@ impl<'a> Sink<'a> for Packer<'a> {
     }
 
     fn path(self, path: &Path) -> Result<Packed<'a>> {
-        match path.to_str() {
+        let plain = match path.to_str() {
             Some(text) => self.str(text),
             None => self.bytes(path.as_os_str().as_encoded_bytes()),
-        }
+        };
+        self.or_builtin(Question::NEW_PATH, plain?)
     }
 
     fn duration(self, duration: Duration) -> Result<Packed<'a>> {
-        self.owned(duration.as_secs_f64().into())
+        self.or_builtin(Question::NEW_TIME_SPAN, self.owned(duration.as_secs_f64().into())?)
     }
 
     fn list(self, items: impl Iterator<Item = Result<Packed<'a>>>) -> Result<Packed<'a>> {
@@ -79,7 +114,7 @@ impl<'a> Sink<'a> for Packer<'a> {
     }
 
     fn set(self, members: impl Iterator<Item = Result<Packed<'a>>>) -> Result<Packed<'a>> {
-        self.list(members)
+        self.or_builtin(Question::NEW_SET, self.list(members)?)
     }
 
     fn items<T: IntoValue + Send + 'static>(self, items: Items<T>) -> Result<Packed<'a>> {

@@ -46,8 +46,20 @@ impl Question {
     pub const EQUIVALENT: Self = Self(14);
     /// An object that closes a generator when it is freed.
     pub const CLOSER: Self = Self(15);
+    /// Whether a mapping is a dict.
+    pub const IS_DICT: Self = Self(16);
+    /// The entry of any mapping that the detail names.
+    pub const ENTRY: Self = Self(17);
+    /// The object that a tensor came from.
+    pub const ORIGIN: Self = Self(18);
+    /// A path of the text or bytes in the detail.
+    pub const NEW_PATH: Self = Self(19);
+    /// A time span of as many seconds as the detail says.
+    pub const NEW_TIME_SPAN: Self = Self(20);
+    /// A set of the members in the detail.
+    pub const NEW_SET: Self = Self(21);
 
-    /// The answer, or `None` if `object` has no such form or part.
+    /// The answer, or `None` if `object` has no such form or part, or if there is no host.
     #[inline(never)]
     pub(crate) fn ask(self, object: &ValueRef, detail: &ValueRef) -> Read<Option<Value>> {
         let mut answer = Answer::default();

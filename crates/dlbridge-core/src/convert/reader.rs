@@ -3,7 +3,9 @@
 use std::cell::{Cell, OnceCell};
 use std::path::PathBuf;
 
-use super::{Equivalent, FromValue, Mismatch, Question, Read, Segment, Source, equivalent};
+use super::{
+    Equivalent, FromValue, MappingKind, Mismatch, Question, Read, Segment, Source, equivalent,
+};
 use crate::error::memory;
 use crate::sys::scratch::Scratch;
 use crate::tvm::ForeignObject;
@@ -138,6 +140,12 @@ impl<'a> Reader<'a> {
             .map_err(|value| self.value.set(self.scratch.keep::<Value>(value)))
             .ok())
     }
+}
+
+/// Converts `value` to an owned type.
+#[inline]
+pub(crate) fn read_value<T: for<'a> FromValue<'a>>(value: &ValueRef) -> Read<T> {
+    Scratch::with(|scratch| T::from_value(&Reader::new(value, scratch)))
 }
 
 impl crate::convert::sealed::Converter for Reader<'_> {}
@@ -318,6 +326,24 @@ impl<'a> Source<'a> for Reader<'a> {
             )?;
         }
         Ok(true)
+    }
+
+    fn mapping_kind(&self) -> Read<MappingKind> {
+        let is_dict = match self.unpack()? {
+            Unpacked::Map(_) => return Ok(MappingKind::Dict),
+            Unpacked::Opaque(_) => Question::IS_DICT.ask(self.value.get(), &Value::NONE)?,
+            _ => None,
+        };
+        Ok(match is_dict.map(|answer| answer.get()).transpose()? {
+            Some(true) => MappingKind::Dict,
+            Some(false) => MappingKind::Other,
+            None => MappingKind::None,
+        })
+    }
+
+    fn entry<T: FromValue<'a>>(&self, name: &str) -> Read<Option<T>> {
+        let entry = Question::ENTRY.ask(self.value.get(), &*Value::text(name)?)?;
+        entry.map(|value| self.read_owned_child(value)).transpose()
     }
 
     fn field<T: FromValue<'a>>(&self, name: &str) -> Read<Option<T>> {

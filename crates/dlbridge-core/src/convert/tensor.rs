@@ -81,10 +81,16 @@ macro_rules! view_parameter {
         into_value! {
             [T: Element, const N: usize, L: Layout, P: Place] $View<'_, T, N, L, P> =>
                 view_hint::<T, N, L, P>($prefix), |view, sink| {
+                if !$writable && let Some(guarded) = sink.guarded(view.tensor())? {
+                    return Ok(guarded);
+                }
                 sink.owned(view.tensor().share()?.into())
             };
             [T: Element, const N: usize, L: Layout, P: Place] &$View<'_, T, N, L, P> =>
                 view_hint::<T, N, L, P>($prefix), |view, sink| {
+                if !$writable && let Some(guarded) = sink.guarded(view.tensor())? {
+                    return Ok(guarded);
+                }
                 sink.tensor(view.tensor())
             };
         }

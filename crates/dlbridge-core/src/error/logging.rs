@@ -30,7 +30,8 @@ impl Error {
     }
 
     #[cold]
-    pub(crate) fn log_if_requested(&self) {
+    #[doc(hidden)]
+    pub fn log_if_requested(&self) {
         let claim = |state| (state == ASKED).then_some(LOGGED);
         if self.logging().fetch_update(Relaxed, Relaxed, claim).is_ok() {
             tracing::warn!(target: "dlbridge", status = %self.status(), "py_func failed: {self:?}");

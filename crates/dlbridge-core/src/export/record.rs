@@ -1,6 +1,6 @@
 //! What the derived `FromValue` calls for named fields.
 
-use crate::convert::{FromValue, Mismatch, Read, Segment, Source};
+use crate::convert::{Equivalent, FromValue, MappingKind, Mismatch, Read, Segment, Source};
 
 /// Accepts any value without reading it, for visiting only the keys of a mapping.
 pub(super) struct Ignored;
@@ -15,7 +15,8 @@ impl<'a> FromValue<'a> for Ignored {
 pub struct Record<'s, S> {
     source: &'s S,
     fields: &'static [&'static str],
-    is_mapping: bool,
+    /// Whether the fields are its keys.
+    kind: MappingKind,
 }
 
 pub(super) fn quoted(names: &[&str]) -> String {
@@ -23,17 +24,37 @@ pub(super) fn quoted(names: &[&str]) -> String {
 }
 
 impl<'s, 'a, S: Source<'a>> Record<'s, S> {
+    /// Starts reading, and ignores any key that is no field.
+    pub fn open_ignoring_unknown(source: &'s S, fields: &'static [&'static str]) -> Read<Self> {
+        let mut kind = source.mapping_kind()?;
+        // Mappings such as a tokenizer's output are objects too, and may have other keys besides.
+        if kind == MappingKind::Other && has_attributes(source, fields)? {
+            kind = MappingKind::None;
+        }
+        Ok(Self { source, fields, kind })
+    }
+
     /// Starts reading. A key that is no field is refused, since it is most likely a typo.
     pub fn open(source: &'s S, fields: &'static [&'static str]) -> Read<Self> {
         let mut unknown = None;
-        let is_mapping = source.entries(|key: &str, Ignored| {
-            unknown = unknown.or(Some(key).filter(|key| !fields.contains(key)));
+        let mut note = |key| unknown = unknown.or(Some(key).filter(|key| !fields.contains(key)));
+        let is_dict = source.entries(|key: &str, Ignored| {
+            note(key);
             Ok(())
         })?;
+        let record = match is_dict {
+            true => Self { source, fields, kind: MappingKind::Dict },
+            false => Self::open_ignoring_unknown(source, fields)?,
+        };
+        if record.kind == MappingKind::Other {
+            let keys =
+                source.equivalent::<Vec<&str>>(Equivalent::KEYS).map_err(Mismatch::in_key)?;
+            keys.into_iter().flatten().for_each(note);
+        }
         match unknown {
-            None => Ok(Self { source, fields, is_mapping }),
-            Some(key) => Err(Mismatch::new(
-                "TypeError",
+            None => Ok(record),
+            Some(key) => Err(key_fault(
+                source,
                 format_args!("has the unknown key '{key}'; the keys are {}", quoted(fields)),
             )),
         }
@@ -41,16 +62,51 @@ impl<'s, 'a, S: Source<'a>> Record<'s, S> {
 
     /// Reads one field.
     pub fn field<T: FromValue<'a>>(&self, name: &str) -> Read<T> {
-        let segment =
-            || Segment(if self.is_mapping { format!("['{name}']") } else { format!(".{name}") });
-        match self.source.field(name).map_err(|mismatch| mismatch.at(segment()))? {
+        let has_keys = self.kind != MappingKind::None;
+        let segment = || Segment(if has_keys { format!("['{name}']") } else { format!(".{name}") });
+        let found = match self.kind {
+            MappingKind::Other => self.source.entry(name),
+            MappingKind::Dict | MappingKind::None => self.source.field(name),
+        };
+        match found.map_err(|mismatch| mismatch.at(segment()))? {
             Some(value) => Ok(value),
-            None if self.is_mapping => T::absent()
-                .ok_or_else(|| Mismatch::new("TypeError", format_args!("lacks the key '{name}'"))),
+            None if has_keys => T::absent()
+                .ok_or_else(|| key_fault(self.source, format_args!("lacks the key '{name}'"))),
             None => Err(self.source.mismatch(format_args!(
                 "a dict or an object with the fields {}",
                 quoted(self.fields)
             ))),
         }
+    }
+}
+
+/// Whether a mapping has each of `names` as an attribute, other than the methods that all have.
+fn has_attributes<'a>(source: &impl Source<'a>, names: &[&str]) -> Read<bool> {
+    const METHODS: [&str; 10] = [
+        "clear",
+        "copy",
+        "get",
+        "items",
+        "keys",
+        "pop",
+        "popitem",
+        "setdefault",
+        "update",
+        "values",
+    ];
+    for name in names {
+        if METHODS.contains(name) || source.field::<Ignored>(name)?.is_none() {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+/// The mismatch of a mapping whose keys are wrong. It names the class, unless that is the usual one.
+#[cold]
+fn key_fault<'a>(source: &impl Source<'a>, fault: std::fmt::Arguments<'_>) -> Mismatch {
+    match &*source.type_name() {
+        "dict" | "mapping" => Mismatch::new("TypeError", fault),
+        class => Mismatch::new("TypeError", format_args!("({class}) {fault}")),
     }
 }

@@ -155,13 +155,13 @@ impl Drop for MoveSlot {
 }
 
 /// One converted argument, which keeps its value alive or borrowed while the call runs.
-pub(crate) enum Packed<'a> {
+pub enum Packed<'a> {
     Owned(Value),
     Borrowed(Borrowed<'a>),
     Moved(MoveSlot),
 }
 
-pub(crate) struct Borrowed<'a>(Any, PhantomData<&'a ValueRef>);
+pub struct Borrowed<'a>(Any, PhantomData<&'a ValueRef>);
 
 impl<'a> Packed<'a> {
     #[inline]
@@ -218,25 +218,79 @@ impl<'a> Packed<'a> {
 pub trait IntoArgs: crate::convert::sealed::Arguments {
     /// Packs the arguments and lends them to `call`.
     #[doc(hidden)]
-    fn lend<R>(self, call: impl FnOnce(&[ValueRef]) -> Result<R>) -> Result<R>;
+    #[inline(always)]
+    fn lend<R>(self, call: impl FnOnce(&[ValueRef]) -> Result<R>) -> Result<R>
+    where
+        Self: Sized,
+    {
+        self.lend_with(Packer::new(), call)
+    }
+
+    /// Like `lend`, for a callee that `packer` knows.
+    #[doc(hidden)]
+    fn lend_with<R>(
+        self,
+        packer: Packer<'_>,
+        call: impl FnOnce(&[ValueRef]) -> Result<R>,
+    ) -> Result<R>;
+
+    /// How many arguments there are.
+    #[doc(hidden)]
+    fn argument_count(&self) -> usize;
+
+    /// Converts each argument with `sink`, and gives it to `push`.
+    #[doc(hidden)]
+    fn convert_each<'a, S: Sink<'a>>(self, sink: S, push: impl FnMut(S::Output)) -> Result<()>
+    where
+        Self: 'a;
+}
+
+/// The methods of `IntoArgs` that are the same for every slice and vector.
+macro_rules! convert_each_element {
+    (|$element:ident| $argument:expr) => {
+        fn argument_count(&self) -> usize {
+            self.len()
+        }
+
+        fn convert_each<'a, S: Sink<'a>>(
+            self,
+            sink: S,
+            mut push: impl FnMut(S::Output),
+        ) -> Result<()>
+        where
+            Self: 'a,
+        {
+            for (index, $element) in IntoIterator::into_iter(self).enumerate() {
+                memory::pace(index)?;
+                push($argument.into_value(sink)?);
+            }
+            Ok(())
+        }
+    };
 }
 
 impl IntoArgs for &[ValueRef] {
+    convert_each_element!(|value| value);
+
     #[inline]
-    fn lend<R>(self, call: impl FnOnce(&[ValueRef]) -> Result<R>) -> Result<R> {
+    fn lend_with<R>(self, _: Packer<'_>, call: impl FnOnce(&[ValueRef]) -> Result<R>) -> Result<R> {
         call(self)
     }
 }
 
 impl IntoArgs for &[Value] {
+    convert_each_element!(|value| value);
+
     #[inline]
-    fn lend<R>(self, call: impl FnOnce(&[ValueRef]) -> Result<R>) -> Result<R> {
+    fn lend_with<R>(self, _: Packer<'_>, call: impl FnOnce(&[ValueRef]) -> Result<R>) -> Result<R> {
         call(Value::as_refs(self))
     }
 }
 
 impl IntoArgs for &[&ValueRef] {
-    fn lend<R>(self, call: impl FnOnce(&[ValueRef]) -> Result<R>) -> Result<R> {
+    convert_each_element!(|value| *value);
+
+    fn lend_with<R>(self, _: Packer<'_>, call: impl FnOnce(&[ValueRef]) -> Result<R>) -> Result<R> {
         memory::make_room_for_arguments(self.len())?;
         let raw: SmallVec<[Any; 8]> = self.iter().map(|value| *value.as_raw()).collect();
         // SAFETY: `self` keeps the values borrowed.
@@ -245,12 +299,18 @@ impl IntoArgs for &[&ValueRef] {
 }
 
 impl<T: IntoValue> IntoArgs for Vec<T> {
-    fn lend<R>(self, call: impl FnOnce(&[ValueRef]) -> Result<R>) -> Result<R> {
+    convert_each_element!(|value| value);
+
+    fn lend_with<R>(
+        self,
+        packer: Packer<'_>,
+        call: impl FnOnce(&[ValueRef]) -> Result<R>,
+    ) -> Result<R> {
         memory::make_room_for_arguments(self.len())?;
         let mut packed = SmallVec::<[_; 8]>::with_capacity(self.len());
         for argument in self {
             memory::pace(packed.len())?;
-            packed.push(argument.into_value(Packer::new())?);
+            packed.push(argument.into_value(packer)?);
         }
         memory::make_room_for_arguments(packed.len())?;
         let raw: SmallVec<[Any; 8]> = packed.iter().map(Packed::as_raw).collect();
@@ -263,13 +323,28 @@ macro_rules! tuple_args {
     ($($T:ident $index:tt),*) => {
         impl<$($T: IntoValue),*> IntoArgs for ($($T,)*) {
             #[inline(always)]
-            #[allow(non_snake_case)]
-            fn lend<R>(self, call: impl FnOnce(&[ValueRef]) -> Result<R>) -> Result<R> {
+            #[allow(non_snake_case, unused_variables)]
+            fn lend_with<R>(self, packer: Packer<'_>, call: impl FnOnce(&[ValueRef]) -> Result<R>) -> Result<R> {
                 // One variable each, so that the compiler sees which have nothing to drop.
-                $(let $T = self.$index.into_value(Packer::new())?;)*
+                $(let $T = self.$index.into_value(packer)?;)*
                 let raw = [$($T.as_raw()),*];
                 // SAFETY: the packed values stay in place until the call is over.
                 call(unsafe { ValueRef::from_raw_slice(&raw) })
+            }
+
+            #[inline(always)]
+            fn argument_count(&self) -> usize {
+                <[usize]>::len(&[$($index),*])
+            }
+
+            #[inline(always)]
+            #[allow(unused_mut, unused_variables)]
+            fn convert_each<'a, S: Sink<'a>>(self, sink: S, mut push: impl FnMut(S::Output)) -> Result<()>
+            where
+                Self: 'a,
+            {
+                $(push(self.$index.into_value(sink)?);)*
+                Ok(())
             }
         }
     };

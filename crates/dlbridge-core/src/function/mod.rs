@@ -2,6 +2,7 @@
 
 mod args;
 mod closure;
+mod keywords;
 mod object;
 mod request;
 mod summary;
@@ -11,15 +12,18 @@ use std::fmt;
 pub(crate) use self::args::Packed;
 pub use self::args::{Args, IntoArgs, Move, MoveSlot, RawArgs};
 pub use self::closure::TypedClosure;
+pub use self::keywords::Keywords;
 pub use self::object::{Callee, Reply, SharedCallee, answer_safe_call};
 pub use self::request::{Request, ResultForm};
 pub use self::summary::{DirectEntry, NamedClass, Summary};
-use crate::convert::{Question, Read, Reader};
+use crate::convert::{Packer, Question, Read, Reader, read_value};
 use crate::error::memory;
+use crate::layout::Layout;
 use crate::object::{Object, Role};
+use crate::place::Place;
 use crate::process::host;
 use crate::sys::scratch::Scratch;
-use crate::{Error, FromValue, IntoValue, Result, Value};
+use crate::{Element, Error, FromValue, IntoValue, Result, Tensor, TensorView, Value};
 
 /// A function of Rust, Python or any library that speaks the call ABI.
 ///
@@ -51,24 +55,51 @@ impl Function {
         args: impl IntoArgs,
         keywords: impl IntoIterator<Item = (&'k str, impl IntoValue)>,
     ) -> Result<R> {
-        let pack = |(name, value): (&str, _)| Ok((Value::text(name)?, Value::new(value)?));
-        let keywords = memory::collect(keywords.into_iter().map(pack))?;
-        self.call_named(args, &keywords, Request::new(R::RESULT_FORM))
+        let request = Request::new(R::RESULT_FORM);
+        let mut packed = Keywords::default();
+        for (name, value) in keywords {
+            packed.push(name, self.pack(value, request)?)?;
+        }
+        self.call_named(args, &packed, request)
     }
 
-    /// Like [`Function::call`], but a Python function gets real lists, tuples and dicts.
+    /// The type-erased form of a `Callback`'s call. A Python function gets builtins, and cannot write
+    /// to a read-only view.
     #[doc(hidden)]
-    #[inline]
+    #[inline(never)]
     pub fn call_with_builtins<R: for<'a> FromValue<'a>>(
         &self,
         args: impl IntoArgs,
-        keywords: &[(Value, Value)],
+        keywords: Option<impl IntoValue>,
     ) -> Result<R> {
         let request = Request::new(R::RESULT_FORM).with_builtins();
-        match keywords {
-            [] => self.call_typed(args, request),
-            _ => self.call_named(args, keywords, request),
-        }
+        let Some(keywords) = keywords else { return self.call_typed(args, request) };
+        let keywords = read_value(&*self.pack(keywords, request)?);
+        self.call_named(args, &keywords.map_err(|it| it.about(Keywords::SUBJECT))?, request)
+    }
+
+    /// The type-erased form of `Callback::call_and_view`.
+    #[doc(hidden)]
+    #[inline(never)]
+    pub fn call_and_view<T: Element, const N: usize, L: Layout, P: Place, R>(
+        &self,
+        args: impl IntoArgs,
+        read: impl FnOnce(TensorView<'_, T, N, L, P>) -> Result<R>,
+    ) -> Result<R> {
+        let result = Value::from(self.call_with_builtins::<Tensor>(args, None::<()>)?);
+        Scratch::with(|scratch| {
+            let view = |value| TensorView::<T, N, L, P>::from_value(&Reader::new(value, scratch));
+            read(view(&result).map_err(|mismatch| {
+                // The message can name a class only if it is about the object that was returned.
+                let origin = Question::ORIGIN.ask(&result, &Value::NONE).ok().flatten();
+                let better = origin.and_then(|origin| view(scratch.keep::<Value>(origin)).err());
+                better.unwrap_or(mismatch).about_result(|| self.name())
+            })?)
+        })
+    }
+
+    fn pack(&self, value: impl IntoValue, request: Request) -> Result<Value> {
+        value.into_value(Packer::for_call(self, request))?.into_value()
     }
 
     #[inline(always)]
@@ -77,7 +108,8 @@ impl Function {
         args: impl IntoArgs,
         request: Request,
     ) -> Result<R> {
-        args.lend(
+        args.lend_with(
+            Packer::for_call(self, request),
             #[inline(always)]
             |values| self.call_and_read(Args::positional(values), request),
         )
@@ -86,14 +118,12 @@ impl Function {
     fn call_named<R: for<'a> FromValue<'a>>(
         &self,
         args: impl IntoArgs,
-        keywords: &[(Value, Value)],
+        keywords: &Keywords,
         request: Request,
     ) -> Result<R> {
-        let names = memory::collect(keywords.iter().map(|(name, _)| Ok(name.clone())))?;
-        args.lend(|positional| {
-            let named = keywords.iter().map(|(_, value)| &**value);
+        let (names, named) = (Value::as_refs(&keywords.names), Value::as_refs(&keywords.values));
+        args.lend_with(Packer::for_call(self, request), |positional| {
             let all = memory::collect(positional.iter().chain(named).map(Ok))?;
-            let names = Value::as_refs(&names);
             all.as_slice().lend(|all| self.call_and_read(Args::new(all, names), request))
         })
     }
@@ -144,7 +174,7 @@ pub(crate) fn typed_result<R: for<'a> FromValue<'a>>(
 ) -> Result<R> {
     #[inline(never)]
     fn read<R: for<'a> FromValue<'a>>(result: Value) -> Read<R> {
-        Scratch::with(|scratch| R::from_value(&Reader::new(&result, scratch)))
+        read_value(&result)
     }
     R::take(outcome.inspect_err(Error::log_if_requested)?)
         .or_else(read)

@@ -52,6 +52,8 @@ impl Role {
     pub const UNCONVERTED: Self = Self(16);
     /// An array that was made of a tuple.
     pub const TUPLE: Self = Self(17);
+    /// A tensor that stands for a read-only view among the arguments of a callback.
+    pub const VIEWED: Self = Self(18);
 }
 
 /// The facts about an object that are fixed when it is made.

@@ -250,11 +250,5 @@ pub(crate) fn ask(
     detail: &ValueRef,
     answer: &mut Answer,
 ) -> Option<Error> {
-    match host_of_revision_1() {
-        Some(host) => (host.ask)(object, question, detail, answer),
-        None => Some(Error::type_error(format!(
-            "this needs Python, and the {} came from a program without it",
-            object.type_name()
-        ))),
-    }
+    (host_of_revision_1()?.ask)(object, question, detail, answer)
 }

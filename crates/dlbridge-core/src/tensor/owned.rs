@@ -50,7 +50,7 @@ enum Data {
     /// In memory that other code may reach too.
     Shared,
     /// In the memory of the tensor that is the `owner`.
-    Aliased,
+    Aliased(Role),
     /// In memory that only the tensor's `owner` can reach, such as a `Vec`.
     Owned,
     /// In the tensor's own allocation.
@@ -114,7 +114,7 @@ impl Tensor {
         };
         let dims_size = 2 * rank * size_of::<i64>();
         let tail_size = match data {
-            Data::Shared | Data::Aliased | Data::Owned => dims_size,
+            Data::Shared | Data::Aliased(_) | Data::Owned => dims_size,
             Data::Inline { size, .. } => size.checked_add(dims_size + ALIGN)?,
         };
         let zeroed = matches!(data, Data::Inline { zeroed: true, .. });
@@ -125,7 +125,7 @@ impl Tensor {
         // for the shape and strides and, for inline data, `ALIGN` spare bytes for rounding up its
         // address.
         unsafe {
-            let role = if matches!(data, Data::Aliased) { Role::ALIAS } else { Role::PLAIN };
+            let role = if let Data::Aliased(role) = data { role } else { Role::PLAIN };
             let info = ObjectInfo { role, ..ObjectInfo::plain(type_index::TENSOR) };
             let object = Object::try_build(info, tail_size, zeroed, |_, start| {
                 tail = start;
@@ -137,7 +137,7 @@ impl Tensor {
             }
             let place = object.body_ptr::<TensorRef>();
             Some(TensorRef::write(place, &raw, rank, tail.cast(), object.as_raw()).map(|()| {
-                (*place).owns_memory = !matches!(data, Data::Shared | Data::Aliased);
+                (*place).owns_memory = !matches!(data, Data::Shared | Data::Aliased(_));
                 Self(object)
             }))
         }
@@ -154,13 +154,13 @@ impl Tensor {
         unsafe { Self::build(raw, owner, Data::Shared) }.unwrap_or_else(undescribed)
     }
 
-    /// Like [`Tensor::wrap`], for a tensor with the role [`Role::ALIAS`].
+    /// Like [`Tensor::wrap`], for a tensor whose `role` is [`Role::ALIAS`] or [`Role::VIEWED`].
     ///
     /// # Safety
     /// As for [`Tensor::wrap`], and the `share` hook of `raw` must give `base`.
-    pub(super) unsafe fn wrap_alias(raw: RawDescriptor, base: Self) -> Read<Self> {
+    pub(super) unsafe fn wrap_alias(raw: RawDescriptor, base: Self, role: Role) -> Read<Self> {
         // SAFETY: the caller's promise.
-        unsafe { Self::build(raw, base, Data::Aliased) }.unwrap_or_else(undescribed)
+        unsafe { Self::build(raw, base, Data::Aliased(role)) }.unwrap_or_else(undescribed)
     }
 
     /// A tensor on memory that it alone owns, through `owner`.

@@ -194,6 +194,19 @@ impl Tensor {
     /// `raw` must have this tensor's origin or none. Unless its elements lie within this tensor's,
     /// the result must be dropped without reading any.
     pub(super) unsafe fn alias(&self, raw: RawDescriptor) -> Read<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { self.alias_as(raw, Role::ALIAS) }
+    }
+
+    /// The same tensor, marked so that a Python callback is kept from writing to it.
+    pub(crate) fn to_viewed(&self) -> Result<Self> {
+        // SAFETY: the description is this tensor's own.
+        unsafe { self.alias_as(self.raw(), Role::VIEWED) }.map_err(about_the_tensor)
+    }
+
+    /// # Safety
+    /// As for [`Tensor::alias`].
+    unsafe fn alias_as(&self, raw: RawDescriptor, role: Role) -> Read<Self> {
         static FORWARD: ProducerHooks =
             ProducerHooks { share, on_write: Some(on_write), on_borrowed_write: None };
         extern "C" fn share(alias: &TensorRef, base: &mut Option<Tensor>) -> Option<Error> {
@@ -210,10 +223,10 @@ impl Tensor {
         }
         // An alias of an alias holds the first tensor, whichever copy of dlbridge made either. A
         // chain could grow without end, and would overflow the stack when it is dropped.
-        let is_alias = self.0.role() == Some(Role::ALIAS);
+        let is_alias = matches!(self.0.role(), Some(Role::ALIAS | Role::VIEWED));
         let base = if is_alias { self.ask_to_share()? } else { self.clone() };
         // SAFETY: the base keeps the memory and the origin alive.
-        unsafe { Self::wrap_alias(RawDescriptor { hooks: Some(&FORWARD), ..raw }, base) }
+        unsafe { Self::wrap_alias(RawDescriptor { hooks: Some(&FORWARD), ..raw }, base, role) }
     }
 }
 

@@ -16,9 +16,8 @@ use dlbridge_abi::call::{Any, Payload, type_index};
 
 pub use self::opaque::Opaque;
 pub use self::unpack::{HostObject, Unpacked};
-use crate::convert::{Packer, Reader};
+use crate::convert::{Packer, read_value};
 use crate::object::Object;
-use crate::sys::scratch::Scratch;
 use crate::{Error, FromValue, IntoValue, Result};
 
 /// A borrowed value of any type, always seen as `&ValueRef`.
@@ -119,8 +118,7 @@ impl ValueRef {
 
     /// Converts to a Rust type.
     pub fn get<T: for<'a> FromValue<'a>>(&self) -> Result<T> {
-        Scratch::with(|scratch| T::from_value(&Reader::new(self, scratch)))
-            .map_err(|mismatch| mismatch.about("the value"))
+        read_value(self).map_err(|mismatch| mismatch.about("the value"))
     }
 
     /// An owned value: objects are shared, lent text is copied, and a moved value is taken.

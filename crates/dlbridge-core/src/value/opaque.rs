@@ -2,11 +2,11 @@
 
 use std::fmt;
 
-use crate::convert::{Question, Read, Reader, hint_kinds as kinds, into_value};
+use crate::convert::{Question, Read, Reader, hint_kinds as kinds, into_value, read_value};
 use crate::error::memory;
 use crate::process::host;
 use crate::sys::scratch::Scratch;
-use crate::{FromValue, Function, Hint, IntoArgs, Items, Result, Source, Value, ValueRef};
+use crate::{Error, FromValue, Function, Hint, IntoArgs, Items, Result, Source, Value};
 
 /// Any Python object, held untouched. Python gets it back as itself.
 ///
@@ -31,15 +31,22 @@ pub struct Opaque(Value);
 impl Opaque {
     /// Converts the object, as if it were the argument for a parameter of type `T`.
     pub fn get<T: for<'a> FromValue<'a>>(&self) -> Result<T> {
-        let get = || read(&self.0).map_err(|mismatch| mismatch.about("the object"));
+        let get = || read_value(&self.0).map_err(|mismatch| mismatch.about("the object"));
         if self.0.is_unconverted() { host::attached(get) } else { get() }
     }
 
     /// Reads an attribute. One that is missing is an `AttributeError`.
     pub fn attribute<T: for<'a> FromValue<'a>>(&self, name: &str) -> Result<T> {
         host::attached(|| {
-            let found = self.ask(Question::ATTRIBUTE, &*Value::text(name)?)?.unwrap_or_default();
-            read(&found).map_err(|mismatch| {
+            let found = Question::ATTRIBUTE.ask(&self.0, &*Value::text(name)?);
+            let found =
+                found.map_err(|mismatch| mismatch.about("the object"))?.ok_or_else(|| {
+                    Error::type_error(format!(
+                        "a {} has no attributes without Python",
+                        self.type_name()
+                    ))
+                })?;
+            read_value(&found).map_err(|mismatch| {
                 mismatch.about(format_args!("the attribute '{}'", memory::brief(name)))
             })
         })
@@ -53,7 +60,7 @@ impl Opaque {
         name: &str,
         args: impl IntoArgs,
     ) -> Result<R> {
-        self.attribute::<Function>(name)?.call_with_builtins(args, &[])
+        self.attribute::<Function>(name)?.call_with_builtins(args, None::<()>)
     }
 
     /// Iterates the object, and converts each item when it is asked for.
@@ -75,14 +82,6 @@ impl Opaque {
     pub fn as_value(&self) -> &Value {
         &self.0
     }
-
-    fn ask(&self, question: Question, detail: &ValueRef) -> Result<Option<Value>> {
-        question.ask(&self.0, detail).map_err(|mismatch| mismatch.about("the object"))
-    }
-}
-
-fn read<T: for<'a> FromValue<'a>>(value: &ValueRef) -> Read<T> {
-    Scratch::with(|scratch| T::from_value(&Reader::new(value, scratch)))
 }
 
 impl<'a> FromValue<'a> for Opaque {

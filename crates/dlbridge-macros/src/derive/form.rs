@@ -5,13 +5,14 @@ use quote::ToTokens;
 use syn::ext::IdentExt;
 use syn::meta::ParseNestedMeta;
 use syn::{
-    Attribute, Data, DeriveInput, Error, Expr, LitStr, Member, Result, Token, Type, parse_quote,
+    Attribute, Data, DataStruct, DeriveInput, Error, Expr, LitStr, Member, Result, Token, Type,
+    parse_quote,
 };
 
 use crate::python_text::snake_case;
 
 pub enum Form {
-    Struct(Fields),
+    Struct { fields: Fields, ignores_unknown: bool },
     Enum { variants: Vec<Variant>, is_untagged: bool },
 }
 
@@ -130,16 +131,27 @@ impl Variant {
 
 impl Form {
     pub fn parse(input: &DeriveInput) -> Result<Self> {
-        let mut is_untagged = false;
+        let (mut is_untagged, mut ignores_unknown) = (false, false);
         parse_options(&input.attrs, |option| {
-            is_untagged = option.path.is_ident("untagged") && matches!(input.data, Data::Enum(_));
-            match is_untagged {
-                true => Ok(()),
-                false => Err(option.error("unknown option; an enum has `untagged`")),
+            match &input.data {
+                Data::Enum(_) if option.path.is_ident("untagged") => is_untagged = true,
+                Data::Struct(DataStruct { fields: syn::Fields::Named(_), .. })
+                    if option.path.is_ident("ignore_unknown") =>
+                {
+                    ignores_unknown = true
+                }
+                _ => {
+                    return Err(option.error(
+                        "unknown option; an enum has `untagged`, and a struct with named fields has `ignore_unknown`",
+                    ));
+                }
             }
+            Ok(())
         })?;
         let form = match &input.data {
-            Data::Struct(data) => Fields::parse(&data.fields)?.map(Self::Struct),
+            Data::Struct(data) => {
+                Fields::parse(&data.fields)?.map(|fields| Self::Struct { fields, ignores_unknown })
+            }
             Data::Enum(data) if !data.variants.is_empty() => {
                 let variants: Vec<_> =
                     data.variants.iter().map(Variant::parse).collect::<Result<_>>()?;

@@ -17,7 +17,9 @@ pub fn from_value(item: TokenStream) -> Result<TokenStream> {
     let (form, source) = (Form::parse(&input)?, source());
     let hints = hint::of_derived(&input, &form, "input_hint");
     let (body, variants) = match &form {
-        Form::Struct(fields) => (read_fields(&quote!(Self), fields), &[][..]),
+        Form::Struct { fields, ignores_unknown } => {
+            (read_fields(&quote!(Self), fields, *ignores_unknown), &[][..])
+        }
         Form::Enum { variants, is_untagged } => (read_enum(variants, *is_untagged), &**variants),
     };
 
@@ -30,7 +32,7 @@ pub fn from_value(item: TokenStream) -> Result<TokenStream> {
     let of_variants = have_fields(variants).then(|| {
         let (index, indices) = (Ident::new("index", Span::mixed_site()), 0..variants.len());
         let reads = variants.iter().map(|Variant { ident, fields, .. }| match fields {
-            Some(fields) => read_fields(&quote!(Self::#ident), fields),
+            Some(fields) => read_fields(&quote!(Self::#ident), fields, false),
             None => quote!(::core::result::Result::Ok(Self::#ident {})),
         });
         quote! {
@@ -69,7 +71,7 @@ fn have_fields(variants: &[Variant]) -> bool {
 }
 
 /// Statements that read `fields` and make the struct or variant at `path` of them.
-fn read_fields(path: &TokenStream, fields: &Fields) -> TokenStream {
+fn read_fields(path: &TokenStream, fields: &Fields, ignores_unknown: bool) -> TokenStream {
     let (source, record) = (source(), Ident::new("record", Span::mixed_site()));
     match fields {
         Fields::Record(fields) => {
@@ -83,8 +85,9 @@ fn read_fields(path: &TokenStream, fields: &Fields) -> TokenStream {
                     }
                 },
             });
+            let open = if ignores_unknown { quote!(open_ignoring_unknown) } else { quote!(open) };
             quote! {
-                let #record = ::dlbridge::__private::Record::open(#source, &[#(#keys),*])?;
+                let #record = ::dlbridge::__private::Record::#open(#source, &[#(#keys),*])?;
                 ::core::result::Result::Ok(#path { #(#reads),* })
             }
         }

@@ -17,7 +17,7 @@ pub fn into_value(item: TokenStream) -> Result<TokenStream> {
     let (form, sink) = (Form::parse(&input)?, sink());
     let hints = hint::of_derived(&input, &form, "output_hint");
     let arms = match &form {
-        Form::Struct(fields) => {
+        Form::Struct { fields, .. } => {
             let (pattern, written) = write_fields(fields);
             quote!(Self #pattern => #written)
         }

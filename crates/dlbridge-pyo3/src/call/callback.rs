@@ -6,7 +6,7 @@ use std::ptr;
 use dlbridge_core::for_python::{
     Args, Callee, Lending, Reply, ResultForm, keeping_streams, memory,
 };
-use dlbridge_core::{Function, Mismatch, Result, Tensor, Value, ValueRef};
+use dlbridge_core::{Error, Function, Mismatch, Result, Tensor, Value, ValueRef};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use pyo3::{Borrowed, ffi};
@@ -14,14 +14,12 @@ use pyo3::{Borrowed, ffi};
 use crate::call::PythonCallee;
 use crate::classes::lent::{is_lent, wrap_lent};
 use crate::convert::answers::Part;
-use crate::convert::{
-    Frame, PySink, is_number, number_to_object, read_object, to_object, type_name,
-};
+use crate::convert::{Frame, PySink, is_number, number_to_object, read_object, type_name};
 use crate::cpython::{CallArgs, class_of, new_str, new_tuple, optional_attribute, text_of};
 use crate::error::{Exception, Fallback};
 use crate::runtime::borrowed::callbacks;
 use crate::runtime::{OnceClass, StrongRef, check_stack, init, runtime, with_python};
-use crate::tensor::{check_producible, fast_path};
+use crate::tensor::{ViewGuard, check_producible, fast_path};
 use crate::{Obj, TensorClass, wrapper};
 
 /// The most arguments that `call_with_numbers` handles.
@@ -123,18 +121,22 @@ impl PythonCallee {
         Ok(())
     }
 
+    /// The error about a result of this callable.
+    #[cold]
+    pub(super) fn blame(&self, py: Python<'_>, mismatch: Mismatch) -> Error {
+        mismatch.about_result(|| Some(name_of(self.callable(py))))
+    }
+
     #[inline(never)]
     fn convert_result(&self, result: &Obj<'_>, reply: Reply<'_>) -> Result<()> {
         let (py, form) = (result.py(), reply.request().form());
-        let blame = |mismatch: Mismatch| mismatch.about_result(|| Some(name_of(self.callable(py))));
+        let blame = |mismatch| self.blame(py, mismatch);
         if form != ResultForm::Unconverted
             && let Some(tensor) = fast_path::import(result).map_err(blame)?
         {
             return reply.send(Ok(tensor.into()));
         }
-        Frame::with(py, |frame| {
-            frame.continue_call();
-            frame.note_tensor_class(self.tensor_class(py));
+        Frame::for_result(py, self.tensor_class(py), |frame| {
             let value = match form {
                 ResultForm::Unconverted => frame.read(result).map(|Part(part)| part),
                 ResultForm::Tensor => frame.read::<Tensor>(result).map(Value::from),
@@ -162,32 +164,62 @@ pub(crate) fn invoke<'py, R>(
     builtins: bool,
     finish: impl FnOnce(Result<Obj<'py>>) -> Result<R>,
 ) -> Result<R> {
-    let py = callable.py();
-    memory::make_room_for_arguments(args.values().len())?;
     Lending::during(
         #[inline(always)]
         |lending| {
-            finish(CallArgs::with(args.values().len(), |list| {
-                for value in args.values() {
-                    list.push(if is_lent(value) {
-                        wrap_lent(py, lending.lend(value)?)?
-                    } else if builtins {
-                        PySink::new(py, class).builtins(value)?
-                    } else {
-                        to_object(py, value, class)?
-                    });
-                }
-                let names =
-                    if args.names().is_empty() { None } else { Some(name_tuple(py, args)?) };
-                let outcome = keeping_streams(
-                    #[inline(always)]
-                    || list.pass_to(callable, names.as_ref()),
-                );
-                class.inspect(|class| fast_path::recycle(list, class));
-                outcome
-            }))
+            let (count, guard) = (args.values().len(), &mut ViewGuard::new(builtins));
+            finish(call_python(
+                callable,
+                class,
+                guard,
+                count,
+                #[inline(always)]
+                |list, sink| {
+                    for value in args.values() {
+                        list.push(if is_lent(value) {
+                            wrap_lent(sink.py(), lending.lend(value)?)?
+                        } else if builtins {
+                            sink.builtins(value)?
+                        } else {
+                            sink.leaf(value)?
+                        });
+                    }
+                    let names = args.names().iter();
+                    (names.len() != 0).then(|| name_tuple(sink.py(), names)).transpose()
+                },
+            ))
         },
     )
+}
+
+/// The names of a call's last arguments.
+type Names<'py> = Option<Bound<'py, PyTuple>>;
+
+/// Calls `callable` with the `count` arguments that `fill` makes.
+#[inline(always)]
+pub(super) fn call_python<'py>(
+    callable: &Obj<'py>,
+    class: TensorClass<'_, 'py>,
+    guard: &mut ViewGuard,
+    count: usize,
+    fill: impl FnOnce(&mut CallArgs<'_, 'py>, PySink<'_, 'py>) -> Result<Names<'py>>,
+) -> Result<Obj<'py>> {
+    let py = callable.py();
+    memory::make_room_for_arguments(count)?;
+    let result = CallArgs::with(
+        count,
+        #[inline(always)]
+        |list| {
+            let names = fill(list, PySink::new(py, class).for_callback(guard))?;
+            let outcome = keeping_streams(
+                #[inline(always)]
+                || list.pass_to(callable, names.as_ref()),
+            );
+            class.inspect(|class| fast_path::recycle(list, class));
+            outcome
+        },
+    )?;
+    guard.check(py, || name_of(callable)).map(|()| result)
 }
 
 /// A Python callable as a [`Function`] whose tensor arguments arrive as `tensor_cls`.
@@ -214,7 +246,7 @@ pub fn convert_func(
             None => function,
         })
     };
-    Ok(convert().map_err(|error: dlbridge_core::Error| Exception::from(error))?)
+    Ok(convert().map_err(|error: Error| Exception::from(error))?)
 }
 
 /// What an error message calls `callable`: its own name, or else that of its class.
@@ -232,14 +264,17 @@ pub(crate) fn name_of(callable: &Obj<'_>) -> String {
 }
 
 #[cold]
-fn name_tuple<'py>(py: Python<'py>, args: Args<'_>) -> Result<Bound<'py, PyTuple>> {
-    let names = memory::collect(args.names().iter().map(|name| name.get::<String>()))?;
+pub(super) fn name_tuple<'a, 'py>(
+    py: Python<'py>,
+    names: impl Iterator<Item = &'a ValueRef>,
+) -> Result<Bound<'py, PyTuple>> {
+    let names = memory::collect(names.map(|name| name.get::<String>()))?;
     // A vectorcall may assume that the names differ.
     let mut seen = HashMap::new();
     for name in &names {
         if memory::insert(&mut seen, name, ())?.is_some() {
             let message = format!("the keyword '{}' is given twice", memory::brief(name));
-            return Err(dlbridge_core::Error::type_error(message));
+            return Err(Error::type_error(message));
         }
     }
     new_tuple(py, &memory::collect(names.iter().map(|name| new_str(py, name.as_bytes())))?)

@@ -2,6 +2,7 @@
 
 mod builtins;
 mod callback;
+pub(crate) mod direct;
 mod erased;
 mod executor_scopes;
 mod exported;

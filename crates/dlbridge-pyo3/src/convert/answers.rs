@@ -1,17 +1,23 @@
-//! Answers the core's questions about Python objects that it holds unconverted.
+//! Answers the core's questions about Python objects that it holds unconverted, and makes the
+//! objects that it has no type for.
 
-use dlbridge_core::for_python::{Answer, Equivalent, Question, Read, Task, catch_panic, memory};
-use dlbridge_core::{Array, Error, FromValue, Source, Value, ValueRef};
+use std::path::PathBuf;
+
+use dlbridge_core::for_python::{
+    Answer, Equivalent, MappingKind, Question, Read, Task, catch_panic, memory,
+};
+use dlbridge_core::{Array, Error, FromValue, Sink, Source, Value, ValueRef};
 use pyo3::prelude::*;
 use pyo3::types::{PyIterator, PyString};
 
 use super::iterator::{GeneratorCloser, iterator_of};
-use super::{Frame, PySource, to_object};
+use super::{Frame, PySink, PySource, to_object};
 use crate::Obj;
 use crate::call::name_of;
 use crate::cpython::{OrError, new_name, text_of};
 use crate::error::Fallback;
 use crate::runtime::{HeldObject, check_stack, with_python};
+use crate::tensor::origin;
 
 /// A part of an object. It stays unconverted unless it is a plain scalar or string, which is quicker
 /// to convert than to wrap.
@@ -43,10 +49,8 @@ pub(crate) extern "C" fn ask(
     answer: &mut Answer,
 ) -> Option<Error> {
     let respond = |py: Python<'_>| {
-        Frame::with(py, |frame| {
-            let class = HeldObject::of(value).and_then(|held| held.tensor_class.get(frame.py()));
-            frame.continue_call();
-            frame.note_tensor_class(class);
+        let class = HeldObject::of(value).and_then(|held| held.tensor_class.get(py));
+        Frame::for_result(py, class, |frame| {
             let object = to_object(frame.py(), value, frame.tensor_class())?;
             answer.fill(PySource::temporary(&object, frame, 0).answer(question, detail))
         })
@@ -58,6 +62,7 @@ impl<'a> PySource<'_, 'a> {
     fn answer(&self, question: Question, detail: &ValueRef) -> Read<Option<Value>> {
         let (object, py) = (self.object(), self.frame().py());
         let part = |object: Obj<'_>| self.frame().read(&object).map(|Part(part)| part);
+        let sink = PySink::new(py, None);
         let text = |text: String| Value::text(text);
         Ok(match question {
             Question::VALUE => Some(self.value()?),
@@ -82,6 +87,21 @@ impl<'a> PySource<'_, 'a> {
                 next.transpose().or_error(py)?.map(part).transpose()?
             }
             Question::EQUIVALENT => self.equivalent(Equivalent(detail.get()?))?.map(|Part(it)| it),
+            Question::IS_DICT => match self.mapping_kind()? {
+                MappingKind::None => None,
+                kind => Some((kind == MappingKind::Dict).into()),
+            },
+            Question::ENTRY => self.entry(&detail.get::<String>()?)?.map(|Part(part)| part),
+            Question::ORIGIN => {
+                let origin = self.tensor_ref()?.and_then(|tensor| origin(py, tensor));
+                origin.map(|origin| part(origin.to_owned())).transpose()?
+            }
+            Question::NEW_PATH => Some(part(sink.path(&detail.get::<PathBuf>()?)?)?),
+            Question::NEW_TIME_SPAN => Some(part(sink.duration(detail.get()?)?)?),
+            Question::NEW_SET => {
+                let members: Array = detail.get()?;
+                Some(part(sink.set(members.iter().map(|member| sink.builtins(member)))?)?)
+            }
             Question::NAME => Some(text(name_of(object))?),
             Question::REPR => {
                 let repr = object.repr().or_error(py).and_then(|repr| text_of(&repr));

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use dlbridge_abi::call::type_index;
 use dlbridge_core::for_python::{Role, Unpacked, memory};
 use dlbridge_core::{Result, Sink, Value, ValueRef};
 use pyo3::prelude::*;
@@ -16,14 +17,15 @@ use crate::runtime::check_stack;
 /// A `List` or `Dict` stays one, since writes to a copy would be lost.
 #[inline(always)]
 pub(super) fn to_builtins<'py>(sink: PySink<'_, 'py>, value: &ValueRef) -> Result<Obj<'py>> {
-    match value.as_object() {
-        Some(_) if is_immutable_container(value) => convert_container(sink, value),
-        _ => sink.leaf(value),
-    }
+    if is_immutable_container(value) { convert_container(sink, value) } else { sink.leaf(value) }
 }
 
 #[inline(always)]
-fn is_immutable_container(value: &ValueRef) -> bool {
+pub(crate) fn is_immutable_container(value: &ValueRef) -> bool {
+    let index = value.as_raw().type_index;
+    if index < type_index::OBJECT || index == type_index::TENSOR {
+        return false;
+    }
     match value.unpack() {
         Unpacked::Array(_) => true,
         Unpacked::Map(map) => map.as_dict().is_none(),

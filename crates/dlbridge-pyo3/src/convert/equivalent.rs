@@ -70,7 +70,10 @@ fn equivalent<'py>(object: &Obj<'py>, wanted: Equivalent) -> Result<Option<Obj<'
         Equivalent::MEMBERS if is_a(object, "_collections_abc", "Set")? => {
             first_items(object, object.len().or_error(py)?).map(Some)
         }
-        Equivalent::DICT if is_a(object, "_collections_abc", "Mapping")? => {
+        Equivalent::KEYS if is_mapping(object)? => {
+            first_items(object, object.len().or_error(py)?).map(Some)
+        }
+        Equivalent::DICT if is_mapping(object)? => {
             let dict = new_dict(py)?;
             dict.call_method1("update", (object,)).or_error(py)?;
             Ok(Some(dict.into_any()))
@@ -89,6 +92,10 @@ fn equivalent<'py>(object: &Obj<'py>, wanted: Equivalent) -> Result<Option<Obj<'
         }
         _ => Ok(None),
     }
+}
+
+pub(super) fn is_mapping(object: &Obj<'_>) -> Result<bool> {
+    is_a(object, "_collections_abc", "Mapping")
 }
 
 /// Whether `object` is an instance of a class of `module`. It is not unless that has been imported.

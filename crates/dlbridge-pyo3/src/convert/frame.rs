@@ -52,6 +52,24 @@ impl<'a> Frame<'a> {
         )
     }
 
+    /// Like [`Frame::with`], for reading what a callback whose tensors are of `class` has returned.
+    #[inline(always)]
+    pub fn for_result<R>(
+        py: Python<'_>,
+        class: TensorClass<'_, '_>,
+        body: impl for<'f> FnOnce(&'f Frame<'f>) -> R,
+    ) -> R {
+        Self::with(
+            py,
+            #[inline(always)]
+            |frame| {
+                frame.continue_call();
+                frame.note_tensor_class(class);
+                body(frame)
+            },
+        )
+    }
+
     #[inline(always)]
     pub fn new(scratch: AttachedScratch<'a>) -> Self {
         Self {

@@ -15,6 +15,8 @@ mod to_object;
 
 use dlbridge_core::{FromValue, Result};
 
+#[cfg(feature = "package")]
+pub(crate) use self::builtins::is_immutable_container;
 pub(crate) use self::frame::Frame;
 pub(crate) use self::from_object::{integer, real};
 pub(crate) use self::lineage::{Lineage, module_of, package_of, type_name};

@@ -3,15 +3,16 @@
 use std::path::Path;
 use std::time::Duration;
 
-use dlbridge_core::for_python::{Object, memory};
+use dlbridge_core::for_python::{Object, Role, Unpacked, memory};
 use dlbridge_core::{IntoValue, Items, Result, Sink, TensorRef, Value, ValueRef};
 use pyo3::prelude::*;
 use pyo3::types::PySet;
 
-use super::builtins::to_builtins;
+use super::builtins::{is_immutable_container, to_builtins};
 use super::iterator::RustIterator;
 use super::{into_object, to_object};
 use crate::cpython::{OrError, new_bytes, new_dict, new_list, new_str, new_tuple};
+use crate::tensor::{self, ViewGuard};
 use crate::{Obj, TensorClass};
 
 /// The [`Sink`] for Python objects. Rust's collections become Python's own.
@@ -19,12 +20,20 @@ use crate::{Obj, TensorClass};
 pub(crate) struct PySink<'c, 'py> {
     py: Python<'py>,
     class: TensorClass<'c, 'py>,
+    /// It is set if the objects are a callback's arguments.
+    guard: Option<&'c ViewGuard>,
 }
 
 impl<'c, 'py> PySink<'c, 'py> {
     #[inline(always)]
     pub fn new(py: Python<'py>, class: TensorClass<'c, 'py>) -> Self {
-        Self { py, class }
+        Self { py, class, guard: None }
+    }
+
+    /// The same sink for a callback's arguments, among which arrays and maps become builtins too.
+    #[inline(always)]
+    pub fn for_callback(self, guard: &'c ViewGuard) -> Self {
+        Self { guard: Some(guard), ..self }
     }
 
     #[inline(always)]
@@ -35,6 +44,14 @@ impl<'c, 'py> PySink<'c, 'py> {
     /// `value`, with a wrapper if it is a container.
     #[inline(always)]
     pub fn leaf(self, value: &ValueRef) -> Result<Obj<'py>> {
+        if let Some(guard) = self.guard
+            && let Unpacked::Tensor(tensor) = value.unpack()
+        {
+            return match tensor.as_object().role() {
+                Some(Role::VIEWED) => guard.export(self.py, tensor.clone(), self.class),
+                _ => tensor::export(self.py, tensor.clone(), self.class),
+            };
+        }
         to_object(self.py, value, self.class)
     }
 
@@ -50,19 +67,32 @@ impl<'a, 'py> Sink<'a> for PySink<'_, 'py> {
 
     #[inline(always)]
     fn owned(self, value: Value) -> Result<Obj<'py>> {
+        if self.guard.is_some() && is_immutable_container(&value) {
+            return self.builtins(&value);
+        }
         into_object(self.py, value, self.class)
     }
 
+    #[inline]
     fn borrowed(self, value: &ValueRef) -> Result<Obj<'py>> {
-        to_object(self.py, value, self.class)
+        if self.guard.is_some() { self.builtins(value) } else { self.leaf(value) }
     }
 
+    #[inline]
     fn object(self, object: &Object) -> Result<Obj<'py>> {
-        object.with_value(|value| to_object(self.py, value, self.class))
+        object.with_value(|value| self.borrowed(value))
     }
 
     fn tensor(self, tensor: &TensorRef) -> Result<Obj<'py>> {
         self.owned(tensor.share()?.into())
+    }
+
+    #[inline]
+    fn guarded(self, tensor: &TensorRef) -> Result<Option<Obj<'py>>> {
+        let Some(guard) = self.guard else { return Ok(None) };
+        // Python may keep its arguments, so it gets a copy of memory that is only lent.
+        let owned = if tensor.is_lent() { tensor.copy() } else { tensor.share() };
+        guard.export(self.py, owned?, self.class).map(Some)
     }
 
     fn moved(self, value: Value) -> Result<Obj<'py>> {

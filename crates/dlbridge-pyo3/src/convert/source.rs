@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::path::PathBuf;
 
 use dlbridge_core::for_python::{
-    Equivalent, MAX_DEPTH, Read, Reader, Scratch, Segment, memory, too_deep,
+    Equivalent, MAX_DEPTH, MappingKind, Read, Reader, Scratch, Segment, memory, too_deep,
 };
 use dlbridge_core::{
     DataType, Error, FromValue, Function, Mismatch, Result, Source, Tensor, TensorRef, Value,
@@ -15,10 +15,11 @@ use pyo3::sync::critical_section::with_critical_section;
 use pyo3::types::{PyBool, PyByteArray, PyBytes, PyDict, PyFloat, PyList, PyString, PyTuple};
 use smallvec::SmallVec;
 
+use super::equivalent::is_mapping;
 use super::{Frame, Route, type_name};
-use crate::cpython::{OrError, class_of, exact_int, optional_attribute, text_of, utf8};
+use crate::cpython::{OrError, class_of, exact_int, new_str, optional_attribute, text_of, utf8};
 use crate::error::Fallback;
-use crate::runtime::borrowed::anchor_before_converting;
+use crate::runtime::borrowed::{anchor_all, anchor_before_converting};
 use crate::runtime::check_stack;
 use crate::tensor::frameworks::{dtypes, torch};
 use crate::tensor::{Adapter, array_likes, fast_path};
@@ -419,6 +420,26 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
             )?;
         }
         Ok(true)
+    }
+
+    fn mapping_kind(&self) -> Read<MappingKind> {
+        if self.object.is_instance_of::<PyDict>() {
+            return self.check_not_within_itself().map(|()| MappingKind::Dict);
+        }
+        if let Some(reader) = self.native()? {
+            return reader.mapping_kind();
+        }
+        anchor_all(self.frame.py())?;
+        Ok(if is_mapping(self.object)? { MappingKind::Other } else { MappingKind::None })
+    }
+
+    fn entry<T: FromValue<'a>>(&self, name: &str) -> Read<Option<T>> {
+        let (py, key) = (self.frame.py(), new_str(self.frame.py(), name.as_bytes())?);
+        // Asking first keeps a mapping with defaults from making up a value.
+        if !self.object.contains(&key).or_error(py)? {
+            return Ok(None);
+        }
+        self.child(&self.object.get_item(key).or_error(py)?).map(Some)
     }
 
     fn field<T: FromValue<'a>>(&self, name: &str) -> Read<Option<T>> {

@@ -5,6 +5,7 @@ mod loader;
 mod op;
 mod pickle;
 mod routes;
+mod with_builtins;
 
 use dlbridge_core::for_python::memory;
 use dlbridge_core::{Error, Function, Result, Status, Tensor, Value};
@@ -46,6 +47,7 @@ pub fn fill_package(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<executor::Executor>()?;
     module.add_class::<executor::Future>()?;
     module.add_class::<loader::Library>()?;
+    module.add_class::<with_builtins::WithBuiltins>()?;
     pickle::add_to(module)?;
     module.add_function(wrap_pyfunction!(executor::submit, module)?)?;
     module.add_function(wrap_pyfunction!(register_error, module)?)?;
@@ -78,14 +80,23 @@ fn _route_of(x: &Obj<'_>) -> Result<&'static str, Exception> {
 /// Wraps a callable as a Function.
 ///
 /// Its tensor arguments arrive as tensor_cls. Without one they take the type of the first tensor
-/// in the call that the Function is passed to.
+/// in the call that the Function is passed to. With builtins, it gets real lists, tuples and dicts
+/// from any caller.
 #[pyfunction]
-#[pyo3(signature = (f, tensor_cls = None))]
-fn convert_func<'py>(f: &Obj<'py>, tensor_cls: Option<&Obj<'py>>) -> Result<Obj<'py>, Exception> {
-    if tensor_cls.is_none() && f.get_type().is(&runtime().get(f.py(), "Function")?) {
+#[pyo3(signature = (f, tensor_cls = None, *, builtins = false))]
+fn convert_func<'py>(
+    f: &Obj<'py>,
+    tensor_cls: Option<&Obj<'py>>,
+    builtins: bool,
+) -> Result<Obj<'py>, Exception> {
+    if tensor_cls.is_none() && !builtins && f.get_type().is(&runtime().get(f.py(), "Function")?) {
         return Ok(f.clone());
     }
-    Ok(runtime().wrap(f.py(), &Value::from(crate::convert_func(f, tensor_cls)?), None)?)
+    let mut function = crate::convert_func(f, tensor_cls)?;
+    if builtins {
+        function = with_builtins::wrap(f.py(), function)?;
+    }
+    Ok(runtime().wrap(f.py(), &Value::from(function), None)?)
 }
 
 /// Marks a value to be moved into the one call that it is passed to.

@@ -38,5 +38,6 @@ pub(crate) use self::strong_ref::{
     run_when_attached,
 };
 pub(crate) use self::table::{
-    Runtime, is_native_tensor_class, is_published, publish_or_join, runtime, set_namespace,
+    Runtime, has_joined, is_native_tensor_class, is_published, publish_or_join, runtime,
+    set_namespace,
 };

@@ -120,6 +120,12 @@ pub(crate) fn is_native_tensor_class(class: &TypeObj<'_>) -> bool {
     class.as_ptr() == TENSOR_CLASS.load(Ordering::Relaxed)
 }
 
+/// Whether this copy uses the process's table yet. Any thread may ask.
+#[inline(always)]
+pub(crate) fn has_joined() -> bool {
+    !TENSOR_CLASS.load(Ordering::Acquire).is_null()
+}
+
 /// A number that no other live thread has, and that is not 0.
 #[inline]
 fn this_thread() -> u64 {
@@ -307,7 +313,7 @@ pub(crate) fn publish_or_join(py: Python<'_>) -> Result<()> {
     })?;
     join((table.core)())?;
     CURRENT.store(table);
-    TENSOR_CLASS.store(table.tensor_class.as_ptr(), Ordering::Relaxed);
+    TENSOR_CLASS.store(table.tensor_class.as_ptr(), Ordering::Release);
     Ok(())
 }
 

@@ -7,6 +7,7 @@ pub(crate) mod frameworks;
 pub(crate) mod protocols;
 mod streams;
 mod trusted;
+mod view_guard;
 
 use std::sync::OnceLock;
 
@@ -18,6 +19,7 @@ pub(crate) use self::flags::caller_ignores_flags;
 pub(crate) use self::protocols::{buffer, capsule, dunder, exchange, own_table};
 pub(crate) use self::streams::order_before_call;
 pub(crate) use self::trusted::{anchored, origin, share_with, stream_named_by, tvm_object_in};
+pub(crate) use self::view_guard::{Protection, ViewGuard};
 use crate::convert::{Frame, Route, type_name};
 use crate::cpython::{OrError, class_of};
 use crate::runtime::runtime;
@@ -47,6 +49,8 @@ pub(crate) struct Adapter {
     pub still_has: fn(&Obj<'_>, &TensorRef) -> Result<bool>,
     /// Whether `export` gives instances of this very class.
     pub produces: fn(&TypeObj<'_>) -> Result<bool>,
+    /// How a callback is kept from writing to a read-only view.
+    pub protection: Protection,
 }
 
 impl Adapter {
@@ -63,6 +67,7 @@ impl Adapter {
             export: |_, _| Ok(None),
             still_has: |_, _| Ok(true),
             produces: |_| Ok(false),
+            protection: Protection::ReadOnly,
         }
     }
 }

@@ -247,6 +247,12 @@ impl TensorRef {
         self.origin_references
     }
 
+    /// Whether the tensor came from a framework that counts the writes to it, as torch does.
+    #[inline]
+    pub(crate) fn has_counted_writes(&self) -> bool {
+        !self.origin.is_null() && self.hooks.is_some_and(|hooks| hooks.on_write.is_some())
+    }
+
     /// Tells the producer that a mutable view begins or ends.
     #[inline]
     pub(super) fn note_write(&self) {
@@ -273,8 +279,10 @@ impl TensorRef {
         self.object.is_null()
     }
 
+    /// Whether this is a bare `DLTensor*`, which cannot be shared.
+    #[doc(hidden)]
     #[inline]
-    pub(crate) fn is_lent(&self) -> bool {
+    pub fn is_lent(&self) -> bool {
         self.is_borrowed() && self.hooks.is_none()
     }
 

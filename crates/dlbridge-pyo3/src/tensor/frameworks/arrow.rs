@@ -9,7 +9,8 @@ use crate::convert::{Frame, Lineage, Route, Rule};
 use crate::cpython::{OrError, call_method, optional_attribute};
 use crate::error::is_refusal;
 use crate::tensor::{
-    Adapter, array_likes, buffer, capsule, copy_unless, dunder, has_negative_stride, unpinned,
+    Adapter, Protection, array_likes, buffer, capsule, copy_unless, dunder, has_negative_stride,
+    unpinned,
 };
 use crate::{Obj, TypeObj};
 
@@ -25,6 +26,7 @@ pub(crate) static ARRAY: Rule = Rule {
 static ADAPTER: Adapter = Adapter {
     // NumPy would make objects of the rows of a `FixedShapeTensorArray`.
     numpy_may_copy: |array| Ok(optional_attribute(array, "storage")?.is_none()),
+    protection: Protection::Immutable,
     export,
     produces: |class| {
         let lineage = Lineage::of(class);

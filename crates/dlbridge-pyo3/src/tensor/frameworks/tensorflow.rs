@@ -11,7 +11,7 @@ use crate::convert::{Frame, Lineage, Route, Rule};
 use crate::cpython::{OrError, call, call_with, class_of, optional_attribute};
 use crate::runtime::{StrongRef, without_gil};
 use crate::tensor::capsule::{self, Form};
-use crate::tensor::{Adapter, copy_unless, dunder, is_aligned, unfit_for, unpinned};
+use crate::tensor::{Adapter, Protection, copy_unless, dunder, is_aligned, unfit_for, unpinned};
 use crate::{Obj, TypeObj};
 
 pub(crate) static TENSOR: Rule = Rule {
@@ -23,6 +23,7 @@ pub(crate) static TENSOR: Rule = Rule {
 
 static ADAPTER: Adapter = Adapter {
     package: Some("tensorflow"),
+    protection: Protection::Immutable,
     export,
     produces: |class| {
         let lineage = Lineage::of(class);

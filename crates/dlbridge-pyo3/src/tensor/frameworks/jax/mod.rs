@@ -17,7 +17,9 @@ use crate::convert::{Frame, Lineage, Route, Rule, type_name};
 use crate::cpython::{OrError, call, call_method, class_of, optional_attribute};
 use crate::error::is_ordinary;
 use crate::runtime::StrongRef;
-use crate::tensor::{Adapter, buffer, capsule, copy_unless, dunder, unfit_for, unpinned};
+use crate::tensor::{
+    Adapter, Protection, buffer, capsule, copy_unless, dunder, unfit_for, unpinned,
+};
 use crate::{Obj, TypeObj};
 
 pub(crate) static TRACER: Rule = Rule {
@@ -37,6 +39,7 @@ pub(crate) static ARRAY: Rule = Rule {
 
 static ADAPTER: Adapter = Adapter {
     package: Some("jax"),
+    protection: Protection::Immutable,
     #[cfg(feature = "package")]
     way_in: |array| {
         Ok(if or_refused(array, buffer::import(array)).is_ok_and(|it| it.is_some()) {

@@ -19,7 +19,7 @@ use crate::convert::{Frame, Lineage, Route, Rule};
 use crate::cpython::{OrError, call};
 use crate::runtime::{StrongRef, runtime};
 use crate::tensor::{
-    Adapter, capsule, copy_unless, dunder, has_negative_stride, unfit_for, unpinned,
+    Adapter, Protection, capsule, copy_unless, dunder, has_negative_stride, unfit_for, unpinned,
 };
 use crate::{Obj, TypeObj};
 
@@ -28,6 +28,7 @@ pub(crate) static ARRAY: Rule =
 
 static ADAPTER: Adapter = Adapter {
     package: Some("mlx"),
+    protection: Protection::Immutable,
     import_to_read: Some(import_to_read),
     export,
     produces: |class| Ok(Lineage::of(class).is("mlx", "array")),

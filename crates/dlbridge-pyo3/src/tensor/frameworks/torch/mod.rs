@@ -4,6 +4,7 @@ mod anchor;
 mod hooks;
 mod shim;
 mod stream;
+mod version;
 mod watching;
 
 use dlbridge_core::for_python::{Exported, Read};
@@ -16,6 +17,7 @@ use self::anchor::Anchoring;
 pub(in crate::tensor) use self::anchor::Tensors;
 use self::shim::Shim;
 pub(in crate::tensor) use self::shim::{borrow, import as import_directly};
+pub(in crate::tensor) use self::version::{copy, fills_its_storage, version, with_own_version};
 use self::watching::Watchers;
 use super::{get_or_load, lookup, masks};
 use crate::convert::{Frame, Lineage, Route, Rule};
@@ -24,8 +26,8 @@ use crate::error::Fallback;
 use crate::runtime::StrongRef;
 use crate::tensor::exchange::Table;
 use crate::tensor::{
-    Adapter, capsule, copy_unless, dunder, has_negative_stride, is_aligned, is_laid_out,
-    tuned_routes_allowed, unpinned,
+    Adapter, Protection, capsule, copy_unless, dunder, has_negative_stride, is_aligned,
+    is_laid_out, tuned_routes_allowed, unpinned,
 };
 use crate::{Obj, TypeObj};
 
@@ -65,6 +67,7 @@ pub(crate) static DEVICE: Rule =
 
 const CUSTOM_ADAPTER: Adapter = Adapter {
     package: Some("torch"),
+    protection: Protection::Counted,
     #[cfg(feature = "package")]
     way_in: way_in_by_methods,
     export: |tensor, class| to_tensor(class.py(), tensor.clone()).map(Some),

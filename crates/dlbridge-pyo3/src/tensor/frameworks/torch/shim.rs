@@ -300,6 +300,23 @@ pub(in crate::tensor) fn import(tensor: &Obj<'_>) -> Read<Option<Tensor>> {
     Ok(Some(imported))
 }
 
+/// The tensor's version, if it has one. The outer `None` means that the shim cannot say.
+pub(super) fn version(torch: &Torch, tensor: &Obj<'_>) -> Option<Option<u32>> {
+    shim_for(torch, tensor)?;
+    // SAFETY: see `shim_for`. A tensor keeps its counter alive.
+    unsafe {
+        let counter = (**Handle::of(tensor).0).version;
+        Some(counter.map(|counter| counter.as_ref().version.load(Ordering::Relaxed)))
+    }
+}
+
+/// The bytes in the tensor's storage. `None` if the shim cannot say.
+pub(super) fn storage_size(torch: &Torch, tensor: &Obj<'_>) -> Option<i64> {
+    let (shim, handle) = (shim_for(torch, tensor)?, Handle::of(tensor));
+    // SAFETY: see `shim_for`.
+    unsafe { handle.get(shim.has_storage)?.then(|| handle.get(shim.storage_size))? }
+}
+
 /// Advances the version counter of a borrowed tensor. That is an atomic, and needs no GIL.
 ///
 /// # Safety
