@@ -35,6 +35,7 @@ OPTIONAL = (
     "pyarrow",
     "tensorflow",
     "torch",
+    "transformers",
     "tvm_ffi",
     "xarray",
 )

@@ -149,7 +149,7 @@ def allowed(x):
 @pytest.mark.parametrize("where", [lambda f: f, on_a_thread])
 def test_the_rule_holds_across_nested_calls_and_threads(where):
     x = np.zeros(8, "f")[::2]
-    assert probe.while_reading(x, where(allowed)) == "read copy neighbour"
+    assert probe.while_reading(x, lambda _: where(allowed)(x)) == "read copy neighbour"
     assert probe.while_writing(x, where(allowed)) == "neighbour"
     assert allowed(x) == "read write copy neighbour"
 

@@ -77,43 +77,43 @@ macro_rules! rows {
         }
 
         #[dlbridge::export($($option)?)]
-        fn cb_nop(f: Function, n: i64) -> Result<()> {
+        fn cb_nop(f: Callback, n: i64) -> Result<()> {
             (0..n).try_for_each(|_| f.call(()))
         }
 
         #[dlbridge::export($($option)?)]
-        fn cb_ints(f: Function, n: i64) -> Result<()> {
+        fn cb_ints(f: Callback, n: i64) -> Result<()> {
             (0..n).try_for_each(|i| f.call((i, i + 1, i + 2)))
         }
 
         #[dlbridge::export($($option)?)]
-        fn cb_own(f: Function, n: i64) -> Result<()> {
+        fn cb_own(f: Callback, n: i64) -> Result<()> {
             let [a, b, c] = HELD.as_ref().map_err(Error::clone)?;
             (0..n).try_for_each(|_| f.call((a, b, c)))
         }
 
         #[dlbridge::export(tensor_cls = "numpy.ndarray" $(, $option)?)]
-        fn cb_numpy(f: Function, n: i64) -> Result<()> {
+        fn cb_numpy(f: Callback, n: i64) -> Result<()> {
             cb_own(f, n)
         }
 
         #[dlbridge::export(tensor_cls = "torch.Tensor" $(, $option)?)]
-        fn cb_torch(f: Function, n: i64) -> Result<()> {
+        fn cb_torch(f: Callback, n: i64) -> Result<()> {
             cb_own(f, n)
         }
 
         #[dlbridge::export(tensor_cls = "numpy.ndarray" $(, $option)?)]
-        fn cb_fresh(f: Function, n: i64) -> Result<()> {
+        fn cb_fresh(f: Callback, n: i64) -> Result<()> {
             (0..n).try_for_each(|_| f.call((fresh(0.)?,)))
         }
 
         #[dlbridge::export($($option)?)]
-        fn cb_ret_numpy(f: Function, n: i64) -> Result<i64> {
-            (0..n).map(|_| Ok(read(&f.call::<Tensor>(())?.view()?))).sum()
+        fn cb_ret_numpy(f: Callback, n: i64) -> Result<i64> {
+            (0..n).map(|_| f.call_and_view((), |result| Ok(read(&result)))).sum()
         }
 
         #[dlbridge::export($($option)?)]
-        fn cb_raise(f: Function, n: i64) -> usize {
+        fn cb_raise(f: Callback, n: i64) -> usize {
             (0..n).filter(|_| f.call::<()>(()).is_err_and(|e| e.kind() == "ValueError")).count()
         }
 

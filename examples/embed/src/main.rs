@@ -37,16 +37,17 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-fn load_model(py: Python<'_>) -> PyResult<[Function; 2]> {
+fn load_model(py: Python<'_>) -> PyResult<[Callback; 2]> {
     let module =
         PyModule::from_code(py, c_str!(include_str!("../model.py")), c"model.py", c"model")?;
     let tensor_cls = py.import("torch")?.getattr("Tensor")?;
-    let function = |name| convert_func(&module.getattr(name)?, Some(&tensor_cls));
-    Ok([function("predict")?, function("parameters")?])
+    let callback =
+        |name| convert_func(&module.getattr(name)?, Some(&tensor_cls)).map(Callback::from);
+    Ok([callback("predict")?, callback("parameters")?])
 }
 
 /// Runs batches through the model, and returns how far it strayed from the same sums in Rust.
-fn serve(seed: usize, predict: &Function, weight: &Tensor, bias: &Tensor) -> Result<f32> {
+fn serve(seed: usize, predict: &Callback, weight: &Tensor, bias: &Tensor) -> Result<f32> {
     let (weight, bias) = (weight.view::<f32, 2>()?, bias.view::<f32, 1>()?);
     let (classes, features) = (weight.shape()[0], weight.shape()[1]);
     let (inputs, outputs) =

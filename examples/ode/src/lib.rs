@@ -18,25 +18,25 @@ mod dlbridge_ode {
 /// y0 is a 1-d float64 tensor. The argument of f and the result are tensors of the same kind.
 #[dlbridge::export]
 fn solve(
-    f: Function,
+    f: Callback,
     y0: TensorView<'_, f64, 1>,
     t_end: f64,
     #[default(1e-6)] rtol: f64,
     #[default(1e-9)] atol: f64,
 ) -> Result<Tensor> {
-    let mut system = Callback { f, state: Tensor::zeros::<f64>(y0.shape())? };
+    let mut system = PythonSystem { f, state: Tensor::zeros::<f64>(y0.shape())? };
     let y =
         integrate(&mut system, y0.to_vec()?, t_end, Tolerance { relative: rtol, absolute: atol })?;
     Tensor::from_vec(y, y0.shape())
 }
 
 /// The solver writes each trial state straight into the tensor that `f` then sees.
-struct Callback {
-    f: Function,
+struct PythonSystem {
+    f: Callback,
     state: Tensor,
 }
 
-impl System for Callback {
+impl System for PythonSystem {
     fn slope(
         &mut self,
         t: f64,

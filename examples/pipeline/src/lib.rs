@@ -30,7 +30,7 @@ struct Pipeline {
 impl Pipeline {
     #[new]
     pub fn new(
-        source: Function,
+        source: Callback,
         map: Function,
         batch_size: usize,
         #[default(2)] workers: usize,
@@ -63,7 +63,7 @@ fn next_batch(pipeline: &Pipeline) -> Result<Columns> {
 }
 
 fn read_and_map(
-    source: &Function,
+    source: &Callback,
     map: &Function,
     workers: usize,
     out: &SyncSender<Result<Future>>,

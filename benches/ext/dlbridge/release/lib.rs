@@ -6,7 +6,7 @@ mod rows;
 rows::rows!();
 
 #[dlbridge::export]
-fn cb_thread(f: Function, n: i64) -> Result<()> {
+fn cb_thread(f: Callback, n: i64) -> Result<()> {
     std::thread::spawn(move || cb_ints(f, n)).join().expect("the callbacks do not panic")
 }
 
