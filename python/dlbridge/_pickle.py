@@ -1,7 +1,7 @@
 """The pickle format, which docs/pickling.md describes.
 
-Stored pickles name `restore`, and the native classes of any release call `reduce`, `deepcopy` and
-`record`, so those four must stay here. A kind's fields never change within a version.
+Stored pickles name `restore`, and the native classes of any release call `reduce`, `deepcopy`,
+`record` and `_locate`, so those must stay here. A kind's fields never change within a version.
 """
 
 from __future__ import annotations
@@ -59,7 +59,11 @@ def reduce(value: _native.Object, protocol: int) -> Reduced:
             return *record("dict"), None, None, iter(value.items())
         case _native.Moved():
             raise TypeError("cannot pickle a dlbridge.Moved, which is meant for one call")
-    return _reduce_member(value) or _reduce_instance(value)
+    # An instance comes here only if an extension of the first release has made its Python class.
+    if reduced := _native.instance_parts(value) or _reduce_member(value):
+        return reduced
+    cls = type(value)
+    raise TypeError(f"cannot pickle a {cls.__module__}.{cls.__name__}, whose state is native")
 
 
 def deepcopy(function: _native.Function, memo: dict[int, Any]) -> Any:
@@ -95,16 +99,6 @@ def _reduce_function(function: _native.Function) -> Reduced:
     return record("function", *parts)
 
 
-def _reduce_instance(instance: object) -> Reduced:
-    cls = type(instance)
-    if not hasattr(instance, "__getnewargs__"):
-        raise TypeError(
-            f"cannot pickle a {cls.__module__}.{cls.__name__}, whose state is native; a Rust class "
-            "can allow it with a `__getnewargs__` that returns its constructor's arguments"
-        )
-    return record("instance", *locate(cls), tuple(instance.__getnewargs__()))
-
-
 def _reduce_member(member: object) -> Reduced | None:
     """The record of `member`, if it is a method of a native class."""
     if hasattr(member, "__text_signature__"):
@@ -128,6 +122,9 @@ def locate(cls: type) -> tuple[ModuleType | None, type | str]:
         if vars(module).get(cls.__name__) is cls:
             return module, cls.__name__
     return None, cls
+
+
+_locate = locate  # Its name in the first release, by which native classes find it in any.
 
 
 def _find(module: ModuleType | None, cls: Any) -> Any:

@@ -3,12 +3,15 @@
 test_binaries.py runs these tests in a new process for each order of imports.
 """
 
+import copy
 import ctypes
+import gc
 import os
 import pickle
 import sys
 import threading
 import weakref
+from collections.abc import Sized
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -223,6 +226,18 @@ def test_values_are_pickled(probe, protocol):
     assert type(tensor) is dlbridge.Tensor and list(probe.elements_f32(tensor)) == [0, 1, 2, 3]
     assert type(tally) is probe.Tally and probe.total_of(tally) == 6
     assert probe.sum_f32(probe.apply(negate, X)) == -6
+
+
+def test_todays_classes_have_subclasses_states_and_cycles(probe):
+    memo = type("Sub", (twin.Memo,), {})()
+    memo.__setstate__(5)
+    assert probe.echo([memo])[0] is memo and copy.deepcopy(memo).__getstate__() == 5
+    assert isinstance(memo, Sized) and type(twin.Memo.fresh()) is twin.Memo
+    memo.__setstate__(memo)
+    watcher = weakref.ref(memo)
+    del memo
+    gc.collect()
+    assert watcher() is None
 
 
 def test_the_twins_pyo3_knows_that_the_release_let_the_gil_go(probe):

@@ -28,6 +28,16 @@ def panic_error():
     return error
 
 
+def tagged_ledger():
+    ledger = probe.TaggedLedger().add(2)
+    ledger.tag = "t"
+    return ledger
+
+
+def of_ledger(ledger):
+    return ledger.history().tolist()
+
+
 def of_tensor(tensor):
     return repr(tensor), tensor.strides, np.asarray(tensor).tolist()
 
@@ -41,6 +51,8 @@ CASES = {
     "export": (probe.echo, id),
     "function": (dlbridge.convert_func(type, np.ndarray), probe.lend),
     "instance": (probe.Tally(5), repr),
+    "instance_with_state": (probe.Ledger().add(2).add(3), of_ledger),
+    "library_instance_with_state": (PLUGIN.Ledger().add(2).add(3), of_ledger),
     "library_function": (PLUGIN.echo, id),
     "list": (dlbridge.List([1, None]), repr),
     "map": (probe.echo({"a": 1, 2: b"b"}), repr),
@@ -53,6 +65,7 @@ CASES = {
         lambda negate: (negate(MATRIX).tolist(), probe.status_of(lambda: negate(MATRIX.T))),
     ),
     "spec": (dlbridge.Spec("float32", (None, 3)), repr),
+    "subclass_instance": (tagged_ledger(), lambda ledger: (of_ledger(ledger), vars(ledger))),
     "tensor": (dlbridge.from_dlpack(MATRIX), of_tensor),
     "tensor_read_only": (probe.read_only_alias(dlbridge.from_dlpack(MATRIX.T)), of_tensor),
 }

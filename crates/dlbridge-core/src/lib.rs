@@ -24,7 +24,8 @@ mod value;
 pub use convert::{FromValue, Hint, IntoValue, Items, Mismatch, Sink, Source};
 pub use error::{Context, Error, Result, Status};
 pub use executor::{Executor, ExecutorGuard, Future};
-pub use export::class::{Class, Handle};
+pub use export::class::traverse::Traverse;
+pub use export::class::{AnyClass, Class, Handle, LockedClass};
 pub use function::{Function, IntoArgs, Move, TypedClosure};
 #[cfg(feature = "loader")]
 pub use loader::Module;
@@ -62,6 +63,8 @@ pub mod for_macros {
         DeclaredError, ExceptionInfo, Recognizer, has_fields_of, is_builtin_exception,
     };
     pub use crate::export::adapt::{Adapt, StopsByError};
+    pub use crate::export::class::traverse::{Lacks, Traits};
+    pub use crate::export::class::{OwnInstance, Storage};
     pub use crate::export::defaulted::Defaulted;
     pub use crate::export::function::{Call, Export, call_erased};
     pub use crate::export::generic::{Choice, Untyped, has_say};
@@ -74,6 +77,7 @@ pub mod for_macros {
     pub use crate::export::signature::{Param, Signature};
     pub use crate::export::variant::{Enum, Variant, read_tag, read_tagged, read_untagged};
     pub use crate::function::{DirectEntry, NamedClass, Summary, answer_safe_call};
+    pub use crate::value::held::Visitor;
     pub use crate::value::instance::{ClassInfo, Member, MemberKind};
 }
 
@@ -116,6 +120,7 @@ pub mod for_python {
     };
     pub use crate::tvm::{ForeignMethod, ForeignType, attach_tvm_ffi};
     pub use crate::value::container::{KeyCursor, MAX_DEPTH, too_deep};
-    pub use crate::value::instance::class_of;
+    pub use crate::value::held::{Holdings, clear_instance};
+    pub use crate::value::instance::{ClassOptions, LentInstance, class_of, lend_instance};
     pub use crate::value::{HostObject, Unpacked};
 }

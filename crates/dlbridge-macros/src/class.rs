@@ -1,13 +1,18 @@
 //! Expands `#[class]`.
 
-use proc_macro2::{Ident, Span, TokenStream};
-use quote::{format_ident, quote, quote_spanned};
+use proc_macro2::{Ident, Span, TokenStream, TokenTree};
+use quote::{ToTokens, format_ident, quote, quote_spanned};
 use syn::ext::IdentExt;
+use syn::parse::Parser;
 use syn::spanned::Spanned;
-use syn::{ImplItem, ImplItemFn, ItemImpl, Meta, Path, ReceiverKind, Type, Visibility};
+use syn::{
+    FnArg, ImplItem, ImplItemFn, ItemImpl, Meta, PatType, Path, ReceiverKind, Signature, Type,
+    Visibility,
+};
 
-use crate::function::{Function, take_attrs};
+use crate::function::{Function, class_path, take_attrs};
 use crate::report::Report;
+use crate::special::{self, Surroundings};
 use crate::{expand, generic, python_text};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -23,9 +28,44 @@ struct Member {
     kind: MemberKind,
     ident: Ident,
     function: Function,
+    takes_mut_self: bool,
 }
 
-pub fn expand(options: TokenStream, item: TokenStream) -> TokenStream {
+/// What stands between the parentheses of `#[class(…)]`.
+#[derive(Default)]
+struct Options {
+    subclass: bool,
+    base: Option<String>,
+    gc: bool,
+    tensor_class: Option<String>,
+}
+
+impl Options {
+    fn parse(&mut self, tokens: TokenStream) -> syn::Result<()> {
+        let parser = syn::meta::parser(|option| {
+            match option.path.get_ident().map(Ident::to_string).as_deref() {
+                Some("subclass") => self.subclass = true,
+                Some("base") => {
+                    self.base = Some(class_path(&option, "gymnasium.Env")?);
+                    self.subclass = true;
+                }
+                Some("gc") => self.gc = true,
+                Some("tensor_cls") => {
+                    self.tensor_class = Some(class_path(&option, "numpy.ndarray")?)
+                }
+                _ => {
+                    let known =
+                        "unknown option; there are `base`, `gc`, `subclass` and `tensor_cls`";
+                    return Err(option.error(known));
+                }
+            }
+            Ok(())
+        });
+        parser.parse2(tokens)
+    }
+}
+
+pub fn expand(tokens: TokenStream, item: TokenStream) -> TokenStream {
     let mut item: ItemImpl = match syn::parse2(item.clone()) {
         Ok(block) => block,
         Err(error) => {
@@ -34,10 +74,8 @@ pub fn expand(options: TokenStream, item: TokenStream) -> TokenStream {
             return quote!(#item #error);
         }
     };
-    let mut report = Report::default();
-    if !options.is_empty() {
-        report.error(options, "`#[class]` takes no options");
-    }
+    let (mut report, mut options) = (Report::default(), Options::default());
+    report.check(options.parse(tokens.clone()));
     if let Some((path, _)) = &item.trait_ {
         report.error(path, "`#[class]` goes on the struct's own `impl` block, not a trait's");
     }
@@ -55,8 +93,15 @@ pub fn expand(options: TokenStream, item: TokenStream) -> TokenStream {
             members.extend(parse_member(&name, function, &mut report));
         }
     }
+    for Member { function, .. } in &mut members {
+        function.tensor_class = function.tensor_class.take().or(options.tensor_class.clone());
+    }
     check_members(&members, &mut report);
-    let glue = report.or_expand(|| implement(&item, &name, &members));
+    check_special_methods(&members, &options, &mut report);
+    if options.subclass && !members.iter().any(|member| member.kind == MemberKind::Constructor) {
+        report.error(tokens, "a class needs a `#[new]` to have a subclass or a base");
+    }
+    let glue = report.or_expand(|| implement(&item, &name, &options, &members));
     quote!(#item #glue)
 }
 
@@ -76,18 +121,26 @@ fn parse_member(class: &str, item: &mut ImplItemFn, report: &mut Report) -> Opti
     }
     let ident = item.sig.ident.clone();
     if !matches!(item.vis, Visibility::Public(_)) {
-        if hold_gil || !options.is_empty() || !marks.is_empty() {
+        let is_special = special::is_called_by_python(&ident.to_string());
+        if hold_gil || !options.is_empty() || !marks.is_empty() || is_special {
             report.error(ident, "only `pub` functions are members of the class");
         }
         return None;
     }
     let receiver = item.sig.receiver();
-    if let Some(receiver) =
-        receiver.filter(|this| !matches!(this.kind, ReceiverKind::Reference(_, _, None)))
-    {
-        report.error(receiver, "threads share the object, so methods take `&self`; keep mutable state in a `Mutex` or an atomic");
-    }
+    let takes_mut_self = match receiver.map(|this| &this.kind) {
+        Some(ReceiverKind::Reference(_, _, mutability)) => mutability.is_some(),
+        Some(_) => {
+            report.error(
+                receiver,
+                "Python shares the object, so a method takes `&self` or `&mut self`",
+            );
+            false
+        }
+        None => false,
+    };
     let has_self = receiver.is_some();
+    let this = if has_self { take_this(&mut item.sig, report) } else { None };
     let kind = marks
         .first()
         .map_or(if has_self { MemberKind::Method } else { MemberKind::Static }, |mark| mark.0);
@@ -98,7 +151,9 @@ fn parse_member(class: &str, item: &mut ImplItemFn, report: &mut Report) -> Opti
         (MemberKind::Getter, true, 1) => None,
         (MemberKind::Getter, ..) => Some("a getter takes `&self` alone"),
         (MemberKind::Setter, true, 2) if property.is_some() => None,
-        (MemberKind::Setter, ..) => Some("a setter is `fn set_x(&self, value: T)`"),
+        (MemberKind::Setter, ..) => {
+            Some("a setter is `fn set_x(&mut self, value: T)`, or takes `&self`")
+        }
         _ => None,
     };
     if let Some(fault) = fault {
@@ -108,8 +163,14 @@ fn parse_member(class: &str, item: &mut ImplItemFn, report: &mut Report) -> Opti
     let mut function = Function {
         hold_gil,
         is_member: true,
+        this: this.as_ref().map(|this| this.ty.span()),
+        returns_receiver: has_self
+            && mentions_reference_to(item.sig.output.to_token_stream(), class),
         ..Function::parse(name.to_owned(), &item.attrs, &mut item.sig, report)
     };
+    if let Some(this) = this {
+        item.sig.inputs.insert(1, FnArg::Typed(this));
+    }
     for attr in &options {
         if !matches!(attr.meta, Meta::Path(_)) {
             report.check(
@@ -127,7 +188,35 @@ fn parse_member(class: &str, item: &mut ImplItemFn, report: &mut Report) -> Opti
         MemberKind::Constructor => class.to_owned(),
         _ => format!("{class}.{}", function.name),
     };
-    Some(Member { kind, ident, function })
+    Some(Member { kind, ident, function, takes_mut_self })
+}
+
+/// Removes the parameter after `self`, if that has `#[this]`.
+fn take_this(sig: &mut Signature, report: &mut Report) -> Option<PatType> {
+    let FnArg::Typed(second) = sig.inputs.iter_mut().nth(1)? else { return None };
+    let mark = take_attrs(&mut second.attrs, "this").pop()?;
+    report.check(mark.meta.require_path_only());
+    let (this, inputs) = (second.clone(), std::mem::take(&mut sig.inputs).into_iter());
+    sig.inputs = inputs.enumerate().filter(|(at, _)| *at != 1).map(|(_, input)| input).collect();
+    Some(this)
+}
+
+/// Whether a type holds `&Self`, `&'a mut Self` or the like.
+fn mentions_reference_to(written: TokenStream, class: &str) -> bool {
+    let (mut follows_ampersand, mut is_lifetime) = (false, false);
+    written.into_iter().any(|token| {
+        match token {
+            TokenTree::Punct(mark) if mark.as_char() == '\'' => is_lifetime = true,
+            TokenTree::Punct(mark) => follows_ampersand = mark.as_char() == '&',
+            TokenTree::Ident(word) if std::mem::take(&mut is_lifetime) || word == "mut" => {}
+            TokenTree::Ident(word) => {
+                return std::mem::take(&mut follows_ampersand) && (word == "Self" || word == class);
+            }
+            TokenTree::Group(group) => return mentions_reference_to(group.stream(), class),
+            TokenTree::Literal(_) => {}
+        }
+        false
+    })
 }
 
 /// Whether `path` is `export` or `dlbridge::export`.
@@ -159,10 +248,24 @@ fn check_members(members: &[Member], report: &mut Report) {
     }
 }
 
-fn implement(item: &ItemImpl, name: &str, members: &[Member]) -> TokenStream {
+fn check_special_methods(members: &[Member], options: &Options, report: &mut Report) {
+    let methods = members.iter().filter(|member| member.kind != MemberKind::Constructor);
+    let names: Vec<_> =
+        methods.clone().filter_map(|member| member.function.name.rsplit('.').next()).collect();
+    let has_constructor = names.len() < members.len();
+    let class =
+        Surroundings { has_constructor, allows_subclasses: options.subclass, names: &names };
+    for (member, name) in methods.zip(&names) {
+        if let Some(why) = special::why_ignored(name, member.kind != MemberKind::Static, &class) {
+            report.error(&member.ident, format_args!("Python would never call `{name}`: {why}"));
+        }
+    }
+}
+
+fn implement(item: &ItemImpl, name: &str, options: &Options, members: &[Member]) -> TokenStream {
     let class = &item.self_ty;
     let (mut exports, mut entries) = (Vec::new(), Vec::new());
-    for (index, Member { kind, ident, function }) in members.iter().enumerate() {
+    for (index, Member { kind, ident, function, .. }) in members.iter().enumerate() {
         let marker = format_ident!("DlbridgeMember{index}");
         let export = expand::implement(function, &quote!(#marker), &quote!(<#class>::#ident));
         exports.push(quote!(enum #marker {} #export));
@@ -181,12 +284,47 @@ fn implement(item: &ItemImpl, name: &str, members: &[Member]) -> TokenStream {
     let docs = constructor.map_or(item.attrs.clone(), |new| new.function.with_notes(&item.attrs));
     let doc = python_text::docstring(&header.unwrap_or_default(), &docs);
     let c_name = python_text::docstring(name, &[]);
-    let class_trait = quote_spanned!(class.span()=> ::dlbridge::Class);
+    let Options { subclass, gc, .. } = *options;
+    let (kind, storage) = match (gc, members.iter().any(|member| member.takes_mut_self)) {
+        (true, _) => ("LockedClass", "COLLECTED"),
+        (false, true) => ("LockedClass", "LOCKED"),
+        (false, false) => ("Class", "SHARED"),
+    };
+    let [kind, storage] = [kind, storage].map(|name| Ident::new(name, Span::call_site()));
+    if subclass || gc {
+        entries.push(quote!(::dlbridge::__private::Member::options::<#class>()));
+    }
+    let base = match &options.base {
+        Some(path) => quote!(::core::option::Option::Some(#path)),
+        None => quote!(::core::option::Option::None),
+    };
+    let check_gc = (!gc).then(|| {
+        quote_spanned! {class.span()=>
+            #[allow(unused_imports)]
+            use ::dlbridge::__private::Lacks as _;
+            ::core::assert!(
+                !::dlbridge::__private::Traits::<#class>::HAS_TRAVERSE,
+                "the collector sees into a struct only if its class says `#[class(gc)]`",
+            );
+        }
+    });
+    let class_trait = quote_spanned!(class.span()=> ::dlbridge::AnyClass);
     quote! {
         const _: () = {
             #(#exports)*
 
+            #check_gc
+
+            impl ::dlbridge::#kind for #class {}
+
             impl #class_trait for #class {
+                const STORAGE: ::dlbridge::__private::Storage<Self> =
+                    ::dlbridge::__private::Storage::<Self>::#storage;
+                const INHERITANCE: (
+                    ::core::primitive::bool,
+                    ::core::option::Option<&'static ::core::primitive::str>,
+                ) = (#subclass, #base);
+
                 fn info() -> &'static ::dlbridge::__private::ClassInfo {
                     static INFO: ::dlbridge::__private::ClassInfo =
                         ::dlbridge::__private::ClassInfo::new(#c_name, #doc, &[#(#entries),*]);

@@ -3,6 +3,7 @@
 use proc_macro2::{Span, TokenStream};
 use quote::ToTokens;
 use syn::ext::IdentExt;
+use syn::meta::ParseNestedMeta;
 use syn::parse::Parser;
 use syn::spanned::Spanned;
 use syn::{
@@ -26,6 +27,10 @@ pub struct Function {
     pub result_span: Span,
     /// Whether it belongs to a class, and so has no builtin of its own.
     pub is_member: bool,
+    /// Where a method has a `#[this]` parameter. It follows `self`, and is not among `params`.
+    pub this: Option<Span>,
+    /// Whether it is a method whose result is, or holds, a reference to its receiver.
+    pub returns_receiver: bool,
 }
 
 pub struct Param {
@@ -111,6 +116,8 @@ impl Function {
             params,
             result_span,
             is_member: false,
+            this: None,
+            returns_receiver: false,
         }
     }
 
@@ -129,15 +136,7 @@ impl Function {
                 }
                 self.name = name.value();
             } else if option.path.is_ident("tensor_cls") {
-                let literal: LitStr = option.value()?.parse()?;
-                let path = literal.value();
-                if !path.contains('.') || !path.split('.').all(python_text::is_identifier) {
-                    return Err(syn::Error::new_spanned(
-                        literal,
-                        "write a module and a class, such as \"numpy.ndarray\"",
-                    ));
-                }
-                self.tensor_class = Some(path);
+                self.tensor_class = Some(class_path(&option, "numpy.ndarray")?);
             } else {
                 return Err(option.error(
                     "unknown option; there are `hold_gil`, `name`, `tensor_cls` and `T in […]`",
@@ -186,6 +185,28 @@ impl Function {
     }
 }
 
+/// The value of an option that names a Python class, as `example` does.
+pub fn class_path(option: &ParseNestedMeta<'_>, example: &str) -> syn::Result<String> {
+    let literal: LitStr = option.value()?.parse()?;
+    let path = literal.value();
+    if !path.contains('.') || !path.split('.').all(python_text::is_identifier) {
+        let message = format!("write a module and a class, such as \"{example}\"");
+        return Err(syn::Error::new_spanned(literal, message));
+    }
+    Ok(path)
+}
+
+/// Whether `written` could be a struct under `#[class]`. The compiler checks those that could.
+fn may_be_class(written: &Type) -> bool {
+    let Type::Path(path) = written else { return matches!(written, Type::Group(_)) };
+    path.path.segments.last().is_some_and(|last| {
+        let name = last.ident.to_string();
+        last.arguments.is_empty()
+            && name.starts_with(char::is_uppercase)
+            && !matches!(&*name, "Tensor" | "TensorRef" | "String")
+    })
+}
+
 fn check_qualifiers(sig: &Signature, report: &mut Report) {
     if let Some(token) = sig.asyncness {
         report.error(token, "an exported function cannot be `async`");
@@ -214,10 +235,15 @@ fn parse_param(typed: &mut PatType, index: usize, report: &mut Report) -> Param 
         Type::ImplTrait(_) => {
             report.error(&typed.ty, "an exported function cannot take `impl Trait`")
         }
-        Type::Reference(reference) if reference.mutability.is_some() => {
-            report.error(&typed.ty, "arguments are shared, so none can be `&mut`; to write a tensor, take a `TensorMut`");
+        Type::Reference(reference)
+            if reference.mutability.is_some() && !may_be_class(&reference.elem) =>
+        {
+            report.error(&typed.ty, "arguments are shared, so only an instance of a class can be `&mut`; to write a tensor, take a `TensorMut`");
         }
         _ => {}
+    }
+    for attr in take_attrs(&mut typed.attrs, "this") {
+        report.error(attr, "`#[this]` goes on the parameter that follows a method's `self`");
     }
     let mut kinds = Vec::new();
     for attr in take_attrs(&mut typed.attrs, "default") {

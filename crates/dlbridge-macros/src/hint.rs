@@ -27,11 +27,16 @@ pub fn infer(
     let params: Vec<_> = (0..function.params.len()).map(name).collect();
     let result = format_ident!("_instantiation{number}_result", span = Span::mixed_site());
     let inferred = quote!(::dlbridge::__private::Inferred);
-    let body = crate::result::adapted(function, quote!(#callee(#(#params.argument()),*)));
+    let mut arguments: Vec<_> = params.iter().map(|param| quote!(#param.argument())).collect();
+    if function.this.is_some() {
+        arguments.insert(1, quote!(#inferred::NEW.argument()));
+    }
+    let shared = function.returns_receiver.then(|| quote!(.shared()));
+    let body = crate::result::adapted(function, quote!(#callee(#(#arguments),*)));
     let code = quote! {
         #(let #params = #inferred::NEW;)*
         #[allow(deprecated, clippy::let_unit_value, clippy::unit_arg)]
-        let #result = #inferred::result_of(&|| #body);
+        let #result = #inferred::result_of(&|| #body)#shared;
     };
     Inference { code, params, result }
 }

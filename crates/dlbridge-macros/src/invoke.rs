@@ -49,12 +49,24 @@ fn read(param: &Param) -> TokenStream {
 /// What follows once every argument is read.
 fn run(function: &Function, Instantiation { callee, .. }: &Instantiation) -> TokenStream {
     let (span, call) = (function.result_span, call(function.result_span));
-    let (arguments, result) = (arguments(function), Ident::new("result", span));
+    let (mut arguments, result) = (arguments(function), Ident::new("result", span));
     let checks = shape::check_arguments(function, &call, &arguments);
+    let this = function.this.map(|span| {
+        let (this, call) =
+            (Ident::new("this", Span::mixed_site().located_at(span)), self::call(span));
+        arguments.insert(1, this.clone());
+        quote_spanned!(span=> let #this = #call.required(0)?;)
+    });
+    let share = function.returns_receiver.then(|| {
+        let shared = quote_spanned!(span=> ::dlbridge::__private::OwnInstance::shared);
+        quote_spanned!(span=> let #result = #shared(#result, &#call)?;)
+    });
     let body = crate::result::adapted(function, quote_spanned!(span=> #callee(#(#arguments),*)));
     quote_spanned! {span=>
         #checks
+        #this
         let #result = #call.run(move || #body);
+        #share
         #call.finish(#result)
     }
 }

@@ -14,6 +14,8 @@ mod python_text;
 mod report;
 mod result;
 mod shape;
+mod special;
+mod traverse;
 
 use proc_macro::TokenStream;
 
@@ -71,8 +73,16 @@ pub fn export(options: TokenStream, item: TokenStream) -> TokenStream {
 
 /// Exposes a struct, with the `pub` functions of this `impl` block, as a class.
 ///
-/// Methods take `&self`, and the struct must be `Send + Sync`. A function without `self` is a
-/// static method. Parameters take the options of `#[export]`.
+/// The struct must be `Send + Sync`. A function without `self` is a static method. If any method
+/// takes `&mut self`, each instance has a lock, which calls take. A method may return `&Self` or
+/// `&mut Self`, which is its own Python object. Parameters take the options of `#[export]`.
+///
+/// | option | effect |
+/// | --- | --- |
+/// | `#[class(tensor_cls = "numpy.ndarray")]` | that option for every member that lacks its own |
+/// | `#[class(subclass)]` | Python classes may derive from it |
+/// | `#[class(base = "gymnasium.Env")]` | it derives from that Python class; implies `subclass` |
+/// | `#[class(gc)]` | the garbage collector sees into the struct, which derives `Traverse` |
 ///
 /// | attribute on a function | effect |
 /// | --- | --- |
@@ -81,6 +91,7 @@ pub fn export(options: TokenStream, item: TokenStream) -> TokenStream {
 /// | `#[setter]` on `set_x` | makes the property `x` writable |
 /// | `#[export(…)]` | the options of an exported function |
 /// | `#[hold_gil]` | short for `#[export(hold_gil)]` |
+/// | `#[this]` on the parameter after `self` | the instance again, as a `Handle<Self>` or an `Opaque` |
 ///
 /// ```
 /// struct Line(f64);
@@ -190,4 +201,27 @@ pub fn derive_from_value(item: TokenStream) -> TokenStream {
 #[proc_macro_derive(IntoValue, attributes(dlbridge))]
 pub fn derive_into_value(item: TokenStream) -> TokenStream {
     derive::into_value(item.into()).unwrap_or_else(syn::Error::into_compile_error).into()
+}
+
+/// Shows Python's garbage collector what a struct or an enum holds; see `#[class(gc)]`.
+///
+/// Every field must implement `Traverse` too, or have `#[traverse(skip)]`. A cycle through a
+/// skipped field is never freed.
+///
+/// ```
+/// use std::sync::Arc;
+///
+/// #[derive(dlbridge::Traverse)]
+/// struct Engine {
+///     hooks: Vec<dlbridge::Function>,
+///     #[traverse(skip)]
+///     table: Arc<[f32]>,
+/// }
+///
+/// #[dlbridge::class(gc)]
+/// impl Engine {}
+/// ```
+#[proc_macro_derive(Traverse, attributes(traverse))]
+pub fn derive_traverse(item: TokenStream) -> TokenStream {
+    traverse::derive(item.into()).unwrap_or_else(syn::Error::into_compile_error).into()
 }

@@ -16,7 +16,8 @@ use crate::tensor::capsule;
 use crate::{Obj, TensorClass, classes, wrapper};
 
 impl Services for ThisCopy {
-    const WRAPPER_DEALLOC: pyo3::ffi::destructor = wrapper::dealloc;
+    const WRAPPER_DEALLOC: pyo3::ffi::destructor = wrapper::dealloc::<false>;
+    const OPEN_DEALLOC: pyo3::ffi::destructor = wrapper::dealloc::<true>;
 
     fn start(py: Python<'_>) -> Result<()> {
         crate::cpython::check_main_interpreter(py)?;
@@ -113,6 +114,8 @@ static HOOKS: HostHooks = HostHooks {
     ask: answers::ask,
     exceptions: EXCEPTION_HOOKS,
     log: &LOG,
+    detached: runtime::run_detached,
+    is_callback_thread: runtime::is_callback_thread,
 };
 
 /// Only revision 0 leaves anything in the wrapper slot of a dead object.

@@ -38,7 +38,7 @@ use crate::{
 ///
 /// A [`TensorView`] among the arguments stays read-only. NumPy gets a read-only array, and the call
 /// fails if torch has counted a write.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, crate::Traverse)]
 pub struct Callback(Function);
 
 impl Callback {

@@ -28,7 +28,7 @@
 //!
 //! | to | use |
 //! | --- | --- |
-//! | offer a function or a struct | [`#[export]`](export), [`#[class]`](class), [`Handle`] |
+//! | offer a function or a struct | [`#[export]`](export), [`#[class]`](class), [`Handle`], [`Traverse`](trait@Traverse) |
 //! | access a tensor | [`TensorView`], [`TensorMut`], [`Converted`], [`element`], [`layout`] |
 //! | make, keep or return one | [`Tensor`] |
 //! | take several dtypes, or check shapes | `T in […]` and `#[shape]` of [`#[export]`](export) |
@@ -68,6 +68,9 @@
     allow(rustdoc::broken_intra_doc_links)
 )]
 
+// The derives name this crate as its users do.
+extern crate self as dlbridge;
+
 mod callback;
 #[cfg(feature = "library")]
 mod library;
@@ -78,15 +81,15 @@ pub use callback::Callback;
 pub use dlbridge_core::Module;
 pub use dlbridge_core::zip;
 pub use dlbridge_core::{
-    ANY_RANK, Array, Bytes, Class, Context, Converted, DataType, Device, Dict, Element, Error,
-    Executor, ExecutorGuard, FromValue, Function, Future, Handle, Hint, IntoArgs, IntoValue, Items,
-    List, Map, Mismatch, Move, Opaque, Pointer, Result, Shape, Sink, Source, Status, Stream,
-    StreamGuard, Tensor, TensorMut, TensorRef, TensorView, TypedClosure, Value, ValueRef,
-    call_by_token, check_interrupt, element, get_global_func, is_exiting, layout,
+    ANY_RANK, AnyClass, Array, Bytes, Class, Context, Converted, DataType, Device, Dict, Element,
+    Error, Executor, ExecutorGuard, FromValue, Function, Future, Handle, Hint, IntoArgs, IntoValue,
+    Items, List, LockedClass, Map, Mismatch, Move, Opaque, Pointer, Result, Shape, Sink, Source,
+    Status, Stream, StreamGuard, Tensor, TensorMut, TensorRef, TensorView, Traverse, TypedClosure,
+    Value, ValueRef, call_by_token, check_interrupt, element, get_global_func, is_exiting, layout,
     list_global_funcs, match_dtype, place, register_global_func, remove_global_func,
     replace_global_func, tvm_ffi,
 };
-pub use dlbridge_macros::{FromValue, IntoValue, class, exception, export};
+pub use dlbridge_macros::{FromValue, IntoValue, Traverse, class, exception, export};
 #[cfg(feature = "ndarray")]
 #[doc(no_inline)]
 pub use ndarray;

@@ -157,7 +157,7 @@ macro_rules! __library_class {
     ($class:ty, $name:literal) => {
         #[unsafe(export_name = ::core::concat!("__dlbridge_class_", $name))]
         extern "C" fn dlbridge_class() -> &'static $crate::__private::ClassInfo {
-            <$class as $crate::Class>::info()
+            <$class as $crate::AnyClass>::info()
         }
     };
 }

@@ -52,6 +52,28 @@ mod hygiene {
             Self(1)
         }
     }
+
+    #[derive(::dlbridge::Traverse)]
+    struct Open<T> {
+        visitor: T,
+        field0: ::dlbridge::Value,
+    }
+
+    #[derive(::dlbridge::Traverse)]
+    struct D(Open<::dlbridge::Function>);
+
+    #[::dlbridge::class(gc, base = "abc.ABC", tensor_cls = "numpy.ndarray")]
+    impl D {
+        #[new]
+        pub fn new(visitor: ::dlbridge::Function, field0: ::dlbridge::Value) -> Self {
+            Self(Open { visitor, field0 })
+        }
+
+        pub fn chain(&mut self, #[this] _me: ::dlbridge::Handle<Self>, this: i32) -> &mut Self {
+            self.0.field0 = ::core::convert::From::from(this as i64);
+            self
+        }
+    }
 }
 
 #[test]

@@ -24,7 +24,9 @@ _UNKNOWN = Signature(
 )
 _CAN_BE_SUBCLASSED = 1 << 10
 # Every class has these, with types that a stub must not contradict.
-_INHERITED = {"__eq__", "__ne__", "__hash__", "__repr__", "__str__", "__getattribute__"}
+_INHERITED = {
+    f"__{name}__" for name in ["eq", "ne", "hash", "repr", "str", "getattribute", "reduce_ex"]
+}
 
 
 @dataclass
@@ -82,10 +84,20 @@ def _routines(cls: type, name: str, member: Any) -> Iterator[Routine]:
         signature = _signature(function, skip=skip)
         return Routine(name, signature, doc, receiver, decorator, _native.tensor_class_of(function))
 
-    if name == "__new__":
+    has_subclasses = "_dlbridge_rebuild" in vars(cls)
+    if name == "__new__" and has_subclasses:
+        yield routine(member, "cls", None, 0)  # It takes whatever a subclass's `__init__` does.
+    elif name == "__new__":
         constructor = vars(cls).get("_dlbridge_new", cls)
         signature = _signature(constructor).replace(return_annotation=("class", cls.__name__))
         yield Routine(name, signature, None if constructor is cls else constructor.__doc__, "cls")
+    elif name == "__init__" and has_subclasses:
+        signature = _signature(vars(cls)["_dlbridge_new"]).replace(return_annotation=("none",))
+        yield Routine(name, signature, None, "self")
+    elif name == "__setstate__" and "_dlbridge_setstate" in vars(cls):
+        inner = routine(vars(cls)["_dlbridge_setstate"], "self", None, 1)
+        taken = [it.replace(kind=it.POSITIONAL_ONLY) for it in inner.signature.parameters.values()]
+        yield replace(inner, signature=inner.signature.replace(parameters=taken))
     elif isinstance(member, property):
         yield routine(member.fget, "self", "builtins.property", 1)
         if member.fset is not None:
@@ -116,6 +128,8 @@ def _class(name: str, cls: type) -> Class:
     if "_dlbridge_fields" in vars(cls):
         return _exception(name, cls, vars(cls)["_dlbridge_fields"])
     described = Class(name, cls)
+    # A class with a Python base has its members from its first base.
+    cls = vars(cls).get("_dlbridge_native", cls)
     for key, member in vars(cls).items():
         is_special = key.startswith("__") and key.endswith("__")
         if key in _INHERITED or keyword.iskeyword(key) or (key.startswith("_") and not is_special):
@@ -227,17 +241,20 @@ def stub_of(module: ModuleType) -> str:
 
     def write_class(cls: Class) -> str:
         known = {other.runtime: other.name for other in classes}
-        named = (known.get(base) or _base(base, types) for base in cls.runtime.__bases__)
+        shown = cls.runtime.__bases__["_dlbridge_native" in vars(cls.runtime) :]
+        named = (known.get(base) or _base(base, types) for base in shown)
         bases = list(filter(None, named))
         lines = hints.docstring(cls.runtime.__doc__)
         for name, hint in cls.attributes.items():
             lines.append(f"{name}: {types.of_class(types.annotation(hint, False))}")
         lines += map(write_routine, cls.routines)
-        final = (
-            "" if cls.runtime.__flags__ & _CAN_BE_SUBCLASSED else f"@{types.name('typing.final')}\n"
-        )
+        mark = ""
+        if not cls.runtime.__flags__ & _CAN_BE_SUBCLASSED:
+            mark = f"@{types.name('typing.final')}\n"
+        elif "_dlbridge_rebuild" in vars(cls.runtime):
+            mark = f"@{types.name('typing_extensions.disjoint_base')}\n"
         header = f"{cls.name}({', '.join(bases)})" if bases else cls.name
-        return f"{final}class {header}:\n" + indent("\n".join(lines or ["..."]), "    ")
+        return f"{mark}class {header}:\n" + indent("\n".join(lines or ["..."]), "    ")
 
     def write(member: Routine | Class | Constant) -> str:
         if isinstance(member, Constant):
@@ -249,7 +266,10 @@ def stub_of(module: ModuleType) -> str:
     written = [write(member) for member in members]
     listed = "".join(f'    "{member.name}",\n' for member in members)
     exported = [f"__all__ = [\n{listed}]"] if hasattr(module, "__all__") else []
-    top = "\n".join([HEADER, *hints.docstring(vars(module).get("__doc__"))])
+    # A Rust class cannot name its base's type arguments, or match its overloads.
+    has_base = any("_dlbridge_native" in vars(cls.runtime) for cls in classes)
+    leniency = ['# mypy: disable-error-code="override, type-arg"'] * has_base
+    top = "\n".join([HEADER, *leniency, *hints.docstring(vars(module).get("__doc__"))])
     blocks = [top, "\n".join(types.imports()), *exported, *types.definitions(), *written]
     return "\n\n".join(filter(None, blocks)) + "\n"
 

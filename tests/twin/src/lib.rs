@@ -14,7 +14,7 @@ mod dlbridge_twin {
     use crate::allocator::{ALLOCATED, FREED};
     #[pymodule_export]
     use crate::{
-        Token, apply, call_with_ints, dot, echo, fail, make_dict, make_evaluator, make_list,
+        Memo, Token, apply, call_with_ints, dot, echo, fail, make_dict, make_evaluator, make_list,
         make_scaler, ones, panic, while_reading, while_writing,
     };
 
@@ -70,6 +70,30 @@ impl Token {
     #[getter]
     pub fn number(&self) -> i64 {
         self.0
+    }
+}
+
+/// Holds a value. It needs all that the first release's classes lack.
+#[derive(dlbridge::Traverse)]
+struct Memo(Value);
+
+#[dlbridge::class(gc, base = "collections.abc.Sized")]
+impl Memo {
+    #[new]
+    pub fn new() -> Self {
+        Self(Value::NONE)
+    }
+
+    pub fn fresh() -> Self {
+        Self::new()
+    }
+
+    pub fn __getstate__(&self) -> &Value {
+        &self.0
+    }
+
+    pub fn __setstate__(&mut self, value: Value) {
+        self.0 = value;
     }
 }
 

@@ -44,6 +44,7 @@ use crate::convert::sealed::Converter;
 use crate::function::ResultForm;
 use crate::object::Object;
 use crate::sys::scratch::Scratch;
+use crate::value::instance::LentInstance;
 use crate::{DataType, Function, Result, Tensor, TensorRef, Value, ValueRef};
 
 /// The result of reading a value.
@@ -204,6 +205,12 @@ pub trait Source<'a>: Converter + Sized {
     fn quick_tensor(&self, _: DataType, _: Option<usize>) -> Option<(&'a TensorRef, &'a Scratch)> {
         None
     }
+    /// A shortcut to the instance of a Rust class, which takes no reference to it.
+    #[doc(hidden)]
+    #[inline(always)]
+    fn quick_instance(&self) -> Option<LentInstance<'a>> {
+        None
+    }
 
     #[doc(hidden)]
     fn str(&self) -> Read<Option<&'a str>>;
@@ -243,6 +250,9 @@ pub trait Source<'a>: Converter + Sized {
     fn keep(&self, value: Value) -> &'a ValueRef;
     #[doc(hidden)]
     fn keep_tensor(&self, tensor: Tensor) -> &'a TensorRef;
+    /// The scratch space that ends with the call.
+    #[doc(hidden)]
+    fn scratch(&self) -> &'a Scratch;
 
     /// Reads the plainer value that this one stands for, if it has the `wanted` one.
     #[doc(hidden)]

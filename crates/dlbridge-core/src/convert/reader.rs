@@ -281,6 +281,11 @@ impl<'a> Source<'a> for Reader<'a> {
         T::from_vector(vector)?.map_or_else(by_elements, Ok).map(Some)
     }
 
+    #[inline]
+    fn scratch(&self) -> &'a Scratch {
+        self.scratch
+    }
+
     fn length(&self) -> Read<Option<usize>> {
         Ok(match self.unpack()? {
             Unpacked::Array(array) => Some(array.len()),

@@ -23,6 +23,8 @@ impl Reason {
     pub const SHUTDOWN: Self = Self(5);
     /// Rust code panicked.
     pub const PANIC: Self = Self(6);
+    /// Waiting for an instance's lock would never end.
+    pub const INSTANCE_IN_USE: Self = Self(7);
 }
 
 /// A reason with its details, as an error object stores it.

@@ -54,6 +54,8 @@ impl Role {
     pub const TUPLE: Self = Self(17);
     /// A tensor that stands for a read-only view among the arguments of a callback.
     pub const VIEWED: Self = Self(18);
+    /// A Python object that stands for the instance of a Rust class inside it.
+    pub const PROXY: Self = Self(24);
 }
 
 /// The facts about an object that are fixed when it is made.
@@ -231,7 +233,13 @@ impl Object {
     /// Whether no other reference exists or can come to exist.
     #[inline]
     pub fn is_unique(&self) -> bool {
-        self.header().ref_counts.load(Ordering::Acquire) == STRONG_ONE + WEAK_ONE
+        self.has_only(1)
+    }
+
+    /// Whether there are just so many strong references, and no weak one that could add to them.
+    #[inline]
+    pub(crate) fn has_only(&self, references: usize) -> bool {
+        self.header().ref_counts.load(Ordering::Acquire) == references as u64 + WEAK_ONE
     }
 
     /// The address that follows the header.

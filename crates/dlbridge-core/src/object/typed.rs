@@ -1,14 +1,14 @@
 //! Safe construction of objects, and safe downcasts to their bodies.
 #![allow(unsafe_code)]
 
-use std::any::Any;
 use std::cell::UnsafeCell;
 
 use dlbridge_abi::call::type_index;
 
 use super::{Object, ObjectInfo, Role};
 use crate::value::container::{ListHead, MapHead, MapTable};
-use crate::value::instance::InstanceHead;
+use crate::value::held::Contents;
+use crate::value::instance::{InstanceHead, InstanceTail};
 
 /// The start of the body of one type of object, which every copy of dlbridge can read.
 ///
@@ -28,7 +28,7 @@ pub(crate) unsafe trait Head: Sized + 'static {
 unsafe impl Head for InstanceHead {
     const TYPE_INDEX: i32 = type_index::OBJECT;
     const ROLES: &[Role] = &[Role::INSTANCE];
-    type Private = Box<dyn Any + Send + Sync>;
+    type Private = InstanceTail;
 }
 
 // SAFETY: a plain object has no cell. The table holds values, and the head's lock guards it.
@@ -62,6 +62,13 @@ impl Object {
         let fits = self.type_index() == H::TYPE_INDEX && H::ROLES.contains(&self.role()?);
         // SAFETY: only dlbridge's objects have a role, and `Head` promises how these begin.
         fits.then(|| unsafe { self.body() })
+    }
+
+    /// The first field after the head of an instance, which any copy may read.
+    pub(crate) fn instance_contents(&self) -> Option<&'static Contents> {
+        self.downcast::<InstanceHead>().filter(|_| self.revision() >= Some(1))?;
+        // SAFETY: from revision 1 on, the body of an instance starts with these two words.
+        unsafe { *self.body_ptr::<InstanceHead>().add(1).cast() }
     }
 
     /// The whole body, if this very copy of dlbridge made the object as an `H`.

@@ -52,6 +52,10 @@ pub struct HostHooks {
     pub exceptions: ExceptionHooks,
     /// The host's log, which only a copy with the feature `logging` can offer.
     pub log: &'static LogSlot,
+    /// Runs a task without the host's lock, which the thread need not have. The task is `Send`.
+    pub detached: extern "C" fn(Task<'_>) -> Option<Error>,
+    /// Whether this is a native thread that has called the host.
+    pub is_callback_thread: extern "C" fn() -> bool,
 }
 
 /// What only the host can do with its exceptions. Each object is an error's payload.
@@ -155,6 +159,15 @@ pub(crate) fn executor_scopes() -> Option<&'static ExecutorScopes> {
     Some(&host_of_revision_1()?.executor_scopes)
 }
 
+/// Whether there is a host that answers questions.
+pub(crate) fn is_there() -> bool {
+    host_of_revision_1().is_some()
+}
+
+pub(crate) fn is_callback_thread() -> bool {
+    host_of_revision_1().is_some_and(|host| (host.is_callback_thread)())
+}
+
 /// Fails with `KeyboardInterrupt` once the user has pressed Ctrl-C.
 ///
 /// Call it now and then in a long loop. It is cheap, and needs neither the GIL nor any Python
@@ -238,9 +251,22 @@ pub(crate) fn attribute(object: HostObject<'_>, name: &str) -> Result<Option<Val
 /// wait for that lock.
 #[inline]
 pub(crate) fn attached<R>(body: impl FnOnce() -> Result<R>) -> Result<R> {
-    let Some(host) = host_of_revision_1() else { return body() };
+    run_through(host_of_revision_1().map(|host| host.attached), body)
+}
+
+/// Runs `body` without the host's lock.
+pub(crate) fn detached<R: Send>(body: impl FnOnce() -> Result<R> + Send) -> Result<R> {
+    run_through(host_of_revision_1().map(|host| host.detached), body)
+}
+
+#[inline]
+fn run_through<R>(
+    hook: Option<extern "C" fn(Task<'_>) -> Option<Error>>,
+    body: impl FnOnce() -> Result<R>,
+) -> Result<R> {
+    let Some(hook) = hook else { return body() };
     let (mut body, mut outcome) = (Some(body), None);
-    let refusal = (host.attached)(Task::new(&mut || outcome = body.take().map(catch_panic)));
+    let refusal = hook(Task::new(&mut || outcome = body.take().map(catch_panic)));
     outcome.unwrap_or_else(|| Err(refusal.expect("the host runs the task or refuses it")))
 }
 

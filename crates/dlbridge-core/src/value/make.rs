@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
+use std::mem::ManuallyDrop;
 use std::ptr;
 
 use dlbridge_abi::call::{BigIntCell, ByteArray, OpaqueCell, Payload, ShapeCell, type_index};
@@ -75,7 +76,7 @@ impl Value {
     ///
     /// # Safety
     /// `handle` must be a `PyObject*` that lives as long as `owner`. `role` must be plain, or
-    /// else `UNCONVERTED` with the owner that [`ValueRef::owner_of_unconverted`] expects.
+    /// else come with the owner that [`ValueRef::owner_of_unconverted`] or a proxy's reader expects.
     #[doc(hidden)]
     pub unsafe fn opaque(
         handle: *mut c_void,
@@ -85,6 +86,26 @@ impl Value {
         let info = ObjectInfo { role, ..ObjectInfo::plain(type_index::OPAQUE_PY_OBJECT) };
         // SAFETY: the body starts with the cell.
         unsafe { Object::build(info, 0, |_| OpaqueBody(OpaqueCell { handle }, owner)) }.into()
+    }
+
+    /// Like [`Value::opaque`], for an object of the host that holds `instance`. It converts as that
+    /// instance does, but does not count as a reference to it.
+    ///
+    /// # Safety
+    /// `handle` must be a `PyObject*`. It and `instance` must live as long as `owner`.
+    #[doc(hidden)]
+    pub unsafe fn proxy<O: Send + Sync + 'static>(
+        handle: *mut c_void,
+        instance: &Object,
+        owner: O,
+    ) -> Self {
+        #[repr(C)]
+        struct Owner<O>(ManuallyDrop<Object>, O);
+        const { assert!(align_of::<O>() <= align_of::<Object>()) };
+        // SAFETY: the copy of the reference is never dropped, and is where `proxied` expects it.
+        unsafe {
+            Self::opaque(handle, Role::PROXY, Owner(ManuallyDrop::new(ptr::read(instance)), owner))
+        }
     }
 }
 
@@ -108,6 +129,15 @@ impl ValueRef {
         let object = self.as_object().filter(|_| self.is_unconverted())?;
         // SAFETY: only `Value::opaque` makes such an object, and the caller knows its owner's type.
         Some(unsafe { &object.body::<OpaqueBody<O>>().1 })
+    }
+}
+
+impl Object {
+    /// The instance that this stands for, if it is a proxy.
+    #[inline]
+    pub(crate) fn proxied(&self) -> Option<&Self> {
+        // SAFETY: only `Value::proxy` gives an object this role, and its owner starts so.
+        (self.role() == Some(Role::PROXY)).then(|| unsafe { &self.body::<OpaqueBody<Self>>().1 })
     }
 }
 

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 pub(crate) mod container;
+pub(crate) mod held;
 pub(crate) mod instance;
 mod make;
 mod opaque;

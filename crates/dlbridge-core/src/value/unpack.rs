@@ -152,7 +152,10 @@ impl ValueRef {
             Unpacked::List(_) => "list",
             Unpacked::Map(_) => "mapping",
             Unpacked::Error(_) => "error",
-            Unpacked::Opaque(_) => "Python object",
+            Unpacked::Opaque(_) => {
+                let instance = self.as_object().and_then(Object::proxied);
+                instance.and_then(class_of).map_or("Python object", |class| class.name())
+            }
             Unpacked::Object(object) => match class_of(object) {
                 Some(class) => class.name(),
                 None => ForeignType::of(object).map_or("object", ForeignType::key),

@@ -48,6 +48,6 @@ pub(super) fn decline_for_revision_0<'py>(
 
 fn refuses_operand(member: &Summary, explanation: &Explanation<'_>) -> bool {
     explanation.refused_by == Some(member.name())
-        && explanation.reason != Reason::TOO_MANY_ARGUMENTS
+        && !matches!(explanation.reason, Reason::TOO_MANY_ARGUMENTS | Reason::INSTANCE_IN_USE)
         && is_operator(member.name())
 }

@@ -7,15 +7,15 @@ use dlbridge_core::{Function, Result};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
-use super::{Definition, as_class, classes};
+use super::{Definition, as_class, classes, inheritance, state};
 use crate::call::CallWrapper;
-use crate::cpython::OrError;
 use crate::cpython::entry::Handler;
+use crate::cpython::{Arguments, OrError};
 use crate::wrapper::Behaviour;
 use crate::{Obj, TypeObj, wrapper};
 
 /// The attribute in which a class keeps its constructor.
-const CONSTRUCTOR: &str = "_dlbridge_new";
+pub(super) const CONSTRUCTOR: &str = "_dlbridge_new";
 
 /// What a class is built from.
 pub(super) struct Blueprint<'py> {
@@ -24,8 +24,9 @@ pub(super) struct Blueprint<'py> {
     pub doc: &'static str,
     /// `None` stands for `dlbridge.Object`.
     pub base: Option<TypeObj<'py>>,
-    /// Whether other native classes may derive from it.
-    pub is_base: bool,
+    /// The dotted path of a Python class that it derives from as well.
+    pub python_base: Option<String>,
+    pub behaviour: Behaviour,
     pub members: Vec<(MemberKind, &'static str, Function)>,
 }
 
@@ -49,10 +50,9 @@ pub(crate) fn leak_text(text: &str) -> &'static CStr {
 }
 
 fn build<'py>(py: Python<'py>, blueprint: Blueprint<'py>) -> Result<TypeObj<'py>> {
-    let Blueprint { path, doc, base, is_base, members } = blueprint;
+    let Blueprint { path, doc, base, python_base, behaviour, members } = blueprint;
     let classes = classes(py)?;
     let base = base.map_or_else(|| as_class(py, &classes.object), Ok)?;
-    let behaviour = if is_base { Behaviour::Base } else { Behaviour::None };
     let class = Definition::new(&base, leak_text(&path), leak_text(doc), behaviour)?;
 
     let method_class = as_class(py, &classes.method)?;
@@ -70,6 +70,11 @@ fn build<'py>(py: Python<'py>, blueprint: Blueprint<'py>) -> Result<TypeObj<'py>
         call().or_error(py)
     };
 
+    if matches!(behaviour, Behaviour::Open { .. }) {
+        // `dlbridge.Object` may be that of revision 0, which does not know these instances.
+        class.set("__hash__", py.get_type::<PyAny>().getattr("__hash__").or_error(py)?)?;
+        class.method(c"__reduce_ex__", c"", |this, _| state::reduce(this))?;
+    }
     // Equal instances must hash alike, so a class with its own `__eq__` needs its own `__hash__`.
     if of_kind(MemberKind::METHOD).any(|(name, _)| name == "__eq__") {
         class.set("__hash__", py.None())?;
@@ -86,14 +91,22 @@ fn build<'py>(py: Python<'py>, blueprint: Blueprint<'py>) -> Result<TypeObj<'py>
     for (name, method) in of_kind(MemberKind::STATIC) {
         class.set(name, builtin("staticmethod", &[method])?)?;
     }
+    let allows_subclasses = matches!(behaviour, Behaviour::Open { is_base: true, .. });
     for (_, constructor) in of_kind(MemberKind::CONSTRUCTOR) {
         class.set(CONSTRUCTOR, constructor)?;
-        class.constructor(|class, arguments| {
-            let constructor = class.getattr(CONSTRUCTOR).or_error(class.py())?;
-            Ok(CallWrapper::call(&constructor, arguments.without_first())?
-                .unbind()
-                .into_bound(class.py()))
-        })?;
+        if allows_subclasses {
+            inheritance::define_construction(&class, constructor)?;
+            state::define_for_subclasses(&class)?;
+        } else {
+            class.constructor(|class, arguments| construct(class, arguments.without_first()))?;
+        }
     }
-    Ok(class.finish())
+    let class = class.finish();
+    python_base.map_or(Ok(class.clone()), |path| inheritance::with_base(&class, &path))
+}
+
+/// Calls the native constructor of `class`.
+pub(super) fn construct<'a>(class: &Obj<'a>, arguments: Arguments<'a>) -> Result<Obj<'a>> {
+    let constructor = class.getattr(pyo3::intern!(class.py(), CONSTRUCTOR)).or_error(class.py())?;
+    Ok(CallWrapper::call(&constructor, arguments)?.unbind().into_bound(class.py()))
 }

@@ -23,8 +23,10 @@ pub(super) fn define<'py>(base: &TypeObj<'py>) -> Result<TypeObj<'py>> {
         }
     })?;
     class.method(c"__copy__", c"", |this, _| Ok(this.clone()))?;
-    class
-        .method(c"__deepcopy__", c"", |this, arguments| ask_package("deepcopy", this, arguments))?;
+    class.method(c"__deepcopy__", c"", |this, arguments| {
+        let is_native = PythonCallee::of(&wrapped(this)?).is_none();
+        if is_native { Ok(this.clone()) } else { ask_package("deepcopy", this, arguments) }
+    })?;
     class.method(c"__repr__", c"", |this, _| {
         let (py, function) = (this.py(), wrapped::<Function>(this)?);
         let what = match (PythonCallee::of(&function), function.summary()) {

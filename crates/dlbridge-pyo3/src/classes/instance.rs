@@ -1,12 +1,14 @@
 //! The Python classes of Rust structs.
 
 use dlbridge_core::for_macros::ClassInfo;
-use dlbridge_core::{Class, Function, Result};
+use dlbridge_core::for_python::ClassOptions;
+use dlbridge_core::{AnyClass, Function, Result};
 use pyo3::prelude::*;
 
 use super::builder::{Blueprint, known_or_built};
 use crate::error::Exception;
 use crate::runtime::runtime;
+use crate::wrapper::Behaviour;
 use crate::{TypeObj, initialize};
 
 /// A Rust class, to be added to a module.
@@ -14,7 +16,7 @@ pub struct ModuleClass(fn() -> &'static ClassInfo);
 
 impl ModuleClass {
     /// The class of `T`.
-    pub const fn of<T: Class>() -> Self {
+    pub const fn of<T: AnyClass>() -> Self {
         Self(T::info)
     }
 
@@ -38,16 +40,19 @@ pub(crate) fn class_for<'py>(
         (kind, name.unwrap_or_default(), function)
     };
     known_or_built(py, std::ptr::from_ref(info).addr(), || {
+        let ClassOptions { is_base, base, is_collected } = info.options()?;
+        let is_open = is_base || is_collected;
         Ok(Blueprint {
             path: format!("{module}.{}", info.name()),
             doc: info.doc(),
             base: None,
-            is_base: false,
-            members: info
-                .members()
-                .iter()
-                .map(|member| named(member.kind, (member.function)()))
-                .collect(),
+            python_base: base,
+            behaviour: if is_open {
+                Behaviour::Open { is_base, is_collected }
+            } else {
+                Behaviour::None
+            },
+            members: info.members().map(|member| named(member.kind, (member.function)())).collect(),
         })
     })
 }

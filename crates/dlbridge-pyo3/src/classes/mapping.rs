@@ -152,6 +152,7 @@ pub(super) fn define_map<'py>(base: &TypeObj<'py>) -> Result<TypeObj<'py>> {
     let doc = c"An immutable mapping that native code holds. It equals a dict of the same entries.";
     let class = Definition::new(base, c"dlbridge.Map", doc, Behaviour::None)?;
     define_common(&class, base.py())?;
+    super::copying::define_for_immutable(&class)?;
     Ok(class.finish())
 }
 
@@ -160,6 +161,7 @@ pub(super) fn define_dict<'py>(base: &TypeObj<'py>) -> Result<TypeObj<'py>> {
         c"Dict(entries=(), /, **named)\n--\n\nA mutable mapping that Python and native code share.";
     let class = Definition::new(base, c"dlbridge.Dict", doc, Behaviour::None)?;
     define_common(&class, base.py())?;
+    super::copying::define_for_mutable(&class)?;
     class.constructor(|class, arguments| {
         let (py, dict) = (class.py(), Dict::new());
         let entries = arguments.without_first().pass_to(py.get_type::<PyDict>().as_any())?;

@@ -1,10 +1,12 @@
 //! The Python classes of native values.
 
 pub(crate) mod builder;
+pub(crate) mod copying;
 mod define;
 pub(crate) mod dtype_and_device;
 pub(crate) mod exception;
 mod function;
+pub(crate) mod inheritance;
 pub(crate) mod instance;
 pub(crate) mod lent;
 mod mapping;
@@ -13,6 +15,7 @@ mod panic;
 pub(crate) mod pickling;
 mod reflected;
 mod sequence;
+pub(crate) mod state;
 pub(crate) mod tensor;
 mod tensor_items;
 
@@ -22,16 +25,18 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyDict;
 
+use self::copying::define_no_copies;
 use self::define::Definition;
 use crate::call::BUILTINS;
 use crate::call::py_func::PyFunc;
 use crate::convert::{PySink, read_object, type_name};
 use crate::cpython::{Arguments, OrError};
-use crate::runtime::{StrongRef, check_stack};
+use crate::runtime::{StrongRef, check_stack, runtime};
 use crate::tensor::frameworks::tvm_ffi;
+use crate::wrapper::Behaviour;
 use crate::{Obj, TypeObj, cpython, wrapper};
 
-/// The classes of the first copy of dlbridge, which alone makes wrappers.
+/// The classes of the first copy of dlbridge, which alone makes the wrappers that are not open.
 struct Classes {
     object: StrongRef,
     tensor: StrongRef,
@@ -43,6 +48,7 @@ struct Classes {
     dict: StrongRef,
     dtype: StrongRef,
     device: StrongRef,
+    contents: StrongRef,
     /// A dict from the address of a Rust class's description, or a foreign class's key, to its
     /// Python class.
     instances: StrongRef,
@@ -50,8 +56,32 @@ struct Classes {
 
 static CLASSES: PyOnceLock<Classes> = PyOnceLock::new();
 
+/// Finds the classes in the shared namespace. A later copy does so too if it makes the open ones.
 fn classes(py: Python<'_>) -> Result<&'static Classes> {
-    CLASSES.get(py).ok_or_else(|| Error::runtime_error("dlbridge has not started"))
+    if let Some(classes) = CLASSES.get(py) {
+        return Ok(classes);
+    }
+    let find = |name| runtime().get(py, name).map(StrongRef::new);
+    let object = find("Object")?;
+    let contents =
+        Definition::new(&as_class(py, &object)?, c"dlbridge.Contents", c"", Behaviour::Contents)?;
+    let classes = Classes {
+        object,
+        tensor: find("Tensor")?,
+        function: find("Function")?,
+        method: find("Method")?,
+        array: find("Array")?,
+        list: find("List")?,
+        map: find("Map")?,
+        dict: find("Dict")?,
+        dtype: find("DataType")?,
+        device: find("Device")?,
+        contents: StrongRef::new(contents.finish().into_any()),
+        instances: StrongRef::new(PyDict::new(py).into_any()),
+    };
+    // Another thread may have been quicker.
+    let _ = CLASSES.set(py, classes);
+    Ok(CLASSES.get(py).expect("it has been set"))
 }
 
 fn as_class<'py>(py: Python<'py>, class: &StrongRef) -> Result<TypeObj<'py>> {
@@ -61,10 +91,8 @@ fn as_class<'py>(py: Python<'py>, class: &StrongRef) -> Result<TypeObj<'py>> {
 /// Makes the classes and tables, and puts them into the shared `namespace`.
 pub(crate) fn define_all(namespace: &Bound<'_, PyDict>) -> Result<()> {
     let py = namespace.py();
-    let publish = |class: TypeObj<'_>| {
-        namespace.set_item(class.name().or_error(py)?, &class).or_error(py)?;
-        Ok::<_, Error>(StrongRef::new(class.into_any()))
-    };
+    let publish =
+        |class: TypeObj<'_>| namespace.set_item(class.name().or_error(py)?, &class).or_error(py);
     let base = define_object(py)?;
     publish(moved::define(&base)?)?;
     publish(panic::define(py)?)?;
@@ -75,20 +103,16 @@ pub(crate) fn define_all(namespace: &Bound<'_, PyDict>) -> Result<()> {
     namespace.set_item("PyFunc", py.get_type::<PyFunc>()).or_error(py)?;
     namespace.set_item(crate::error::REGISTRY, PyDict::new(py)).or_error(py)?;
     tvm_ffi::watch(py)?;
-    let classes = Classes {
-        tensor: publish(tensor::define(&base)?)?,
-        function: publish(function::define(&base)?)?,
-        method: publish(function::define_method(&base)?)?,
-        array: publish(sequence::define_array(&base)?)?,
-        list: publish(sequence::define_list(&base)?)?,
-        map: publish(mapping::define_map(&base)?)?,
-        dict: publish(mapping::define_dict(&base)?)?,
-        dtype: publish(dtype_and_device::define_dtype(&base)?)?,
-        device: publish(dtype_and_device::define_device(&base)?)?,
-        object: publish(base)?,
-        instances: StrongRef::new(PyDict::new(py).into_any()),
-    };
-    CLASSES.set(py, classes).map_err(|_| Error::runtime_error("dlbridge failed to start earlier"))
+    publish(tensor::define(&base)?)?;
+    publish(function::define(&base)?)?;
+    publish(function::define_method(&base)?)?;
+    publish(sequence::define_array(&base)?)?;
+    publish(sequence::define_list(&base)?)?;
+    publish(mapping::define_map(&base)?)?;
+    publish(mapping::define_dict(&base)?)?;
+    publish(dtype_and_device::define_dtype(&base)?)?;
+    publish(dtype_and_device::define_device(&base)?)?;
+    publish(base)
 }
 
 fn define_object(py: Python<'_>) -> Result<TypeObj<'_>> {
@@ -107,8 +131,13 @@ fn define_object(py: Python<'_>) -> Result<TypeObj<'_>> {
     class.method(c"__hash__", c"", |this, _| {
         into_python(this.py(), address(this).unwrap_or(0) >> 4)
     })?;
-    class
-        .method(c"__reduce_ex__", c"", |this, arguments| ask_package("reduce", this, arguments))?;
+    class.method(c"__reduce_ex__", c"", |this, arguments| {
+        if state::is_instance(this) {
+            state::reduce(this)
+        } else {
+            ask_package("reduce", this, arguments)
+        }
+    })?;
     class.set("__tvm_ffi_object__", tvm_ffi::ObjectProtocol)?;
     Ok(class.finish())
 }
@@ -119,10 +148,9 @@ fn ask_package<'py>(name: &str, this: &Obj<'py>, arguments: Arguments<'py>) -> R
     pickling::format(py).and_then(|format| format.call_method1(name, (this, argument))).or_error(py)
 }
 
-/// Makes the `copy` module give back the object itself.
-fn define_no_copies(class: &Definition<'_>) -> Result<()> {
-    class.method(c"__copy__", c"", |this, _| Ok(this.clone()))?;
-    class.method(c"__deepcopy__", c"", |this, _| Ok(this.clone()))
+/// The class of the objects that stand for what an open instance's struct holds.
+pub(crate) fn contents_class(py: Python<'_>) -> Result<TypeObj<'_>> {
+    as_class(py, &classes(py)?.contents)
 }
 
 /// Whether `object` is a method of a native class.

@@ -9,6 +9,7 @@ use pyo3::prelude::*;
 use super::builder::{Blueprint, known_or_built, leak_text};
 use crate::TypeObj;
 use crate::error::Exception;
+use crate::wrapper::Behaviour;
 
 /// The class that a library has registered with libtvm_ffi under a key such as "mylib.Config".
 ///
@@ -85,7 +86,8 @@ fn describe(py: Python<'_>, foreign: ForeignType) -> Result<Blueprint<'_>> {
         path: format!("{prefix}{}", foreign.key()),
         doc: foreign.doc(),
         base: foreign.parent().map(|parent| class_for(py, parent)).transpose()?,
-        is_base: true,
+        python_base: None,
+        behaviour: Behaviour::Base,
         members,
     })
 }

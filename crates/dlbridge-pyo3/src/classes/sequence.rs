@@ -94,6 +94,7 @@ pub(super) fn define_array<'py>(base: &TypeObj<'py>) -> Result<TypeObj<'py>> {
     let doc = c"An immutable sequence that native code holds. It equals a list or tuple of the same elements.";
     let class = Definition::new(base, c"dlbridge.Array", doc, Behaviour::None)?;
     define_common(&class)?;
+    super::copying::define_for_immutable(&class)?;
     class.method(c"__hash__", c"", |this, _| {
         let py = this.py();
         into_python(
@@ -142,6 +143,7 @@ pub(super) fn define_list<'py>(base: &TypeObj<'py>) -> Result<TypeObj<'py>> {
     let doc = c"List(iterable=(), /)\n--\n\nA mutable sequence that Python and native code share.";
     let class = Definition::new(base, c"dlbridge.List", doc, Behaviour::None)?;
     define_common(&class)?;
+    super::copying::define_for_mutable(&class)?;
     class.set("__hash__", base.py().None())?;
     class.constructor(|class, arguments| {
         let list = List::new();

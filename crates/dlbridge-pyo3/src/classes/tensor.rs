@@ -92,6 +92,7 @@ pub(super) fn define<'py>(base: &TypeObj<'py>) -> Result<TypeObj<'py>> {
         },
     )?;
     super::tensor_items::define(&class, base.py())?;
+    super::copying::define_for_tensor(&class)?;
     class.set(exchange::ATTRIBUTE, own_table::table_capsule(base.py())?)?;
     Ok(class.finish())
 }

@@ -35,11 +35,8 @@ impl<'a> FromValue<'a> for Part {
 }
 
 pub(crate) extern "C" fn attached(task: Task<'_>) -> Option<Error> {
-    let run = |_: Python<'_>| {
-        task.run();
-        Ok(())
-    };
-    catch_panic(|| with_python(run)).err()
+    // What the task asks of Python is refused during the exit all the same.
+    catch_panic(|| crate::runtime::with_python_even_at_exit(|_| task.run())).err()
 }
 
 pub(crate) extern "C" fn ask(

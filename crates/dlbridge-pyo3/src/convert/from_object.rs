@@ -87,7 +87,10 @@ impl PySource<'_, '_> {
     pub(super) fn wrapped(&self) -> Read<Value> {
         let (object, frame) = (self.object(), self.frame());
         let Some(value) = wrapper::value_of(object) else {
-            return Ok(StrongRef::opaque(object.clone()));
+            // An instance of a subclass that has no struct yet is an object like any other.
+            return Ok(
+                wrapper::open_value(object).unwrap_or_else(|| StrongRef::opaque(object.clone()))
+            );
         };
         match value.unpack() {
             Unpacked::Tensor(_) => {

@@ -27,7 +27,7 @@ pub(crate) enum Route {
     Bytes,
     Sequence,
     Mapping,
-    /// One of our own classes, which holds a value.
+    /// One of our own classes, which holds a value, or a subclass of a Rust class.
     Wrapper,
     /// Another package's wrapper of a native object, which this function takes out.
     Foreign(fn(&Obj<'_>) -> Result<Value>),
@@ -74,6 +74,7 @@ static RULES: &[&Rule] = &[
     rule!(derives::<PyDict> => Route::Mapping),
     rule!(|class| Ok(class.class.is(&runtime().get(class.class.py(), "Moved")?)) => Route::Moved),
     rule!(|class| Ok(wrapper::is_wrapper_class(&class.class)) => Route::Wrapper),
+    rule!(|class| Ok(wrapper::open_base(&class.class).is_some()) => Route::Wrapper),
     rule!(derives::<PyCapsule> => Route::Tensor(&capsule::ADAPTER)),
     &numpy::ARRAY,
     &numpy::CUSTOM_ARRAY,

@@ -4,7 +4,8 @@ use std::cell::Cell;
 use std::path::PathBuf;
 
 use dlbridge_core::for_python::{
-    Equivalent, MAX_DEPTH, MappingKind, Read, Reader, Scratch, Segment, memory, too_deep,
+    Equivalent, LentInstance, MAX_DEPTH, MappingKind, Read, Reader, Scratch, Segment,
+    lend_instance, memory, too_deep,
 };
 use dlbridge_core::{
     DataType, Error, FromValue, Function, Mismatch, Result, Source, Tensor, TensorRef, Value,
@@ -17,13 +18,14 @@ use smallvec::SmallVec;
 
 use super::equivalent::is_mapping;
 use super::{Frame, Route, type_name};
+use crate::classes::inheritance;
 use crate::cpython::{OrError, class_of, exact_int, new_str, optional_attribute, text_of, utf8};
 use crate::error::Fallback;
 use crate::runtime::borrowed::{anchor_all, anchor_before_converting};
 use crate::runtime::check_stack;
 use crate::tensor::frameworks::{dtypes, torch};
 use crate::tensor::{Adapter, array_likes, fast_path};
-use crate::{Obj, tensor};
+use crate::{Obj, tensor, wrapper};
 
 /// The [`Source`] of a Python object that lives for `'o`, in a frame that lives for `'a`.
 pub(crate) struct PySource<'o, 'a> {
@@ -196,7 +198,8 @@ fn at_key(mismatch: Mismatch, key: &Obj<'_>) -> Mismatch {
 
 impl<'a> Source<'a> for PySource<'_, 'a> {
     fn type_name(&self) -> String {
-        type_name(&class_of(self.object))
+        inheritance::describe_if_empty(self.object)
+            .unwrap_or_else(|| type_name(&class_of(self.object)))
     }
 
     #[inline(always)]
@@ -237,6 +240,11 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
         let tensor = fast_path::borrow_quickly(object, scratch, dtype, rank)?;
         self.frame.note_lasting_tensor_class(class);
         Some((tensor, scratch))
+    }
+
+    #[inline]
+    fn quick_instance(&self) -> Option<LentInstance<'a>> {
+        lend_instance(wrapper::object_of(self.kept.get()?)?)
     }
 
     #[inline(always)]
@@ -363,6 +371,11 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
     #[inline]
     fn equivalent<T: FromValue<'a>>(&self, wanted: Equivalent) -> Read<Option<T>> {
         self.read_equivalent(wanted)
+    }
+
+    #[inline]
+    fn scratch(&self) -> &'a Scratch {
+        self.frame.scratch()
     }
 
     #[inline]

@@ -3,15 +3,15 @@
 //! The format is the package's alone, since the classes may come from an extension of another
 //! release. The parts that come back are checked like any other input.
 
-use dlbridge_abi::dlpack::FLAG_IS_SUBBYTE_TYPE_PADDED;
 use dlbridge_core::for_python::DenseLayout;
-use dlbridge_core::{DataType, Device, Error, Function, Result, Value};
+use dlbridge_core::{DataType, Device, Error, Function, Result};
 use pyo3::prelude::*;
 use pyo3::types::PyModule;
 
 use crate::call::{BuiltinCallee, PythonCallee};
 use crate::classes::tensor::tensor_of;
-use crate::convert::{Frame, read_object, to_object};
+use crate::classes::{copying, state};
+use crate::convert::read_object;
 use crate::error::Exception;
 use crate::tensor::frameworks::jax;
 use crate::tensor::{as_native, buffer};
@@ -21,6 +21,7 @@ pub(crate) fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(tensor_parts, module)?)?;
     module.add_function(wrap_pyfunction!(tensor_of_parts, module)?)?;
     module.add_function(wrap_pyfunction!(function_parts, module)?)?;
+    module.add_function(wrap_pyfunction!(instance_parts, module)?)?;
     module.add_function(wrap_pyfunction!(dtype_of_parts, module)?)?;
     module.add_function(wrap_pyfunction!(device_of_parts, module)?)?;
     module.add_function(wrap_pyfunction!(frozen, module)?)
@@ -28,16 +29,9 @@ pub(crate) fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
 
 /// The bytes of a tensor, its strides unless those are C order's, and whether it is padded.
 #[pyfunction]
-fn tensor_parts<'py>(tensor: &Obj<'py>) -> Result<(Obj<'py>, Option<Vec<isize>>, bool), Exception> {
+fn tensor_parts<'py>(tensor: &Obj<'py>) -> Result<(Obj<'py>, Option<Vec<i64>>, bool), Exception> {
     let (py, tensor) = (tensor.py(), tensor_of(tensor)?);
-    // Managed memory can be read from here, but a stream may still be writing it.
-    if !tensor.device().is_host() || tensor.device().has_streams() {
-        let message = format!("cannot pickle or copy a tensor ({}); move it to the CPU", **tensor);
-        return Err(Error::type_error(message).into());
-    }
-    let dense = if tensor.is_dense() { tensor.clone() } else { tensor.copy()? };
-    let strides = (!dense.is_c_contiguous()).then(|| dense.strides().to_vec());
-    let is_padded = dense.raw().flags & FLAG_IS_SUBBYTE_TYPE_PADDED != 0;
+    let (dense, strides, is_padded) = copying::dense_parts(tensor)?;
     Ok((as_native(py, &dense.dense_bytes()?)?, strides, is_padded))
 }
 
@@ -97,9 +91,11 @@ fn device_of_parts(py: Python<'_>, device_type: i32, index: i32) -> PyResult<Obj
 /// A list as an Array, or a dict as a Map.
 #[pyfunction]
 fn frozen<'py>(container: &Obj<'py>) -> Result<Obj<'py>, Exception> {
-    let py = container.py();
-    Frame::with(py, |frame| {
-        let value: Value = frame.read(container).map_err(|m| m.about("the pickled container"))?;
-        Ok(to_object(frame.py(), &value, frame.tensor_class())?.unbind().into_bound(py))
-    })
+    Ok(copying::frozen(container)?)
+}
+
+/// What an instance of a Rust class reduces to, or None for any other object.
+#[pyfunction]
+fn instance_parts<'py>(value: &Obj<'py>) -> Result<Option<Obj<'py>>, Exception> {
+    Ok(state::is_instance(value).then(|| state::reduce(value)).transpose()?)
 }

@@ -49,6 +49,11 @@ pub(crate) fn is_python_thread() -> bool {
     has_state && STATE_OWNER.try_with(|owner| !owner.0.get()).unwrap_or(false)
 }
 
+/// Whether this is a native thread, and [`attach`] has made its thread state.
+pub(crate) extern "C" fn is_callback_thread() -> bool {
+    STATE_OWNER.try_with(|owner| owner.0.get()).unwrap_or(false)
+}
+
 impl Drop for ThreadStateOwner {
     fn drop(&mut self) {
         // SAFETY: `attach` is called only if the thread is not attached, and its result goes

@@ -3,10 +3,11 @@
 
 use std::ffi::c_void;
 
-use dlbridge_core::Value;
-use dlbridge_core::for_python::{Object, Work, set_detach};
+use dlbridge_core::for_python::{Object, Task, Work, set_detach};
+use dlbridge_core::{Error, Value};
 use pyo3::Python;
 
+use super::borrowed::anchor_all;
 use super::release::draining_after;
 use super::{is_attached, run_when_attached, runtime};
 use crate::cpython::entry::attached;
@@ -51,6 +52,21 @@ pub(crate) fn without_gil_for<R: Send>(
     // SAFETY: the thread is attached, and `run` matches its argument.
     draining_after(py, || unsafe { detach(run, (&raw mut once).cast()) });
     result.expect("the work has run")
+}
+
+/// Runs a task of the core that is about to wait, without the GIL.
+pub(crate) extern "C" fn run_detached(task: Task<'_>) -> Option<Error> {
+    struct Sendable<'a>(Task<'a>);
+    // SAFETY: the core passes this hook only closures that are `Send`.
+    unsafe impl Send for Sendable<'_> {}
+    let task = Sendable(task);
+    let run = move || { task }.0.run();
+    if !is_attached() {
+        run();
+        return None;
+    }
+    // SAFETY: the thread is attached. Others are about to run Python in the middle of its call.
+    unsafe { attached(|py| anchor_all(py).map(|()| without_gil(py, run))) }.err()
 }
 
 /// Drops a value that Python has let go of.

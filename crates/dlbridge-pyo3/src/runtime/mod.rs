@@ -22,10 +22,11 @@ use std::sync::atomic;
 
 use self::attach::Attachment;
 pub(crate) use self::attach::{
-    is_attached, is_python_thread, with_python, with_python_even_at_exit,
+    is_attached, is_callback_thread, is_python_thread, with_python, with_python_even_at_exit,
 };
 pub(crate) use self::detach::{
-    lend_detach, release_foreign, release_unlocked, release_value, without_gil, without_gil_for,
+    lend_detach, release_foreign, release_unlocked, release_value, run_detached, without_gil,
+    without_gil_for,
 };
 pub(crate) use self::exit::{before_foreign_call, is_exiting, watch_exit, watch_fork};
 pub(crate) use self::release::find_main_thread;
@@ -38,6 +39,6 @@ pub(crate) use self::strong_ref::{
     run_when_attached,
 };
 pub(crate) use self::table::{
-    Runtime, has_joined, is_native_tensor_class, is_published, publish_or_join, runtime,
-    set_namespace,
+    Runtime, has_joined, is_native_tensor_class, is_published, open_classes, publish_or_join,
+    runtime, set_namespace,
 };

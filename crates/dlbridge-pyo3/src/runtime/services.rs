@@ -22,6 +22,8 @@ pub(crate) enum ThisCopy {}
 /// the methods of the same names on [`Runtime`](super::Runtime).
 pub(crate) trait Services {
     const WRAPPER_DEALLOC: pyo3::ffi::destructor;
+    /// The `tp_dealloc` of open classes.
+    const OPEN_DEALLOC: pyo3::ffi::destructor;
 
     fn start(py: Python<'_>) -> Result<()>;
     fn to_builtins<'py>(

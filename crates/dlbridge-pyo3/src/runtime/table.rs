@@ -10,7 +10,7 @@ use std::ptr;
 use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
 
 use dlbridge_core::for_macros::ClassInfo;
-use dlbridge_core::for_python::{Args, AtomicRef, RawArgs, Shared, join};
+use dlbridge_core::for_python::{Args, AtomicRef, RawArgs, Shared, class_of, join};
 use dlbridge_core::{Error, Result, Tensor, Value, ValueRef};
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict, PyType};
@@ -76,6 +76,30 @@ pub(crate) struct Runtime {
     schedule_sweep: extern "C" fn(),
 }
 
+/// The entries for open classes: those that Python may derive from or whose contents it collects.
+///
+/// Revision 0 knows nothing of these. If it owns the table, the first later copy makes them.
+#[repr(C)]
+pub(crate) struct OpenClasses {
+    /// The `tp_dealloc` of every such class, by which any copy recognises one.
+    pub dealloc: ffi::destructor,
+    wrap: unsafe extern "C" fn(&ValueRef, *mut ffi::PyObject) -> *mut ffi::PyObject,
+    instance_class: unsafe extern "C" fn(&'static ClassInfo, *const c_char) -> *mut ffi::PyObject,
+}
+
+static LOCAL_OPEN_CLASSES: OpenClasses = OpenClasses {
+    dealloc: ThisCopy::OPEN_DEALLOC,
+    wrap: entries::wrap,
+    instance_class: entries::instance_class,
+};
+
+static OPEN_CLASSES: AtomicRef<&OpenClasses> = AtomicRef::new(&LOCAL_OPEN_CLASSES);
+
+#[inline]
+pub(crate) fn open_classes() -> &'static OpenClasses {
+    OPEN_CLASSES.load()
+}
+
 /// This copy's table, which is used if it is the first to start.
 static LOCAL: Runtime = Runtime {
     version: VERSION,
@@ -137,7 +161,7 @@ fn this_thread() -> u64 {
 impl Runtime {
     /// Whether the table has the fields of revision 1, and its owner has sweepers.
     #[inline]
-    pub(super) fn has_revision_1(&self) -> bool {
+    pub fn has_revision_1(&self) -> bool {
         self.size as usize > std::mem::offset_of!(Self, schedule_sweep)
     }
 
@@ -216,8 +240,11 @@ impl Runtime {
         value: &ValueRef,
         class: TensorClass<'_, '_>,
     ) -> Result<Obj<'py>> {
+        let is_open = || value.as_object().and_then(class_of).is_some_and(ClassInfo::has_options);
+        let wrap =
+            if !self.has_revision_1() && is_open() { open_classes().wrap } else { self.wrap };
         // SAFETY: the thread is attached, and the entry returns a new reference or raises.
-        unsafe { owned(py, (self.wrap)(value, or_null(class))) }
+        unsafe { owned(py, wrap(value, or_null(class))) }
     }
 
     /// A wrapper of `tensor`. With `is_remembered`, it is the one in the tensor's wrapper slot,
@@ -241,8 +268,10 @@ impl Runtime {
     ) -> Result<Obj<'py>> {
         let py = module.py();
         let name = CString::new(utf8(&module.name().or_error(py)?)?).map_err(Error::from_std)?;
+        let is_unknown = !self.has_revision_1() && info.has_options();
+        let make = if is_unknown { open_classes().instance_class } else { self.instance_class };
         // SAFETY: as in `wrap`, and the name is a C string.
-        unsafe { owned(py, (self.instance_class)(info, name.as_ptr())) }
+        unsafe { owned(py, make(info, name.as_ptr())) }
     }
 
     /// Runs the `py_func` `operation` for a caller whose tensors are of `class`.
@@ -313,6 +342,9 @@ pub(crate) fn publish_or_join(py: Python<'_>) -> Result<()> {
     })?;
     join((table.core)())?;
     CURRENT.store(table);
+    // SAFETY: the snapshot of the ABI keeps the layout as it is.
+    let open = unsafe { table.agree_on(py, c"dlbridge.open_classes", &LOCAL_OPEN_CLASSES) };
+    OPEN_CLASSES.store(open?);
     TENSOR_CLASS.store(table.tensor_class.as_ptr(), Ordering::Release);
     Ok(())
 }

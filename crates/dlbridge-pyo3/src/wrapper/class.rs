@@ -5,17 +5,18 @@ use std::ffi::{CStr, c_int, c_void};
 use std::mem::offset_of;
 use std::{array, ptr};
 
-use dlbridge_core::Result;
-use dlbridge_core::for_python::Unpacked;
+use dlbridge_core::for_python::{Object, Unpacked};
+use dlbridge_core::{Result, ValueRef};
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use super::Wrapper;
+use super::open::{self, OpenWrapper};
 use crate::TypeObj;
 use crate::call::PythonCallee;
 use crate::cpython::{OrError, owned};
-use crate::runtime::runtime;
+use crate::runtime::{open_classes, runtime};
 
 /// Reports the Python objects of a callback or a tensor to the garbage collector, but only if this
 /// wrapper holds the sole reference to it. Otherwise native code may still use it, and the collector
@@ -27,21 +28,39 @@ unsafe extern "C" fn traverse(
 ) -> c_int {
     // SAFETY: Python passes a live wrapper, and a visitor that takes any object.
     unsafe {
-        let held = match (*object.cast::<Wrapper>()).value.unpack() {
-            Unpacked::Function(function) if function.as_object().is_unique() => {
-                PythonCallee::of(function).map_or([ptr::null_mut(); 3], PythonCallee::references)
-            }
-            Unpacked::Tensor(tensor) if tensor.as_object().is_unique() => {
-                let is_held = |index| index < usize::from(tensor.origin_references());
-                array::from_fn(|index| {
-                    if is_held(index) { tensor.origin().cast() } else { ptr::null_mut() }
-                })
-            }
-            _ => return 0,
-        };
-        let held = held.into_iter().filter(|held| !held.is_null());
-        held.map(|held| visit(held, argument)).find(|&outcome| outcome != 0).unwrap_or(0)
+        let value = &(*object.cast::<Wrapper>()).value;
+        if !value.as_object().is_some_and(Object::is_unique) {
+            return 0;
+        }
+        visit_all(references(value), visit, argument)
     }
+}
+
+/// The Python objects that `value`, which dlbridge made, owns a reference to; or nulls.
+pub(super) fn references(value: &ValueRef) -> [*mut ffi::PyObject; 3] {
+    let repeat = |object: *mut c_void, count: u8| {
+        array::from_fn(|index| if index < count.into() { object.cast() } else { ptr::null_mut() })
+    };
+    match value.unpack() {
+        Unpacked::Function(function) => {
+            PythonCallee::of(function).map_or([ptr::null_mut(); 3], PythonCallee::references)
+        }
+        Unpacked::Tensor(tensor) => repeat(tensor.origin(), tensor.origin_references()),
+        Unpacked::Opaque(object) => repeat(object.as_ptr(), 1),
+        _ => [ptr::null_mut(); 3],
+    }
+}
+
+/// # Safety
+/// `visit` and `argument` must be those of a `tp_traverse`, and each object null or alive.
+pub(super) unsafe fn visit_all(
+    objects: impl IntoIterator<Item = *mut ffi::PyObject>,
+    visit: ffi::visitproc,
+    argument: *mut c_void,
+) -> c_int {
+    let objects = objects.into_iter().filter(|object| !object.is_null());
+    // SAFETY: the caller's promise.
+    objects.map(|object| unsafe { visit(object, argument) }).find(|&code| code != 0).unwrap_or(0)
 }
 
 /// What a wrapper class does beyond holding its value.
@@ -55,6 +74,13 @@ pub(crate) enum Behaviour {
     Method,
     /// It exports a buffer, and shows its origin to the garbage collector.
     Tensor,
+    /// Its instances are [open](super::open).
+    Open {
+        is_base: bool,
+        is_collected: bool,
+    },
+    /// It stands for what the struct of an open instance holds.
+    Contents,
 }
 
 /// A new wrapper class, which is never freed. Its methods are added as attributes.
@@ -74,10 +100,14 @@ pub(crate) fn new_class<'py>(
     };
     let slot = |slot, pfunc: *const ()| ffi::PyType_Slot { slot, pfunc: pfunc.cast_mut().cast() };
     let mut members = vec![offset(c"__weaklistoffset__", offset_of!(Wrapper, weak_references))];
-    let mut slots = vec![
-        slot(ffi::Py_tp_dealloc, runtime().wrapper_dealloc as _),
-        slot(ffi::Py_tp_doc, doc.as_ptr().cast()),
-    ];
+    let (size, dealloc) = match behaviour {
+        Behaviour::Open { .. } | Behaviour::Contents => {
+            (size_of::<OpenWrapper>(), open_classes().dealloc)
+        }
+        _ => (size_of::<Wrapper>(), runtime().wrapper_dealloc),
+    };
+    let mut slots =
+        vec![slot(ffi::Py_tp_dealloc, dealloc as _), slot(ffi::Py_tp_doc, doc.as_ptr().cast())];
     let mut flags = ffi::Py_TPFLAGS_DEFAULT | ffi::Py_TPFLAGS_DISALLOW_INSTANTIATION;
     match behaviour {
         Behaviour::None => {}
@@ -101,12 +131,29 @@ pub(crate) fn new_class<'py>(
                 slot(ffi::Py_tp_traverse, traverse as _),
             ]);
         }
+        Behaviour::Open { is_base, is_collected } => {
+            if is_base {
+                flags |= ffi::Py_TPFLAGS_BASETYPE;
+            }
+            if is_collected {
+                flags |= ffi::Py_TPFLAGS_HAVE_GC;
+                slots.push(slot(ffi::Py_tp_traverse, open::traverse as _));
+            }
+        }
+        Behaviour::Contents => {
+            flags |= ffi::Py_TPFLAGS_HAVE_GC;
+            slots.extend([
+                slot(ffi::Py_tp_traverse, open::traverse as _),
+                slot(ffi::Py_tp_finalize, open::finalize as _),
+                slot(ffi::Py_tp_clear, open::clear as _),
+            ]);
+        }
     }
     members.push(ffi::PyMemberDef::default());
     slots.extend([slot(ffi::Py_tp_members, members.as_ptr().cast()), slot(0, ptr::null())]);
     let mut spec = ffi::PyType_Spec {
         name: name.as_ptr(),
-        basicsize: size_of::<Wrapper>() as c_int,
+        basicsize: size as c_int,
         itemsize: 0,
         flags: flags as _,
         slots: slots.as_mut_ptr(),

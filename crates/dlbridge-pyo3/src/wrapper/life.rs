@@ -14,7 +14,7 @@ use dlbridge_core::{Result, Value};
 use pyo3::ffi;
 use pyo3::prelude::*;
 
-use super::Wrapper;
+use super::{Wrapper, open};
 use crate::call::CallWrapper;
 use crate::cpython::entry::{attached, vectorcall};
 use crate::cpython::{FreeList, owned};
@@ -27,29 +27,29 @@ static SPARE_MEMORY: [FreeList<ffi::PyObject, 16>; 2] = [const { FreeList::new()
 /// The wrapper that `value` remembers, or else a new one, which it will.
 ///
 /// # Safety
-/// `class` must be the wrapper class of `value`.
+/// `build` must make a wrapper of its argument, of that value's class and for `tensor_class`.
 #[inline(always)]
 pub(super) unsafe fn remembered_or_new<'py>(
-    class: &TypeObj<'py>,
+    py: Python<'py>,
     value: Value,
     tensor_class: TensorClass<'_, '_>,
+    build: impl FnOnce(Value) -> Result<Obj<'py>>,
 ) -> Result<Obj<'py>> {
-    let py = class.py();
     // SAFETY: the caller's promise. Only this module uses the slot. The slot lasts as long as the
     // value, which the new wrapper keeps.
     unsafe {
         let slot = value.as_object().and_then(|object| object.wrapper_slot());
         let Some(slot) = slot.map(|slot| &*ptr::from_ref(slot)) else {
-            return build(class, value, tensor_class);
+            return build(value);
         };
         if let Some(live) = with_slots_locked(|| live_wrapper(py, slot)) {
             let hands_out_that_class = tensor_class.is_none_or(|class| {
                 !value.as_object().is_some_and(|native| native.may_hold_tensors())
                     || (*live.as_ptr().cast::<Wrapper>()).tensor_class == class.as_ptr()
             });
-            return if hands_out_that_class { Ok(live) } else { build(class, value, tensor_class) };
+            return if hands_out_that_class { Ok(live) } else { build(value) };
         }
-        let new = build(class, value, tensor_class)?;
+        let new = build(value)?;
         // Allocating can collect garbage, which can run Python, which can wrap this value.
         let winner = with_slots_locked(|| {
             live_wrapper(py, slot).or_else(|| {
@@ -63,7 +63,7 @@ pub(super) unsafe fn remembered_or_new<'py>(
 
 /// Orders all changes to wrapper slots. With a GIL, that does.
 #[inline]
-fn with_slots_locked<R>(section: impl FnOnce() -> R) -> R {
+pub(super) fn with_slots_locked<R>(section: impl FnOnce() -> R) -> R {
     static LOCK: dlbridge_core::for_python::SpinLock = dlbridge_core::for_python::SpinLock::new();
     if cfg!(Py_GIL_DISABLED) { LOCK.with(section) } else { section() }
 }
@@ -145,15 +145,15 @@ fn may_be_in_a_cycle(value: &Value) -> bool {
         && unsafe { ffi::PyType_IS_GC(ffi::Py_TYPE(tensor.origin().cast())) } != 0
 }
 
-pub(crate) unsafe extern "C" fn dealloc(object: *mut ffi::PyObject) {
+pub(crate) unsafe extern "C" fn dealloc<const IS_OPEN: bool>(object: *mut ffi::PyObject) {
     // SAFETY: Python calls this once, with the GIL, on a wrapper that `build` filled.
-    unsafe { attached(|py| destroy(py, object)) }
+    unsafe { attached(|py| destroy::<IS_OPEN>(py, object)) }
 }
 
 /// # Safety
 /// `object` must be a wrapper whose count has fallen to zero.
 #[inline(always)]
-unsafe fn destroy(py: Python<'_>, object: *mut ffi::PyObject) {
+unsafe fn destroy<const IS_OPEN: bool>(py: Python<'_>, object: *mut ffi::PyObject) {
     // SAFETY: the caller's promise.
     unsafe {
         let (class, wrapper) = (ffi::Py_TYPE(object), object.cast::<Wrapper>());
@@ -177,6 +177,9 @@ unsafe fn destroy(py: Python<'_>, object: *mut ffi::PyObject) {
         }
         if cfg!(Py_GIL_DISABLED) || !(*wrapper).weak_references.is_null() {
             ffi::PyObject_ClearWeakRefs(object);
+        }
+        if IS_OPEN {
+            return open::free(py, object, value);
         }
         if !SPARE_MEMORY[usize::from(is_collected)].push(py, NonNull::new_unchecked(object)) {
             let free = if is_collected { ffi::PyObject_GC_Del } else { ffi::PyObject_Free };

@@ -3,11 +3,13 @@
 
 mod class;
 mod life;
+mod open;
 
 use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering;
 
+use dlbridge_core::for_python::Object;
 use dlbridge_core::{Function, Result, Tensor, Value, ValueRef};
 use pyo3::prelude::*;
 use pyo3::{Borrowed, ffi};
@@ -15,6 +17,7 @@ use pyo3::{Borrowed, ffi};
 pub(crate) use self::class::{Behaviour, freeze, new_class};
 pub(crate) use self::life::dealloc;
 use self::life::{build, build_untracked, remembered_or_new};
+pub(crate) use self::open::{allocate, fill, is_open_class, open_base, open_instance, open_value};
 use crate::cpython::{class_of, is_sole_reference};
 use crate::runtime::{is_native_tensor_class, runtime};
 use crate::{Obj, TensorClass, TypeObj, classes};
@@ -47,6 +50,12 @@ fn fields(object: &Obj<'_>) -> Option<*mut Wrapper> {
 pub(crate) fn value_of<'a>(object: &'a Obj<'_>) -> Option<&'a Value> {
     // SAFETY: a wrapper's value does not change while it lives.
     fields(object).map(|wrapper| unsafe { &*(*wrapper).value })
+}
+
+/// The native object in `object`, if it is a wrapper of one or an instance of a subclass.
+#[inline]
+pub(crate) fn object_of<'a>(object: &'a Obj<'_>) -> Option<&'a Object> {
+    value_of(object).map_or_else(|| open_instance(object), |value| value.as_object())
 }
 
 /// The tensor of `object`, if it is a `dlbridge.Tensor`.
@@ -85,8 +94,22 @@ pub(crate) fn make_wrapper<'py>(
     value: &ValueRef,
     tensor_class: TensorClass<'_, '_>,
 ) -> Result<Obj<'py>> {
-    // SAFETY: `class_for` gives the wrapper class of this value.
-    unsafe { remembered_or_new(&classes::class_for(py, value)?, value.to_value()?, tensor_class) }
+    let class = classes::class_for(py, value)?;
+    // SAFETY: `class_for` gives the class of this value: a wrapper class, an open class, or a
+    // subclass of an open one.
+    unsafe {
+        remembered_or_new(py, value.to_value()?, tensor_class, |value| {
+            if is_wrapper_class(&class) {
+                return build(&class, value, tensor_class);
+            }
+            let object = allocate(&class)?;
+            fill(&object, value)?;
+            if !is_open_class(&class) {
+                classes::inheritance::initialise_bases(&object)?;
+            }
+            Ok(object)
+        })
+    }
 }
 
 /// What the first copy does for [`Runtime::wrap_tensor`](crate::runtime::Runtime::wrap_tensor).
@@ -100,7 +123,13 @@ pub(crate) fn make_tensor_wrapper(
     // SAFETY: the class is that of tensors.
     unsafe {
         if is_remembered {
-            remembered_or_new(&class, tensor.into(), None)
+            remembered_or_new(
+                py,
+                tensor.into(),
+                None,
+                #[inline(always)]
+                |value| build(&class, value, None),
+            )
         } else {
             // `gc.get_objects()` must not find the base of a spare array, which holds no tensor.
             build_untracked(&class, tensor.into(), None)

@@ -2,8 +2,8 @@ struct Counter(i32);
 
 #[dlbridge::class]
 impl Counter {
-    pub fn add(&mut self) {
-        self.0 += 1;
+    pub fn finish(self) -> i32 {
+        self.0
     }
 
     #[new]

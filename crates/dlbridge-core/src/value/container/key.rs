@@ -66,7 +66,10 @@ fn leaf(value: &ValueRef) -> Leaf<'_> {
         Unpacked::Pointer(pointer) => Leaf::Pointer(pointer),
         Unpacked::DataType(dtype) => Leaf::DataType(dtype),
         Unpacked::Device(device) => Leaf::Device(device),
-        Unpacked::Opaque(host_object) => Leaf::Identity(host_object.as_ptr().addr()),
+        Unpacked::Opaque(host_object) => {
+            let instance = value.as_object().and_then(|proxy| proxy.proxied());
+            Leaf::Identity(instance.map_or(host_object.as_ptr().addr(), |it| it.as_raw().addr()))
+        }
         _ => Leaf::Identity(object),
     }
 }

@@ -26,6 +26,10 @@ use crate::{FromValue, IntoValue, Result, Value};
 pub struct Map(pub(super) Object);
 
 impl Map {
+    pub(crate) fn as_object(&self) -> &Object {
+        &self.0
+    }
+
     /// A map of `entries`. If a key appears twice, the last value is kept.
     pub fn new(
         entries: impl IntoIterator<Item = (impl IntoValue, impl IntoValue)>,
@@ -100,6 +104,10 @@ impl Map {
 pub struct Dict(Map);
 
 impl Dict {
+    pub(crate) fn as_object(&self) -> &Object {
+        &self.0.0
+    }
+
     /// An empty dict.
     pub fn new() -> Self {
         Self(Map::mutable())

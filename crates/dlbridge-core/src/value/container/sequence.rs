@@ -24,6 +24,10 @@ use crate::{Error, FromValue, IntoValue, Result, Value};
 pub struct Array(pub(super) Object);
 
 impl Array {
+    pub(crate) fn as_object(&self) -> &Object {
+        &self.0
+    }
+
     /// An array of `items`.
     pub fn new(items: impl IntoIterator<Item: IntoValue>) -> Result<Self> {
         Self::from_values(items.into_iter().map(Value::new))
@@ -76,6 +80,10 @@ fn out_of_range(index: usize) -> Error {
 }
 
 impl List {
+    pub(crate) fn as_object(&self) -> &Object {
+        &self.0
+    }
+
     /// An empty list.
     pub fn new() -> Self {
         Self::from_buffer(Buffer::new())

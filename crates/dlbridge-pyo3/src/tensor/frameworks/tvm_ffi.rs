@@ -99,9 +99,10 @@ impl ObjectProtocol {
     }
 
     fn __call__<'py>(&self, instance: &Obj<'py>) -> Result<Obj<'py>, Exception> {
-        let value = wrapper::value_of(instance).filter(|value| value.as_object().is_some());
+        let value = wrapper::open_value(instance)
+            .or_else(|| Some(wrapper::object_of(instance)?.clone().into()));
         let value = value.ok_or_else(|| Error::type_error("expected a dlbridge object"))?;
-        Ok(export(instance.py(), value.clone())?)
+        Ok(export(instance.py(), value)?)
     }
 }
 
