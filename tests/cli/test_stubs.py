@@ -71,6 +71,8 @@ def with_tensors(x: npt.NDArray[np.float32], y: npt.NDArray[np.int8]) -> None:
     assert_type(probe.cdist(memoryview(b""), x), Any)
     assert_type(probe.ends_of([x, x])["last"], npt.NDArray[np.float32])
     assert_type(probe.lend_as_numpy(print, x)[1], np.ndarray[Any, Any])
+    probe.as_ints(y), probe.converted_f32([[1.0]]), probe.converted_f32(2)
+    probe.converted_f32("a")  # type: ignore[arg-type]
     probe.cdist("a", 3)  # type: ignore[call-overload]
     probe.cdist(x, [1.0])  # type: ignore[call-overload]
     plugin.sum_f32(None)  # type: ignore[arg-type]
@@ -81,6 +83,7 @@ except (probe.Diverged, plugin.Diverged) as error:
     assert_type(error.step, int)
     base: ArithmeticError = error
 assert_type(probe.Diverged().residuals, list[float])
+assert_type(probe.Locked().filename, str | None)
 probe.Diverged(step="one")  # type: ignore[arg-type]
 
 probe.greet()  # type: ignore[call-arg]

@@ -82,9 +82,13 @@ class Annotator:
                 self._define_tensor_types()
                 if not taken:
                     return RESULT
-                name = tensor_types.ANY_TENSOR if kind == "tensor" else tensor_types.FIRST
-                words = json.dumps(about[0] if about else "tensor")
-                return f"{self.name('typing.Annotated')}[{name}, {words}]"
+                words = about[0] if about else "tensor"
+                name = tensor_types.parameter_type(kind, words)
+                return f"{self.name('typing.Annotated')}[{name}, {json.dumps(words)}]"
+            case ["list", element] if taken and tensor_types.may_be_column(element):
+                self._define_tensor_types()
+                sequence = self.name(forms["list"]).format(self.annotation(element, taken))
+                return f"{sequence} | _SupportsDLPack | _SupportsArray"
             case ["class", name] if name in self._classes:
                 return str(name)
             case ["choice", *names]:
@@ -225,6 +229,15 @@ def _as_union(path: str, enum: Hint) -> Hint:
             fields = ("named", f"{title}Variant<{path}, {index}>", "", tag)
         parts.append(fields)
     return ("union", *parts)
+
+
+def as_field(hint: Hint) -> Hint:
+    """`hint` for an exception's field, which is made without Python and has only plain values."""
+    kind, *parts = hint
+    if kind == "named":
+        parts[0] += "<field>"
+    plain = {"path": "str", "duration": "float", "set": "list"}.get(kind, kind)
+    return (plain, *(it if isinstance(it, (str, bool)) else as_field(it) for it in parts))
 
 
 def field_names(hint: Hint) -> Iterator[str]:

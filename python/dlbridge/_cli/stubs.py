@@ -113,7 +113,8 @@ def _routines(cls: type, name: str, member: Any) -> Iterator[Routine]:
 
 def _exception(name: str, cls: type, fields: dict[str, Hint]) -> Class:
     """A class that `#[dlbridge::exception]` declares."""
-    parameters = [Parameter("args", Parameter.VAR_POSITIONAL, annotation=("none",))]
+    fields = {key: hints.as_field(hint) for key, hint in fields.items()}
+    parameters = [Parameter("args", Parameter.VAR_POSITIONAL, annotation=("opaque",))]
     parameters += [
         Parameter(key, Parameter.KEYWORD_ONLY, default=..., annotation=hint)
         for key, hint in fields.items()

@@ -1,5 +1,7 @@
 //! Exception classes, and what Rust asks of errors.
 
+use std::path::PathBuf;
+
 use dlbridge::Context;
 use dlbridge::prelude::*;
 
@@ -61,13 +63,13 @@ fn fail_with_bad_setting(name: String, text: &str) -> Result<i32, Undeclared> {
 /// Its field has the name of one of its base's own.
 #[dlbridge::exception(base = "PermissionError")]
 #[derive(Debug, thiserror::Error)]
-#[error("{filename} is locked")]
+#[error("{} is locked", filename.display())]
 struct Locked {
-    filename: String,
+    filename: PathBuf,
 }
 
 #[dlbridge::export]
-fn lock(filename: String) -> Result<(), Locked> {
+fn lock(filename: PathBuf) -> Result<(), Locked> {
     Err(Locked { filename })
 }
 
