@@ -69,6 +69,10 @@ pub(crate) fn before_insert<T>(len: usize, capacity: usize) -> Result<()> {
 #[inline]
 pub fn with_capacity<T>(capacity: usize) -> Result<Vec<T>> {
     make_room_for::<T>(capacity)?;
+    // The headroom covers a small vector, and the infallible way is shorter.
+    if capacity.saturating_mul(size_of::<T>()) <= ALLOWANCE {
+        return Ok(Vec::with_capacity(capacity));
+    }
     let mut items = Vec::new();
     items.try_reserve_exact(capacity)?;
     Ok(items)

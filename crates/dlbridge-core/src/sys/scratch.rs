@@ -7,8 +7,8 @@ use std::ptr;
 
 type Word = MaybeUninit<u64>;
 
-/// Enough for eight borrowed tensors of rank 4.
-const INLINE_WORDS: usize = 200;
+/// Enough for eight borrowed tensors of rank 4, and for what keeps their memory alive.
+const INLINE_WORDS: usize = 256;
 
 /// A bump arena that starts on the stack, and drops its contents in reverse order.
 pub struct Scratch {
