@@ -61,7 +61,7 @@ fn log_under_lock(is_silent: bool) {
 
 #[dlbridge::export]
 fn log_forever() {
-    std::thread::spawn(|| (0u64..).for_each(|n| tracing::warn!(target: "forever", n)));
+    std::thread::spawn(|| (0..u64::MAX).for_each(|n| tracing::warn!(target: "forever", n)));
 }
 
 /// Logs, and then waits without any call of Python until the file at `path` exists.

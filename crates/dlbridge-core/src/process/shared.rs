@@ -79,7 +79,7 @@ static LOCAL: Shared = Shared {
     stream: stream::current,
     swap_stream: stream::swap,
     swap_error: error_slot::swap,
-    swap_executor: swap_executor,
+    swap_executor,
     globals: registry::local_globals,
     nesting_lock: local_nesting_lock,
 };

@@ -124,10 +124,10 @@ impl<'a> Arguments<'a> {
     ) -> Result<&'a [Option<Obj<'a>>]> {
         let count = signature.params.len();
         if self.names.is_none() && signature.binds_directly(self.positional) {
-            // SAFETY: an object is laid out as its `Option` is, and there is one for each parameter.
             return Ok(if count == 0 {
                 &[]
             } else {
+                // SAFETY: an object is laid out as its `Option` is, and each parameter has one.
                 unsafe { slice::from_raw_parts(self.first.cast(), count) }
             });
         }

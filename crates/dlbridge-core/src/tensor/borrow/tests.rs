@@ -143,8 +143,10 @@ fn a_borrow_is_refused_exactly_when_a_live_one_conflicts() {
 
 const MANY: u64 = 2500;
 
+type PartAt = fn(u64) -> Footprint;
+
 /// Ways to cut memory into `MANY` parts.
-const LAYOUTS: [(&str, fn(u64) -> Footprint); 6] = [
+const LAYOUTS: [(&str, PartAt); 6] = [
     ("rows", |i| bytes(16 * i, 16, &[])),
     ("columns", |i| bytes(4 * i, 4, &[(4 * MANY, 99)])),
     ("columns of a triangle", |i| bytes(4 * i * (MANY + 1), 4, &[(4 * MANY, MANY - i)])),
