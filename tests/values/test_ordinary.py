@@ -89,6 +89,7 @@ def test_any_sequence_or_vector_makes_a_vec_or_an_array(through, x):
         ("nullable_u64s", np.array([2**64 - 1], np.uint64), [2**64 - 1]),
         ("nullable_u64s", pd.Series([2**60 + 1, None], dtype="Int64"), [2**60 + 1, None]),
         ("nullable_u64s", pd.Categorical([2**60 + 1, None]), [2**60 + 1, None]),
+        ("nullable_strings", pd.Series([None], dtype="float[pyarrow]"), [None]),
         ("nullable_u64s", pl.Series([1, None]), [1, None]),
         ("shape", np.array([2, 3]), (2, 3)),
         ("pair", collections.deque(["a", 1]), ("a", 1.0)),

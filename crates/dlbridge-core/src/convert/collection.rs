@@ -50,13 +50,17 @@ fn element<'a, T: FromValue<'a>>(source: &impl Source<'a>, index: usize) -> Read
     source.element(index).map_err(|mismatch| mismatch.at(index.into()))
 }
 
+#[cold]
+#[inline(never)]
+fn other_sequence<'a, T: FromValue<'a>>(source: &impl Source<'a>) -> Read<Vec<T>> {
+    source.equivalent(Equivalent::LIST)?.ok_or_else(|| source.mismatch("a list or tuple"))
+}
+
 impl<'a, T: FromValue<'a>> FromValue<'a> for Vec<T> {
-    #[inline]
+    // `other_sequence` is a second caller, which would keep this out of the first.
+    #[inline(always)]
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
-        let Some(length) = source.length()? else {
-            let other = source.equivalent(Equivalent::LIST)?;
-            return other.ok_or_else(|| source.mismatch("a list or tuple"));
-        };
+        let Some(length) = source.length()? else { return other_sequence(source) };
         let mut items = memory::with_capacity(length)?;
         source.leading_ints(&mut items);
         for index in items.len()..length {

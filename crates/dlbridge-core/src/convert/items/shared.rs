@@ -1,12 +1,12 @@
 //! An iterator that several threads can advance.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::Items;
 use crate::{Error, Result};
 
-/// Runs one step at a time, and drops the iterator as soon as that ends or panics.
+/// Runs one step at a time, and drops the iterator as soon as that ends. A panic ends it too.
 pub struct SharedItems<T> {
     items: Mutex<Option<Items<T>>>,
     /// The thread that has the lock, or 0.
@@ -32,10 +32,12 @@ impl<T> Drop for Turn<'_, T> {
 }
 
 impl<T> Turn<'_, T> {
+    #[inline]
     fn step(mut self) -> Result<Option<T>> {
-        let Some(mut items) = self.items.take() else { return Ok(None) };
-        let item = items.next();
-        *self.items = item.is_some().then_some(items);
+        let item = self.items.as_mut().and_then(Items::next);
+        if item.is_none() {
+            *self.items = None;
+        }
         item.transpose()
     }
 }
@@ -53,11 +55,8 @@ impl<T> SharedItems<T> {
 
     /// Like [`SharedItems::next`], if the step may keep the GIL and need not wait.
     pub fn next_with_gil(&self) -> Option<Result<Option<T>>> {
-        match self.holds_gil.then(|| self.items.try_lock())? {
-            Ok(items) => Some(self.turn(items).step()),
-            Err(TryLockError::Poisoned(_)) => Some(Ok(None)),
-            Err(TryLockError::WouldBlock) => None,
-        }
+        let items = self.holds_gil.then(|| self.items.try_lock())?.ok()?;
+        Some(self.turn(items).step())
     }
 
     /// Drops the iterator. This waits as [`SharedItems::next`] does.
@@ -77,7 +76,13 @@ impl<T> SharedItems<T> {
         if self.runner.load(Ordering::Relaxed) == this_thread() {
             return Err(Error::value_error("the iterator is already running on this thread"));
         }
-        Ok(self.turn(self.items.lock().unwrap_or_else(PoisonError::into_inner)))
+        let locked = self.items.lock();
+        let has_panicked = locked.is_err();
+        let mut turn = self.turn(locked.unwrap_or_else(PoisonError::into_inner));
+        if has_panicked {
+            *turn.items = None;
+        }
+        Ok(turn)
     }
 
     fn turn<'a>(&'a self, items: MutexGuard<'a, Option<Items<T>>>) -> Turn<'a, T> {

@@ -82,7 +82,8 @@ pub(crate) fn to_list<'py>(column: &Obj<'py>) -> Result<Option<Obj<'py>>> {
 fn pandas_to_list<'py>(column: &Obj<'py>) -> Result<Obj<'py>> {
     let (py, items) = (column.py(), call_method(column, "tolist")?);
     let is_multi_index = Lineage::of(&class_of(column)).inherits("pandas", "MultiIndex");
-    if is_multi_index || described(column, "dtype")?.starts_with("float") {
+    let is_float = matches!(&*described(column, "dtype")?, "float16" | "float32" | "float64");
+    if is_multi_index || is_float {
         return Ok(items);
     }
     let nulls = super::lookup(py, "numpy", "flatnonzero")?.call1((call_method(column, "isna")?,));
