@@ -97,6 +97,7 @@ def test_any_sequence_or_vector_makes_a_vec_or_an_array(through, x):
         ("table", types.MappingProxyType({"a": range(1)}), {"a": [0]}),
         ("table", collections.ChainMap({"a": [1]}, {"a": [2], "b": []}), {"a": [1], "b": []}),
         ("map", collections.UserDict(a=1), {"a": 1}),
+        ("figure", types.MappingProxyType({"circle": 1}), {"circle": 1.0}),
         ("char", "😀", "😀"),
         ("sorted_set", frozenset("ba"), {"a", "b"}),
         ("set", {1: 0}.keys(), {1}),

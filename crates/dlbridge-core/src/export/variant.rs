@@ -1,7 +1,8 @@
 //! What the derived `FromValue` of an enum calls.
 
 use super::record::{Ignored, quoted};
-use crate::convert::{Equivalent, FromValue, Mismatch, Read, Segment, Source};
+use crate::convert::{Equivalent, FromValue, MappingKind, Mismatch, Read, Segment, Source};
+use crate::error::memory;
 
 /// One variant of an enum.
 pub struct Variant {
@@ -32,19 +33,24 @@ pub fn read_tag<'a>(source: &impl Source<'a>, variants: &[Variant]) -> Read<usiz
         Ok(index) => return Ok(index),
         Err(refusal) => refusal,
     };
-    let (mut first, mut count) = ("", 0);
-    let visit = |key, Ignored| {
-        (first, count) = (if count == 0 { key } else { first }, count + 1);
-        Ok(())
-    };
-    if !variants.iter().any(|variant| variant.has_fields) || !source.entries(visit)? {
+    let has_keys = variants.iter().any(|variant| variant.has_fields);
+    let Some(keys) = has_keys.then(|| keys_of(source)).transpose()?.flatten() else {
         return Err(refusal.into_mismatch(source, expected(variants)));
+    };
+    let [key] = keys[..] else {
+        return Err(Mismatch::wrong_value(expected(variants), format_args!("{} keys", keys.len())));
+    };
+    let index = variants.iter().position(|variant| variant.has_fields && variant.name == key);
+    index.ok_or_else(|| Mismatch::wrong_value(expected(variants), format_args!("the key '{key}'")))
+}
+
+/// The keys of any mapping.
+fn keys_of<'a>(source: &impl Source<'a>) -> Read<Option<Vec<&'a str>>> {
+    let mut keys = Vec::new();
+    if source.entries(|key, Ignored| memory::push(&mut keys, key))? {
+        return Ok(Some(keys));
     }
-    let index = variants.iter().position(|variant| variant.has_fields && variant.name == first);
-    index.filter(|_| count == 1).ok_or_else(|| {
-        let got = if count == 1 { format!("the key '{first}'") } else { format!("{count} keys") };
-        Mismatch::wrong_value(expected(variants), got)
-    })
+    source.equivalent(Equivalent::KEYS).map_err(Mismatch::in_key)
 }
 
 /// The variant `INDEX`, from the entry that [`read_tag`] has found under `name`.
@@ -52,7 +58,11 @@ pub fn read_tagged<'a, T: Enum<'a>, const INDEX: usize>(
     source: &impl Source<'a>,
     name: &str,
 ) -> Read<T> {
-    match source.field::<Fields<T, INDEX>>(name) {
+    let found = match source.mapping_kind()? {
+        MappingKind::Other => source.entry::<Fields<T, INDEX>>(name),
+        MappingKind::Dict | MappingKind::None => source.field(name),
+    };
+    match found {
         Ok(Some(Fields(variant))) => Ok(variant),
         Ok(None) => Err(Mismatch::new("TypeError", format_args!("lacks the key '{name}'"))),
         Err(mismatch) => Err(mismatch.at(Segment(format!("['{name}']")))),

@@ -137,6 +137,11 @@ impl<'o, 'a> PySource<'o, 'a> {
     }
 
     #[inline(never)]
+    fn native_length(&self) -> Read<Option<usize>> {
+        self.native()?.map_or(Ok(None), |reader| reader.length())
+    }
+
+    #[inline(never)]
     fn native_element<T: FromValue<'a>>(&self, index: usize) -> Read<T> {
         let shrunk = || Error::value_error("a list shrank while it was being read");
         self.native()?
@@ -378,7 +383,7 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
         self.frame.scratch()
     }
 
-    #[inline]
+    #[inline(always)]
     fn length(&self) -> Read<Option<usize>> {
         if let Ok(list) = self.object.cast::<PyList>() {
             return self.check_not_within_itself().map(|()| Some(list.len()));
@@ -386,7 +391,7 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
         if let Ok(tuple) = self.object.cast::<PyTuple>() {
             return self.check_not_within_itself().map(|()| Some(tuple.len()));
         }
-        self.native()?.map_or(Ok(None), |reader| reader.length())
+        self.native_length()
     }
 
     #[inline(always)]
