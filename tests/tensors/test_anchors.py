@@ -8,12 +8,14 @@ import pickle
 import sys
 import weakref
 from array import array as TypedArray
+from collections import UserList
 
 import dlbridge
 import dlbridge_probe as probe
 import numpy as np
 import pytest
 import torch
+from numpy.lib.stride_tricks import sliding_window_view as windows
 from support import run_python
 
 # Below the sizes that malloc maps on their own, so that freed memory is reused and not unmapped.
@@ -155,6 +157,87 @@ def test_a_later_argument_and_a_destructor_cannot_free_a_view(change):
         address, disturb = x.data_ptr(), disturber(x, TORCH_CHANGES[change])
         assert read(x) == ONES
         assert x.data_ptr() != address
+
+
+def test_a_later_argument_cannot_free_an_array():
+    class Disturbing:
+        def __index__(self):
+            disturb()
+            return 0
+
+    class Refilling:
+        def __index__(self):
+            x.__setstate__(np.ones(SIZE, "f").__reduce__()[2])
+            return 0
+
+    first = np.ones(1, "f")
+    for read in (
+        lambda x: probe.read_before_int(x, Disturbing()),
+        lambda x: probe.read_before_items(first, [], x, [Disturbing()]),
+        lambda x: probe.read_before_items(first, [], x, UserList([Disturbing()])),
+        # The array is anchored too early here, and has other memory by the time that it is read.
+        lambda x: probe.read_before_items(first, [Refilling()], x, [Disturbing()]),
+    ):
+        x = np.ones(SIZE, "f")
+        disturb = disturber(x, NUMPY_CHANGES["__setstate__"])
+        assert read(x) == ONES
+        assert x.shape == (3,)
+
+
+BASES = {
+    "resize": (ARRAYS["array"], lambda x: x[1:], NUMPY_CHANGES["resize"]),
+    "__setstate__": (ARRAYS["array"], lambda x: x[:0:-1], NUMPY_CHANGES["__setstate__"]),
+    "share_memory_": (TENSORS["tensor"], lambda x: x.numpy()[1:], torch.Tensor.share_memory_),
+    "window": (ARRAYS["array"], lambda x: windows(x, 2)[:, 1], NUMPY_CHANGES["__setstate__"]),
+    "window on torch": (
+        TENSORS["tensor"],
+        lambda x: windows(x.numpy(), 2)[:, 1],
+        torch.Tensor.share_memory_,
+    ),
+}
+
+
+@pytest.mark.parametrize(("make", "view_of", "change"), BASES.values(), ids=BASES)
+def test_a_view_whose_base_has_moved_on_is_not_returned(make, view_of, change):
+    base = make()
+    view = view_of(base)
+    held = dlbridge.from_dlpack(view)
+    assert probe.in_kind_of(view, held) is view
+    change(base)
+    returned = probe.in_kind_of(np.ones(1), held)
+    assert returned is not view
+    del held
+    _others = overwrite_freed_memory()
+    assert returned.tolist() == ONES[1:]
+
+
+@pytest.mark.parametrize(("make", "view_of", "change"), BASES.values(), ids=BASES)
+def test_a_view_whose_base_has_moved_on_is_not_kept_by_the_new_memory(make, view_of, change):
+    base = make()
+    assert probe.hold_after(view_of(base), lambda: None).read() == ONES[1:]
+    try:
+        held = probe.hold_after(view_of(base), disturber(base, change))
+    except ValueError as error:
+        assert "given other memory" in str(error)
+    else:
+        # The portable route holds the old memory from the start.
+        _others = overwrite_freed_memory()
+        assert held.read() == ONES[1:]
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        np.ones(3, "c8")[-1:].imag,
+        np.ones((), "c8").reshape(1).imag,
+        np.ones((2, 3), "f", order="F")[::-1, 2],
+        np.ndarray(3, "f", bytes(12), offset=8, strides=-4)[2:],
+        torch.ones(4)[1:].numpy()[::-1],
+    ],
+)
+def test_a_view_at_the_edge_of_its_base_is_kept_and_returned(view):
+    assert probe.hold_after(view, lambda: None).read() == view.tolist()
+    assert probe.in_kind_of(view, dlbridge.from_dlpack(view)) is view
 
 
 @pytest.mark.parametrize("hold", HOLDS)

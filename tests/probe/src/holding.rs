@@ -10,6 +10,8 @@ crate::members!(
     read_around_global,
     read_around_drop,
     read_before_int,
+    read_before_items,
+    hold_after,
     write_around,
     write_between,
     Held,
@@ -56,6 +58,24 @@ fn read_around_drop(x: TensorView<'_, f32>, list: dlbridge::List) -> Result<Vec<
 #[dlbridge::export]
 fn read_before_int(x: TensorView<'_, f32>, _later: i64) -> Result<Vec<f32>> {
     x.to_vec()
+}
+
+/// Like `read_before_int`, for an array that comes after another argument too.
+#[dlbridge::export]
+fn read_before_items(
+    _first: TensorView<'_, f32>,
+    _between: Vec<i64>,
+    x: TensorView<'_, f32>,
+    _later: Vec<i64>,
+) -> Result<Vec<f32>> {
+    x.to_vec()
+}
+
+/// Calls `f()`, and then keeps the tensor that `x` views.
+#[dlbridge::export]
+fn hold_after(x: TensorView<'_, f32>, f: Function) -> Result<Held> {
+    f.call::<()>(())?;
+    x.tensor().share().map(Held)
 }
 
 /// Calls `f()`, fills `x` with `value`, and reads it.

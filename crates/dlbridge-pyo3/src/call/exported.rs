@@ -14,7 +14,6 @@ use crate::cpython::entry::Handler;
 use crate::cpython::{Arguments, FunctionDefinition};
 use crate::error::Exception;
 use crate::runtime::init;
-use crate::tensor::fast_path;
 use crate::{Obj, initialize};
 
 /// The definition of an exported function's builtin.
@@ -112,7 +111,7 @@ impl<'a, E: Export> Call<'a> for PyCall<'a, E> {
 
     #[inline(always)]
     fn run<R: Send>(&self, body: impl FnOnce() -> R + Send) -> R {
-        fast_path::keep_borrowed_memory(self.invocation.arguments, self.invocation.frame);
+        self.invocation.frame.list_for_callbacks();
         self.invocation.run(body)
     }
 

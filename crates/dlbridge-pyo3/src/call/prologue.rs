@@ -64,7 +64,7 @@ pub(crate) fn enter<'py>(
         arguments.py,
         #[inline(always)]
         |scratch| {
-            let frame = &Frame::new(scratch);
+            let frame = &Frame::new(scratch, Some(arguments));
             if let Some(named) = options.tensor_class {
                 frame.note_lasting_tensor_class(named_class(frame.py(), named, import_class)?);
             }

@@ -12,7 +12,6 @@ use crate::cpython::{
     OrError, class_of, loaded_module, new_dict, new_int, new_list, new_tuple, optional_attribute,
 };
 use crate::error::{Fallback, is_refusal};
-use crate::runtime::borrowed::anchor_all;
 use crate::tensor::frameworks::{columns, dtypes};
 
 impl<'a> PySource<'_, 'a> {
@@ -27,7 +26,7 @@ impl<'a> PySource<'_, 'a> {
 
     fn find_equivalent(&self, wanted: Equivalent) -> Read<Found<'a>> {
         let (object, frame) = (self.object(), self.frame());
-        anchor_all(frame.py())?;
+        frame.anchor_all()?;
         self.check_not_within_itself()?;
         if !matches!(wanted, Equivalent::LIST | Equivalent::LENGTH) {
             return Ok(Found::Builtin(equivalent(object, wanted)?));

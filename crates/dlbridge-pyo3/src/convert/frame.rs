@@ -11,10 +11,12 @@ use pyo3::types::PyType;
 
 use super::PySource;
 use crate::call::PythonCallee;
+use crate::cpython::Arguments;
 use crate::runtime::borrowed::{self, Anchorable};
 use crate::runtime::{
     AttachedScratch, HeldObject, StrongRef, release_value, with_python_even_at_exit,
 };
+use crate::tensor::fast_path;
 use crate::{Obj, TensorClass};
 
 /// The state of one call from Python, or of reading one callback's result.
@@ -24,6 +26,10 @@ pub(crate) struct Frame<'a> {
     tensor_class: Cell<TensorClass<'a, 'a>>,
     /// The frame reads a callback's result, so the streams of the enclosing call still apply.
     continues_call: Cell<bool>,
+    /// Those of a call from Python.
+    arguments: Option<Arguments<'a>>,
+    /// One of them may be an array that was borrowed with no care for its memory.
+    has_unlisted: Cell<bool>,
     rare: Cell<Option<&'a RareState>>,
 }
 
@@ -48,7 +54,7 @@ impl<'a> Frame<'a> {
         AttachedScratch::with(
             py,
             #[inline(always)]
-            |scratch| body(&Frame::new(scratch)),
+            |scratch| body(&Frame::new(scratch, None)),
         )
     }
 
@@ -71,11 +77,13 @@ impl<'a> Frame<'a> {
     }
 
     #[inline(always)]
-    pub fn new(scratch: AttachedScratch<'a>) -> Self {
+    pub fn new(scratch: AttachedScratch<'a>, arguments: Option<Arguments<'a>>) -> Self {
         Self {
             scratch,
             tensor_class: Cell::new(None),
             continues_call: Cell::new(false),
+            arguments,
+            has_unlisted: Cell::new(false),
             rare: Cell::new(None),
         }
     }
@@ -106,6 +114,41 @@ impl<'a> Frame<'a> {
     #[inline]
     pub fn keep_memory<F: Anchorable>(&self, tensor: &'a Obj<'a>) -> Result<()> {
         borrowed::list::<F>(tensor, self.scratch)
+    }
+
+    /// Notes that an argument was borrowed without [`Frame::keep_memory`], to save its cost.
+    #[inline(always)]
+    pub fn note_unlisted(&self) {
+        self.has_unlisted.set(true);
+    }
+
+    /// Makes up for that once all arguments are read, unless no callback can run. Even listing an
+    /// array would be a tenth of the call.
+    #[inline(always)]
+    pub fn list_for_callbacks(&self) {
+        if self.has_unlisted.get() && borrowed::callbacks::exist() {
+            // This fails only if the list is full and memory is short too.
+            let _ = self.list_unlisted();
+        }
+    }
+
+    #[inline(never)]
+    fn list_unlisted(&self) -> Result<()> {
+        let arguments = self.arguments.filter(|_| self.has_unlisted.take());
+        arguments.map_or(Ok(()), |arguments| fast_path::keep_arrays(arguments.values(), self))
+    }
+
+    /// Anchors the tensors that were read so far. This must precede any Python that a conversion runs.
+    pub fn anchor_all(&self) -> Result<()> {
+        self.list_unlisted()?;
+        borrowed::anchor_all(self.py())
+    }
+
+    /// Like [`Frame::anchor_all`], if converting `object` can run Python code.
+    #[inline(always)]
+    pub fn anchor_before_converting(&self, object: &Obj<'_>) -> Result<()> {
+        let is_due = self.has_unlisted.get() || borrowed::any_unanchored();
+        if is_due && borrowed::has_python_methods(object) { self.anchor_all() } else { Ok(()) }
     }
 
     /// Keeps `value` alive until the frame ends.

@@ -21,7 +21,6 @@ use super::{Frame, Route, type_name};
 use crate::classes::inheritance;
 use crate::cpython::{OrError, class_of, exact_int, new_str, optional_attribute, text_of, utf8};
 use crate::error::Fallback;
-use crate::runtime::borrowed::{anchor_all, anchor_before_converting};
 use crate::runtime::check_stack;
 use crate::tensor::frameworks::{dtypes, torch};
 use crate::tensor::{Adapter, array_likes, fast_path};
@@ -78,7 +77,7 @@ impl<'o, 'a> PySource<'o, 'a> {
     pub(super) fn route(&self) -> Result<&'static Route> {
         let route = Route::of(self.object)?;
         if !std::ptr::eq(route, &torch::TENSOR.route) {
-            anchor_before_converting(self.object)?;
+            self.frame.anchor_before_converting(self.object)?;
         }
         Ok(route)
     }
@@ -243,6 +242,7 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
         let object = self.kept.get()?;
         let (class, scratch) = (class_of(object), self.frame.scratch());
         let tensor = fast_path::borrow_quickly(object, scratch, dtype, rank)?;
+        self.frame.note_unlisted();
         self.frame.note_lasting_tensor_class(class);
         Some((tensor, scratch))
     }
@@ -273,7 +273,7 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
 
     fn path(&self) -> Read<Option<PathBuf>> {
         let (object, py) = (self.object, self.frame.py());
-        anchor_before_converting(object)?;
+        self.frame.anchor_before_converting(object)?;
         let is_text = object.is_instance_of::<PyString>() || object.is_instance_of::<PyBytes>();
         if !is_text && optional_attribute(object, "__fspath__")?.is_none() {
             return self.native()?.map_or(Ok(None), |reader| reader.path());
@@ -423,7 +423,7 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
             reserve(&mut items, dict.len())?;
             with_critical_section(dict, || dict.iter().for_each(|item| items.push(item)));
         } else {
-            anchor_before_converting(dict)?;
+            self.frame.anchor_before_converting(dict)?;
             let pairs = dict.as_mapping().items().or_error(py)?;
             reserve(&mut items, pairs.len())?;
             for item in pairs {
@@ -447,12 +447,13 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
         if let Some(reader) = self.native()? {
             return reader.mapping_kind();
         }
-        anchor_all(self.frame.py())?;
+        self.frame.anchor_all()?;
         Ok(if is_mapping(self.object)? { MappingKind::Other } else { MappingKind::None })
     }
 
     fn entry<T: FromValue<'a>>(&self, name: &str) -> Read<Option<T>> {
         let (py, key) = (self.frame.py(), new_str(self.frame.py(), name.as_bytes())?);
+        self.frame.anchor_before_converting(self.object)?;
         // Asking first keeps a mapping with defaults from making up a value.
         if !self.object.contains(&key).or_error(py)? {
             return Ok(None);

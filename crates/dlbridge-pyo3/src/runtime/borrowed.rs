@@ -138,22 +138,19 @@ pub(crate) fn anchor_all(py: Python<'_>) -> Result<()> {
 /// Like [`anchor_all`], where an exception may be pending and none can be raised.
 #[inline(always)]
 pub(super) fn anchor_before_destructor(py: Python<'_>) {
-    if LIST.load().unanchored.get() != 0 {
+    if any_unanchored() {
         let _ = sparing_exception(py, || anchor_all(py));
     }
 }
 
-/// Like [`anchor_all`], if converting `object` can run Python code, such as its `__index__`.
+/// Whether [`anchor_all`] has anything to do.
 #[inline(always)]
-pub(crate) fn anchor_before_converting(object: &Obj<'_>) -> Result<()> {
-    let list = LIST.load();
-    if list.unanchored.get() != 0 && has_python_methods(object) {
-        return list.anchor_all(object.py());
-    }
-    Ok(())
+pub(crate) fn any_unanchored() -> bool {
+    LIST.load().unanchored.get() != 0
 }
 
-fn has_python_methods(object: &Obj<'_>) -> bool {
+/// Whether converting `object` can run Python code, such as its `__index__`.
+pub(crate) fn has_python_methods(object: &Obj<'_>) -> bool {
     // SAFETY: the class is alive.
     let flags = unsafe { ffi::PyType_GetFlags(object.get_type_ptr()) };
     flags & ffi::Py_TPFLAGS_IMMUTABLETYPE == 0

@@ -11,7 +11,6 @@ use crate::Obj;
 use crate::convert::{Frame, Lineage, Route, type_name};
 use crate::cpython::{OrError, call, call_with, class_of, new_str, optional_attribute, text_of};
 use crate::error::{Fallback, is_refusal};
-use crate::runtime::borrowed::anchor_all;
 
 /// The memory of `object`, if it has one of NumPy's protocols. A NumPy scalar gives a read-only copy.
 #[inline(never)]
@@ -19,6 +18,7 @@ pub(crate) fn share(object: &Obj<'_>, frame: &Frame<'_>) -> Read<Option<Tensor>>
     if !has_array_protocol(object)? {
         return Ok(None);
     }
+    frame.anchor_all()?;
     let (array, lineage) = (as_array(object)?, Lineage::of(&class_of(object)));
     if numpy::dtype_of(&array.getattr("dtype").or_error(object.py())?)?.is_none() {
         return Err(unshared(object));
@@ -102,7 +102,6 @@ fn has_array_protocol(object: &Obj<'_>) -> Result<bool> {
 /// `object` as an array, if it holds nothing but numbers.
 pub(super) fn as_array<'py>(object: &Obj<'py>) -> Read<Obj<'py>> {
     let py = object.py();
-    anchor_all(py)?;
     nulls::refuse_nulls(object)?;
     let array = as_any_array(object)?;
     let dtype = array.getattr("dtype").or_error(py)?;
@@ -129,6 +128,7 @@ fn as_any_array<'py>(object: &Obj<'py>) -> Result<Obj<'py>> {
 }
 
 fn import_converted(object: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
+    frame.anchor_all()?;
     let array = as_array(object)?;
     numpy::check_subclass(&array)?;
     match numpy::import(&array, frame) {

@@ -9,8 +9,7 @@ use dlbridge_core::{DataType, Result, Tensor, TensorRef, ValueRef};
 
 use super::frameworks::{jax, numpy, torch};
 use crate::convert::Frame;
-use crate::cpython::{Arguments, CallArgs, class_of};
-use crate::runtime::borrowed::callbacks;
+use crate::cpython::{CallArgs, class_of};
 use crate::runtime::is_native_tensor_class;
 use crate::{Obj, TypeObj, wrapper};
 
@@ -29,21 +28,10 @@ pub(crate) fn borrow_quickly<'a>(
     }
 }
 
-/// Makes up for [`borrow_quickly`], which takes no care of an array's memory, once the call's
-/// `arguments` are read. It is skipped if no callback can run, since even listing an array would be
-/// a tenth of the call.
-#[inline(always)]
-pub(crate) fn keep_borrowed_memory<'a>(arguments: Arguments<'a>, frame: &Frame<'a>) {
-    #[inline(never)]
-    fn keep_arrays<'a>(arguments: &'a [Obj<'a>], frame: &Frame<'a>) {
-        for array in arguments.iter().filter(|it| numpy::Readable::exact(it).is_some()) {
-            // This fails only if the list is full and memory is short too.
-            let _ = frame.keep_memory::<numpy::Arrays>(array);
-        }
-    }
-    if frame.tensor_class().is_some() && callbacks::exist() {
-        keep_arrays(arguments.values(), frame);
-    }
+/// Makes up for [`borrow_quickly`], which takes no care of an array's memory.
+pub(crate) fn keep_arrays<'a>(arguments: &'a [Obj<'a>], frame: &Frame<'a>) -> Result<()> {
+    let mut arrays = arguments.iter().filter(|it| numpy::Readable::exact(it).is_some());
+    arrays.try_for_each(|array| frame.keep_memory::<numpy::Arrays>(array))
 }
 
 /// Describes `object` without allocating. If this succeeds, the object's class is one that is never

@@ -9,7 +9,7 @@ use std::cell::Cell;
 use std::ffi::{CStr, c_void};
 use std::ptr::{self, NonNull};
 
-use dlbridge_core::Result;
+use dlbridge_core::{Result, TensorRef};
 use pyo3::ffi::{self, PyObject};
 use pyo3::prelude::*;
 use pyo3::sync::critical_section::with_critical_section;
@@ -17,8 +17,9 @@ use pyo3::types::{PyBytes, PyMemoryView};
 
 use super::Readable;
 use super::layout::{Array, Handler, OWNS_DATA};
+use crate::convert::Lineage;
 use crate::cpython::entry::{argument, attached};
-use crate::cpython::{OrError, capsule_pointer, class_of, owned};
+use crate::cpython::{OrError, capsule_pointer, class_of, optional_attribute, owned};
 use crate::runtime::borrowed::Anchorable;
 use crate::runtime::{Anchor, StrongRef};
 use crate::tensor::frameworks::{lookup, torch};
@@ -36,18 +37,31 @@ impl Anchorable for Arrays {
     fn anchor(array: &Obj<'_>) -> Result<Anchor> {
         let (py, mut owner) = (array.py(), array.clone());
         while let Some(readable) = Readable::proven(&owner) {
-            let &Array { flags, base, .. } = readable.fields();
-            if flags & OWNS_DATA != 0 {
+            if readable.fields().flags & OWNS_DATA != 0 {
                 // SAFETY: it is an array that owns its data.
                 let keeper = with_critical_section(&owner, || unsafe { keeper_of(&owner) });
                 return keeper.map(Anchor::object);
             }
-            // SAFETY: an array keeps its base alive. Without one, the memory is some C library's.
-            let base = unsafe { Bound::from_borrowed_ptr_or_opt(py, base) };
-            owner = base.unwrap_or_else(|| py.None().into_bound(py));
+            // Without a base, the memory is some C library's.
+            owner = base_of(py, readable)?.unwrap_or_else(|| py.None().into_bound(py));
         }
         anchor_foreign(owner)
     }
+}
+
+/// The base of `array`. It skips the plain object that `as_strided` and `sliding_window_view` put
+/// between an array and the one that it views.
+#[inline]
+fn base_of<'py>(py: Python<'py>, array: Readable<'_, '_>) -> Result<Option<Obj<'py>>> {
+    // SAFETY: an array keeps its base alive.
+    let base = unsafe { Bound::from_borrowed_ptr_or_opt(py, array.fields().base) };
+    let Some(base) = base else { return Ok(None) };
+    // SAFETY: the class is alive, and every class has a name.
+    let name = unsafe { CStr::from_ptr((*base.get_type_ptr()).tp_name) };
+    if name == c"DummyArray" && Lineage::of(&class_of(&base)).is("numpy", "DummyArray") {
+        return Ok(optional_attribute(&base, "base")?.filter(|it| !it.is_none()).or(Some(base)));
+    }
+    Ok(Some(base))
 }
 
 /// Anchors the memory of an array's last base, which is no array of a known layout.
@@ -66,6 +80,44 @@ fn anchor_foreign(base: Obj<'_>) -> Result<Anchor> {
     } else {
         Ok(Anchor::object(base))
     }
+}
+
+/// Whether the memory that the bases of `array` have now still holds `tensor`. A view keeps its
+/// address when its base is given other memory, so that address proves nothing.
+#[inline]
+pub(super) fn bases_have(array: &Obj<'_>, tensor: &TensorRef) -> Result<bool> {
+    let (py, mut last) = (array.py(), array.clone());
+    while !tensor.is_empty()
+        && let Some(readable) = Readable::proven(&last)
+        && readable.fields().flags & OWNS_DATA == 0
+        && let Some(base) = base_of(py, readable)?
+    {
+        match Readable::proven(&base) {
+            Some(_) => last = base,
+            None if torch::is_tensor(&base)? => return torch::storage_has(&base, tensor),
+            None => break,
+        }
+    }
+    Ok(last.is(array) || spans(&last, tensor.data_ptr().addr())?)
+}
+
+/// Whether `address` lies between the lowest and the highest byte of `array`.
+fn spans(array: &Obj<'_>, address: usize) -> Result<bool> {
+    let Some(readable) = Readable::proven(array) else { return Ok(false) };
+    let &Array { data, rank, shape, strides, .. } = readable.fields();
+    let (mut lowest, mut highest) = (data.addr(), data.addr());
+    for axis in 0..rank as usize {
+        // SAFETY: both arrays have `rank` entries.
+        let (size, stride) = unsafe { (*shape.add(axis), *strides.add(axis)) };
+        if size == 0 {
+            return Ok(false);
+        }
+        let end = if stride < 0 { &mut lowest } else { &mut highest };
+        *end = end.wrapping_add_signed(stride.wrapping_mul(size - 1));
+    }
+    // Asking is slow, and only a field of the last element needs it.
+    let item_size = || number(array, "ndarray.itemsize.__get__");
+    Ok(lowest <= address && (address <= highest || address - highest < item_size()?))
 }
 
 /// What a capsule of ours points at.
@@ -177,7 +229,7 @@ unsafe extern "C" fn realloc(context: *mut c_void, block: *mut c_void, size: usi
         }
         attached(|py| {
             let array = keeper.array;
-            let Ok(old_size) = size_in_bytes(argument(py, &array.cast())) else {
+            let Ok(old_size) = number(argument(py, &array.cast()), "ndarray.nbytes.__get__") else {
                 return ptr::null_mut();
             };
             let new = (inner.malloc)(inner.context, size);
@@ -192,9 +244,9 @@ unsafe extern "C" fn realloc(context: *mut c_void, block: *mut c_void, size: usi
     }
 }
 
-/// `array.nbytes`, whatever a subclass says.
-fn size_in_bytes(array: &Obj<'_>) -> Result<usize> {
-    let getter = lookup(array.py(), "numpy", "ndarray.nbytes.__get__")?;
+/// What NumPy's own `getter` says of `array`, whatever a subclass says.
+fn number(array: &Obj<'_>, getter: &str) -> Result<usize> {
+    let getter = lookup(array.py(), "numpy", getter)?;
     getter.call1((array,)).and_then(|size| size.extract()).or_error(array.py())
 }
 

@@ -11,6 +11,7 @@ use dlbridge_core::{DataType, Device, Error, Result, Tensor, TensorRef};
 use pyo3::ffi::PyTypeObject;
 use pyo3::prelude::*;
 
+use super::anchor::bases_have;
 use super::layout::{Array, C_CONTIGUOUS, DTYPES, WARNS_ON_WRITE, WRITEABLE, type_number};
 use super::{Api, Arrays};
 use crate::Obj;
@@ -122,8 +123,8 @@ impl<'a, 'py> Readable<'a, 'py> {
         if !is_expected {
             return None;
         }
-        // SAFETY: the array is borrowed for `'a`, and keeps its memory alive. Before a callback can
-        // give it other memory, `keep_borrowed_memory` has listed it.
+        // SAFETY: the array is borrowed for `'a`, and keeps its memory alive. Before a callback or
+        // a later argument can give it other memory, the frame has listed it.
         unsafe { TensorRef::borrow_plain(&self.raw(dtype, ptr::null_mut()), scratch) }
     }
 
@@ -194,7 +195,10 @@ pub(super) fn agree_with_buffer_protocol(py: Python<'_>) -> Result<bool> {
 static HOOKS: ProducerHooks = ProducerHooks { share, on_write: None, on_borrowed_write: None };
 
 extern "C" fn share(tensor: &TensorRef, shared: &mut Option<Tensor>) -> Option<Error> {
-    share_with(tensor, shared, hold)
+    share_with(tensor, shared, |array, tensor| {
+        let held = hold(array, tensor)?;
+        if bases_have(array, tensor)? { Ok(held) } else { Err(given_other_memory().into()) }
+    })
 }
 
 /// An owned form of `tensor`, which has come from `array`.
@@ -209,12 +213,13 @@ pub(super) fn hold(array: &Obj<'_>, tensor: &TensorRef) -> Read<Tensor> {
 }
 
 /// See [`Adapter::still_has`](crate::tensor::Adapter::still_has).
-pub(super) fn still_has(array: &Obj<'_>, tensor: &TensorRef) -> bool {
-    Readable::proven(array).is_none_or(|array| {
+pub(super) fn still_has(array: &Obj<'_>, tensor: &TensorRef) -> Result<bool> {
+    let is_unchanged = Readable::proven(array).is_none_or(|array| {
         let &Array { data, rank, shape, strides, .. } = array.fields();
         let item_size = (tensor.pitch() as isize / 8).max(1);
         // SAFETY: both arrays have `rank` entries.
         let axis = |axis| unsafe { (*shape.add(axis) as usize, *strides.add(axis) / item_size) };
         is_laid_out(tensor, data.addr(), (0..rank as usize).map(axis))
-    })
+    });
+    Ok(is_unchanged && bases_have(array, tensor)?)
 }

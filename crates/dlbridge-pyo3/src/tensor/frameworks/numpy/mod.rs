@@ -34,7 +34,7 @@ pub(crate) static ARRAY: Rule = Rule {
         },
         import,
         numpy_may_copy: |_| Ok(true),
-        still_has: |array, tensor| Ok(fields::still_has(array, tensor)),
+        still_has: fields::still_has,
         ..CUSTOM_ADAPTER
     }),
 };

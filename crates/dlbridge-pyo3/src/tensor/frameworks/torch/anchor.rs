@@ -9,6 +9,7 @@
 
 use std::ffi::c_void;
 use std::mem::offset_of;
+use std::ops::Range;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering, fence};
 
@@ -142,6 +143,17 @@ impl Anchoring {
         }
     }
 
+    /// The addresses of a storage's memory.
+    ///
+    /// # Safety
+    /// `storage` must be alive.
+    #[inline]
+    pub unsafe fn memory(&self, storage: NonNull<Storage>) -> Range<i64> {
+        // SAFETY: the caller's promise, and `self` proves the layout.
+        let Storage { data, size, .. } = unsafe { storage.as_ref() };
+        data.addr() as i64..(data.addr() as i64).wrapping_add(*size)
+    }
+
     /// Adds an owner of the memory, and first puts the counting deleter in place if need be.
     ///
     /// # Safety
@@ -245,14 +257,30 @@ fn anchor(torch: &Torch, storage: Obj<'_>) -> Result<Anchor> {
     }
 }
 
+fn memory_of(storage: &Obj<'_>) -> Result<Range<i64>> {
+    let number = |name| call_method(storage, name)?.extract::<i64>().or_error(storage.py());
+    let start = number("data_ptr")?;
+    Ok(start..start + number("nbytes")?)
+}
+
+fn lies_in(memory: Range<i64>, tensor: &TensorRef) -> bool {
+    let first = tensor.data_ptr().addr() as i64;
+    tensor.is_empty() || (memory.start <= first && first + tensor.byte_span().end <= memory.end)
+}
+
+/// Whether `tensor` lies in the memory that the storage of `object` has now.
+pub(in crate::tensor) fn storage_has(object: &Obj<'_>, tensor: &TensorRef) -> Result<bool> {
+    let torch = Torch::get(object.py())?;
+    let ask = || memory_of(&torch.storage(object)?);
+    Ok(lies_in(super::shim::memory_of(torch, object).map_or_else(ask, Ok)?, tensor))
+}
+
 /// An owned form of `tensor`, which has come from `object` and must still lie in its storage.
 pub(super) fn hold(object: &Obj<'_>, tensor: &TensorRef) -> Read<Tensor> {
     let torch = Torch::get(object.py())?;
     let storage = torch.storage(object)?;
     let anchor = anchor(torch, storage.clone())?;
-    let number = |name| call_method(&storage, name)?.extract::<i64>().or_error(object.py());
-    let offset = tensor.data_ptr().addr() as i64 - number("data_ptr")?;
-    if !tensor.is_empty() && (offset < 0 || offset + tensor.byte_span().end > number("nbytes")?) {
+    if !lies_in(memory_of(&storage)?, tensor) {
         return Err(given_other_memory().into());
     }
     // SAFETY: the elements lie within the anchored memory.

@@ -14,7 +14,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::PyBool;
 
 use self::anchor::Anchoring;
-pub(in crate::tensor) use self::anchor::Tensors;
+pub(in crate::tensor) use self::anchor::{Tensors, storage_has};
 use self::shim::Shim;
 pub(in crate::tensor) use self::shim::{borrow, import as import_directly};
 pub(in crate::tensor) use self::version::{copy, fills_its_storage, version, with_own_version};

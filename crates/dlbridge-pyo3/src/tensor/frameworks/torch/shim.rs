@@ -7,6 +7,7 @@
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -252,6 +253,14 @@ pub(super) fn anchor(torch: &Torch, tensor: &Obj<'_>) -> Option<Anchor> {
     shim_for(torch, tensor)?;
     // SAFETY: see `shim_for`. A tensor keeps its storage alive.
     unsafe { torch.anchoring.as_ref()?.quickly((**Handle::of(tensor).0).storage?) }
+}
+
+/// The addresses of a tensor's storage, without running Python.
+#[inline]
+pub(super) fn memory_of(torch: &Torch, tensor: &Obj<'_>) -> Option<Range<i64>> {
+    shim_for(torch, tensor)?;
+    // SAFETY: as in `anchor`.
+    unsafe { Some(torch.anchoring.as_ref()?.memory((**Handle::of(tensor).0).storage?)) }
 }
 
 /// See [`Adapter::still_has`](crate::tensor::Adapter::still_has). `None` if the shim cannot say.
