@@ -179,7 +179,7 @@ fn conversions_gather_long_and_unaligned_rows() -> Result<()> {
     let (base, dtype) = (Tensor::from_slice(&bytes, [bytes.len()])?, DataType::of::<i32>());
     for (shape, strides) in [([1, 9000], [0, 1]), ([2, 1500], [4000, 2]), ([2000, 3], [4, 1])] {
         let window = Window { dtype, offset: 1, shape: shape.into(), strides: strides.into() };
-        let expected = Vec::from_iter(window.offsets().into_iter().map(|at| at as i64 / 4));
+        let expected = Vec::from_iter(window.offsets().into_iter().map(|at| at / 4));
         assert_eq!(converted::<i64>(&window.on(&base, Device::CPU)?)?, expected);
     }
     Ok(())
