@@ -191,6 +191,26 @@ def test_an_error_about_a_result_names_the_callable_and_the_class(rust, name):
     )
 
 
+@pytest.mark.parametrize(
+    ("result", "fault"),
+    [
+        ((np.ones(2), []), "[0] must be a float, got numpy.ndarray"),
+        ((torch.ones(2), []), "[0] must be a float, got torch.Tensor"),
+        (([1], []), "[0] must be a float, got list"),
+        ((1, [range(2)]), "[1][0] must be a tensor, got range"),
+        ((1, {2: 3}), "[1] must be a list or tuple, got dict"),
+        (
+            collections.OrderedDict(),
+            " must be a tuple or list of length 2, got collections.Ordered",
+        ),
+    ],
+)
+def test_a_result_that_is_converted_whole_has_its_classes_named_too(rust, result, fault):
+    with pytest.raises(TypeError) as caught:
+        rust.loss_of_function(lambda: result)
+    assert str(caught.value).startswith(f"<lambda>(): the function's result{fault}")
+
+
 @pytest.mark.parametrize("x", [np.ones(6, "f")[::2], torch.ones(3), jnp.ones(3)], ids=type)
 def test_a_result_is_borrowed_as_a_view(rust, x):
     assert rust.total_of_result(lambda: x) == 3

@@ -9,7 +9,7 @@ use dlbridge::{FromValue, IntoValue};
 
 crate::members! {
     give, give_others, give_as_function, give_keywords, call_back, call_with_mapping, logits_of,
-    logits_of_function, scores_of, same_callback, lend_views, lend_view_to_function, total_of_result,
+    logits_of_function, loss_of_function, scores_of, same_callback, lend_views, lend_view_to_function, total_of_result,
     nested_total, encode_texts,
 }
 
@@ -89,6 +89,12 @@ fn logits_of(f: Callback) -> Result<Tensor> {
 #[dlbridge::export]
 fn logits_of_function(f: Function) -> Result<Tensor> {
     Ok(f.call::<Output>(())?.logits)
+}
+
+/// The number in the pair that `f()` returns.
+#[dlbridge::export]
+fn loss_of_function(f: Function) -> Result<f64> {
+    Ok(f.call::<(f64, Vec<Tensor>)>(())?.0)
 }
 
 #[derive(FromValue, IntoValue)]

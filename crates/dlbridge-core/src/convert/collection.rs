@@ -10,10 +10,13 @@ use super::{
 };
 use crate::convert::{Hint, hint_kinds as kinds};
 use crate::error::memory;
+use crate::function::ResultForm;
 use crate::tensor::for_each_number;
 use crate::{Error, Result, Shape, TensorRef, Value};
 
 impl<'a, T: FromValue<'a>> FromValue<'a> for Option<T> {
+    const RESULT_FORM: ResultForm = ResultForm::around(&[T::RESULT_FORM]);
+
     #[inline]
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         if source.is_none() { Ok(None) } else { T::from_value(source).map(Some) }
@@ -57,6 +60,8 @@ fn other_sequence<'a, T: FromValue<'a>>(source: &impl Source<'a>) -> Read<Vec<T>
 }
 
 impl<'a, T: FromValue<'a>> FromValue<'a> for Vec<T> {
+    const RESULT_FORM: ResultForm = ResultForm::around(&[T::RESULT_FORM]);
+
     // `other_sequence` is a second caller, which would keep this out of the first.
     #[inline(always)]
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
@@ -106,6 +111,8 @@ fn read_fixed<'a, T: FromValue<'a>>(
 }
 
 impl<'a, T: FromValue<'a>, const N: usize> FromValue<'a> for [T; N] {
+    const RESULT_FORM: ResultForm = ResultForm::around(&[T::RESULT_FORM]);
+
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         read_fixed(source, N, || {
             let items = (0..N).map(|index| element(source, index)).collect::<Read<Vec<T>>>()?;
@@ -119,6 +126,8 @@ impl<'a, T: FromValue<'a>, const N: usize> FromValue<'a> for [T; N] {
 }
 
 impl<'a> FromValue<'a> for Shape {
+    const RESULT_FORM: ResultForm = ResultForm::Plain;
+
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         Vec::from_value(source).map(Self)
     }
@@ -131,6 +140,8 @@ impl<'a> FromValue<'a> for Shape {
 macro_rules! tuple {
     ($($T:ident $index:tt),*) => {
         impl<'a, $($T: FromValue<'a>),*> FromValue<'a> for ($($T,)*) {
+    const RESULT_FORM: ResultForm = ResultForm::around(&[$($T::RESULT_FORM),*]);
+
             fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
                 read_fixed(source, [$($index),*].len(), || Ok(($(element::<$T>(source, $index)?,)*)))
             }
@@ -203,6 +214,8 @@ where
     V: FromValue<'a>,
     H: BuildHasher + Default,
 {
+    const RESULT_FORM: ResultForm = ResultForm::around(&[K::RESULT_FORM, V::RESULT_FORM]);
+
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         read_map(source, memory::insert)
     }
@@ -213,6 +226,8 @@ where
 }
 
 impl<'a, K: FromValue<'a> + Ord, V: FromValue<'a>> FromValue<'a> for BTreeMap<K, V> {
+    const RESULT_FORM: ResultForm = ResultForm::around(&[K::RESULT_FORM, V::RESULT_FORM]);
+
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         read_map(source, |map: &mut Self, key, value| Ok(map.insert(key, value)))
     }

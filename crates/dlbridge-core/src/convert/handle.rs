@@ -40,6 +40,8 @@ impl<'a: 'b, 'b> FromValue<'a> for &'b ValueRef {
 }
 
 impl<'a> FromValue<'a> for Function {
+    const RESULT_FORM: ResultForm = ResultForm::Plain;
+
     #[inline]
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         source.function()?.ok_or_else(|| source.mismatch("callable"))
@@ -71,6 +73,8 @@ macro_rules! by_reference {
 by_reference!(Function, Tensor);
 
 impl<'a> FromValue<'a> for Array {
+    const RESULT_FORM: ResultForm = ResultForm::Plain;
+
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         match source.value_ref()?.unpack() {
             Unpacked::Array(array) => Ok(array.clone()),
@@ -85,6 +89,8 @@ impl<'a> FromValue<'a> for Array {
 }
 
 impl<'a> FromValue<'a> for Map {
+    const RESULT_FORM: ResultForm = ResultForm::Plain;
+
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         match source.value_ref()?.unpack() {
             Unpacked::Map(map) if map.as_dict().is_none() => Ok(map.clone()),
@@ -101,6 +107,8 @@ impl<'a> FromValue<'a> for Map {
 // A builtin list or dict is refused for these two: it would be copied, and writes would be lost.
 
 impl<'a> FromValue<'a> for List {
+    const RESULT_FORM: ResultForm = ResultForm::Plain;
+
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         match source.value_ref()?.unpack() {
             Unpacked::List(list) => Ok(list.clone()),
@@ -114,6 +122,8 @@ impl<'a> FromValue<'a> for List {
 }
 
 impl<'a> FromValue<'a> for Dict {
+    const RESULT_FORM: ResultForm = ResultForm::Plain;
+
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         let dict = match source.value_ref()?.unpack() {
             Unpacked::Map(map) => map.as_dict(),

@@ -99,6 +99,8 @@ pub(super) fn plain_number<'a, T: FromValue<'a>>(number: Number) -> Option<T> {
 macro_rules! integers {
     ($($type:ident)*) => {$(
         impl<'a> FromValue<'a> for $type {
+    const RESULT_FORM: ResultForm = ResultForm::Plain;
+
             #[inline]
             fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
                 if let Some(Ok(value)) = source.quick_int().map(Self::try_from) {
@@ -160,6 +162,8 @@ pub(super) fn float<'a>(source: &impl Source<'a>, expected: &str) -> Read<f64> {
 }
 
 impl<'a> FromValue<'a> for f64 {
+    const RESULT_FORM: ResultForm = ResultForm::Plain;
+
     #[inline]
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         float(source, "a float")
@@ -181,6 +185,8 @@ impl<'a> FromValue<'a> for f64 {
 }
 
 impl<'a> FromValue<'a> for f32 {
+    const RESULT_FORM: ResultForm = ResultForm::Plain;
+
     #[inline]
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         Self::from_plain_float(f64::from_value(source)?, Unnameable).ok_or_else(|| overflow("f32"))
@@ -213,6 +219,8 @@ impl<'a> FromValue<'a> for Bool {
 }
 
 impl<'a> FromValue<'a> for bool {
+    const RESULT_FORM: ResultForm = ResultForm::Plain;
+
     #[inline]
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         if let Some(value) = source.quick_bool() {

@@ -50,7 +50,7 @@ impl Question {
     pub const IS_DICT: Self = Self(16);
     /// The entry of any mapping that the detail names.
     pub const ENTRY: Self = Self(17);
-    /// The object that a tensor came from.
+    /// The objects that the value in the detail came from, with builtins for its containers.
     pub const ORIGIN: Self = Self(18);
     /// A path of the text or bytes in the detail.
     pub const NEW_PATH: Self = Self(19);

@@ -7,6 +7,7 @@ use std::str::FromStr;
 use super::{FromValue, Mismatch, Read, Source, into_value};
 use crate::convert::{Hint, hint_kinds as kinds};
 use crate::error::memory;
+use crate::function::ResultForm;
 use crate::value::Unpacked;
 use crate::{Bytes, DataType, Device, Pointer};
 
@@ -27,6 +28,8 @@ impl<'a: 'b, 'b> FromValue<'a> for &'b str {
 }
 
 impl<'a> FromValue<'a> for String {
+    const RESULT_FORM: ResultForm = ResultForm::Plain;
+
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         let text = <&str>::from_value(source)?;
         memory::make_room(text.len())?;
@@ -60,6 +63,8 @@ impl<'a: 'b, 'b> FromValue<'a> for &'b [u8] {
 }
 
 impl<'a> FromValue<'a> for Bytes {
+    const RESULT_FORM: ResultForm = ResultForm::Plain;
+
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         Ok(Self(memory::copy(<&[u8]>::from_value(source)?)?))
     }
@@ -85,6 +90,8 @@ fn parse<'a, T: FromStr>(source: &impl Source<'a>, expected: &str) -> Read<T> {
 }
 
 impl<'a> FromValue<'a> for DataType {
+    const RESULT_FORM: ResultForm = ResultForm::Plain;
+
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         match source.value_ref()?.unpack() {
             Unpacked::DataType(dtype) => Ok(dtype),
@@ -99,6 +106,8 @@ impl<'a> FromValue<'a> for DataType {
 }
 
 impl<'a> FromValue<'a> for Device {
+    const RESULT_FORM: ResultForm = ResultForm::Plain;
+
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         match source.value_ref()?.unpack() {
             Unpacked::Device(device) => Ok(device),
@@ -112,6 +121,8 @@ impl<'a> FromValue<'a> for Device {
 }
 
 impl<'a> FromValue<'a> for Pointer {
+    const RESULT_FORM: ResultForm = ResultForm::Plain;
+
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         match source.value_ref()?.unpack() {
             Unpacked::Pointer(pointer) => Ok(pointer),

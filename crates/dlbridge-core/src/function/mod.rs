@@ -16,14 +16,14 @@ pub use self::keywords::Keywords;
 pub use self::object::{Callee, Reply, SharedCallee, answer_safe_call};
 pub use self::request::{Request, ResultForm};
 pub use self::summary::{DirectEntry, NamedClass, Summary};
-use crate::convert::{Packer, Question, Read, Reader, read_value};
+use crate::convert::{Packer, Question, Reader, read_value};
 use crate::error::memory;
 use crate::layout::Layout;
 use crate::object::{Object, Role};
 use crate::place::Place;
 use crate::process::host;
 use crate::sys::scratch::Scratch;
-use crate::{Element, Error, FromValue, IntoValue, Result, Tensor, TensorView, Value};
+use crate::{Element, Error, FromValue, IntoValue, Result, Tensor, TensorView, Value, ValueRef};
 
 /// A function of Rust, Python or any library that speaks the call ABI.
 ///
@@ -90,9 +90,8 @@ impl Function {
         Scratch::with(|scratch| {
             let view = |value| TensorView::<T, N, L, P>::from_value(&Reader::new(value, scratch));
             read(view(&result).map_err(|mismatch| {
-                // The message can name a class only if it is about the object that was returned.
-                let origin = Question::ORIGIN.ask(&result, &Value::NONE).ok().flatten();
-                let better = origin.and_then(|origin| view(scratch.keep::<Value>(origin)).err());
+                let returned = self.as_returned(&result);
+                let better = returned.and_then(|it| view(scratch.keep::<Value>(it)).err());
                 better.unwrap_or(mismatch).about_result(|| self.name())
             })?)
         })
@@ -134,7 +133,7 @@ impl Function {
         args: Args<'_>,
         request: Request,
     ) -> Result<R> {
-        let call = || typed_result(self.call_requesting(args, request), || self.name());
+        let call = || typed_result(self.call_requesting(args, request), Some(self));
         // An unconverted result is read before the host's lock is let go.
         if R::RESULT_FORM == ResultForm::Unconverted && self.calls_host() {
             host::attached(call)
@@ -147,6 +146,13 @@ impl Function {
     #[inline]
     pub(crate) fn calls_host(&self) -> bool {
         self.0.role() == Some(Role::CALLBACK)
+    }
+
+    /// The Python objects behind a converted `result`. A message about those can name their classes.
+    #[cold]
+    fn as_returned(&self, result: &ValueRef) -> Option<Value> {
+        let is_converted = self.calls_host() && !result.is_unconverted();
+        is_converted.then(|| Question::ORIGIN.ask(&Value::NONE, result).ok()?)?
     }
 
     /// What an error message calls the function.
@@ -166,19 +172,23 @@ impl Function {
     }
 }
 
-/// Converts the result of a call to `R`. An error is logged first, if that has been requested.
+/// Converts the result of a call of `function` to `R`. An error is logged first, if that has been
+/// requested.
 #[inline(always)]
 pub(crate) fn typed_result<R: for<'a> FromValue<'a>>(
     outcome: Result<Value>,
-    name: impl FnOnce() -> Option<String>,
+    function: Option<&Function>,
 ) -> Result<R> {
     #[inline(never)]
-    fn read<R: for<'a> FromValue<'a>>(result: Value) -> Read<R> {
-        read_value(&result)
+    fn read<R: for<'a> FromValue<'a>>(result: Value, function: Option<&Function>) -> Result<R> {
+        read_value(&result).map_err(|mismatch| {
+            let worth_rereading = function.filter(|_| !mismatch.is_passed_on());
+            let returned = worth_rereading.and_then(|function| function.as_returned(&result));
+            let better = returned.and_then(|returned| read_value::<R>(&returned).err());
+            better.unwrap_or(mismatch).about_result(|| function?.name())
+        })
     }
-    R::take(outcome.inspect_err(Error::log_if_requested)?)
-        .or_else(read)
-        .map_err(|mismatch| mismatch.about_result(name))
+    R::take(outcome.inspect_err(Error::log_if_requested)?).or_else(|result| read(result, function))
 }
 
 impl From<Function> for Value {

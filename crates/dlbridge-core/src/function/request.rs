@@ -11,6 +11,22 @@ pub enum ResultForm {
     Tensor = 2,
     /// Unconverted, unless it is a plain scalar or string.
     Unconverted = 3,
+    /// Converted as a whole, which is quickest, unless it is of a subclass of a container. It suits
+    /// types that read all of their value.
+    Plain = 4,
+}
+
+impl ResultForm {
+    /// The form for a container whose parts have these forms.
+    pub(crate) const fn around(mut parts: &[Self]) -> Self {
+        while let [first, rest @ ..] = parts {
+            if matches!(first, Self::Unconverted | Self::Nothing) {
+                return Self::Unconverted;
+            }
+            parts = rest;
+        }
+        Self::Plain
+    }
 }
 
 /// A result's form, and whether the arguments go as builtins. Copies of dlbridge share the bits.
@@ -18,8 +34,8 @@ pub enum ResultForm {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Request(pub(super) u32);
 
-const FORM: u32 = 0b11;
-const BUILTINS: u32 = 0b100;
+const FORM: u32 = 0b111;
+const BUILTINS: u32 = 0b1000;
 
 impl Request {
     /// A request for a result of this form.
@@ -47,7 +63,8 @@ impl Request {
             0 => ResultForm::Value,
             1 => ResultForm::Nothing,
             2 => ResultForm::Tensor,
-            _ => ResultForm::Unconverted,
+            3 => ResultForm::Unconverted,
+            _ => ResultForm::Plain,
         }
     }
 }

@@ -197,7 +197,7 @@ pub fn call_by_token<R: for<'a> FromValue<'a>>(token: &str, args: impl IntoArgs)
                 .map_or(Ok(result), Err)
         })
     });
-    typed_result(outcome, || token.get().ok())
+    typed_result(outcome, None)
 }
 
 pub(crate) fn free_wrapper(wrapper: OrphanedWrapper) {

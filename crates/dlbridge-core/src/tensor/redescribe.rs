@@ -204,6 +204,14 @@ impl Tensor {
         unsafe { self.alias_as(self.raw(), Role::VIEWED) }.map_err(about_the_tensor)
     }
 
+    /// Whether the tensor has that mark.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn is_viewed(&self) -> bool {
+        // An alias never owns its memory, which is quicker to check.
+        !self.owns_memory && self.0.role() == Some(Role::VIEWED)
+    }
+
     /// # Safety
     /// As for [`Tensor::alias`].
     unsafe fn alias_as(&self, raw: RawDescriptor, role: Role) -> Read<Self> {

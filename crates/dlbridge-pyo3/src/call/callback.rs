@@ -8,8 +8,8 @@ use dlbridge_core::for_python::{
 };
 use dlbridge_core::{Error, Function, Mismatch, Result, Tensor, Value, ValueRef};
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
-use pyo3::{Borrowed, ffi};
+use pyo3::types::{PyDict, PyList, PyTuple};
+use pyo3::{Borrowed, PyTypeInfo, ffi};
 
 use crate::call::PythonCallee;
 use crate::classes::lent::{is_lent, wrap_lent};
@@ -131,6 +131,10 @@ impl PythonCallee {
     fn convert_result(&self, result: &Obj<'_>, reply: Reply<'_>) -> Result<()> {
         let (py, form) = (result.py(), reply.request().form());
         let blame = |mismatch| self.blame(py, mismatch);
+        let form = match form {
+            ResultForm::Plain if is_container_subclass(result) => ResultForm::Unconverted,
+            form => form,
+        };
         if form != ResultForm::Unconverted
             && let Some(tensor) = fast_path::import(result).map_err(blame)?
         {
@@ -140,11 +144,19 @@ impl PythonCallee {
             let value = match form {
                 ResultForm::Unconverted => frame.read(result).map(|Part(part)| part),
                 ResultForm::Tensor => frame.read::<Tensor>(result).map(Value::from),
-                ResultForm::Value | ResultForm::Nothing => frame.read(result),
+                ResultForm::Value | ResultForm::Plain | ResultForm::Nothing => frame.read(result),
             };
             reply.send(value.map_err(blame))
         })
     }
+}
+
+/// Whether converting `object` would hide its class, as it would a named tuple's.
+fn is_container_subclass(object: &Obj<'_>) -> bool {
+    fn is_subclass<T: PyTypeInfo>(object: &Obj<'_>) -> bool {
+        object.is_instance_of::<T>() && !object.is_exact_instance_of::<T>()
+    }
+    is_subclass::<PyTuple>(object) || is_subclass::<PyDict>(object) || is_subclass::<PyList>(object)
 }
 
 impl Drop for PythonCallee {

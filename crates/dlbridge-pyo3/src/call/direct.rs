@@ -122,7 +122,7 @@ impl PythonCallee {
         let ready = match R::RESULT_FORM {
             ResultForm::Nothing => Some(Value::NONE),
             ResultForm::Tensor => fast_path::import(result)?.map(Value::from),
-            ResultForm::Value | ResultForm::Unconverted => None,
+            ResultForm::Value | ResultForm::Plain | ResultForm::Unconverted => None,
         };
         if let Some(Ok(ready)) = ready.map(R::take) {
             return Ok(ready);

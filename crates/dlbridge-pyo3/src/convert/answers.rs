@@ -17,7 +17,6 @@ use crate::call::name_of;
 use crate::cpython::{OrError, new_name, text_of};
 use crate::error::Fallback;
 use crate::runtime::{HeldObject, check_stack, with_python};
-use crate::tensor::origin;
 
 /// A part of an object. It stays unconverted unless it is a plain scalar or string, which is quicker
 /// to convert than to wrap.
@@ -90,8 +89,9 @@ impl<'a> PySource<'_, 'a> {
             },
             Question::ENTRY => self.entry(&detail.get::<String>()?)?.map(|Part(part)| part),
             Question::ORIGIN => {
-                let origin = self.tensor_ref()?.and_then(|tensor| origin(py, tensor));
-                origin.map(|origin| part(origin.to_owned())).transpose()?
+                // With `object` as the tensor class, a tensor is the object that it came from.
+                let any_class = py.get_type::<PyAny>();
+                Some(part(PySink::new(py, Some(any_class.as_borrowed())).builtins(detail)?)?)
             }
             Question::NEW_PATH => Some(part(sink.path(&detail.get::<PathBuf>()?)?)?),
             Question::NEW_TIME_SPAN => Some(part(sink.duration(detail.get()?)?)?),

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use dlbridge_core::for_python::{Object, Role, Unpacked, memory};
+use dlbridge_core::for_python::{Object, Unpacked, memory};
 use dlbridge_core::{IntoValue, Items, Result, Sink, TensorRef, Value, ValueRef};
 use pyo3::prelude::*;
 use pyo3::types::PySet;
@@ -47,9 +47,9 @@ impl<'c, 'py> PySink<'c, 'py> {
         if let Some(guard) = self.guard
             && let Unpacked::Tensor(tensor) = value.unpack()
         {
-            return match tensor.as_object().role() {
-                Some(Role::VIEWED) => guard.export(self.py, tensor.clone(), self.class),
-                _ => tensor::export(self.py, tensor.clone(), self.class),
+            return match tensor.is_viewed() {
+                true => guard.export(self.py, tensor.clone(), self.class),
+                false => tensor::export(self.py, tensor.clone(), self.class),
             };
         }
         to_object(self.py, value, self.class)
@@ -73,14 +73,20 @@ impl<'a, 'py> Sink<'a> for PySink<'_, 'py> {
         into_object(self.py, value, self.class)
     }
 
-    #[inline]
+    #[inline(always)]
     fn borrowed(self, value: &ValueRef) -> Result<Obj<'py>> {
-        if self.guard.is_some() { self.builtins(value) } else { self.leaf(value) }
+        if self.guard.is_some() && is_immutable_container(value) {
+            return self.builtins(value);
+        }
+        to_object(self.py, value, self.class)
     }
 
-    #[inline]
+    #[inline(always)]
     fn object(self, object: &Object) -> Result<Obj<'py>> {
-        object.with_value(|value| self.borrowed(value))
+        object.with_value(
+            #[inline(always)]
+            |value| self.borrowed(value),
+        )
     }
 
     fn tensor(self, tensor: &TensorRef) -> Result<Obj<'py>> {
