@@ -68,6 +68,7 @@ CASES = {
     "subclass_instance": (tagged_ledger(), lambda ledger: (of_ledger(ledger), vars(ledger))),
     "tensor": (dlbridge.from_dlpack(MATRIX), of_tensor),
     "tensor_read_only": (probe.read_only_alias(dlbridge.from_dlpack(MATRIX.T)), of_tensor),
+    "with_builtins": (dlbridge.convert_func(type, builtins=True), lambda f: f((1,))),
 }
 
 
