@@ -130,6 +130,13 @@ def test_scalars_and_views_take_no_heap_allocation(ones):
     assert allocations(lambda: twin.ones(1)) > 0
 
 
+@pytest.mark.parametrize("ones", [np.ones, pytest.param(torch.ones, marks=HAS_SHIM)])
+def test_a_borrowed_result_takes_no_heap_allocation(ones):
+    x = ones(2, dtype=np.float32 if ones is np.ones else torch.float32)
+    # Taking the callable allocates, but each of its ten results does not.
+    assert allocations(lambda: twin.first_of_result(lambda: x)) < 10
+
+
 def test_views_of_native_and_jax_tensors_take_no_heap_allocation():
     for x in twin.ones(4), pytest.importorskip("jax.numpy").ones((2, 2)):
         assert allocations(lambda x=x: twin.dot(2.0, x, x)) == 0

@@ -14,8 +14,8 @@ mod dlbridge_twin {
     use crate::allocator::{ALLOCATED, FREED};
     #[pymodule_export]
     use crate::{
-        Memo, Token, apply, call_with_ints, dot, echo, fail, make_dict, make_evaluator, make_list,
-        make_scaler, ones, panic, while_reading, while_writing,
+        Memo, Token, apply, call_with_ints, dot, echo, fail, first_of_result, make_dict,
+        make_evaluator, make_list, make_scaler, ones, panic, while_reading, while_writing,
     };
 
     /// Calls `f()` from plain PyO3 code, which records that this thread has the GIL.
@@ -161,4 +161,10 @@ fn fail() -> Result<()> {
 #[dlbridge::export]
 fn panic() {
     panic!("the twin panicked");
+}
+
+/// The first element of the vector that `f()` returns at the last of ten calls.
+#[dlbridge::export]
+fn first_of_result(f: dlbridge::Callback) -> Result<f32> {
+    (0..10).try_fold(0.0, |_, _| f.call_and_view((), |x: TensorView<'_, f32, 1>| Ok(x[0])))
 }
