@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import cloudpickle
 import dlbridge_probe
 import numpy as np
 import pytest
@@ -83,6 +84,13 @@ def test_a_subclass_may_reduce_itself(again):
             return int, (self.total,)
 
     assert again(Reduced().add(3)) == 3
+
+
+def test_cloudpickle_takes_a_local_subclass():
+    class Local(Ledger):
+        pass
+
+    assert pickle.loads(cloudpickle.dumps(Local().add(4))).total == 4
 
 
 class Shelved(Ledger):

@@ -9,7 +9,8 @@ use dlbridge_core::Result;
 use pyo3::prelude::*;
 
 use crate::cpython::{
-    Arguments, OrError, add_property, new_method, new_static_method, optional_attribute,
+    Arguments, OrError, add_property, new_class_method, new_method, new_static_method,
+    optional_attribute,
 };
 use crate::wrapper::{self, Behaviour};
 use crate::{Obj, TypeObj};
@@ -58,17 +59,12 @@ impl<'py> Definition<'py> {
         self.set("__new__", new_static_method(&self.0, [c"__new__", c""], body)?)
     }
 
-    /// Defines a class method. `body` gets this class as its receiver, and the class that the
-    /// method was called on as the first argument.
     pub fn class_method(
         &self,
         name: &'static CStr,
         body: impl for<'a> Fn(&'a Obj<'a>, Arguments<'a>) -> Result<Obj<'a>> + Copy,
     ) -> Result<()> {
-        let (py, function) = (self.0.py(), new_static_method(&self.0, [name, c""], body)?);
-        let method =
-            py.import("builtins").and_then(|it| it.call_method1("classmethod", (function,)));
-        self.set(name.to_str()?, method.or_error(py)?)
+        self.set(name.to_str()?, new_class_method(&self.0, [name, c""], body)?)
     }
 
     pub fn get(&self, name: &str) -> Result<Option<Obj<'py>>> {

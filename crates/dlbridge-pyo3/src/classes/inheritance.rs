@@ -43,10 +43,7 @@ pub(super) fn define_construction(class: &Definition<'_>, constructor: &Obj<'_>)
 }
 
 /// `class`, if it derives from the open class `native`.
-pub(super) fn derived_from<'a, 'py>(
-    native: &Obj<'py>,
-    class: &'a Obj<'py>,
-) -> Result<&'a TypeObj<'py>> {
+fn derived_from<'a, 'py>(native: &Obj<'py>, class: &'a Obj<'py>) -> Result<&'a TypeObj<'py>> {
     let is_derived =
         |class: &&TypeObj<'_>| wrapper::open_base(class).is_some_and(|it| it.is(native));
     class.cast().ok().filter(is_derived).ok_or_else(|| {

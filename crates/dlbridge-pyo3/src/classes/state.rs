@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString, PyTuple};
 
 use super::builder::CONSTRUCTOR;
-use super::inheritance::{adopt, derived_from, is_ours, parameters};
+use super::inheritance::{adopt, is_ours, parameters};
 use super::{Definition, into_python};
 use crate::convert::type_name;
 use crate::cpython::{OrError, call, call_method, class_of, loaded_module, optional_attribute};
@@ -24,11 +24,10 @@ const SET_STATE: &str = "_dlbridge_setstate";
 
 /// Adds what the subclasses of `class` need, once it has its members.
 pub(super) fn define_for_subclasses(class: &Definition<'_>) -> Result<()> {
-    class.class_method(REBUILD, |native, arguments| {
-        let ([class, arguments, state], py) = (arguments.exactly()?, native.py());
-        let object = wrapper::allocate(derived_from(native, class)?)?;
-        let made =
-            native.getattr(CONSTRUCTOR).and_then(|it| it.call1(arguments.cast::<PyTuple>()?));
+    class.class_method(REBUILD, |class, arguments| {
+        let ([arguments, state], py) = (arguments.exactly()?, class.py());
+        let object = wrapper::allocate(class.cast().or_error(py)?)?;
+        let made = class.getattr(CONSTRUCTOR).and_then(|it| it.call1(arguments.cast::<PyTuple>()?));
         adopt(&object, &made.or_error(py)?)?;
         set_struct_state(&object, state)?;
         Ok(object)

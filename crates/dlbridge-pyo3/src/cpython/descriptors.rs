@@ -87,6 +87,17 @@ pub fn new_method<'py>(
     unsafe { owned(class.py(), ffi::PyDescr_NewMethod(class.as_type_ptr(), definition)) }
 }
 
+/// Like [`new_method`], for one whose receiver is the class or subclass that it is called on.
+pub fn new_class_method<'py>(
+    class: &TypeObj<'py>,
+    texts: [&'static CStr; 2],
+    body: impl for<'a> Fn(&'a Obj<'a>, Arguments<'a>) -> Result<Obj<'a>> + Copy,
+) -> Result<Obj<'py>> {
+    let definition = leaked_definition(texts, body).0.get();
+    // SAFETY: the definition is never freed, and its entry takes any receiver.
+    unsafe { owned(class.py(), ffi::PyDescr_NewClassMethod(class.as_type_ptr(), definition)) }
+}
+
 /// Like [`new_method`], for one whose receiver is always the class.
 pub fn new_static_method<'py>(
     class: &TypeObj<'py>,

@@ -21,7 +21,9 @@ pub mod thread_exit {
 
 pub use self::arguments::{Arguments, optional, signature};
 pub use self::call::{CallArgs, call, call_method, call_with};
-pub use self::descriptors::{FunctionDefinition, add_property, new_method, new_static_method};
+pub use self::descriptors::{
+    FunctionDefinition, add_property, new_class_method, new_method, new_static_method,
+};
 pub use self::exceptions::*;
 pub use self::free_list::FreeList;
 pub use self::objects::*;
