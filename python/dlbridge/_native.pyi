@@ -11,7 +11,7 @@ from collections.abc import (
 from types import ModuleType
 from typing import Any, ClassVar, SupportsIndex, final, overload, type_check_only
 
-from typing_extensions import Self, disjoint_base
+from typing_extensions import disjoint_base
 
 __version__: str
 
