@@ -7,6 +7,7 @@ import enum
 import fractions
 import pathlib
 import re
+import types
 
 import dlbridge
 import dlbridge_probe as probe
@@ -179,6 +180,11 @@ def test_devices(through, x):
 def test_errors_name_the_function_the_argument_and_the_path(through, name, x, error, message):
     with pytest.raises(error, match=re.escape(f"as_{name}(): argument 'x'{message}")):
         through(name, x)
+
+
+def test_an_error_names_the_attribute_that_an_object_lacks(through):
+    with pytest.raises(TypeError, match=r"fields .* got .*, which lacks 'method'$"):
+        through("options", types.SimpleNamespace(rate=1))
 
 
 def test_a_users_exception_passes_through_a_conversion(through):

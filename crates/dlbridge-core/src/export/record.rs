@@ -72,11 +72,26 @@ impl<'s, 'a, S: Source<'a>> Record<'s, S> {
             Some(value) => Ok(value),
             None if has_keys => T::absent()
                 .ok_or_else(|| key_fault(self.source, format_args!("lacks the key '{name}'"))),
-            None => Err(self.source.mismatch(format_args!(
-                "a dict or an object with the fields {}",
-                quoted(self.fields)
-            ))),
+            None => Err(self.lacks_attribute(name)),
         }
+    }
+
+    /// The mismatch of an object without the attribute `name`.
+    #[cold]
+    fn lacks_attribute(&self, name: &str) -> Mismatch {
+        let expected = format!("a dict or an object with the fields {}", quoted(self.fields));
+        // An object with none of the fields is of the wrong kind, so no field is singled out.
+        for field in self.fields.iter().filter(|&&field| field != name) {
+            match self.source.field::<Ignored>(field) {
+                Ok(None) => {}
+                Ok(Some(_)) => {
+                    let got = format!("{}, which lacks '{name}'", self.source.type_name());
+                    return Mismatch::wrong_type(expected, got);
+                }
+                Err(raised) => return raised.at(Segment(format!(".{field}"))),
+            }
+        }
+        self.source.mismatch(expected)
     }
 }
 
