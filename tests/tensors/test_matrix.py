@@ -274,6 +274,14 @@ def test_mlx_views_and_lazy_arrays():
     assert probe.elements_f32(x[::-2]) == [10, 6, 2]
 
 
+@pytest.mark.parametrize("part", [np.s_[:], np.s_[::-2], np.s_[1:2], np.s_[:0]], ids=str)
+def test_booleans_become_an_arrow_array(part):
+    mask, got = np.uint8([1, 0, 2, 0, 0, 1, 1, 0, 255]).view(bool)[part], []
+    dlbridge.convert_func(got.append, tensor_cls=pa.Array)(mask)
+    assert got[0].type == pa.bool_()
+    assert got[0].to_pylist() == mask.tolist()
+
+
 def test_an_arrow_slice_starts_at_its_offset():
     assert probe.elements_f32(pa.array([1, 2, 3], pa.float32())[1:]) == [2, 3]
 

@@ -1,7 +1,8 @@
 //! PyArrow.
 
+use dlbridge_core::element::Bool;
 use dlbridge_core::for_python::Read;
-use dlbridge_core::{Mismatch, Result, Tensor};
+use dlbridge_core::{DataType, Mismatch, Result, Tensor};
 use pyo3::prelude::*;
 
 use super::{force_read_only, lookup, nulls};
@@ -81,5 +82,10 @@ fn export<'py>(tensor: &Tensor, class: &TypeObj<'py>) -> Result<Option<Obj<'py>>
     // `Array.from_dlpack` checks the stride even if there is only one element.
     let fits = if as_array { tensor.strides() == [1] } else { !has_negative_stride(tensor) };
     let tensor = copy_unless(fits, unpinned(tensor.clone())?, "Arrow", "other strides")?;
+    if as_array && tensor.dtype() == DataType::of::<Bool>() {
+        // Arrow's booleans are bits, which it packs only in a cast.
+        let bytes = dunder::offer(&from_dlpack, &tensor.to_bytes()?)?;
+        return bytes.call_method1("cast", ("bool",)).or_error(class.py()).map(Some);
+    }
     dunder::offer(&from_dlpack, &tensor).map(Some)
 }
