@@ -28,6 +28,12 @@ _GIVEN, _TAKEN, _ERASED = (
 _TVM_KINDS = {name: kind for kind, tvm_names, _ in _KINDS for name in tvm_names}
 _RESULT = re.compile(rf"\b{RESULT}\b")
 _DOTTED = re.compile(r"([a-z_]+(?:\.abc)?)\.(\w+)")
+_ITERATOR = """\
+_ItemT_co = typing_extensions.TypeVar("_ItemT_co", covariant=True)
+
+@typing.type_check_only
+class _ClosableIterator(collections.abc.Iterator[_ItemT_co], typing.Protocol[_ItemT_co]):
+    def close(self) -> None: ..."""
 
 
 class Annotator:
@@ -88,7 +94,7 @@ class Annotator:
             case ["list", element] if taken and tensor_types.may_be_column(element):
                 self._define_tensor_types()
                 sequence = self.name(forms["list"]).format(self.annotation(element, taken))
-                return f"{sequence} | _SupportsDLPack | _SupportsArray"
+                return f"{sequence} | {tensor_types.COLUMN}"
             case ["class", name] if name in self._classes:
                 return str(name)
             case ["choice", *names]:
@@ -101,10 +107,12 @@ class Annotator:
                     self._define(path, taken, *definition)
                 name = self._names[path, taken]
                 return f"{name}[{RESULT}]" if name in self._generic else name
-            case ["list", element] if taken and _is_scalar(element):
-                self._define_tensor_types()
-                sequence = self.name(forms["list"]).format(self.annotation(element, True))
-                return f"{sequence} | {tensor_types.COLUMN}"
+            case ["self"]:
+                return self.name("typing_extensions.Self")
+            case ["iterator", item] if not taken:
+                if (protocol := self.name(_ITERATOR)) not in self._definitions:
+                    self._definitions.append(protocol)
+                return f"_ClosableIterator[{self.annotation(item, taken)}]"
             case ["dict", key, value] if taken:
                 # A Mapping's keys must be of just the stated type, which a wide one seldom is.
                 is_exact = key[0] in ("str", "int", "bool")
@@ -150,6 +158,7 @@ class Annotator:
         used = {*self._members, *self._names.values(), *(name for _, name in reserved)}
         used |= {"Enum", "Literal", "NotRequired", "Protocol", "ReadOnly", "TypeAlias", "TypedDict"}
         used |= {*tensor_types.NAMES, "Buffer", "CapsuleType", "Generic", "TypeVar"}
+        used |= {"Self", "_ClosableIterator", "_ItemT_co"}
         while name in used:
             name += "_"
         return name
@@ -202,13 +211,6 @@ class Field:
     @property
     def is_identifier(self) -> bool:
         return self.name.isidentifier() and not keyword.iskeyword(self.name)
-
-
-def _is_scalar(hint: Hint) -> bool:
-    """Whether a tensor or a column can have elements of this type."""
-    if hint[0] == "optional":
-        return _is_scalar(hint[1])
-    return hint[0] in ("bool", "int", "float", "str", "bytes")
 
 
 def _quoted(text: str) -> str:

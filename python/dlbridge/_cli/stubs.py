@@ -86,7 +86,9 @@ def _routines(cls: type, name: str, member: Any) -> Iterator[Routine]:
 
     has_subclasses = "_dlbridge_rebuild" in vars(cls)
     if name == "__new__" and has_subclasses:
-        yield routine(member, "cls", None, 0)  # It takes whatever a subclass's `__init__` does.
+        new = routine(member, "cls", None, 0)  # It takes whatever a subclass's `__init__` does.
+        # With `Any` as its result, a type checker may take every instance for `Any`.
+        yield replace(new, signature=new.signature.replace(return_annotation=("self",)))
     elif name == "__new__":
         constructor = vars(cls).get("_dlbridge_new", cls)
         signature = _signature(constructor).replace(return_annotation=("class", cls.__name__))
