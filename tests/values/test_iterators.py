@@ -5,6 +5,8 @@ import inspect
 import io
 import itertools
 import operator
+import os
+import signal
 import sys
 import threading
 import time
@@ -280,6 +282,29 @@ def test_a_long_chain_of_iterators_overflows_no_stack():
         except RecursionError:
             del items
     """)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::RuntimeWarning")
+def test_a_forked_child_does_not_wait_for_the_step_of_its_parents_thread(module):
+    inside, may_end = threading.Event(), threading.Event()
+    busy = module.results_of(lambda index: (inside.set(), may_end.wait(), index)[2], 2)
+    free = module.count_up(8)
+    thread = threading.Thread(target=next, args=[busy])
+    thread.start()
+    inside.wait()
+    if (child := os.fork()) == 0:
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(20)
+            next(busy)
+        except RuntimeError as error:
+            os._exit(sum(free) if "when this process was forked" in str(error) else 1)
+        finally:
+            os._exit(2)
+    may_end.set()
+    thread.join()
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 28
+    assert list(busy) == [1]
 
 
 def test_python_exits_while_threads_iterate():

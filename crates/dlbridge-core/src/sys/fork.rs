@@ -1,6 +1,9 @@
 //! Handlers around `fork`.
 #![allow(unsafe_code)]
 
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU16};
+
 /// A handler. In the child it must not wait for anything, since only the forking thread is there.
 type Handler = Option<extern "C" fn()>;
 
@@ -14,4 +17,23 @@ pub fn at_fork(before: Handler, in_parent: Handler, in_child: Handler) {
     }
     #[cfg(not(unix))]
     let _ = (before, in_parent, in_child);
+}
+
+static GENERATION: AtomicU16 = AtomicU16::new(0);
+
+/// Makes [`generation`] count the forks from now on.
+pub(crate) fn count_forks() {
+    static IS_COUNTING: AtomicBool = AtomicBool::new(false);
+    extern "C" fn count_fork() {
+        GENERATION.fetch_add(1, Relaxed);
+    }
+    if !IS_COUNTING.load(Relaxed) && !IS_COUNTING.swap(true, Relaxed) {
+        at_fork(None, None, Some(count_fork));
+    }
+}
+
+/// How many forks lie between this process and the first that called [`count_forks`].
+#[inline]
+pub(crate) fn generation() -> u16 {
+    GENERATION.load(Relaxed)
 }

@@ -1,9 +1,10 @@
 //! An iterator that several threads can advance.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::{AtomicU16, AtomicUsize, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 
 use super::Items;
+use crate::sys::fork::{count_forks, generation};
 use crate::{Error, Result};
 
 /// Runs one step at a time, and drops the iterator as soon as that ends. A panic ends it too.
@@ -11,6 +12,10 @@ pub struct SharedItems<T> {
     items: Mutex<Option<Items<T>>>,
     /// The thread that has the lock, or 0.
     runner: AtomicUsize,
+    /// The [`generation`] of the process whose threads may take the lock.
+    generation: AtomicU16,
+    /// Keeps the threads of a forked child from taking each other for a thread of the parent.
+    adoption: Mutex<()>,
     holds_gil: bool,
 }
 
@@ -45,7 +50,14 @@ impl<T> Turn<'_, T> {
 impl<T> SharedItems<T> {
     /// Takes over `items`.
     pub fn new(items: Items<T>) -> Self {
-        Self { holds_gil: items.holds_gil, items: Mutex::new(Some(items)), runner: 0.into() }
+        count_forks();
+        Self {
+            holds_gil: items.holds_gil,
+            items: Mutex::new(Some(items)),
+            runner: 0.into(),
+            generation: generation().into(),
+            adoption: Mutex::default(),
+        }
     }
 
     /// The next item. This waits for another thread's step, so the caller must not have the GIL.
@@ -55,7 +67,7 @@ impl<T> SharedItems<T> {
 
     /// Like [`SharedItems::next`], if the step may keep the GIL and need not wait.
     pub fn next_with_gil(&self) -> Option<Result<Option<T>>> {
-        let items = self.holds_gil.then(|| self.items.try_lock())?.ok()?;
+        let items = (self.holds_gil && self.is_adopted()).then(|| self.items.try_lock())?.ok()?;
         Some(self.turn(items).step())
     }
 
@@ -68,13 +80,33 @@ impl<T> SharedItems<T> {
 
     /// Whether the iterator is known to have been dropped.
     pub fn has_ended(&self) -> bool {
-        self.items.try_lock().is_ok_and(|items| items.is_none())
+        self.is_adopted() && self.items.try_lock().is_ok_and(|items| items.is_none())
+    }
+
+    fn is_adopted(&self) -> bool {
+        self.generation.load(Ordering::Acquire) == generation()
+    }
+
+    /// Precedes the first step in a forked child, where a parent's thread would never end its own.
+    #[cold]
+    fn adopt(&self) -> Result<()> {
+        let _alone = self.adoption.lock();
+        if !self.is_adopted() && matches!(self.items.try_lock(), Err(TryLockError::WouldBlock)) {
+            return Err(Error::runtime_error(
+                "the iterator was running on another thread when this process was forked",
+            ));
+        }
+        self.generation.store(generation(), Ordering::Release);
+        Ok(())
     }
 
     fn wait_for_turn(&self) -> Result<Turn<'_, T>> {
         // Only this thread ever stores its own number, so it needs no ordering to find that.
         if self.runner.load(Ordering::Relaxed) == this_thread() {
             return Err(Error::value_error("the iterator is already running on this thread"));
+        }
+        if !self.is_adopted() {
+            self.adopt()?;
         }
         let locked = self.items.lock();
         let has_panicked = locked.is_err();
