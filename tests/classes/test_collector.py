@@ -154,3 +154,33 @@ def test_a_thread_that_moves_a_callback_does_not_mislead_the_collector(probe):
     finally:
         sys.setswitchinterval(interval)
     assert machine.run() == 1
+
+
+def test_after_a_collection_the_lock_is_taken_without_the_gil(probe):
+    machine = probe.Machine()
+    for count in 1, 2:
+        machine.hold(count)
+        gc.collect()
+        assert probe.Machine.count_on_thread(machine) == count
+
+
+def test_a_revived_instance_shows_no_less_when_another_owner_lets_go(probe):
+    """Another thread can do that between the collector's two looks."""
+    revived = []
+
+    class Reviver(Owner):
+        def __del__(self):
+            revived.append(self)
+
+    owner = Reviver(probe)
+    owner.machine.hold(owner.step)
+    del owner
+    gc.collect()
+    machine = revived.pop().machine
+    (contents,) = (it for it in gc.get_referents(machine) if not isinstance(it, type))
+    other_owner = machine.share_farewell(lambda: None)
+    first_look = gc.get_referents(contents)
+    del other_owner
+    assert gc.is_finalized(contents)
+    assert len(first_look) > 1
+    assert gc.get_referents(contents) == first_look

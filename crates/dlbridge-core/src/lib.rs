@@ -105,7 +105,9 @@ pub mod for_python {
     pub use crate::op::Kernel;
     #[cfg(feature = "op")]
     pub use crate::op::xla;
-    pub use crate::process::host::{ExceptionHooks, ExecutorScopes, HostHooks};
+    pub use crate::process::host::{
+        ExceptionHooks, ExecutorScopes, HostHooks, end_collector_round,
+    };
     pub use crate::process::log_sink::{LogEvent, LogSink, LogSlot};
     pub use crate::process::shared::{Shared, code_of_each_copy, join, set_detach, shared};
     pub use crate::process::user_code::LockRecord;

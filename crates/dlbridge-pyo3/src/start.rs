@@ -1,5 +1,7 @@
 //! Starts this copy of dlbridge, and fills the runtime's table and the core's hooks.
 
+use std::sync::atomic::AtomicU64;
+
 use dlbridge_core::for_macros::ClassInfo;
 use dlbridge_core::for_python::{Args, HostHooks, HostObject, LogSlot, OrphanedWrapper, StrRef};
 use dlbridge_core::{Error, Result, Tensor, Value, ValueRef};
@@ -95,6 +97,7 @@ impl Services for ThisCopy {
 }
 
 static LOG: LogSlot = LogSlot::new(None);
+static COLLECTOR_ROUND: AtomicU64 = AtomicU64::new(0);
 
 static HOOKS: HostHooks = HostHooks {
     size: size_of::<HostHooks>(),
@@ -116,6 +119,7 @@ static HOOKS: HostHooks = HostHooks {
     log: &LOG,
     detached: runtime::run_detached,
     is_callback_thread: runtime::is_callback_thread,
+    collector_round: &COLLECTOR_ROUND,
 };
 
 /// Only revision 0 leaves anything in the wrapper slot of a dead object.

@@ -1,6 +1,7 @@
 //! What the core asks of the language that hosts it, without knowing its types.
 
 use std::mem::offset_of;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::convert::{Answer, Question};
 use crate::error::catch_panic;
@@ -56,6 +57,8 @@ pub struct HostHooks {
     pub detached: extern "C" fn(Task<'_>) -> Option<Error>,
     /// Whether this is a native thread that has called the host.
     pub is_callback_thread: extern "C" fn() -> bool,
+    /// Counts the calls of [`end_collector_round`].
+    pub collector_round: &'static AtomicU64,
 }
 
 /// What only the host can do with its exceptions. Each object is an error's payload.
@@ -166,6 +169,18 @@ pub(crate) fn is_there() -> bool {
 
 pub(crate) fn is_callback_thread() -> bool {
     host_of_revision_1().is_some_and(|host| (host.is_callback_thread)())
+}
+
+/// A number that stays the same from the garbage collector's first look at an object to its second.
+pub(crate) fn collector_round() -> u64 {
+    host_of_revision_1().map_or(0, |host| host.collector_round.load(Ordering::Acquire))
+}
+
+/// Says that the garbage collector is not between two looks. The thread must have the host's lock.
+pub fn end_collector_round() {
+    if let Some(host) = host_of_revision_1() {
+        host.collector_round.fetch_add(1, Ordering::Release);
+    }
 }
 
 /// Fails with `KeyboardInterrupt` once the user has pressed Ctrl-C.

@@ -18,16 +18,16 @@ pub(crate) struct Contents {
 /// What a struct shows its values to.
 #[repr(C)]
 pub struct Visitor<'a> {
-    /// Only the copy that made the visitor knows this struct's layout, and `count` is that copy's.
-    census: &'a mut Census,
-    count: extern "C" fn(&mut Census, &Object),
+    /// Only the copy that made the visitor knows this vector's layout, and `note` is that copy's.
+    shown: &'a mut Vec<Value>,
+    note: extern "C" fn(&mut Vec<Value>, &Object),
     met_destructor: bool,
 }
 
 impl Visitor<'_> {
     /// Counts one reference to `object`.
     pub(crate) fn visit(&mut self, object: &Object) {
-        (self.count)(self.census, object);
+        (self.note)(self.shown, object);
     }
 
     /// Says that the struct has a destructor, which may use what it shows.
@@ -53,21 +53,24 @@ struct Census {
     owned: Vec<Value>,
 }
 
-impl Census {
-    /// Counts the references that `instance` shows, and says whether it has a destructor.
-    fn open(&mut self, instance: &Object) -> bool {
-        extern "C" fn count(census: &mut Census, object: &Object) {
-            census.count(object, 1);
-        }
-        let mut visitor = Visitor { census: self, count, met_destructor: false };
-        instance.instance_contents().inspect(|contents| (contents.show)(instance, &mut visitor));
-        visitor.met_destructor
+/// Clones of the references that `instance` shows, and whether it has a destructor.
+fn open(instance: &Object) -> (Vec<Value>, bool) {
+    extern "C" fn note(shown: &mut Vec<Value>, object: &Object) {
+        shown.push(object.clone().into());
     }
+    let mut shown = Vec::new();
+    let mut visitor = Visitor { shown: &mut shown, note, met_destructor: false };
+    instance.instance_contents().inspect(|contents| (contents.show)(instance, &mut visitor));
+    let has_destructor = visitor.met_destructor;
+    (shown, has_destructor)
+}
 
-    fn count(&mut self, object: &Object, references: usize) {
-        let is_owned = object.has_only(references) || {
+impl Census {
+    /// Counts one reference to `object`, and the clone of it that the caller keeps.
+    fn count(&mut self, object: &Object) {
+        let is_owned = object.has_only(2) || {
             let met = self.met.entry(object.as_raw().addr()).or_default();
-            *met += references;
+            *met += 2;
             object.has_only(*met)
         };
         // What another library's object holds is unknown.
@@ -80,11 +83,12 @@ impl Census {
 impl Holdings {
     /// The holdings of `instance`. The thread must have the GIL.
     ///
-    /// An object that has a reference from anywhere else is left out, with all that it holds. No
-    /// thread can reach the rest without the GIL, so until that is released the result can only grow.
-    pub fn of(instance: &Object) -> Self {
+    /// An object that has a reference from anywhere else is left out, with all that it holds. So is
+    /// a struct with a destructor, unless `can_run_destructors`. No thread can reach the rest
+    /// without the GIL, so until that is released the result can only grow.
+    pub fn of(instance: &Object, can_run_destructors: bool) -> Self {
         let (mut census, mut holdings) = (Census::default(), Self::default());
-        // A container gives out clones, which count as references for as long as they are kept.
+        // Clones count as references for as long as they are kept.
         let mut clones = Vec::new();
         census.owned.push(instance.clone().into());
         while let Some(value) = census.owned.pop() {
@@ -93,15 +97,19 @@ impl Holdings {
                 Unpacked::List(list) => list.to_vec(),
                 Unpacked::Map(map) => map.entries().into_iter().flat_map(<[_; 2]>::from).collect(),
                 Unpacked::Object(instance) => {
-                    holdings.has_destructor |= census.open(instance);
-                    continue;
+                    let (shown, has_destructor) = open(instance);
+                    if has_destructor && !can_run_destructors {
+                        continue;
+                    }
+                    holdings.has_destructor |= has_destructor;
+                    shown
                 }
                 _ => {
                     holdings.leaves.push(value);
                     continue;
                 }
             };
-            elements.iter().filter_map(|it| it.as_object()).for_each(|it| census.count(it, 2));
+            elements.iter().filter_map(|it| it.as_object()).for_each(|it| census.count(it));
             clones.push(elements);
         }
         holdings

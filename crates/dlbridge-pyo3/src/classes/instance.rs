@@ -1,11 +1,14 @@
 //! The Python classes of Rust structs.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use dlbridge_core::for_macros::ClassInfo;
-use dlbridge_core::for_python::ClassOptions;
+use dlbridge_core::for_python::{ClassOptions, end_collector_round};
 use dlbridge_core::{AnyClass, Function, Result};
 use pyo3::prelude::*;
 
 use super::builder::{Blueprint, known_or_built};
+use crate::cpython::OrError;
 use crate::error::Exception;
 use crate::runtime::runtime;
 use crate::wrapper::Behaviour;
@@ -41,6 +44,9 @@ pub(crate) fn class_for<'py>(
     };
     known_or_built(py, std::ptr::from_ref(info).addr(), || {
         let ClassOptions { is_base, base, is_collected } = info.options()?;
+        if is_collected {
+            watch_collections(py).or_error(py)?;
+        }
         let is_open = is_base || is_collected;
         Ok(Blueprint {
             path: format!("{module}.{}", info.name()),
@@ -55,4 +61,20 @@ pub(crate) fn class_for<'py>(
             members: info.members().map(|member| named(member.kind, (member.function)())).collect(),
         })
     })
+}
+
+/// Ends the collector's round with each collection, so that the locks that it has marked can be
+/// taken without the GIL.
+fn watch_collections(py: Python<'_>) -> PyResult<()> {
+    #[pyfunction]
+    fn note_collection(_phase: &Bound<'_, PyAny>, _info: &Bound<'_, PyAny>) {
+        end_collector_round();
+    }
+    static IS_WATCHING: AtomicBool = AtomicBool::new(false);
+    if !IS_WATCHING.load(Ordering::Relaxed) {
+        let callback = wrap_pyfunction!(note_collection, py)?;
+        py.import("gc")?.getattr("callbacks")?.call_method1("append", (callback,))?;
+        IS_WATCHING.store(true, Ordering::Relaxed);
+    }
+    Ok(())
 }

@@ -187,11 +187,9 @@ pub(super) unsafe extern "C" fn traverse(
     // their references alive.
     unsafe {
         let own = [ffi::Py_TYPE(object).cast(), (*object.cast::<OpenWrapper>()).contents];
-        let mut holdings = sole_instance(object).map(Holdings::of).unwrap_or_default();
-        // A finalizer runs only once, so it could no longer drop the struct in time.
-        if holdings.has_destructor && ffi::PyObject_GC_IsFinalized(object) != 0 {
-            holdings.leaves.clear();
-        }
+        // A finalizer runs only once, and after that it cannot drop the struct in time.
+        let of = |instance| Holdings::of(instance, ffi::PyObject_GC_IsFinalized(object) == 0);
+        let holdings = sole_instance(object).map(of).unwrap_or_default();
         let held = holdings.leaves.iter().flat_map(|leaf| references(leaf));
         visit_all(own.into_iter().chain(held), visit, argument)
     }
@@ -201,7 +199,7 @@ pub(super) unsafe extern "C" fn traverse(
 /// before the collector takes those objects apart.
 pub(super) unsafe extern "C" fn finalize(contents: *mut PyObject) {
     let is_urgent = |instance: &&Object| {
-        let holdings = Holdings::of(instance);
+        let holdings = Holdings::of(instance, true);
         holdings.has_destructor && !holdings.leaves.is_empty()
     };
     // SAFETY: Python passes a live `Contents`, with the GIL.

@@ -101,6 +101,22 @@ impl Machine {
         self.parts.push(Part::Farewell(Farewell(f)));
     }
 
+    /// Holds a new machine that calls `f` when it is dropped. The result holds that machine too.
+    pub fn share_farewell(&mut self, f: Callback) -> Function {
+        let mut machine = Self::new(None);
+        machine.on_drop(f);
+        let machine = Handle::new(machine);
+        self.hold_machine(machine.clone());
+        Function::new(move || machine.clone())
+    }
+
+    /// Has another thread count the parts, and keeps the GIL meanwhile.
+    #[hold_gil]
+    pub fn count_on_thread(machine: Handle<Self>) -> Result<usize> {
+        let count = || machine.read().map(|machine| machine.parts.len());
+        std::thread::scope(|scope| scope.spawn(count).join().expect("it does not panic"))
+    }
+
     /// Takes the step function out and puts it back, `rounds` times and without the GIL.
     pub fn juggle(machine: Handle<Self>, rounds: usize) -> Result<()> {
         (0..rounds).try_for_each(|_| {

@@ -14,6 +14,7 @@ use super::queue;
 use super::word::{Access, Word};
 use crate::Mismatch;
 use crate::convert::Read;
+use crate::process::host;
 use crate::sys::scratch::Scratch;
 
 /// Like a `RwLock` that a panic does not poison.
@@ -116,7 +117,8 @@ impl<T> Lock<T> {
     }
 
     fn hold_for_collector(&self) -> Option<Hold> {
-        let hold = self.word().take_for_collector().then(|| Hold(self.word, Access::Write))?;
+        let is_taken = self.word().take_for_collector(host::collector_round());
+        let hold = is_taken.then(|| Hold(self.word, Access::Write))?;
         // SAFETY: the hold is exclusive.
         unsafe { *self.is_present.get() }.then_some(hold)
     }

@@ -9,11 +9,12 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use super::word::{Access, Word, generation};
+use super::word::{Access, Word};
 use crate::convert::Read;
 use crate::error::Reason;
 use crate::process::host;
 use crate::sys::clock::process_time;
+use crate::sys::fork::generation;
 use crate::{Error, Mismatch, Result, check_interrupt, is_exiting};
 
 /// How often a wait looks for Ctrl-C.
@@ -120,9 +121,16 @@ fn wake(lock: usize) {
     queue.first_for(lock).inspect(|first| first.thread.unpark());
 }
 
+/// Removes the collector's mark. That needs the GIL only while a collection may be under way, which
+/// matters to a thread that the GIL's holder is joining.
 fn end_showing(word: &Word) -> Result<()> {
+    word.end_showing_before(host::collector_round());
+    if !word.is_shown() {
+        return Ok(());
+    }
+    // The collector has the GIL from its first look to its second.
     host::attached(|| {
-        word.end_showing();
+        word.end_showing_before(u64::MAX);
         Ok(())
     })
 }
@@ -133,17 +141,18 @@ fn refusal(predicate: &str) -> Mismatch {
 
 #[cold]
 fn acquire_slowly(word: &Word, claim: Claim) -> Read<()> {
-    let held = HELD.try_with(|held| held.borrow().clone()).unwrap_or_default();
-    if conflicts(&held, claim) {
-        return Err(refusal(
-            "is already in use by this thread, and one of the two uses may change it",
-        ));
-    }
+    // This comes first, since a call may take thousands of instances that are all marked.
     if word.is_shown() {
         end_showing(word)?;
         if word.take(claim.1, false) {
             return Ok(());
         }
+    }
+    let held = HELD.try_with(|held| held.borrow().clone()).unwrap_or_default();
+    if conflicts(&held, claim) {
+        return Err(refusal(
+            "is already in use by this thread, and one of the two uses may change it",
+        ));
     }
     // A reader that may be running on behalf of another reader must not wait behind a writer.
     let is_callback = host::is_callback_thread();

@@ -1,9 +1,9 @@
 //! The state of an instance's lock, in one atomic word.
 
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU64};
 
-use crate::sys::fork::at_fork;
+use crate::sys::fork::{count_forks, generation};
 
 /// The number of readers. It cannot overflow, since each has an entry in a list of its thread.
 const READERS: u64 = (1 << 44) - 1;
@@ -13,16 +13,10 @@ const HOLDERS: u64 = READERS | WRITER;
 const QUEUED: u64 = 1 << 45;
 /// The garbage collector has looked at the value, and may be about to look again.
 const SHOWN: u64 = 1 << 46;
+/// A word that is [`SHOWN`] has no readers, so their bits say in which round of looks that was.
+const ROUND: u64 = READERS;
 /// The top bits say in which [`generation`] the lock was last taken while it was free.
 const GENERATION_SHIFT: u32 = 48;
-
-static GENERATION: AtomicU16 = AtomicU16::new(0);
-
-/// How many forks lie between the first process and this one.
-#[inline]
-pub(super) fn generation() -> u16 {
-    GENERATION.load(Relaxed)
-}
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Access {
@@ -45,13 +39,7 @@ pub(super) struct Word(AtomicU64);
 
 impl Word {
     pub fn new() -> Self {
-        static IS_COUNTING: AtomicBool = AtomicBool::new(false);
-        extern "C" fn count_fork() {
-            GENERATION.fetch_add(1, Relaxed);
-        }
-        if !IS_COUNTING.load(Relaxed) && !IS_COUNTING.swap(true, Relaxed) {
-            at_fork(None, None, Some(count_fork));
-        }
+        count_forks();
         Self(AtomicU64::new(0))
     }
 
@@ -65,12 +53,13 @@ impl Word {
     }
 
     /// Takes the lock as a writer unless it is held, and keeps all others out from then on, until
-    /// [`Word::end_showing`].
+    /// [`Word::end_showing_before`].
     ///
     /// The collector looks at every object twice, and would free live objects if the second look
-    /// showed less than the first. It has the GIL throughout, so whoever has the GIL may end this.
-    pub fn take_for_collector(&self) -> bool {
-        let take = |word| (word & HOLDERS == 0).then(|| stamped(word) | WRITER | SHOWN);
+    /// showed less than the first. Both looks fall into one `round`.
+    pub fn take_for_collector(&self, round: u64) -> bool {
+        let shown = |word| stamped(word & !ROUND) | WRITER | SHOWN | round & ROUND;
+        let take = |word| (!is_held(word)).then(|| shown(word));
         self.0.fetch_update(Acquire, Relaxed, take).is_ok()
     }
 
@@ -82,22 +71,24 @@ impl Word {
     }
 
     pub fn is_held(&self) -> bool {
-        self.0.load(Acquire) & HOLDERS != 0
+        is_held(self.0.load(Acquire))
     }
 
     /// Whether it has been held since before a fork, by a thread that will never release it here.
     pub fn is_held_by_ancestor(&self) -> bool {
         let word = self.0.load(Relaxed);
-        word & HOLDERS != 0 && word >> GENERATION_SHIFT != u64::from(generation())
+        is_held(word) && word >> GENERATION_SHIFT != u64::from(generation())
     }
 
     pub fn is_shown(&self) -> bool {
         self.0.load(Relaxed) & SHOWN != 0
     }
 
-    /// The thread must have the GIL.
-    pub fn end_showing(&self) {
-        self.0.fetch_and(!SHOWN, Relaxed);
+    /// Lets others in again, unless the collector has looked in `round` or later.
+    pub fn end_showing_before(&self, round: u64) {
+        let is_over = |word: u64| word & SHOWN != 0 && word & ROUND < round;
+        let end = |word| is_over(word).then_some(word & !(SHOWN | ROUND));
+        let _ = self.0.fetch_update(Relaxed, Relaxed, end);
     }
 
     pub fn set_queued(&self, is_queued: bool) {
@@ -109,10 +100,14 @@ impl Word {
     }
 }
 
+fn is_held(word: u64) -> bool {
+    word & if word & SHOWN == 0 { HOLDERS } else { WRITER } != 0
+}
+
 #[inline]
 fn stamped(word: u64) -> u64 {
     if word & HOLDERS != 0 {
         return word;
     }
-    word & (QUEUED | SHOWN) | u64::from(generation()) << GENERATION_SHIFT
+    word & QUEUED | u64::from(generation()) << GENERATION_SHIFT
 }
