@@ -51,15 +51,17 @@ macro_rules! view_parameter {
                 Self::try_quickly(tensor, Some(scratch))
             }
 
-            #[inline(never)]
+            #[inline(always)]
             fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
-                let tensor = if $writable { source.tensor_ref() } else { source.tensor_to_read() };
-                let Some(tensor) = tensor? else {
+                let find = || {
+                    let found =
+                        if $writable { source.tensor_ref() } else { source.tensor_to_read() };
                     let requirements = &const { Requirements::of::<T, N, L, P>($writable) };
-                    return Err(not_a_tensor(source, requirements));
+                    found?.ok_or_else(|| not_a_tensor(source, requirements))
                 };
-                Self::try_new(tensor)
-                    .map_err(|refusal| refusal.into_mismatch(tensor, &source.type_name()))
+                Self::try_slowly(find, |refusal, tensor| {
+                    refusal.into_mismatch(tensor, &source.type_name())
+                })
             }
 
             fn input_hint() -> Hint {

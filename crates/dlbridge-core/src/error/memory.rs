@@ -2,7 +2,7 @@
 //!
 //! Many allocations have no fallible form: a box, the node of a tree, or the error itself. So work
 //! whose size comes from an argument announces what it is about to allocate, and fails while there
-//! is still [`HEADROOM`] for such small things. The allocator is asked only once per [`ALLOWANCE`].
+//! is still `HEADROOM` for such small things. The allocator is asked only once per `ALLOWANCE`.
 
 use std::cell::Cell;
 use std::collections::HashMap;

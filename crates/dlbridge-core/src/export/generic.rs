@@ -333,7 +333,7 @@ impl<'a, P: Typed<'a>> Inferred<Vec<P>> {
     }
 }
 
-/// The steps for a parameter that depends on `T` but is not [`Typed`], such as a scalar. It has no
+/// The steps for a parameter that depends on `T` but is not `Typed`, such as a scalar. It has no
 /// say, and is read once the type is chosen.
 ///
 /// The methods of [`Inferred`] itself come first wherever they apply.

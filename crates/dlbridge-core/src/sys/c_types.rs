@@ -111,7 +111,7 @@ impl<'a> Task<'a> {
     }
 }
 
-/// A C function that a [`Detach`] runs. The pointer that it takes is passed along beside it.
+/// A C function that a `Detach` runs. The pointer that it takes is passed along beside it.
 pub type Work = unsafe extern "C" fn(*mut c_void);
 /// Releases the host's lock (the GIL), calls the [`Work`] with the pointer, and takes the lock
 /// again. The calling thread must hold the lock.

@@ -94,6 +94,18 @@ impl TensorRef {
     }
 }
 
+/// The part of a slow path that is not inlined. It returns a guard and not a whole view, which is
+/// large and would have to be in memory, on the fast path too.
+#[inline(never)]
+fn find_and_borrow<'a, E>(
+    find: impl FnOnce() -> Result<&'a TensorRef, E>,
+    borrow: impl FnOnce(&'a TensorRef) -> Result<BorrowGuard<'a>, Refusal>,
+    refuse: impl FnOnce(Refusal, &TensorRef) -> E,
+) -> Result<BorrowGuard<'a>, E> {
+    let tensor = find()?;
+    borrow(tensor).map_err(|refusal| refuse(refusal, tensor))
+}
+
 impl<'a, T: Element, const N: usize, L: Layout, P: Place> TensorView<'a, T, N, L, P> {
     /// Views `tensor`, if it has this type and no mutable view overlaps it.
     #[inline]
@@ -113,6 +125,15 @@ impl<'a, T: Element, const N: usize, L: Layout, P: Place> TensorView<'a, T, N, L
     #[inline(always)]
     pub(crate) fn try_new(tensor: &'a TensorRef) -> Result<Self, Refusal> {
         Self::borrow(tensor).map(Self::on)
+    }
+
+    /// The slow path for an argument, whose tensor `find` gives.
+    #[inline(always)]
+    pub(crate) fn try_slowly<E>(
+        find: impl FnOnce() -> Result<&'a TensorRef, E>,
+        refuse: impl FnOnce(Refusal, &TensorRef) -> E,
+    ) -> Result<Self, E> {
+        Ok(Self::on(find_and_borrow(find, Self::borrow, refuse)?))
     }
 
     #[inline(always)]
@@ -309,14 +330,26 @@ impl<'a, T: Element, const N: usize, L: Layout, P: Place> TensorMut<'a, T, N, L,
     }
 
     pub(crate) fn try_from_tensor(tensor: &Tensor) -> Result<Self, Refusal> {
-        let borrow = const { &Requirements::of::<T, N, L, P>(true) }.grant(tensor)?;
-        Ok(Self { view: TensorView::on(borrow.owning(tensor)) })
+        Ok(Self { view: TensorView::on(Self::borrow(tensor)?.owning(tensor)) })
     }
 
     #[inline(always)]
     pub(crate) fn try_new(tensor: &'a TensorRef) -> Result<Self, Refusal> {
-        let borrow = const { &Requirements::of::<T, N, L, P>(true) }.grant(tensor)?;
-        Ok(Self { view: TensorView::on(borrow) })
+        Ok(Self { view: TensorView::on(Self::borrow(tensor)?) })
+    }
+
+    /// The slow path for an argument, whose tensor `find` gives.
+    #[inline(always)]
+    pub(crate) fn try_slowly<E>(
+        find: impl FnOnce() -> Result<&'a TensorRef, E>,
+        refuse: impl FnOnce(Refusal, &TensorRef) -> E,
+    ) -> Result<Self, E> {
+        Ok(Self { view: TensorView::on(find_and_borrow(find, Self::borrow, refuse)?) })
+    }
+
+    #[inline(always)]
+    fn borrow(tensor: &TensorRef) -> Result<BorrowGuard<'_>, Refusal> {
+        const { &Requirements::of::<T, N, L, P>(true) }.grant(tensor)
     }
 
     /// The fast path, for a plain tensor. If it returns `None`, call `try_new`, which decides.
