@@ -65,6 +65,7 @@ fn run(function: &Function, Instantiation { callee, .. }: &Instantiation) -> Tok
     quote_spanned! {span=>
         #checks
         #this
+        #call.prepare();
         let #result = #call.run(move || #body);
         #share
         #call.finish(#result)

@@ -40,6 +40,11 @@ pub trait Call<'a>: Sized {
     /// The surplus positional arguments.
     fn surplus(&self) -> impl Iterator<Item = Self::Source>;
 
+    /// Is called once all arguments are read. It is not part of `run`, whose closure holds the
+    /// arguments, since anything that can unwind there makes the compiler copy them all.
+    #[inline(always)]
+    fn prepare(&self) {}
+
     /// Runs the function.
     fn run<R: Send>(&self, body: impl FnOnce() -> R + Send) -> R;
 

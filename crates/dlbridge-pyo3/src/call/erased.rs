@@ -197,9 +197,9 @@ fn run(
     function: &Function,
     body: impl FnOnce() -> Result<Value> + Send,
 ) -> Result<Value> {
+    invocation.frame.hand_over();
     if invocation.hold_gil || function.as_object().makers_detach().is_none() {
         return invocation.run(body);
     }
-    invocation.frame.hand_over();
     without_gil_for(invocation.frame.py(), function.as_object().clone(), |_| body())
 }

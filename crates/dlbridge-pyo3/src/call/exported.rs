@@ -110,8 +110,13 @@ impl<'a, E: Export> Call<'a> for PyCall<'a, E> {
     }
 
     #[inline(always)]
-    fn run<R: Send>(&self, body: impl FnOnce() -> R + Send) -> R {
+    fn prepare(&self) {
         self.invocation.frame.list_for_callbacks();
+        self.invocation.frame.hand_over();
+    }
+
+    #[inline(always)]
+    fn run<R: Send>(&self, body: impl FnOnce() -> R + Send) -> R {
         self.invocation.run(body)
     }
 

@@ -45,10 +45,9 @@ pub(crate) struct Invocation<'a> {
 }
 
 impl Invocation<'_> {
-    /// Runs the function, once all its arguments are converted.
+    /// Runs the function, once all its arguments are converted and handed over.
     #[inline(always)]
     pub fn run<R: Send>(self, body: impl FnOnce() -> R + Send) -> R {
-        self.frame.hand_over();
         if self.hold_gil { body() } else { without_gil(self.frame.py(), body) }
     }
 }
