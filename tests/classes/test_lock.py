@@ -168,6 +168,7 @@ def test_ctrl_c_ends_a_wait():
         """
         import dlbridge, dlbridge_probe, os, signal, threading
 
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         for probe in dlbridge_probe, dlbridge.load_module(dlbridge_probe.PLUGIN_PATH):
             account, inside, done = probe.Account("a"), threading.Event(), threading.Event()
             hold = lambda: (inside.set(), done.wait())

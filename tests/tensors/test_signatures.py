@@ -310,7 +310,7 @@ def test_inspect_and_stubs_have_the_shapes_and_dtypes(capsys):
     assert any("_squares: float64 tensor of shape (k, k)" in line for line in lines)
     assert any("fill: Any = ...) -> tensor" in line for line in lines)
     assert main(["stubs", "dlbridge_probe._probe", "-o", "-"]) == 0
-    assert f'out: Annotated[Any, "writable {tensor} (m, n)"]) -> None' in capsys.readouterr().out
+    assert f'out: Annotated[_AnyTensor, "writable {tensor} (m, n)"]' in capsys.readouterr().out
 
 
 def test_tvm_ffi_calls_a_generic_function_and_reads_its_schema():
