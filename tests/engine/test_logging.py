@@ -138,6 +138,25 @@ def test_the_exit_delivers_what_is_waiting_and_outlasts_a_flood():
     assert done.stdout == "n=0\nn=1\nn=2\n"
 
 
+def test_the_exit_waits_for_a_slow_handler_on_another_thread():
+    done = run(
+        """
+        class Slow(logging.Handler):
+            def emit(self, record):
+                records.append(record)
+                time.sleep(1.5 if len(records) == 1 else 0)
+
+        logger = logging.getLogger("dlbridge_probe")
+        logger.addHandler(Slow())
+        logger.addHandler(logging.StreamHandler(sys.stdout))
+        threading.Thread(target=probe.log_many, args=(1, 1), daemon=True).start()
+        wait_for(1)
+        probe.log_on_held_thread(2, 1)
+        """
+    )
+    assert done.stdout == "n=0\nn=0\nn=1\n"
+
+
 def test_a_forked_child_logs_its_own_events_only():
     run(
         """

@@ -73,7 +73,8 @@ extern "C" fn log(event: &LogEvent<'_>) {
 
 /// `logging` registered its own handlers when it was imported, so these run before them.
 fn register_handlers(py: Python<'_>) -> PyResult<()> {
-    py.import("atexit")?.call_method1("register", (wrap_pyfunction!(queue::deliver, py)?,))?;
+    let deliver = wrap_pyfunction!(queue::deliver_at_exit, py)?;
+    py.import("atexit")?.call_method1("register", (deliver,))?;
     if let Some(register) = py.import("os")?.getattr_opt("register_at_fork")? {
         let handlers = [
             ("before", wrap_pyfunction!(queue::pause, py)?),

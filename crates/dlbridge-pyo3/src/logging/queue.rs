@@ -15,6 +15,8 @@ use crate::runtime::{is_attached, is_exiting, run_soon};
 const BACKLOG: usize = 1024;
 /// Nobody waits for a delivery that has stood still for this long. It may be waiting for them.
 const PATIENCE: Duration = Duration::from_millis(250);
+/// The same at the exit and before a fork, where giving up loses records or leaves a stream locked.
+const LONG_PATIENCE: Duration = Duration::from_secs(3);
 
 pub(super) struct Queue {
     records: VecDeque<Record>,
@@ -45,17 +47,17 @@ impl Queue {
     }
 
     /// Whether waiting for the delivery can be expected to help this thread.
-    fn is_moving(&self) -> bool {
-        self.last_moved.is_some_and(|moved| moved.elapsed() < PATIENCE)
+    fn is_moving(&self, patience: Duration) -> bool {
+        self.last_moved.is_some_and(|moved| moved.elapsed() < patience)
             && self.deliverer != Some(thread::current().id())
     }
 }
 
 /// Locks the state, once the queue is no longer busy or has stopped moving.
-fn wait_while(is_busy: impl Fn(&Queue) -> bool) -> MutexGuard<'static, State> {
+fn wait_while(patience: Duration, is_busy: impl Fn(&Queue) -> bool) -> MutexGuard<'static, State> {
     loop {
         let state = state();
-        if !(is_busy(&state.queue) && state.queue.is_moving()) {
+        if !(is_busy(&state.queue) && state.queue.is_moving(patience)) {
             return state;
         }
         drop(state);
@@ -67,7 +69,7 @@ pub(super) fn push(record: Record) {
     if is_exiting() {
         return;
     }
-    let mut state = wait_while(|queue| queue.records.len() >= BACKLOG && !is_attached());
+    let mut state = wait_while(PATIENCE, |queue| queue.records.len() >= BACKLOG && !is_attached());
     if state.queue.records.is_empty() && state.queue.deliverer.is_none() {
         state.queue.last_moved = Some(Instant::now());
     }
@@ -79,27 +81,45 @@ fn schedule(mut state: MutexGuard<'_, State>) {
     let queue = &mut state.queue;
     if !queue.records.is_empty() && !std::mem::replace(&mut queue.is_scheduled, true) {
         drop(state);
-        run_soon(deliver);
+        run_soon(|py| deliver(py, PATIENCE));
     }
 }
 
 /// Delivers the records that are waiting now, or waits for another thread to do so. Later ones get
 /// a later call, so that a thread that logs without end cannot keep this one here.
-#[pyfunction]
-pub(super) fn deliver(py: Python<'_>) {
+fn deliver(py: Python<'_>, patience: Duration) {
     let end = state().queue.end();
     // The last record that another thread has taken may still be in a handler.
-    wait_for_deliverer(py, |queue| queue.taken <= end);
-    let Some(turn) = Turn::take() else { return };
+    let is_needed = |queue: &Queue| queue.taken <= end;
+    let turn = loop {
+        wait_for_deliverer(py, patience, is_needed);
+        if let Some(turn) = Turn::take() {
+            break turn;
+        }
+        // A third thread may have begun a turn while this one waited for the GIL.
+        let queue = &state().queue;
+        if !(is_needed(queue) && queue.is_moving(patience)) {
+            return;
+        }
+    };
     while let Some(record) = next_before(turn.end) {
         record.emit(py);
     }
 }
 
-fn wait_for_deliverer(py: Python<'_>, is_needed: impl Fn(&Queue) -> bool + Sync) {
+#[pyfunction]
+pub(super) fn deliver_at_exit(py: Python<'_>) {
+    deliver(py, LONG_PATIENCE);
+}
+
+fn wait_for_deliverer(
+    py: Python<'_>,
+    patience: Duration,
+    is_needed: impl Fn(&Queue) -> bool + Sync,
+) {
     let is_busy = |queue: &Queue| queue.deliverer.is_some() && is_needed(queue);
     if is_busy(&state().queue) {
-        py.detach(|| drop(wait_while(is_busy)));
+        py.detach(|| drop(wait_while(patience, is_busy)));
     }
 }
 
@@ -142,7 +162,7 @@ impl Drop for Turn {
 #[pyfunction]
 pub(super) fn pause(py: Python<'_>) {
     state().queue.pauses += 1;
-    wait_for_deliverer(py, |_| true);
+    wait_for_deliverer(py, LONG_PATIENCE, |_| true);
 }
 
 #[pyfunction]
