@@ -55,7 +55,8 @@ fn refused<T: AnyClass>(mismatch: Mismatch) -> Error {
 impl<T: LockedClass> Handle<T> {
     /// Waits until nothing changes the struct, and shares it until the result is dropped.
     ///
-    /// It waits without the GIL, and fails on Ctrl-C and where it would wait for ever.
+    /// It waits without the GIL, and fails on Ctrl-C and on re-entry. A method that holds the lock
+    /// must not join a thread that asks for it, since that deadlock is not always seen.
     pub fn read(&self) -> Result<impl Deref<Target = T>> {
         stored::<T, Lock<T>>(self).read().map_err(refused::<T>)
     }
