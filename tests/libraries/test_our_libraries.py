@@ -25,13 +25,15 @@ def library():
 
 
 def test_it_lists_functions_and_classes(library):
-    assert {"greet", "renamed", "Counter", "Witness"} <= set(dir(library)) <= set(dir(probe))
+    assert {"greet", "renamed", "Counter", "Witness"} <= set(dir(library))
+    # The extension's module leaves this exception class out on purpose.
+    assert set(dir(library)) - set(dir(probe)) == {"Unlisted"}
     assert not any(name.startswith("_") for name in dir(library))
     assert repr(library) == f"<dlbridge.Module 'plugin' from {probe.PLUGIN_PATH!r}>"
 
 
 def test_signatures_and_docs_are_the_extensions(library):
-    for name in set(dir(library)) - {"Witness"}:
+    for name in set(dir(library)) - {"Unlisted", "Witness"}:
         loaded, built_in = getattr(library, name), getattr(probe, name)
         assert (loaded.__name__, loaded.__doc__) == (built_in.__name__, built_in.__doc__)
         if inspect.isbuiltin(built_in):
