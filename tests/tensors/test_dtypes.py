@@ -129,11 +129,18 @@ def test_fp4_in_its_three_forms():
 
 
 REFUSALS = (BufferError, RuntimeError, TypeError, ValueError)
+# These go out as a copy in another form, and so do not come back as they were.
+REPACKED = {("arrow array", "bool")}
 
 
 @pytest.mark.parametrize(
     ("kind", "dtype"),
-    [(k, d) for k in SUPPORTED for d in without(SUPPORTED["numpy"], *SUPPORTED[k])],
+    [
+        (kind, dtype)
+        for kind in SUPPORTED
+        for dtype in without(SUPPORTED["numpy"], *SUPPORTED[kind])
+        if (kind, dtype) not in REPACKED
+    ],
 )
 def test_no_other_dtype_is_taken_for_something_else(kind, dtype):
     # The sub-byte ones are padded here, and must not be read as packed.
