@@ -40,7 +40,7 @@ OPTIONAL = (
     "xarray",
 )
 SUITES = (
-    *("calls", "engine", "interop", "proof", "tensors", "values"),
+    *("calls", "classes", "engine", "interop", "proof", "tensors", "values"),
     *("libraries/test_our_libraries.py", "op/test_arrays.py", "op/test_torch.py"),
     *("pickling/test_format.py", "pickling/test_tensors.py", "pickling/test_values.py"),
 )

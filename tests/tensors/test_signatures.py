@@ -109,7 +109,7 @@ def test_choosing_the_dtype_reads_no_argument_twice(probe, dtype):
 
     counted = []
     for make in (
-        lambda array: array.__dlpack__(max_version=(1, 0)),
+        lambda array: array.__dlpack__(),
         lambda array: dlbridge.move(dlbridge.from_dlpack(array)),
         lambda array: counted.append(Counted(array)) or counted[-1],
     ):

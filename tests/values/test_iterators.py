@@ -8,6 +8,7 @@ import operator
 import os
 import signal
 import sys
+import sysconfig
 import threading
 import time
 import weakref
@@ -105,6 +106,7 @@ def test_threads_that_share_an_iterator_get_each_item_once(module):
         assert sorted(itertools.chain(*parts)) == list(range(500))
 
 
+@pytest.mark.skipif(bool(sysconfig.get_config_var("Py_GIL_DISABLED")), reason="there is no GIL")
 def test_a_step_lets_the_gil_go_unless_the_function_holds_it():
     run_python("""
         import sys, threading, time, dlbridge_probe as probe
@@ -137,7 +139,7 @@ class Indexed:
 @pytest.mark.parametrize(
     "make",
     [list, tuple, set, iter, np.array, torch.tensor, bytes, dict.fromkeys, dlbridge.List],
-    ids=lambda make: make.__name__,
+    ids=lambda make: getattr(make, "__name__", None),
 )
 def test_any_iterable_arrives(module, make):
     assert module.sum_items(make([1, 2, 3])) == module.sum_items(items=make([1, 2, 3])) == 6

@@ -1,11 +1,18 @@
 """An argument that is too large for the memory that is left is a MemoryError, and not an abort."""
 
 import sys
+import sysconfig
 
 import pytest
 from support import run_python
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS and /proc")
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS and /proc"),
+    pytest.mark.skipif(
+        bool(sysconfig.get_config_var("Py_GIL_DISABLED")),
+        reason="its allocator reserves addresses ahead, which escape RLIMIT_AS",
+    ),
+]
 
 SCRIPT = """
 import collections, pathlib, pickle, resource

@@ -58,6 +58,8 @@ impl Question {
     pub const NEW_TIME_SPAN: Self = Self(20);
     /// A set of the members in the detail.
     pub const NEW_SET: Self = Self(21);
+    /// Has a [closer](Self::CLOSER) do its work now. There is no answer.
+    pub const CLOSE: Self = Self(22);
 
     /// The answer, or `None` if `object` has no such form or part, or if there is no host.
     #[inline(never)]

@@ -76,6 +76,10 @@ impl<'a> PySource<'_, 'a> {
             }
             Question::ITERATOR => iterator_of(object)?.map(part).transpose()?,
             Question::CLOSER => GeneratorCloser::of(object)?.map(part).transpose()?,
+            Question::CLOSE => {
+                object.cast::<GeneratorCloser>().or_error(py)?.get().close();
+                None
+            }
             Question::NEXT => {
                 // An iterator that is written in C may never look for signals.
                 py.check_signals().or_error(py)?;

@@ -1,6 +1,7 @@
 //! Rust's iterators as Python's, and what Rust needs to use Python's.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use dlbridge_core::for_python::{SharedItems, catch_panic, not_the_end};
 use dlbridge_core::{IntoValue, Items, Result};
@@ -113,30 +114,43 @@ pub(super) fn iterator_of<'py>(object: &Obj<'py>) -> Result<Option<Obj<'py>>> {
 /// Being a Python object, it is released as any other: never by waiting for the GIL, and never on a
 /// thread whose state the generator's `with` blocks could spoil.
 #[pyclass(frozen, module = "dlbridge")]
-pub(super) struct GeneratorCloser(Py<PyAny>);
+pub(super) struct GeneratorCloser {
+    generator: Py<PyAny>,
+    is_closed: AtomicBool,
+}
 
 impl GeneratorCloser {
     /// The closer of `iterator`, if that is a generator. A file has `close` too, but is not ours to
     /// close.
     pub fn of<'py>(iterator: &Obj<'py>) -> Result<Option<Obj<'py>>> {
         let py = iterator.py();
-        let closer = || Bound::new(py, Self(iterator.clone().unbind())).map(Bound::into_any);
+        let closer = || {
+            let generator = iterator.clone().unbind();
+            Bound::new(py, Self { generator, is_closed: false.into() }).map(Bound::into_any)
+        };
         is_a(iterator, "_collections_abc", "Generator")?.then(closer).transpose().or_error(py)
+    }
+
+    pub fn close(&self) {
+        if !self.is_closed.swap(true, Ordering::Relaxed) {
+            finalize(|py| {
+                anchor_all(py)?;
+                call_method(self.generator.bind(py), "close").map(drop)
+            });
+        }
     }
 }
 
 #[pymethods]
 impl GeneratorCloser {
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
-        visit.call(&self.0)
+        visit.call(&self.generator)
     }
 }
 
 impl Drop for GeneratorCloser {
     fn drop(&mut self) {
-        finalize(|py| {
-            anchor_all(py).and_then(|()| call_method(self.0.bind(py), "close")).map(drop)
-        });
+        self.close();
     }
 }
 

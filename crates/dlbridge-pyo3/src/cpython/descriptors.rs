@@ -84,7 +84,26 @@ pub fn new_method<'py>(
 ) -> Result<Obj<'py>> {
     let definition = leaked_definition(texts, body).0.get();
     // SAFETY: the definition is never freed, and its entry takes any receiver.
-    unsafe { owned(class.py(), ffi::PyDescr_NewMethod(class.as_type_ptr(), definition)) }
+    let method =
+        unsafe { owned(class.py(), ffi::PyDescr_NewMethod(class.as_type_ptr(), definition)) }?;
+    // `inspect.signature` binds `__init__` to the class itself, which a plain descriptor refuses.
+    #[cfg(unix)]
+    if texts[0] == c"__init__" {
+        return binding_to_anything(&method);
+    }
+    Ok(method)
+}
+
+/// Wraps `method` so that its receiver is checked when it is called, and not when it is bound.
+///
+/// PyO3 does not declare the function, and on Windows only what it declares is sure to be linked.
+#[cfg(unix)]
+fn binding_to_anything<'py>(method: &Obj<'py>) -> Result<Obj<'py>> {
+    unsafe extern "C" {
+        fn PyInstanceMethod_New(function: *mut ffi::PyObject) -> *mut ffi::PyObject;
+    }
+    // SAFETY: the method is alive, and the call returns a new reference or raises.
+    unsafe { owned(method.py(), PyInstanceMethod_New(method.as_ptr())) }
 }
 
 /// Like [`new_method`], for one whose receiver is the class or subclass that it is called on.

@@ -38,7 +38,8 @@ impl Drop for HostIterator {
         if let Some(closer) = self.closer.take().filter(|_| self.stepped_by == this_thread()) {
             // This is refused only after Python's exit, when nothing can be closed any more.
             let _ = host::attached(move || {
-                drop(closer);
+                // Free-threaded Python would hand a dropped closer to the thread that made it.
+                let _ = Question::CLOSE.ask(&closer, &Value::NONE);
                 Ok(())
             });
         }
