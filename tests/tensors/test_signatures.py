@@ -12,6 +12,7 @@ import torch
 from dlbridge import _native
 from dlbridge._cli import main
 from numpy.testing import assert_allclose
+from tensors.kinds import OLD_NUMPY, skip_if
 
 plugin = dlbridge.load_module(dlbridge_probe.PLUGIN_PATH)
 
@@ -98,6 +99,8 @@ class Counted:
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 def test_choosing_the_dtype_reads_no_argument_twice(probe, dtype):
+    skip_if(OLD_NUMPY)  # it refuses `max_version`, and so is asked a second time
+
     def calls(make):
         def x(*shape):
             return make(ones(*shape, dtype=dtype))
