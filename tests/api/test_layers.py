@@ -20,7 +20,7 @@ LAYERS = {
         "cpython",
         "runtime",
         "error",
-        "wrapper tensor convert call classes",
+        "wrapper tensor convert call classes event_loop",
         "start logging",
         "package",
     ],

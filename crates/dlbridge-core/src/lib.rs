@@ -112,7 +112,7 @@ pub mod for_python {
     pub use crate::process::shared::{Shared, code_of_each_copy, join, set_detach, shared};
     pub use crate::process::user_code::LockRecord;
     pub use crate::sys::c_types::{AtomicRef, StrRef, Task, Work};
-    pub use crate::sys::fork::at_fork;
+    pub use crate::sys::fork::{at_fork, count_forks, generation as fork_generation};
     pub use crate::sys::library::SharedLibrary;
     pub use crate::sys::lock::SpinLock;
     pub use crate::sys::scratch::Scratch;

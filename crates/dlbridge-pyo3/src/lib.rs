@@ -10,6 +10,7 @@ mod classes;
 mod convert;
 mod cpython;
 mod error;
+mod event_loop;
 #[cfg(feature = "logging")]
 mod logging;
 #[cfg(feature = "package")]

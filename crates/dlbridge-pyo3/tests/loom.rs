@@ -1,10 +1,12 @@
-//! Checks the shutdown gate and the deferred-release queue under every interleaving.
+//! Checks the shutdown gate, the deferred-release queue and the mailbox under every interleaving.
 //!
 //! The crate's own source files are compiled here again, on loom's atomics.
 #![allow(unsafe_code)]
 
 #[path = "../src/runtime/gate.rs"]
 mod gate;
+#[path = "../src/event_loop/inbox.rs"]
+mod inbox;
 #[path = "../src/runtime/queue.rs"]
 mod queue;
 
@@ -12,10 +14,11 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use loom::cell::UnsafeCell;
 use loom::sync::atomic::{self, AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
-use loom::sync::{Arc, Mutex};
+use loom::sync::{Arc, Condvar, Mutex};
 use loom::thread;
 
 use crate::gate::Gate;
+use crate::inbox::{Inbox, Signal};
 use crate::queue::Queue;
 
 /// Memory that loom watches: it fails the test on any access that is not ordered.
@@ -150,5 +153,63 @@ fn no_item_is_left_without_a_scheduled_drain() {
         pusher.join().unwrap();
         serve();
         assert_eq!(drained, [0, 1, 2]);
+    });
+}
+
+/// An eventfd, and a loop that sleeps until it is readable. Loom reports a sleep that never ends.
+#[derive(Clone, Default)]
+struct Bell(std::sync::Arc<(Mutex<bool>, Condvar)>);
+
+impl Signal for Bell {
+    fn raise(&self) {
+        *self.0.0.lock().unwrap() = true;
+        self.0.1.notify_one();
+    }
+
+    fn clear(&self) {
+        *self.0.0.lock().unwrap() = false;
+    }
+}
+
+impl Bell {
+    fn wait(&self) {
+        let mut is_raised = self.0.0.lock().unwrap();
+        while !*is_raised {
+            is_raised = self.0.1.wait(is_raised).unwrap();
+        }
+    }
+}
+
+#[test]
+fn a_loop_never_sleeps_through_a_job() {
+    model(|| {
+        let bell = Bell::default();
+        let inbox = Arc::new(Inbox::new(bell.clone()));
+        let workers = [&[1, 2][..], &[3]].map(|jobs| {
+            let inbox = inbox.clone();
+            thread::spawn(move || jobs.iter().for_each(|&job| inbox.post(job).unwrap()))
+        });
+        let mut taken = Vec::new();
+        while taken.len() < 3 {
+            bell.wait();
+            taken.extend(inbox.take());
+        }
+        workers.into_iter().for_each(|worker| worker.join().unwrap());
+        taken.retain(|&job| job != 3);
+        assert_eq!(taken, [1, 2]);
+    });
+}
+
+#[test]
+fn a_job_that_races_with_closing_is_run_or_handed_back() {
+    model(|| {
+        let inbox = Arc::new(Inbox::new(Bell::default()));
+        let worker = {
+            let inbox = inbox.clone();
+            thread::spawn(move || Vec::from_iter((0..3).filter_map(|job| inbox.post(job).err())))
+        };
+        let (run, dropped) = (inbox.take(), inbox.close());
+        assert!(inbox.is_closed());
+        assert_eq!([run, dropped, worker.join().unwrap()].concat(), [0, 1, 2]);
     });
 }

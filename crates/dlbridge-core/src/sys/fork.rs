@@ -22,7 +22,7 @@ pub fn at_fork(before: Handler, in_parent: Handler, in_child: Handler) {
 static GENERATION: AtomicU16 = AtomicU16::new(0);
 
 /// Makes [`generation`] count the forks from now on.
-pub(crate) fn count_forks() {
+pub fn count_forks() {
     static IS_COUNTING: AtomicBool = AtomicBool::new(false);
     extern "C" fn count_fork() {
         GENERATION.fetch_add(1, Relaxed);
@@ -34,6 +34,6 @@ pub(crate) fn count_forks() {
 
 /// How many forks lie between this process and the first that called [`count_forks`].
 #[inline]
-pub(crate) fn generation() -> u16 {
+pub fn generation() -> u16 {
     GENERATION.load(Relaxed)
 }

@@ -16,18 +16,24 @@ pub(crate) fn watch_fork() {
 }
 
 pub(crate) fn watch_exit(py: Python<'_>) -> Result<()> {
-    let hook = ExitHook { has_run: AtomicBool::new(false) };
+    after_exit_handlers(py, close_gate)
+}
+
+/// Runs `action` when Python exits, after every handler of `atexit`.
+pub(crate) fn after_exit_handlers(py: Python<'_>, action: fn(Python<'_>)) -> Result<()> {
+    let hook = ExitHook { action, has_run: AtomicBool::new(false) };
     py.import("atexit")
         .and_then(|atexit| atexit.call_method1("register", (hook,)))
         .or_error(py)
         .map(drop)
 }
 
-/// Closes the gate when `atexit` lets go of it, which is after every handler has run.
+/// Acts when `atexit` lets go of it, which is after every handler has run.
 ///
 /// Users' handlers can therefore still use callbacks, whenever they were registered.
 #[pyclass(frozen, module = "dlbridge")]
 struct ExitHook {
+    action: fn(Python<'_>),
     /// `multiprocessing` discards the handlers of a forked child without running them.
     has_run: AtomicBool,
 }
@@ -41,10 +47,11 @@ impl ExitHook {
 
 impl Drop for ExitHook {
     fn drop(&mut self) {
-        if *self.has_run.get_mut() {
+        // A hook that another handler has registered is not run, but finds the exit under way.
+        if *self.has_run.get_mut() || runtime().is_closed() {
             runtime().mark_closed();
             // Python drops its objects with the GIL, so this cannot be refused.
-            let _ = with_python_even_at_exit(close_gate);
+            let _ = with_python_even_at_exit(self.action);
         }
     }
 }

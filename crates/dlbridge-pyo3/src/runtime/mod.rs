@@ -28,7 +28,9 @@ pub(crate) use self::detach::{
     lend_detach, release_foreign, release_unlocked, release_value, run_detached, without_gil,
     without_gil_for,
 };
-pub(crate) use self::exit::{before_foreign_call, is_exiting, watch_exit, watch_fork};
+pub(crate) use self::exit::{
+    after_exit_handlers, before_foreign_call, is_exiting, watch_exit, watch_fork,
+};
 pub(crate) use self::release::find_main_thread;
 #[cfg(feature = "logging")]
 pub(crate) use self::release::run_soon;
