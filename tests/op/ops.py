@@ -33,6 +33,8 @@ argmax = dlbridge.op(probe.argmax_into, out=lambda x: Spec("int32", ()))
 copy = dlbridge.op(probe.copy_owned_into, same)
 describe = dlbridge.op(probe.describe_into, out=lambda x: Spec("uint8", [80]))
 fail = dlbridge.op(probe.fail_into, same)
+step = dlbridge.op(probe.step_in_place, lambda weight, gradient: (), mutates=[0])
+step_and_square = dlbridge.op(probe.step_in_place, lambda weight, gradient: weight, mutates=[0])
 
 
 def text_of(described):

@@ -14,6 +14,7 @@ from typing import Any
 from .. import _native
 from .._py_func import Spec
 from .arguments import Attributes, framework_of, type_name
+from .options import Options
 
 Inputs = Sequence[Any]
 Plan = list[tuple[Any, Any, int | None]]
@@ -33,9 +34,16 @@ class Definition:
     def __init__(
         self,
         fn: Callable[..., object],
-        out: Callable[..., Any],
+        out: Callable[..., Any] | None,
         backward: Callable[..., Any] | None,
+        options: Options,
     ) -> None:
+        self.parts, self.options = (fn, out, backward), options
+        self.saves_inputs = backward is not None and options.saves in ("both", "inputs")
+        self.saves_output = backward is not None and options.saves in ("both", "output")
+        self.mutates = mutates = options.mutates
+        if out is None and mutates:
+            out = _no_outputs
         if not callable(out):
             raise TypeError(
                 "op(): argument 'out' must be a function from the inputs' Specs to the outputs', "
@@ -45,10 +53,15 @@ class Definition:
             raise TypeError(
                 f"op(): argument 'backward' must be callable or None, got {type_name(backward)}"
             )
-        self.kernel: Callable[..., None] = _native.op_kernel(fn)
+        if mutates and backward is not None:
+            raise ValueError(
+                "op(): an op that `mutates` cannot have a `backward`, since it overwrites what a "
+                "gradient depends on; make one op that mutates and another that is differentiated"
+            )
+        self.kernel: Callable[..., None] = _native.op_kernel(fn, mutates)
         if not isinstance(fn, BuiltinFunctionType):
             # A kernel would hide `fn` from the collector, and `fn` may lead back to the op.
-            self.kernel = lambda *args, **named: _native.op_kernel(fn)(*args, **named)
+            self.kernel = lambda *args, **named: _native.op_kernel(fn, mutates)(*args, **named)
         self.fn = fn
         self.__name__: str = getattr(fn, "__name__", "op")
         self.out = _Rule(out, f"{self.__name__}(): {_OUT_USAGE}")
@@ -76,10 +89,14 @@ class Definition:
         self, specs: Sequence[Spec], attributes: Attributes, *, unknown_sizes: bool = False
     ) -> tuple[list[Spec], bool]:
         """What `out` gives, and whether that is one Spec rather than a tuple."""
+        if self.mutates and self.mutates[-1] >= len(specs):
+            raise TypeError(
+                f"{self.__name__}() mutates input {self.mutates[-1]}, but got {len(specs)} inputs"
+            )
         result = self.out(specs, attributes)
         single = not isinstance(result, tuple | list)
         outputs = [result] if single else list(result)
-        if not outputs:
+        if not outputs and not self.mutates:
             raise ValueError(f"{self.__name__}(): `out` must return at least one Spec")
         for spec in outputs:
             self._check_output(spec, unknown_sizes)
@@ -96,6 +113,23 @@ class Definition:
             raise TypeError(f"{self.__name__}(): `out` must describe tensors, got {spec}")
         if not unknown_sizes and (spec.shape is None or any(n is None for n in spec.shape)):
             raise ValueError(f"{self.__name__}(): `out` must give every size, got {spec}")
+
+    def batched_inputs(self, count: int) -> Sequence[bool] | None:
+        """Which of `count` inputs take leading batch axes, or None if `vmap` has to loop.
+
+        Every output has those axes. The other inputs are shared by all examples.
+        """
+        return [True] * count if self.options.batched else None
+
+    def batch_rank(self, specs: Sequence[Spec], attributes: Attributes) -> int:
+        """How many leading axes of the batched inputs and of the outputs may be sharded."""
+        if not self.options.batched:
+            return 0
+        shapes = [spec.shape or () for spec in (*specs, *self.output_specs(specs, attributes)[0])]
+        # Vectors alone may be one example, as they are under `vmap`.
+        if min(map(len, shapes)) == 0 or max(map(len, shapes[: len(specs)])) == 1:
+            return 0
+        return int(all(shape[0] == shapes[0][0] for shape in shapes))
 
     def plan(
         self, inputs: Inputs, attributes: Attributes, own_dtype: Callable[[str], object]
@@ -130,18 +164,33 @@ class Definition:
         attributes: Attributes,
         describe: Callable[[Any], Spec] | None = None,
     ) -> list[Any]:
-        """What `backward` gives, checked: a tensor or None per input. The dtypes may differ."""
-        name, describe = self.__name__, describe or spec_of
+        """What `backward` gives, checked: a tensor or None per input. The dtypes may differ.
+
+        An input or output that is not saved may be given as its Spec.
+        """
+        name, describe_tensor = self.__name__, describe or spec_of
+
+        def describe(x: Any) -> Spec:
+            return x if isinstance(x, Spec) else describe_tensor(x)
+
         if self.backward is None:
             raise NotImplementedError(
                 f"{name}() cannot be differentiated, because its dlbridge.op has no `backward`"
             )
+        framework = next(filter(None, map(framework_of, grads)), None)
         grads = [
             grad if is_differentiable(describe(output)) else None
             for output, grad in zip(outputs, grads, strict=True)
         ]
         output, grad = (outputs[0], grads[0]) if single else (tuple(outputs), tuple(grads))
-        result = self.backward((tuple(inputs), output, grad), attributes)
+        result = self.backward(
+            (
+                tuple(inputs) if self.saves_inputs else None,
+                output if self.saves_output else None,
+                grad,
+            ),
+            attributes,
+        )
         if len(inputs) == 1 and framework_of(result):
             result = (result,)
         if not isinstance(result, tuple | list):
@@ -160,7 +209,11 @@ class Definition:
         ]
         for index, (x, gradient) in enumerate(zip(inputs, gradients, strict=True)):
             if gradient is not None:
-                _check_gradient(f"{name}(): the gradient of input {index}", gradient, x, describe)
+                subject = f"{name}(): the gradient of input {index}"
+                if framework_of(gradient) != framework:
+                    got = type_name(gradient)
+                    raise TypeError(f"{subject} must be a tensor of {framework}, got {got}")
+                _check_gradient(subject, describe(gradient), describe(x))
         return gradients
 
 
@@ -207,6 +260,10 @@ class _Rule:
         return True
 
 
+def _no_outputs(*inputs: Spec) -> tuple[Spec, ...]:
+    return ()
+
+
 def spec_of(tensor: Any) -> Spec:
     return Spec(tensor.dtype, tensor.shape)
 
@@ -220,11 +277,7 @@ def _kind(spec: Spec) -> str:
     return "complex" if "complex" in name else "real" if "float" in name else "integer"
 
 
-def _check_gradient(subject: str, gradient: Any, x: Any, describe: Callable[[Any], Spec]) -> None:
-    framework = framework_of(x)
-    if framework_of(gradient) != framework:
-        raise TypeError(f"{subject} must be a tensor of {framework}, got {type_name(gradient)}")
-    wanted, got = describe(x), describe(gradient)
+def _check_gradient(subject: str, got: Spec, wanted: Spec) -> None:
     if _kind(got) != _kind(wanted):
         raise TypeError(f"{subject} must be {wanted.dtype}, as that input is, got {got.dtype}")
     if wanted.shape is None or got.shape is None:

@@ -13,11 +13,18 @@ from .definition import Definition, Inputs, spec_of
 
 def call_numpy(op: Definition, inputs: Inputs, attributes: Attributes) -> Any:
     numpy = sys.modules["numpy"]
-    inputs = [numpy.asanyarray(x) for x in inputs]  # arithmetic turns a 0-d array into a scalar
-    plan, single = op.plan(inputs, attributes, _numpy_dtype)
+    arrays = [numpy.asanyarray(x) for x in inputs]  # arithmetic turns a 0-d array into a scalar
+    plan, single = op.plan(arrays, attributes, _numpy_dtype)
     outputs = [numpy.empty(shape, dtype) for shape, dtype, _ in plan]
-    op.kernel(*inputs, *outputs, len(inputs), **attributes)
-    return outputs[0] if single else tuple(outputs)
+    for index in op.mutates:
+        if not inputs[index].flags.writeable:
+            raise ValueError(
+                f"{op.__name__}(): input {index} must be writable, since the op mutates it"
+            )
+        arrays[index] = numpy.require(inputs[index], requirements="CA")
+    op.kernel(*arrays, *outputs, len(inputs), **attributes)
+    _write_back(op, inputs, arrays)
+    return outputs[0] if single else tuple(outputs) or None
 
 
 def call_cupy(op: Definition, inputs: Inputs, attributes: Attributes) -> Any:
@@ -25,10 +32,18 @@ def call_cupy(op: Definition, inputs: Inputs, attributes: Attributes) -> Any:
     check_one_device(op.__name__, [x.device for x in inputs])
     plan, single = op.plan(inputs, attributes, _numpy_dtype)
     with inputs[0].device:
-        inputs = [x if x.flags.c_contiguous else x.copy("C") for x in inputs]
+        arrays = [x if x.flags.c_contiguous else x.copy("C") for x in inputs]
         outputs = [cupy.empty(shape, dtype) for shape, dtype, _ in plan]
-        op.kernel(*inputs, *outputs, len(inputs), **attributes)
-    return outputs[0] if single else tuple(outputs)
+        op.kernel(*arrays, *outputs, len(inputs), **attributes)
+        _write_back(op, inputs, arrays)
+    return outputs[0] if single else tuple(outputs) or None
+
+
+def _write_back(op: Definition, inputs: Inputs, passed: Inputs) -> None:
+    """Updates the mutated inputs of which the kernel got a copy."""
+    for index in op.mutates:
+        if passed[index] is not inputs[index]:
+            inputs[index][...] = passed[index]
 
 
 def _numpy_dtype(name: str) -> object:
@@ -54,7 +69,7 @@ def call(op: Definition, inputs: Inputs, attributes: Attributes) -> Any:
     op.kernel(*inputs, *outputs, len(inputs), **attributes)
     if on_cpu:
         outputs = [_native.op_result(output, inputs[0]) for output in outputs]
-    return outputs[0] if single else tuple(outputs)
+    return outputs[0] if single else tuple(outputs) or None
 
 
 def _on_device(op: Definition, first: Any, spec: Any) -> Any:

@@ -32,12 +32,14 @@ for _key in "CPU AutogradCPU AutocastCPU CUDA AutogradCUDA AutocastCUDA ADInplac
 
 
 def call(op: Definition, inputs: Inputs, attributes: Attributes) -> Any:
-    if (torch.is_grad_enabled() and any(map(_requires_grad, inputs))) or _is_transformed():
+    if op.mutates:
+        outputs, single = _run(op, inputs, attributes)
+    elif (torch.is_grad_enabled() and any(map(_requires_grad, inputs))) or _is_transformed():
         this = _Call(op, inputs, attributes)
         outputs, single = _Differentiated.apply(this, *inputs), this.single
     else:
         outputs, single = _forward(op, inputs, attributes)
-    return outputs[0] if single else outputs
+    return outputs[0] if single else outputs or None
 
 
 def _is_transformed() -> bool:
@@ -86,6 +88,9 @@ def _run(op: Definition, inputs: Inputs, attributes: Attributes) -> tuple[Tensor
             op.kernel(*tensors, count, **attributes)
     else:
         op.kernel(*tensors, count, **attributes)
+    for index in op.mutates:
+        if tensors[index] is not inputs[index]:
+            inputs[index].copy_(tensors[index])
     return tuple(tensors[count:]), single
 
 
@@ -126,11 +131,15 @@ class _Call:
 
     def remember(self, context: Any, inputs: Inputs, outputs: Inputs) -> None:
         context.call = self
-        context.save_for_backward(*inputs, *outputs)
+        self.inputs, self.outputs = list(map(spec_of, inputs)), list(map(spec_of, outputs))
+        context.save_for_backward(
+            *(inputs if self.op.saves_inputs else ()), *(outputs if self.op.saves_output else ())
+        )
 
     def gradients(self, context: Any, grads: Inputs) -> list[Any]:
         saved = context.saved_tensors
-        inputs, outputs = saved[: -len(grads)], saved[-len(grads) :]
+        inputs = saved[: len(self.inputs)] if self.op.saves_inputs else self.inputs
+        outputs = saved[-len(grads) :] if self.op.saves_output else self.outputs
         return self.op.gradients(inputs, outputs, grads, self.single, self.attributes)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import pickle
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from .. import _pickle
@@ -19,7 +20,8 @@ def reduce(value: Definition, maker: Callable[..., Any]) -> _pickle.Reduced:
         def reducer_override(self, part: object) -> Any:
             if not isinstance(part, Definition):
                 return super().reducer_override(part)
-            return maker, (part.fn, part.out.function, part.backward and part.backward.function)
+            options = part.options.given()
+            return partial(maker, **options) if options else maker, part.parts
 
     definition = io.BytesIO()
     Pickler(definition, protocol=4).dump(value)

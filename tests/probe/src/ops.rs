@@ -8,6 +8,7 @@ use dlbridge::{Status, get_global_func, match_dtype};
 crate::members! {
     scale_into, square_into, product_and_sum_into, row_sums_into, gather_into, argmax_into,
     rotate_into, copy_owned_into, describe_into, fail_into, refuse_into, launch_into, add_into,
+    step_in_place,
 }
 
 type In<'a, T> = TensorView<'a, T, ANY_RANK, COrder>;
@@ -38,6 +39,21 @@ fn square_into(x: &TensorRef, out: &TensorRef) -> Result<()> {
 #[dlbridge::export]
 fn add_into(x: In<'_, f32>, mut out: Out<'_, f32>) {
     out.iter_mut().zip(&x).for_each(|(out, x)| *out += x);
+}
+
+/// Takes `rate * gradient` from `weight`, and writes the squares of the new weights if asked.
+#[dlbridge::export]
+fn step_in_place(
+    mut weight: Out<'_, f32>,
+    gradient: In<'_, f32>,
+    #[default(None)] squares: Option<Out<'_, f32>>,
+    #[default(1.0)] rate: f32,
+) -> Result<()> {
+    zip((&mut weight, &gradient))?.for_each(|(weight, gradient)| *weight -= rate * gradient);
+    if let Some(mut squares) = squares {
+        zip((&mut squares, &weight))?.for_each(|(square, weight)| *square = weight * weight);
+    }
+    Ok(())
 }
 
 /// Writes `i * x`.

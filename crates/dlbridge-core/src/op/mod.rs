@@ -11,15 +11,27 @@ use crate::{Error, Function, IntoArgs, Result, Tensor, TensorRef, Value, ValueRe
 
 /// Wraps a function, and enforces the rules that every framework assumes of an op.
 ///
-/// The inputs are aligned, in C order and cannot be written. The function delivers its results only
-/// by filling its outputs, which on the CPU start as zeros.
+/// The inputs are aligned and in C order, and only the mutated ones can be written. The function
+/// delivers its other results by filling its outputs, which on the CPU start as zeros.
 #[derive(Clone)]
-pub struct Kernel(Function);
+pub struct Kernel {
+    function: Function,
+    mutated: Box<[usize]>,
+}
 
 impl Kernel {
     /// `function` takes the inputs, then the outputs, and then attributes by keyword.
     pub fn new(function: Function) -> Self {
-        Self(function)
+        Self { function, mutated: Box::default() }
+    }
+
+    /// Lets the function write to the inputs at `positions`.
+    pub fn mutating(self, positions: Vec<usize>) -> Self {
+        Self { mutated: positions.into(), ..self }
+    }
+
+    fn mutates(&self, position: usize) -> bool {
+        self.mutated.contains(&position)
     }
 
     /// The kernel as a function, which takes the number of inputs after the last output.
@@ -27,12 +39,13 @@ impl Kernel {
         // The function's own summary is not used, because Python would call its direct entry and
         // bypass the kernel.
         static HOLDS_GIL: Summary = Summary::new(c"kernel", c"", true);
-        let holds_gil = self.is_callback() || self.0.summary().is_some_and(|it| it.hold_gil());
+        let holds_gil =
+            self.is_callback() || self.function.summary().is_some_and(|it| it.hold_gil());
         Function::from_callee(self, holds_gil.then_some(&HOLDS_GIL))
     }
 
     fn is_callback(&self) -> bool {
-        self.0.calls_host()
+        self.function.calls_host()
     }
 
     /// Calls the function with `args`, which begin with `inputs`.
@@ -41,10 +54,10 @@ impl Kernel {
         // The inputs cannot simply be marked read-only: a lent tensor has no such flag, and C++
         // would get a copy of a tensor that has it. A read borrow keeps Rust's mutable views away.
         let mut borrows = SmallVec::<[_; 8]>::new();
-        for input in inputs {
+        for (_, input) in inputs.iter().enumerate().filter(|&(at, _)| !self.mutates(at)) {
             borrows.push(input.reserve()?);
         }
-        let result = self.0.call_erased(args, true).map_err(|error| self.explain(error))?;
+        let result = self.function.call_erased(args, true).map_err(|error| self.explain(error))?;
         if result.is_none() { Ok(()) } else { refuse_unless_scalar(&result) }
     }
 
@@ -53,11 +66,15 @@ impl Kernel {
     #[cold]
     fn explain(&self, error: Error) -> Error {
         let Explanation { reason, subject, refused_by } = error.explanation();
-        let own_name = self.0.summary().map(|summary| summary.name());
+        let own_name = self.function.summary().map(|summary| summary.name());
         match reason {
-            Reason::WRITE_CONFLICT => Error::value_error(format!(
+            Reason::WRITE_CONFLICT if self.mutated.is_empty() => Error::value_error(format!(
                 "{subject} is written, but it is an input of the op; outputs come after the \
-                 inputs, and an output cannot alias an input"
+                 inputs, and an output cannot alias an input; `mutates` lets an op write to one"
+            )),
+            Reason::WRITE_CONFLICT => Error::value_error(format!(
+                "{subject} is written, but `mutates` does not name it, or it shares memory with \
+                 another input of the op"
             )),
             Reason::TOO_MANY_ARGUMENTS if refused_by == own_name => Error::type_error(format!(
                 "{}; an op passes its inputs and then its outputs, which the function must \
@@ -70,7 +87,7 @@ impl Kernel {
 
     /// Calls the function with tensors that it may keep. `rest` holds outputs and attributes.
     fn run_owned(&self, inputs: &[Tensor], rest: &[&ValueRef], names: &[ValueRef]) -> Result<()> {
-        let inputs = inputs.iter().map(|input| self.prepare(input));
+        let inputs = inputs.iter().enumerate().map(|(at, input)| self.prepare(at, input));
         let inputs = inputs.collect::<Result<SmallVec<[_; 8]>>>()?;
         let values: SmallVec<[_; 8]> = inputs.iter().cloned().map(Value::from).collect();
         let all: SmallVec<[_; 8]> =
@@ -80,11 +97,14 @@ impl Kernel {
     }
 
     /// `input` as XLA would pass it, so that one function serves every framework.
-    fn prepare(&self, input: &Tensor) -> Result<Tensor> {
+    fn prepare(&self, position: usize, input: &Tensor) -> Result<Tensor> {
         // An array that points into a network message, as Dask's do, may be misaligned.
         let lane = usize::from(input.dtype().bits()).div_ceil(8);
         let is_aligned = input.data_ptr().addr().is_multiple_of(lane) || !input.device().is_host();
         let fits = input.is_c_contiguous() && is_aligned;
+        if self.mutates(position) {
+            return as_mutated(position, input, fits);
+        }
         let input = if fits { input.clone() } else { input.copy()? };
         // Python code does not check the borrow table, so a callback gets a read-only tensor.
         if self.is_callback() { input.to_read_only() } else { Ok(input) }
@@ -105,6 +125,16 @@ impl Callee for Kernel {
         let rest: SmallVec<[_; 8]> = outputs.iter().chain(attributes).collect();
         self.run_owned(&inputs, &rest, names)
     }
+}
+
+/// A copy will not do for a mutated input, since the writes would be lost with it.
+fn as_mutated(position: usize, input: &Tensor, fits: bool) -> Result<Tensor> {
+    let wanted = match (input.is_read_only(), fits) {
+        (false, true) => return Ok(input.clone()),
+        (true, _) => "writable",
+        (false, false) => "aligned and in C order",
+    };
+    Err(Error::value_error(format!("input {position} must be {wanted}, since the op mutates it")))
 }
 
 #[cold]

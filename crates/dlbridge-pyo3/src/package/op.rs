@@ -24,8 +24,8 @@ fn kernel(function: &Obj<'_>) -> Result<Kernel, Exception> {
 
 /// A Function that takes inputs, outputs, the number of inputs, and attributes by keyword.
 #[pyfunction]
-fn op_kernel<'py>(function: &Obj<'py>) -> PyResult<Obj<'py>> {
-    to_python(function.py(), kernel(function)?.into_function())
+fn op_kernel<'py>(function: &Obj<'py>, mutates: Vec<usize>) -> PyResult<Obj<'py>> {
+    to_python(function.py(), kernel(function)?.mutating(mutates).into_function())
 }
 
 /// A new Tensor on the host, for a framework whose own cannot be written.
