@@ -36,6 +36,20 @@ fail = dlbridge.op(probe.fail_into, same)
 step = dlbridge.op(probe.step_in_place, lambda weight, gradient: (), mutates=[0])
 step_and_square = dlbridge.op(probe.step_in_place, lambda weight, gradient: weight, mutates=[0])
 
+# Their outputs follow from their signatures.
+cdist = dlbridge.op(probe.cdist_into)
+peak = dlbridge.op(probe.peak_into)
+relay = dlbridge.op(probe.relay_into)
+tally = dlbridge.op(probe.tally_into, mutates=[0])
+twice = dlbridge.op(probe.twice_into, backward=lambda inputs, y, grad: (2 * grad,), saves="none")
+weigh = dlbridge.op(
+    probe.weigh_into,
+    backward=lambda inputs, y, grad, by=1.0: (
+        weigh(grad, inputs[1], by=by),
+        by * (grad * inputs[0]).reshape(-1, grad.shape[-1]).sum(0),
+    ),
+)
+
 
 def text_of(described):
     return bytes(described.tolist()).decode().strip()

@@ -77,7 +77,7 @@ def test_a_mutation_that_would_be_lost_or_unsound_is_refused():
     with pytest.raises(ValueError, match="shares memory with another input"):
         ops.step(x, x)
     with pytest.raises(ValueError, match="'weight' is written, but `mutates` does not name it"):
-        dlbridge.op(probe.step_in_place, mutates=[1])(x, x.copy())
+        dlbridge.op(probe.step_in_place, lambda *_: (), mutates=[1])(x, x.copy())
     with pytest.raises(TypeError, match="mutates input 2, but got 2 inputs"):
-        dlbridge.op(probe.step_in_place, mutates=[2])(x, x.copy())
+        dlbridge.op(probe.step_in_place, lambda *_: (), mutates=[2])(x, x.copy())
     assert x.tolist() == [1, 2]

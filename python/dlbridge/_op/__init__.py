@@ -29,7 +29,8 @@ def op(
 
     `out(*specs)` maps the Spec of each input to the Spec of one output, or to a tuple of them.
     `backward(inputs, output, grad)` returns one gradient or None per input. Each of the two also
-    gets the attributes that it has a parameter for.
+    gets the attributes that it has a parameter for. Without `out`, the outputs are the `TensorMut`s
+    in the Rust signature of `fn`, and have the shapes that `#[shape(..)]` gives them.
 
     `saves` says what `backward` needs. It gets None in place of `inputs` or `output` if that is not
     saved, and a later in-place layer may then overwrite it.

@@ -15,6 +15,7 @@ from .. import _native
 from .._py_func import Spec
 from .arguments import Attributes, framework_of, type_name
 from .options import Options
+from .shapes import Shapes
 
 Inputs = Sequence[Any]
 Plan = list[tuple[Any, Any, int | None]]
@@ -42,8 +43,9 @@ class Definition:
         self.saves_inputs = backward is not None and options.saves in ("both", "inputs")
         self.saves_output = backward is not None and options.saves in ("both", "output")
         self.mutates = mutates = options.mutates
-        if out is None and mutates:
-            out = _no_outputs
+        self.shapes = None if out is not None else Shapes.of(fn, mutates)
+        if out is None:
+            out = self.shapes or _no_outputs
         if not callable(out):
             raise TypeError(
                 "op(): argument 'out' must be a function from the inputs' Specs to the outputs', "
@@ -119,10 +121,14 @@ class Definition:
 
         Every output has those axes. The other inputs are shared by all examples.
         """
+        if self.shapes and self.shapes.batched:
+            return self.shapes.batched
         return [True] * count if self.options.batched else None
 
     def batch_rank(self, specs: Sequence[Spec], attributes: Attributes) -> int:
         """How many leading axes of the batched inputs and of the outputs may be sharded."""
+        if self.shapes and self.shapes.batched:
+            return self.shapes.batch_rank(specs)
         if not self.options.batched:
             return 0
         shapes = [spec.shape or () for spec in (*specs, *self.output_specs(specs, attributes)[0])]

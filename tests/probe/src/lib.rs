@@ -16,6 +16,7 @@ mod misuse;
 mod opaque;
 mod ops;
 mod parts;
+mod shaped_ops;
 mod signatures;
 mod tensors;
 mod threads;
@@ -36,6 +37,7 @@ fn _probe(module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()>
     opaque::add_to(module)?;
     ops::add_to(module)?;
     parts::add_to(module)?;
+    shaped_ops::add_to(module)?;
     signatures::add_to(module)?;
     tensors::add_to(module)?;
     threads::add_to(module)?;

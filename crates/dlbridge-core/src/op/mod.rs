@@ -1,5 +1,6 @@
 //! The native half of `dlbridge.op`: a function that reads its inputs and fills its outputs.
 
+pub mod shapes;
 pub mod xla;
 
 use smallvec::SmallVec;

@@ -27,3 +27,5 @@ pub(crate) use self::interrupt::{check_interrupt, take_exception};
 #[cfg(feature = "package")]
 pub(crate) use self::prologue::Options;
 pub(crate) use self::shared_layouts::{BuiltinCallee, PythonCallee};
+#[cfg(feature = "package")]
+pub(crate) use self::tensor_parameters::parameter_names;

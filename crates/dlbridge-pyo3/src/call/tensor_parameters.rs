@@ -57,7 +57,7 @@ pub(super) fn of(summary: &Summary) -> &'static [Parameter] {
 fn append(link: &OnceLock<Box<Entry>>, summary: &Summary) {
     let hints = summary.hints();
     let hints = hints.as_deref().and_then(parts_of).and_then(|hints| hints.get(2..));
-    let names = names_in(summary.signature_and_doc().0);
+    let names = parameter_names(summary);
     let mut parameters = Vec::new();
     let mut follows_rest = false;
     for (index, (name, hint)) in names.zip(hints.unwrap_or_default()).enumerate() {
@@ -78,14 +78,14 @@ fn append(link: &OnceLock<Box<Entry>>, summary: &Summary) {
 }
 
 /// The names in a parameter list such as `(x, sep=', ', *rest)`.
-fn names_in(signature: &str) -> impl Iterator<Item = &str> {
+pub(crate) fn parameter_names(summary: &Summary) -> impl Iterator<Item = &'static str> + use<> {
     let (mut is_quoted, mut is_escaped) = (false, false);
     let ends_parameter = move |letter| {
         is_quoted ^= letter == '\'' && !is_escaped;
         is_escaped = letter == '\\' && !is_escaped;
         letter == ',' && !is_quoted
     };
-    let parameters = signature.split(ends_parameter);
+    let parameters = summary.signature_and_doc().0.split(ends_parameter);
     parameters.map(|it| it.split('=').next().unwrap_or(it).trim_matches(['(', ' ', ')']))
 }
 

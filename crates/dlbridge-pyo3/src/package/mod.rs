@@ -2,6 +2,7 @@
 
 mod executor;
 mod loader;
+mod native_op;
 mod op;
 mod pickle;
 mod routes;
@@ -44,6 +45,7 @@ pub fn fill_package(module: &Bound<'_, PyModule>) -> PyResult<()> {
     }
     module.add("get_class", runtime().get(py, "get_class").map_err(Exception::from)?)?;
     op::add_to(module)?;
+    native_op::add_to(module)?;
     module.add_class::<executor::Executor>()?;
     module.add_class::<executor::Future>()?;
     module.add_class::<loader::Library>()?;

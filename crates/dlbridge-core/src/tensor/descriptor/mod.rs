@@ -128,6 +128,14 @@ impl TensorRef {
         unsafe { slice_or_empty(self.dl.shape.cast(), self.rank()) }
     }
 
+    /// The shape as DLPack spells it.
+    #[cfg(feature = "op")]
+    #[inline]
+    pub(crate) fn sizes(&self) -> &[i64] {
+        // SAFETY: as in `shape`.
+        unsafe { slice_or_empty(self.dl.shape.cast(), self.rank()) }
+    }
+
     /// The step of each axis, in elements. That of an axis of size 1 or 0 is arbitrary.
     #[inline]
     pub fn strides(&self) -> &[isize] {
