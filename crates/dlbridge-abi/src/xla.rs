@@ -15,8 +15,12 @@ pub const API_MINOR: c_int = 5;
 pub const EXTENSION_METADATA: c_int = 1;
 /// The kind of an argument or result that is a [`Buffer`].
 pub const KIND_BUFFER: c_int = 1;
+/// The kind of an attribute that is [`Numbers`].
+pub const KIND_NUMBERS: c_int = 1;
 /// The kind of an attribute that is a [`Scalar`].
 pub const KIND_SCALAR: c_int = 3;
+/// The kind of an attribute that is [`Text`].
+pub const KIND_TEXT: c_int = 4;
 
 /// Values of [`Buffer::dtype`] and [`Scalar::dtype`], for types of whole bytes.
 #[allow(missing_docs, reason = "the names are XLA's")]
@@ -129,6 +133,28 @@ pub struct Scalar {
     pub dtype: c_int,
     /// The number.
     pub value: *mut c_void,
+}
+
+/// An attribute that is an array.
+#[repr(C)]
+#[derive(Debug)]
+pub struct Numbers {
+    /// As in [`Buffer::dtype`].
+    pub dtype: c_int,
+    /// How many there are.
+    pub count: usize,
+    /// The first of them.
+    pub data: *mut c_void,
+}
+
+/// An attribute that is a string.
+#[repr(C)]
+#[derive(Debug)]
+pub struct Text {
+    /// The first byte.
+    pub data: *const c_char,
+    /// The number of bytes.
+    pub len: usize,
 }
 
 /// A call's arguments, or its results.

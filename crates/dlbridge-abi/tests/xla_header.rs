@@ -26,6 +26,8 @@ fn whole_structs() -> Facts {
             struct_size, extensions as extension_start, dtype, data, rank, dims
         }
         Scalar as XLA_FFI_Scalar { dtype, value }
+        Numbers as XLA_FFI_Array { dtype, count as size, data }
+        Text as XLA_FFI_ByteSpan { data as ptr, len }
         Operands as XLA_FFI_Args {
             struct_size, extensions as extension_start, count as size, kinds as types, items as args
         }
@@ -80,7 +82,9 @@ fn constants() -> Facts {
         XLA_FFI_Extension_Metadata = EXTENSION_METADATA,
         XLA_FFI_ArgType_BUFFER = KIND_BUFFER,
         XLA_FFI_RetType_BUFFER = KIND_BUFFER,
+        XLA_FFI_AttrType_ARRAY = KIND_NUMBERS,
         XLA_FFI_AttrType_SCALAR = KIND_SCALAR,
+        XLA_FFI_AttrType_STRING = KIND_TEXT,
     };
     facts.extend(data_types! {
         PRED S8 S16 S32 S64 U8 U16 U32 U64 F16 F32 F64 BF16 C64 C128 F8E5M2 F8E4M3FN F8E4M3B11FNUZ

@@ -15,6 +15,7 @@ pub(crate) fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(op_output, module)?)?;
     module.add_function(wrap_pyfunction!(op_result, module)?)?;
     module.add_function(wrap_pyfunction!(xla_bind, module)?)?;
+    module.add_function(wrap_pyfunction!(xla_take_back, module)?)?;
     module.add_function(wrap_pyfunction!(xla_handlers, module)?)
 }
 
@@ -40,11 +41,24 @@ fn op_result(output: PyTensor, input: PyTensor) -> PyTensor {
     input.same_kind(output.into_inner())
 }
 
-/// Makes `key`, in XLA's programs, stand for `function` with `attributes`.
+/// Makes `key`, in XLA's programs, stand for `function` with `attributes`: for good, or if it is
+/// `lent`, until it is taken back.
 #[pyfunction]
-fn xla_bind(key: i64, function: &Obj<'_>, attributes: &Obj<'_>) -> PyResult<()> {
-    xla::bind(key, kernel(function)?, extract(attributes)?);
+fn xla_bind(
+    key: i64,
+    function: &Obj<'_>,
+    mutates: Vec<usize>,
+    attributes: &Obj<'_>,
+    lent: bool,
+) -> PyResult<()> {
+    let site = xla::Site::new(kernel(function)?.mutating(mutates), extract(attributes)?);
+    (if lent { xla::Site::lend } else { xla::Site::keep })(site, key);
     Ok(())
+}
+
+#[pyfunction]
+fn xla_take_back(key: i64) {
+    xla::take_back(key);
 }
 
 /// The name of each of XLA's platforms, and a capsule of the handler for it.

@@ -8,12 +8,13 @@ use dlbridge_abi::call::{Any, Payload, type_index};
 use dlbridge_abi::dlpack::{DLTensor, type_code as code};
 use dlbridge_abi::xla::{Buffer, KIND_BUFFER, Operands, data_type as xla};
 
-use crate::layout::COrder;
+use super::examples::Example;
 use crate::sys::scratch::Scratch;
 use crate::tensor::RawDescriptor;
-use crate::{DataType, Device, Error, Result, Tensor, TensorRef, TensorView, Value, ValueRef};
+use crate::{DataType, Device, Error, Result, TensorRef, Value, ValueRef};
 
-/// A description of each of a call's arguments, and then of each of its results.
+/// A description of each of a call's arguments, and then of each of its results: of the whole
+/// buffer, or of its part for `example`.
 ///
 /// # Safety
 /// `operands` must be those of a call on `device` that outlasts the borrow of `scratch`, and
@@ -21,6 +22,7 @@ use crate::{DataType, Device, Error, Result, Tensor, TensorRef, TensorView, Valu
 #[inline(always)]
 pub(super) unsafe fn describe<'a>(
     operands: [&Operands; 2],
+    example: Option<Example<'_>>,
     device: Device,
     scratch: &'a Scratch,
 ) -> Result<&'a [&'a TensorRef]> {
@@ -28,27 +30,74 @@ pub(super) unsafe fn describe<'a>(
     let tensors = scratch.room::<&TensorRef>(arguments + results);
     // SAFETY: XLA fills both arrays of each, and every place in the room is written in turn.
     unsafe {
-        for (&Operands { count, kinds, items, .. }, first) in
-            operands.into_iter().zip([0, arguments])
-        {
-            for index in 0..count as usize {
-                let is_buffer = *kinds.add(index) == KIND_BUFFER;
-                let buffer = is_buffer.then(|| &*(*items.add(index)).cast::<Buffer>());
-                tensors.add(first + index).write(describe_one(buffer, device, scratch)?);
+        for (operands, first) in operands.into_iter().zip([0, arguments]) {
+            for index in 0..operands.count as usize {
+                let mut dl = whole(operands, index, device)?;
+                if let Some(example) = example {
+                    narrow(&mut dl, example, first + index)?;
+                }
+                tensors.add(first + index).write(borrow(dl, scratch)?);
             }
         }
         Ok(slice::from_raw_parts(tensors, arguments + results))
     }
 }
 
+/// The shape of the last of `results`, or no axes if there are none.
+///
 /// # Safety
-/// `buffer` must be among operands that [`describe`] would accept.
+/// `results` must be those of a call in progress.
+pub(super) unsafe fn last_shape(results: &Operands) -> Result<&[i64]> {
+    let Some(last) = (results.count as usize).checked_sub(1) else { return Ok(&[]) };
+    // SAFETY: the caller's promise. The sizes belong to the call, as `results` does.
+    unsafe { Ok(shape(&whole(results, last, Device::CPU)?)) }
+}
+
+/// # Safety
+/// `dl` must have come from [`whole`], for a call that outlasts `'a`.
+unsafe fn shape<'a>(dl: &DLTensor) -> &'a [i64] {
+    // SAFETY: XLA gives a size for each axis. Where there are none, the pointer may be null.
+    if dl.ndim == 0 { &[] } else { unsafe { slice::from_raw_parts(dl.shape, dl.ndim as usize) } }
+}
+
+/// # Safety
+/// `operands` must be those of a call in progress, and have one at `index`.
 #[inline(always)]
-unsafe fn describe_one<'a>(
-    buffer: Option<&Buffer>,
-    device: Device,
-    scratch: &'a Scratch,
-) -> Result<&'a TensorRef> {
+unsafe fn whole(operands: &Operands, index: usize, device: Device) -> Result<DLTensor> {
+    // SAFETY: the caller's promise, and the kind says what the item is.
+    let buffer = unsafe {
+        let is_buffer = *operands.kinds.add(index) == KIND_BUFFER;
+        is_buffer.then(|| &*(*operands.items.add(index)).cast::<Buffer>())
+    };
+    let Some((buffer, dtype)) = buffer.and_then(|it| Some((it, data_type(it.dtype)?))) else {
+        let message = "under JAX, an op takes and gives only numbers of whole bytes";
+        return Err(Error::new("NotImplementedError", message));
+    };
+    Ok(DLTensor {
+        data: buffer.data,
+        device: device.into(),
+        ndim: buffer.rank.try_into()?,
+        dtype: dtype.into(),
+        shape: buffer.dims,
+        strides: ptr::null_mut(),
+        byte_offset: 0,
+    })
+}
+
+/// # Safety
+/// `dl` must have come from [`whole`], for a call in progress.
+unsafe fn narrow(dl: &mut DLTensor, example: Example<'_>, position: usize) -> Result<()> {
+    // SAFETY: the caller's promise.
+    let (offset, shape) = example.part(position, unsafe { shape(dl) })?;
+    dl.data = dl.data.wrapping_byte_add(offset as usize * usize::from(dl.dtype.bits / 8));
+    (dl.ndim, dl.shape) = (shape.len().try_into()?, shape.as_ptr().cast_mut());
+    Ok(())
+}
+
+/// # Safety
+/// `dl` must describe a buffer, or a part of one, among operands that [`describe`] would accept.
+#[inline(always)]
+unsafe fn borrow(dl: DLTensor, scratch: &Scratch) -> Result<&TensorRef> {
     /// # Safety
     /// As for [`TensorRef::borrow`].
     #[cold]
@@ -57,20 +106,7 @@ unsafe fn describe_one<'a>(
         unsafe { TensorRef::borrow(&RawDescriptor::new(dl, 0), scratch) }
             .map_err(|mismatch| mismatch.about("a buffer of XLA's"))
     }
-    let Some((buffer, dtype)) = buffer.and_then(|it| Some((it, data_type(it.dtype)?))) else {
-        let message = "under JAX, an op takes and gives only numbers of whole bytes";
-        return Err(Error::new("NotImplementedError", message));
-    };
-    let dl = DLTensor {
-        data: buffer.data,
-        device: device.into(),
-        ndim: buffer.rank.try_into()?,
-        dtype: dtype.into(),
-        shape: buffer.dims,
-        strides: ptr::null_mut(),
-        byte_offset: 0,
-    };
-    // SAFETY: the caller's promise, and XLA gives a size for each axis.
+    // SAFETY: the caller's promise.
     unsafe {
         TensorRef::borrow_plain(&RawDescriptor::new(dl, 0), scratch)
             .map_or_else(|| unusual(dl, scratch), Ok)
@@ -152,15 +188,13 @@ pub(in crate::op) fn clear(outputs: &[&TensorRef]) {
     }
 }
 
-/// Copies `source` into `output`, a result from [`describe`] on the host.
-pub(super) fn fill(output: &TensorRef, source: &Tensor) -> Result<()> {
-    let source = source.to_bytes()?;
-    let source = TensorView::<u8, 1, COrder>::new(&source)?;
-    assert!(output.is_c_contiguous() && output.device().is_host());
-    assert_eq!(output.nbytes(), source.len());
+/// Copies `source` into `output`, which [`describe`] found in the memory of a result on the host.
+pub(super) fn fill(output: &TensorRef, source: &TensorRef) {
+    assert!([output, source].iter().all(|it| it.is_c_contiguous() && it.device().is_host()));
+    assert_eq!(output.nbytes(), source.nbytes());
     if !output.is_empty() {
+        let (from, to) = (source.data_ptr().cast::<u8>(), output.data_ptr().cast());
         // SAFETY: the sizes are equal, and XLA gives a result to the handler alone.
-        unsafe { ptr::copy(source.as_ptr(), output.data_ptr().cast(), source.len()) };
+        unsafe { ptr::copy(from, to, source.nbytes()) };
     }
-    Ok(())
 }

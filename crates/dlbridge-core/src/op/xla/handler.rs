@@ -3,11 +3,12 @@
 
 use std::ffi::CString;
 use std::mem::offset_of;
-use std::ptr;
+use std::{ptr, slice};
 
 use dlbridge_abi::xla::{self, Api, ApiVersion, CallFrame, GetArgs, Getter, Handler};
 
 use super::buffers;
+use super::examples::Example;
 use super::site::Site;
 use crate::error::catch_panic;
 use crate::sys::scratch::Scratch;
@@ -85,35 +86,85 @@ unsafe fn agreed_version(api: *const Api) -> ApiVersion {
 #[derive(Clone, Copy)]
 struct Call<'a>(&'a CallFrame);
 
-impl Call<'_> {
+/// What a program says about one of its calls.
+#[derive(Default)]
+struct Attributes<'a> {
+    key: Option<i64>,
+    /// How many leading axes of each buffer the kernel does not see. Most calls leave it out.
+    leading: &'a [i64],
+    /// The op's name, for errors.
+    name: &'a [u8],
+}
+
+impl<'a> Call<'a> {
     #[inline(always)]
     fn run(self, device: Device) -> Result<()> {
-        let site = Site::find(self.key()?)?;
+        let Attributes { key: Some(key), leading, .. } = self.attributes() else {
+            return Err(Error::value_error(
+                "an attribute of a dlbridge custom call must be an int64 key",
+            ));
+        };
+        match Site::kept(key) {
+            Some(site) if leading.is_empty() => self.run_one(site, None, device),
+            Some(site) => self.run_each(site, leading, device),
+            None => self.run_each(&*Site::lent(key)?, leading, device),
+        }
+    }
+
+    #[inline(never)]
+    fn run_each(self, site: &Site, leading: &[i64], device: Device) -> Result<()> {
+        if leading.is_empty() {
+            return self.run_one(site, None, device);
+        }
+        // SAFETY: these are this call's results.
+        let shape = unsafe { buffers::last_shape(&self.0.results) }?;
+        Example::all(leading, shape)?.try_for_each(|it| self.run_one(site, Some(it), device))
+    }
+
+    #[inline(always)]
+    fn run_one(self, site: &Site, example: Option<Example<'_>>, device: Device) -> Result<()> {
         Scratch::with(
             #[inline(always)]
             |scratch| {
                 let operands = [&self.0.arguments, &self.0.results];
                 // SAFETY: the frame outlasts this function, and an op asks for the default layout.
-                let tensors = unsafe { buffers::describe(operands, device, scratch) }?;
+                let tensors = unsafe { buffers::describe(operands, example, device, scratch) }?;
                 site.run(tensors, self.0.arguments.count as usize, scratch)
             },
         )
     }
 
+    /// Each attribute has a kind of its own, so their names need no comparing.
     #[inline]
-    fn key(self) -> Result<i64> {
+    fn attributes(self) -> Attributes<'a> {
+        use xla::data_type::S64;
         let xla::Attributes { count, kinds, items, .. } = self.0.attributes;
-        // SAFETY: the arrays have `count` entries, and each kind and dtype says what follows.
-        unsafe {
-            if count == 1
-                && *kinds == xla::KIND_SCALAR
-                && let key = &*(*items).cast::<xla::Scalar>()
-                && key.dtype == xla::data_type::S64
-            {
-                return Ok(key.value.cast::<i64>().read());
+        let mut found = Attributes::default();
+        for index in 0..count as usize {
+            // SAFETY: the arrays have `count` entries, and each kind and dtype says what follows.
+            unsafe {
+                let item = *items.add(index);
+                match *kinds.add(index) {
+                    xla::KIND_SCALAR => {
+                        let xla::Scalar { dtype, value } = *item.cast();
+                        found.key = (dtype == S64).then(|| value.cast::<i64>().read());
+                    }
+                    xla::KIND_NUMBERS => {
+                        if let xla::Numbers { dtype: S64, count: count @ 1.., data } = *item.cast()
+                        {
+                            found.leading = slice::from_raw_parts(data.cast(), count);
+                        }
+                    }
+                    xla::KIND_TEXT => {
+                        if let xla::Text { data, len: len @ 1.. } = *item.cast() {
+                            found.name = slice::from_raw_parts(data.cast(), len);
+                        }
+                    }
+                    _ => {}
+                }
             }
         }
-        Err(Error::value_error("the one attribute of a dlbridge custom call must be an int64 key"))
+        found
     }
 
     fn device_index(self) -> Result<i32, Failure> {
@@ -152,8 +203,11 @@ impl Call<'_> {
     #[cold]
     fn fail(self, error: &Error) -> Failure {
         let chain = error.chain().map(Error::to_string);
-        let message = chain.collect::<Vec<_>>().join("\nCaused by ").replace('\0', "\\0");
-        let message = CString::new(message).unwrap_or_default();
+        let mut message = chain.collect::<Vec<_>>().join("\nCaused by ");
+        if let name @ [_, ..] = self.attributes().name {
+            message += &format!("\nIn the op {}()", String::from_utf8_lossy(name));
+        }
+        let message = CString::new(message.replace('\0', "\\0")).unwrap_or_default();
         let mut args = xla::ErrorCreateArgs {
             struct_size: offset_of!(xla::ErrorCreateArgs, code) + size_of::<i32>(),
             extensions: ptr::null_mut(),
