@@ -17,11 +17,6 @@ X = np.arange(8 * 4 * 6, dtype=np.float32).reshape(8, 4, 6) / 100
 W = np.arange(6, dtype=np.float32)
 
 
-def weigh_into(x, weight, out):
-    assert weight.shape == (6,)
-    np.from_dlpack(out)[...] = np.from_dlpack(x) * np.from_dlpack(weight)
-
-
 def weigh_backward(inputs, y, grad):
     return weigh(grad, inputs[1]), (grad * inputs[0]).sum(tuple(range(grad.ndim - 1)))
 
@@ -30,9 +25,7 @@ def running_sum_into(x, out):
     np.from_dlpack(out)[...] = np.from_dlpack(x).cumsum(0)
 
 
-weigh = dlbridge.op(weigh_into, lambda x, w: x, weigh_backward)
-weigh.batched_inputs = lambda count: [True, False]
-weigh.batch_rank = lambda specs, attributes: len(specs[0].shape) - 1
+weigh = dlbridge.op(probe.weigh_into, backward=weigh_backward)
 scale = dlbridge.op(
     probe.scale_into, lambda x: x, lambda _, y, grad, by: scale(grad, by=by), batched=True
 )
@@ -62,7 +55,7 @@ def check(f, reference, *arguments, shapes=None):
     if shapes:
         text = compiled.as_text()
         assert not re.search("all-gather|all-to-all|collective-permute", text), text
-        calls = re.findall(r'operand_layout_constraints=\{f32\[([\d,]*)\]', text)
+        calls = re.findall(r"operand_layout_constraints=\{f32\[([\d,]*)\]", text)
         assert calls == [shapes] * 2, calls
 
 

@@ -4,6 +4,7 @@ import gc
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import dlbridge
 import dlbridge_probe as probe
@@ -198,6 +199,10 @@ except Exception as error:
     }
     assert run_jax(code, ORDER="first", **cache).split() == ["0", "7.0"]
     assert run_jax(code, ORDER="second", **cache).split() == ["3", "NOT_FOUND"]
+
+
+def test_batch_axes_stay_sharded_on_every_kind_of_mesh():
+    run_python(Path(__file__).with_name("on_meshes.py").read_text(), timeout=300)
 
 
 def test_several_devices_and_an_exit_with_calls_in_flight():
