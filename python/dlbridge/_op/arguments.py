@@ -37,6 +37,11 @@ def framework_of_class(cls: type) -> str | None:
     return _package(exporters[-1]) if exporters else None
 
 
+def stands_for_torch_tensor(cls: type) -> bool:
+    """Whether `cls` is no tensor but torch's own ops take it, as they do a proxy of `torch.fx`."""
+    return hasattr(cls, "__torch_function__") and framework_of_class(cls) is None
+
+
 def checked_attributes(name: str, attributes: Attributes) -> Attributes:
     """The attributes as builtin scalars, which every framework can hold in a graph."""
     return {
@@ -46,7 +51,7 @@ def checked_attributes(name: str, attributes: Attributes) -> Attributes:
 
 
 def _scalar(subject: str, value: Any) -> object:
-    if type(value).__name__ in _SYMBOLIC:
+    if type(value).__name__ in _SYMBOLIC or stands_for_torch_tensor(type(value)):
         return value
     if _package(type(value)) == "numpy" and type(value).__name__ != "ndarray":
         value = value.item() if hasattr(value, "item") else value
@@ -76,6 +81,13 @@ def type_name(value: object) -> str:
 
 def _package(cls: type) -> str:
     return str(cls.__module__).partition(".")[0]
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """Like the method that Python 3.10 lacks, but it adds no note twice."""
+    notes = vars(error).setdefault("__notes__", [])
+    if isinstance(notes, list) and note not in notes:
+        notes.append(note)
 
 
 def check_one_device(name: str, devices: Sequence[object]) -> None:

@@ -8,8 +8,15 @@ from functools import lru_cache
 from typing import Any
 
 from . import for_arrays
-from .arguments import checked_attributes, framework_of, framework_of_class, type_name
+from .arguments import (
+    checked_attributes,
+    framework_of,
+    framework_of_class,
+    stands_for_torch_tensor,
+    type_name,
+)
 from .definition import Definition, alive
+from .forwards import shared_forward
 
 
 class Op(Definition):
@@ -22,16 +29,25 @@ class Op(Definition):
         super().__init__(*parts)
         self._maker = maker
         alive[self.token] = self
+        fn, out, _ = self.parts
+        forward = shared_forward(self, lambda: Op(fn, out, None, self.options, maker=maker))
+        self._forward = None if forward is self else forward  # keeps it alive, without a cycle
+        self.forward_token = forward.token
 
     def __call__(self, /, *inputs: Any, **attributes: Any) -> Any:
         torch = sys.modules.get("torch")
         if torch is not None and torch.compiler.is_dynamo_compiling():
             from .dynamo import call
 
-            return call(self.token, inputs, attributes)
+            return call(self, inputs, attributes)
         if attributes:
             attributes = checked_attributes(self.__name__, attributes)
-        return _adapter_for(self.__name__, inputs)(self, inputs, attributes)
+        adapter = _adapter_for(self.__name__, inputs)
+        try:
+            return adapter(self, inputs, attributes)
+        except Exception as error:
+            self.sign(error)
+            raise
 
     def __reduce__(self) -> tuple[Any, ...]:
         from .pickling import reduce
@@ -62,6 +78,10 @@ def _adapter_for(name: str, inputs: Sequence[object]) -> Callable[..., Any]:
 @lru_cache(maxsize=256)
 def _adapter(*classes: type) -> Callable[..., Any] | None:
     """A framework's module imports the framework, so it waits until a tensor of that one comes."""
+    if any(map(stands_for_torch_tensor, classes)):
+        from . import for_torch
+
+        return for_torch.call_overridden
     match list(set(map(framework_of_class, classes))):
         case ["torch"]:
             from . import for_torch

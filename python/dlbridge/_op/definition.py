@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 import pickle
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -13,7 +14,7 @@ from typing import Any
 
 from .. import _native
 from .._py_func import Spec
-from .arguments import Attributes, framework_of, type_name
+from .arguments import Attributes, add_note, framework_of, type_name
 from .options import Options
 from .shapes import Shapes
 
@@ -72,6 +73,8 @@ class Definition:
         )
         self.__doc__ = fn.__doc__
         self.token = os.urandom(16).hex()
+        self.forward_token = self.token
+        """The token of an op that has this one's forward pass, and no `backward`."""
         self._plans: dict[object, tuple[Plan, bool]] = {}
 
     def __repr__(self) -> str:
@@ -174,29 +177,49 @@ class Definition:
 
         An input or output that is not saved may be given as its Spec.
         """
-        name, describe_tensor = self.__name__, describe or spec_of
-
-        def describe(x: Any) -> Spec:
-            return x if isinstance(x, Spec) else describe_tensor(x)
-
-        if self.backward is None:
-            raise NotImplementedError(
-                f"{name}() cannot be differentiated, because its dlbridge.op has no `backward`"
-            )
+        describe = describe or spec_of
+        input_specs, output_specs = (
+            [x if isinstance(x, Spec) else describe(x) for x in it] for it in (inputs, outputs)
+        )
         framework = next(filter(None, map(framework_of, grads)), None)
         grads = [
-            grad if is_differentiable(describe(output)) else None
-            for output, grad in zip(outputs, grads, strict=True)
+            grad if is_differentiable(spec) else None
+            for spec, grad in zip(output_specs, grads, strict=True)
         ]
         output, grad = (outputs[0], grads[0]) if single else (tuple(outputs), tuple(grads))
-        result = self.backward(
-            (
-                tuple(inputs) if self.saves_inputs else None,
-                output if self.saves_output else None,
-                grad,
-            ),
+        result = self.call_backward(
+            tuple(inputs) if self.saves_inputs else None,
+            output if self.saves_output else None,
+            grad,
             attributes,
         )
+        return self.checked_gradients(result, input_specs, framework, describe)
+
+    def call_backward(self, inputs: Any, output: Any, grad: Any, attributes: Attributes) -> Any:
+        """Dynamo reads this."""
+        if self.backward is None:
+            raise NotImplementedError(
+                f"{self.__name__}() cannot be differentiated, because its dlbridge.op has no "
+                "`backward`"
+            )
+        try:
+            return self.backward((inputs, output, grad), attributes)
+        except Exception as error:
+            note = f"In the `backward` of the op {self.__name__}()"
+            if self.options.saves != "both":
+                note += f", which gets None for what saves={self.options.saves!r} leaves out"
+            add_note(error, note + ".")
+            raise
+
+    def checked_gradients(
+        self,
+        result: Any,
+        inputs: Sequence[Spec],
+        framework: str | None,
+        describe: Callable[[Any], Spec] | None = None,
+    ) -> list[Any]:
+        """The `result` of `backward` as a tensor or None per input."""
+        name, describe = self.__name__, describe or spec_of
         if len(inputs) == 1 and framework_of(result):
             result = (result,)
         if not isinstance(result, tuple | list):
@@ -210,17 +233,27 @@ class Definition:
                 f"{len(inputs)}, got {len(result)}"
             )
         gradients = [
-            gradient if is_differentiable(describe(x)) else None
-            for x, gradient in zip(inputs, result, strict=True)
+            gradient if is_differentiable(spec) else None
+            for spec, gradient in zip(inputs, result, strict=True)
         ]
-        for index, (x, gradient) in enumerate(zip(inputs, gradients, strict=True)):
+        for index, (spec, gradient) in enumerate(zip(inputs, gradients, strict=True)):
             if gradient is not None:
                 subject = f"{name}(): the gradient of input {index}"
                 if framework_of(gradient) != framework:
                     got = type_name(gradient)
                     raise TypeError(f"{subject} must be a tensor of {framework}, got {got}")
-                _check_gradient(subject, describe(gradient), describe(x))
+                _check_gradient(subject, describe(gradient), spec)
         return gradients
+
+    def no_forward_mode(self) -> Exception:
+        return NotImplementedError(
+            f"{self.__name__}() has no forward-mode derivative, since a dlbridge.op has only a "
+            "`backward`"
+        )
+
+    def sign(self, error: Exception) -> None:
+        """Names the op in an error, which may come from `fn`, from `out` or from a framework."""
+        add_note(error, f"In the op {self.__name__}().")
 
 
 class _Rule:
@@ -229,34 +262,32 @@ class _Rule:
     def __init__(self, function: Callable[..., Any], usage: str) -> None:
         self.function = function
         self._usage = usage
-
-    @cached_property
-    def _signature(self) -> inspect.Signature:
         try:
-            return inspect.signature(self.function)
+            self._signature = inspect.signature(function)
         except ValueError:  # some builtins have none
-            return inspect.signature(lambda *arguments: None)
+            self._signature = inspect.signature(lambda *arguments: None)
+        # As plain values, since Dynamo reads a call but cannot read a signature.
+        parameters = self._signature.parameters.values()
+        self._takes_all = any(it.kind is it.VAR_KEYWORD for it in parameters)
+        self._keywords = {
+            it.name: sys.maxsize if it.kind is it.KEYWORD_ONLY else position
+            for position, it in enumerate(parameters)
+            if it.kind in (it.KEYWORD_ONLY, it.POSITIONAL_OR_KEYWORD)
+        }
 
     def __call__(self, arguments: Sequence[object], attributes: Attributes) -> Any:
-        attributes = attributes and self._wanted(attributes, len(arguments))
+        if attributes and not self._takes_all:
+            attributes = {
+                name: value
+                for name, value in attributes.items()
+                if self._keywords.get(name, -1) >= len(arguments)
+            }
         try:
             return self.function(*arguments, **attributes)
         except TypeError as error:
             if self._takes(arguments, attributes):
                 raise
             raise TypeError(f"{self._usage}; but {error}") from None
-
-    def _wanted(self, attributes: Attributes, positional: int) -> Attributes:
-        parameters = list(self._signature.parameters.values())
-        if any(it.kind is it.VAR_KEYWORD for it in parameters):
-            return attributes
-        names = {
-            it.name
-            for index, it in enumerate(parameters)
-            if it.kind is it.KEYWORD_ONLY
-            or (it.kind is it.POSITIONAL_OR_KEYWORD and index >= positional)
-        }
-        return {name: value for name, value in attributes.items() if name in names}
 
     def _takes(self, arguments: Sequence[object], attributes: Attributes) -> bool:
         try:
