@@ -89,6 +89,14 @@ typedef struct {
 typedef int (*dlbridge_function)(void *self, const dlbridge_value *args, int32_t count,
                                  dlbridge_value *result);
 
+/* An async function fails here with a TypeError, since only dlbridge can await it. dlbridge calls it
+ * through "__dlbridge_function_<name>", and gets its future as a function object named "<future>":
+ *
+ *   poll    call it with a waker, which is a function without parameters, and false. It returns the
+ *           waker while it is pending, and calls that, on any thread, when it should be polled again.
+ *   cancel  likewise with true. It returns None once no thread is running the future any more.
+ *   drop    release it. */
+
 /* Every library has these four symbols, named as the types are less "_fn". */
 typedef uint32_t (*dlbridge_abi_version_fn)(void);
 /* The error of the call that has just failed. It is never null, and must be released. */

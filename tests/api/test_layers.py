@@ -10,7 +10,7 @@ from libraries.toolchain import ROOT
 LAYERS = {
     "dlbridge-core": [
         "sys",
-        "object error value tensor function convert process tvm",
+        "object error value tensor function future convert process tvm",
         "export",
         "executor",
         "op",

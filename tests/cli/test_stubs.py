@@ -67,6 +67,12 @@ assert_type(plugin.as_path("a"), str)
 assert_type(plugin.plan_of([]), Mapping[str, Any] | None)
 assert_type(plugin.total_of(plugin.Tally(start=1)), int)
 
+async def awaiting(x: npt.NDArray[np.float32]) -> None:
+    assert_type(await probe.Turnstile(1).count(0), int)
+    assert_type(await plugin.Turnstile.open(1), plugin.Turnstile)
+    assert_type(await probe.add_later(0, x, x), npt.NDArray[np.float32])
+    probe.later(0, 1)  # type: ignore[unused-coroutine]
+
 def with_tensors(x: npt.NDArray[np.float32], y: npt.NDArray[np.int8]) -> None:
     assert_type(probe.cdist(x, y), npt.NDArray[np.float32])
     assert_type(plugin.cdist(b=x, a=y), npt.NDArray[np.int8])

@@ -10,6 +10,7 @@ mod error;
 mod executor;
 mod export;
 mod function;
+mod future;
 #[cfg(feature = "loader")]
 mod loader;
 mod object;
@@ -27,6 +28,8 @@ pub use executor::{Executor, ExecutorGuard, Future};
 pub use export::class::traverse::Traverse;
 pub use export::class::{AnyClass, Class, Handle, LockedClass};
 pub use function::{Function, IntoArgs, Move, TypedClosure};
+#[cfg(feature = "tokio")]
+pub use future::set_tokio_runtime;
 #[cfg(feature = "loader")]
 pub use loader::Module;
 pub use process::host::{call_by_token, check_interrupt, is_exiting};
@@ -63,8 +66,9 @@ pub mod for_macros {
         DeclaredError, ExceptionInfo, Recognizer, has_fields_of, is_builtin_exception,
     };
     pub use crate::export::adapt::{Adapt, StopsByError};
+    pub use crate::export::asynchronous::{AsyncCall, output_of};
     pub use crate::export::class::traverse::{Lacks, Traits};
-    pub use crate::export::class::{OwnInstance, Storage};
+    pub use crate::export::class::{OwnInstance, Receiver, Storage};
     pub use crate::export::defaulted::Defaulted;
     pub use crate::export::function::{Call, Export, call_erased};
     pub use crate::export::generic::{Choice, Untyped, has_say};
@@ -87,8 +91,8 @@ pub mod for_macros {
 pub mod for_python {
     pub use crate::convert::sealed::Converter;
     pub use crate::convert::{
-        Answer, Equivalent, MappingKind, Question, Read, Reader, Segment, SharedItems, array_like,
-        not_the_end, plain_int,
+        Answer, Equivalent, MappingKind, Question, Read, Reader, Segment, SharedItems, Unnameable,
+        array_like, not_the_end, plain_int,
     };
     pub use crate::error::{Explanation, Reason, catch_panic, memory, set_error_adopter};
     pub use crate::executor::swap_thread_executor;
@@ -96,6 +100,7 @@ pub mod for_python {
     pub use crate::function::{
         Args, Callee, Keywords, RawArgs, Reply, Request, ResultForm, SharedCallee,
     };
+    pub use crate::future::{BoxFuture, Lasting, RustFuture};
     #[cfg(feature = "loader")]
     pub use crate::loader::LoadedFunction;
     #[cfg(feature = "loader")]
@@ -115,7 +120,7 @@ pub mod for_python {
     pub use crate::sys::fork::{at_fork, count_forks, generation as fork_generation};
     pub use crate::sys::library::SharedLibrary;
     pub use crate::sys::lock::SpinLock;
-    pub use crate::sys::scratch::Scratch;
+    pub use crate::sys::scratch::{Kept, Scratch};
     pub use crate::tensor::{
         ALLOCATOR, DenseLayout, ExportId, Exported, Lending, LentTensor, MAX_RANK, Managed, Number,
         ProducerHooks, RawDescriptor, StreamVisit, keeping_streams,

@@ -146,7 +146,11 @@ fn parse_member(class: &str, item: &mut ImplItemFn, report: &mut Report) -> Opti
         .map_or(if has_self { MemberKind::Method } else { MemberKind::Static }, |mark| mark.0);
     let name = ident.unraw().to_string();
     let property = name.strip_prefix("set_");
+    let is_async = item.sig.asyncness.is_some();
     let fault = match (kind, has_self, item.sig.inputs.len()) {
+        (MemberKind::Constructor | MemberKind::Setter, ..) if is_async => {
+            Some("Python cannot await a constructor or a setter; make it a function of its own")
+        }
         (MemberKind::Constructor, true, _) => Some("a constructor takes no `self`"),
         (MemberKind::Getter, true, 1) => None,
         (MemberKind::Getter, ..) => Some("a getter takes `&self` alone"),

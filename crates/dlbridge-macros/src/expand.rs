@@ -61,6 +61,10 @@ pub fn implement(function: &Function, marker: &TokenStream, callee: &TokenStream
         let ranks = shape::check_ranks(function, &params);
         quote!(const _: () = { #code #choosers #ranks };)
     });
+    let (method, caller, output) = match function.is_async {
+        true => (quote!(start), quote!(AsyncCall), quote!(Started)),
+        false => (quote!(invoke), quote!(Call), quote!(Output)),
+    };
     quote! {
         impl ::dlbridge::__private::Export for #marker {
             const SIGNATURE: &'static ::dlbridge::__private::Signature = &#signature;
@@ -68,10 +72,10 @@ pub fn implement(function: &Function, marker: &TokenStream, callee: &TokenStream
             #hints
 
             #[inline(always)]
-            #[allow(clippy::redundant_closure, clippy::let_unit_value, clippy::unit_arg)]
-            fn invoke<'a, DlbridgeCall: ::dlbridge::__private::Call<'a>>(
+            #[allow(clippy::redundant_closure, clippy::let_unit_value, clippy::unit_arg, clippy::let_and_return)]
+            fn #method<'a, DlbridgeCall: ::dlbridge::__private::#caller<'a>>(
                 #call: DlbridgeCall,
-            ) -> ::dlbridge::Result<DlbridgeCall::Output> {
+            ) -> ::dlbridge::Result<DlbridgeCall::#output> {
                 #body
             }
         }
@@ -100,6 +104,7 @@ fn signature(function: &Function, marker: &TokenStream) -> TokenStream {
     let direct = function
         .is_member
         .then(|| quote!(.with_direct_entry(::dlbridge::__private::direct_entry::<#marker>())));
+    let asynchronous = function.is_async.then(|| quote!(.asynchronous()));
     let tensor_class = function.tensor_class.as_ref().map(|path| {
         let path = python_text::docstring(path, &[]);
         quote!(.with_tensor_class({
@@ -116,6 +121,7 @@ fn signature(function: &Function, marker: &TokenStream) -> TokenStream {
             summary: ::dlbridge::__private::Summary::new(#name, #doc, #hold_gil)
                 .with_hints(::dlbridge::__private::encoded_hints::<#marker>)
                 #direct
+                #asynchronous
                 #tensor_class,
             params: &[#(#params),*],
             positional: #positional,

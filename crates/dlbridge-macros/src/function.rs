@@ -19,6 +19,7 @@ pub struct Function {
     /// What callers see; for a method, `Class.method`.
     pub name: String,
     pub hold_gil: bool,
+    pub is_async: bool,
     pub tensor_class: Option<String>,
     /// One for each type parameter.
     pub lists: Vec<TypeList>,
@@ -110,6 +111,7 @@ impl Function {
         Self {
             name,
             hold_gil: false,
+            is_async: sig.asyncness.is_some(),
             tensor_class: None,
             lists: Vec::new(),
             docs: attrs.to_vec(),
@@ -208,9 +210,6 @@ fn may_be_class(written: &Type) -> bool {
 }
 
 fn check_qualifiers(sig: &Signature, report: &mut Report) {
-    if let Some(token) = sig.asyncness {
-        report.error(token, "an exported function cannot be `async`");
-    }
     if let Safety::Unsafe(token) = sig.safety {
         report.error(
             token,

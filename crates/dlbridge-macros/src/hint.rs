@@ -32,7 +32,11 @@ pub fn infer(
         arguments.insert(1, quote!(#inferred::NEW.argument()));
     }
     let shared = function.returns_receiver.then(|| quote!(.shared()));
-    let body = crate::result::adapted(function, quote!(#callee(#(#arguments),*)));
+    let mut call = quote!(#callee(#(#arguments),*));
+    if function.is_async {
+        call = quote!(::dlbridge::__private::output_of(#call));
+    }
+    let body = crate::result::adapted(function, call);
     let code = quote! {
         #(let #params = #inferred::NEW;)*
         #[allow(deprecated, clippy::let_unit_value, clippy::unit_arg)]
@@ -59,12 +63,13 @@ pub fn of_function(function: &Function, instantiations: &[Instantiation]) -> Tok
         let items = shape.items();
         quote!(.with_shape(#index, &[#(#items),*]))
     });
+    let asynchronous = function.is_async.then(|| quote!(.asynchronous()));
     quote! {
         #[allow(unused, clippy::let_and_return)]
         fn hints() -> #private::FunctionHints {
             use #private::Inconvertible as _;
             let #hints = #first;
-            #hints #(.or(#each))* #(#shapes)*
+            #hints #(.or(#each))* #(#shapes)* #asynchronous
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The body of `Export::invoke`, which reads the arguments, checks them and calls the function.
+//! The body of `Export::invoke` or `start`, which reads the arguments, checks them and calls the function.
 //!
 //! The types are inferred from the callee. The spans make the compiler report a type that cannot be
 //! converted at the user's own parameter or result.
@@ -57,18 +57,36 @@ fn run(function: &Function, Instantiation { callee, .. }: &Instantiation) -> Tok
         arguments.insert(1, this.clone());
         quote_spanned!(span=> let #this = #call.required(0)?;)
     });
-    let share = function.returns_receiver.then(|| {
-        let shared = quote_spanned!(span=> ::dlbridge::__private::OwnInstance::shared);
-        quote_spanned!(span=> let #result = #shared(#result, &#call)?;)
-    });
-    let body = crate::result::adapted(function, quote_spanned!(span=> #callee(#(#arguments),*)));
+    let (private, receiver) =
+        (quote_spanned!(span=> ::dlbridge::__private), Ident::new("receiver", call.span()));
+    let find_receiver = (function.returns_receiver)
+        .then(|| quote_spanned!(span=> let #receiver = #private::Receiver::of(&#call)?;));
+    let mut finished = quote!(#result);
+    if function.returns_receiver {
+        finished = quote_spanned!(span=> #private::OwnInstance::shared(#result, &#receiver));
+    }
+    let called = quote_spanned!(span=> #callee(#(#arguments),*));
+    let finish = if function.is_async {
+        let adapted = crate::result::adapted(function, quote!(#result));
+        quote_spanned! {span=>
+            ::core::result::Result::Ok(#call.finish_later(#called, move |#result| {
+                let #result = #adapted;
+                #finished
+            }))
+        }
+    } else {
+        let adapted = crate::result::adapted(function, called);
+        quote_spanned! {span=>
+            let #result = #call.run(move || #adapted);
+            #call.finish(#finished)
+        }
+    };
     quote_spanned! {span=>
         #checks
         #this
+        #find_receiver
         #call.prepare();
-        let #result = #call.run(move || #body);
-        #share
-        #call.finish(#result)
+        #finish
     }
 }
 

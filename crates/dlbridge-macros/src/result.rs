@@ -10,8 +10,13 @@ pub fn adapted(function: &Function, call: TokenStream) -> TokenStream {
     let (span, holds_gil) = (function.result_span, function.hold_gil);
     let result = Ident::new("result", proc_macro2::Span::mixed_site().located_at(span));
     let inferred = quote_spanned!(span=> ::dlbridge::__private::Inferred::of(&#result));
-    let stop = (function.name.ends_with(".__next__"))
-        .then(|| quote_spanned!(span=> let #result = #inferred.stop_at_none(#result);));
+    let stop = match function.name.split_once('.') {
+        Some((_, "__next__")) => Some("StopIteration"),
+        Some((_, "__anext__")) if function.is_async => Some("StopAsyncIteration"),
+        _ => None,
+    };
+    let stop = stop
+        .map(|stop| quote_spanned!(span=> let #result = #inferred.stop_at_none(#result, #stop);));
     quote_spanned! {span=> {
         #[allow(unused_imports)]
         use ::dlbridge::__private::{Adapt as _, StopsByError as _};

@@ -55,12 +55,13 @@
 //! | `logging` | `log_to_python` sends `tracing` events to Python's `logging` |
 //! | `ndarray` | views and tensors convert to and from `ndarray` without copies |
 //! | `rayon` | [`zip`] can run in parallel |
+//! | `tokio` | an exported `async fn` runs on a tokio runtime, which `set_tokio_runtime` can choose |
 //!
 //! # Stability
 //!
-//! The API is what these pages show. Its types come from five other crates, so a breaking release
+//! The API is what these pages show. Its types come from six other crates, so a breaking release
 //! of one of them needs one of dlbridge: `half`, `num-complex` and `num-traits` in [`element`],
-//! `ndarray` with that feature, and `pyo3` in [`python`].
+//! `ndarray` and `tokio` with their features, and `pyo3` in [`python`].
 
 // The links above need all features.
 #![cfg_attr(
@@ -79,6 +80,8 @@ mod macros;
 pub use callback::Callback;
 #[cfg(feature = "loader")]
 pub use dlbridge_core::Module;
+#[cfg(feature = "tokio")]
+pub use dlbridge_core::set_tokio_runtime;
 pub use dlbridge_core::zip;
 pub use dlbridge_core::{
     ANY_RANK, AnyClass, Array, Bytes, Class, Context, Converted, DataType, Device, Dict, Element,

@@ -40,6 +40,13 @@ class Routine:
     decorator: str | None = None
     tensor_class: str | None = None
 
+    def as_written(self) -> tuple[str, Routine]:
+        """The word before its `def`, if any, and the routine with the result that follows it."""
+        kind, *parts = self.signature.return_annotation
+        if kind != "coroutine":
+            return "", self
+        return "async ", replace(self, signature=self.signature.replace(return_annotation=parts[0]))
+
 
 @dataclass
 class Class:
@@ -234,12 +241,13 @@ def stub_of(module: ModuleType) -> str:
     types = Annotator(names, [cls.name for cls in classes], erased=isinstance(module, Module))
 
     def write_routine(routine: Routine) -> str:
+        qualifier, routine = routine.as_written()
         decorator = routine.decorator or ""
         decorator = types.name(decorator) if decorator.startswith("builtins.") else decorator
         body = [f"\n{indent(doc, '    ')}" for doc in hints.docstring(routine.doc)] or [" ..."]
         first, *others = _overloads(routine, types)
         decorators = [types.name("typing.overload") if others else "", decorator]
-        start = "".join(f"@{it}\n" for it in decorators if it) + "def "
+        start = "".join(f"@{it}\n" for it in decorators if it) + f"{qualifier}def "
         return "\n".join([f"{start}{first}:{body[0]}", *(f"{start}{it}: ..." for it in others)])
 
     def write_class(cls: Class) -> str:
@@ -293,8 +301,9 @@ def listing_of(module: ModuleType) -> str:
 
     def entry(routine: Routine) -> list[str]:
         prefix = f"{routine.decorator.rpartition('.')[2]} " if routine.decorator else ""
+        qualifier, routine = routine.as_written()
         return [
-            prefix + _spell(routine, lambda hint, _: hints.plainly(hint)),
+            prefix + qualifier + _spell(routine, lambda hint, _: hints.plainly(hint)),
             *summary(routine.doc),
         ]
 

@@ -3,6 +3,7 @@
 //! With the `library` feature instead of `python`, it is a plain shared library.
 #![forbid(unsafe_code)]
 
+mod awaited;
 mod callbacks;
 mod calls;
 #[cfg(feature = "python")]
@@ -25,6 +26,7 @@ mod values;
 #[cfg(feature = "python")]
 #[pyo3::pymodule(gil_used = false)]
 fn _probe(module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+    awaited::add_to(module)?;
     callbacks::add_to(module)?;
     calls::add_to(module)?;
     caster::add_to(module)?;

@@ -75,6 +75,7 @@ kinds! {
         parameter: "collections.abc.Set[{0}] | collections.abc.Sequence[{0}]",
         library_result: "collections.abc.Sequence[{0}]";
     ITERATOR "iterator" [] "collections.abc.Iterator[{0}]", parameter: "collections.abc.Iterable[{0}]";
+    COROUTINE "coroutine" [] "collections.abc.Coroutine[typing.Any, typing.Any, {0}]";
     TUPLE "tuple" ["Tuple"] "builtins.tuple[{all}]",
         library_result: "collections.abc.Sequence[typing.Any]";
     DICT "dict" ["ffi.Map"] "builtins.dict[{0}, {1}]",

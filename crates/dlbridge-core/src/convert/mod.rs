@@ -29,11 +29,10 @@ pub use self::array_like::array_like;
 pub use self::equivalent::Equivalent;
 pub(crate) use self::handle::object_into_value;
 pub use self::hint::Hint;
-pub(crate) use self::items::end_of_items;
 pub use self::items::{Items, SharedItems, not_the_end};
 pub use self::mismatch::{Mismatch, Segment};
 pub(crate) use self::number::big_to_float;
-pub use self::number::plain_int;
+pub use self::number::{Unnameable, plain_int};
 pub(crate) use self::packer::Packer;
 pub use self::question::{Answer, Question};
 pub use self::reader::Reader;
@@ -106,14 +105,14 @@ pub trait FromValue<'a>: Sized {
     /// Converts an `i64` directly, if this is a type of number that can hold it.
     #[doc(hidden)]
     #[inline]
-    fn from_plain_int(_: i64, _: number::Unnameable) -> Option<Self> {
+    fn from_plain_int(_: i64, _: Unnameable) -> Option<Self> {
         None
     }
 
     /// Converts an `f64` directly, if this is a float type that can hold it.
     #[doc(hidden)]
     #[inline]
-    fn from_plain_float(_: f64, _: number::Unnameable) -> Option<Self> {
+    fn from_plain_float(_: f64, _: Unnameable) -> Option<Self> {
         None
     }
 
@@ -250,9 +249,10 @@ pub trait Source<'a>: Converter + Sized {
     fn keep(&self, value: Value) -> &'a ValueRef;
     #[doc(hidden)]
     fn keep_tensor(&self, tensor: Tensor) -> &'a TensorRef;
-    /// The scratch space that ends with the call.
+    /// The scratch space that ends with the call. Users must not reach it, since that of an async
+    /// function is dropped on another thread.
     #[doc(hidden)]
-    fn scratch(&self) -> &'a Scratch;
+    fn scratch(&self, _: Unnameable) -> &'a Scratch;
 
     /// Reads the plainer value that this one stands for, if it has the `wanted` one.
     #[doc(hidden)]

@@ -77,7 +77,7 @@ fn wide_int<'a, T: TryFrom<i128> + TryFrom<u128>>(source: &impl Source<'a>) -> R
     })
 }
 
-/// Other crates cannot name this type, so they cannot override a method that takes it.
+/// Users cannot name this type, so they can neither call nor override a method that takes it.
 pub struct Unnameable;
 
 /// `value` as a `T`, if `T` is a number that it fits. This never runs a user's code.

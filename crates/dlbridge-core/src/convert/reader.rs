@@ -282,7 +282,7 @@ impl<'a> Source<'a> for Reader<'a> {
     }
 
     #[inline]
-    fn scratch(&self) -> &'a Scratch {
+    fn scratch(&self, _: super::Unnameable) -> &'a Scratch {
         self.scratch
     }
 

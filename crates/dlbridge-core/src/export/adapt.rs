@@ -5,8 +5,7 @@
 //! inherent one, and then that of the trait for the receiver by value, by `&` and by `&mut`.
 
 use super::hint::Inferred;
-use crate::convert::end_of_items;
-use crate::{IntoValue, Items, Result};
+use crate::{Error, IntoValue, Items, Result};
 
 impl<T> Inferred<T> {
     /// The type of `value`.
@@ -67,27 +66,27 @@ impl<T> Adapt<T> for &mut Inferred<T> {
 }
 
 impl<T> Inferred<Option<T>> {
-    /// Has the `None` of a `__next__` end the iteration.
-    pub fn stop_at_none(self, item: Option<T>) -> Result<T> {
-        item.ok_or_else(end_of_items)
+    /// Has the `None` of a `__next__` or `__anext__` end the iteration, by the exception `stop`.
+    pub fn stop_at_none(self, item: Option<T>, stop: &str) -> Result<T> {
+        item.ok_or_else(|| Error::new(stop, ""))
     }
 }
 
 impl<T, E> Inferred<Result<Option<T>, E>> {
-    /// Has the `Ok(None)` of a `__next__` end the iteration.
-    pub fn stop_at_none(self, item: Result<Option<T>, E>) -> Result<Result<T>, E> {
-        item.map(|item| item.ok_or_else(end_of_items))
+    /// Has the `Ok(None)` of one end the iteration.
+    pub fn stop_at_none(self, item: Result<Option<T>, E>, stop: &str) -> Result<Result<T>, E> {
+        item.map(|item| item.ok_or_else(|| Error::new(stop, "")))
     }
 }
 
 /// A `__next__` that returns no `Option` ends the iteration by failing with `StopIteration`.
 pub trait StopsByError<T> {
     /// Leaves the result as it is.
-    fn stop_at_none(self, item: T) -> T;
+    fn stop_at_none(self, item: T, _stop: &str) -> T;
 }
 
 impl<T> StopsByError<T> for Inferred<T> {
-    fn stop_at_none(self, item: T) -> T {
+    fn stop_at_none(self, item: T, _stop: &str) -> T {
         item
     }
 }

@@ -2,6 +2,7 @@
 
 use std::marker::PhantomData;
 
+use super::asynchronous::{AsyncCall, must_be_awaited, start_erased};
 use super::hint::FunctionHints;
 use super::opaque_params::takes_opaque;
 use super::signature::Signature;
@@ -21,7 +22,14 @@ pub trait Export: 'static {
     fn hints() -> FunctionHints;
 
     /// Reads the arguments from `call`, runs the function and converts its result.
-    fn invoke<'a, C: Call<'a>>(call: C) -> Result<C::Output>;
+    fn invoke<'a, C: Call<'a>>(_call: C) -> Result<C::Output> {
+        Err(must_be_awaited(Self::SIGNATURE))
+    }
+
+    /// What an async function has instead of `invoke`. It reads the arguments, and makes the future.
+    fn start<'a, C: AsyncCall<'a>>(_call: C) -> Result<C::Started> {
+        unreachable!("only an async function is started")
+    }
 }
 
 /// One call to an exported function, whose arguments have been matched to its parameters.
@@ -84,7 +92,7 @@ pub trait Call<'a>: Sized {
     }
 }
 
-struct ErasedCall<'a> {
+pub(super) struct ErasedCall<'a> {
     signature: &'static Signature,
     args: Args<'a>,
     binding: Option<&'a [Option<u32>]>,
@@ -123,11 +131,16 @@ impl<'a> Call<'a> for ErasedCall<'a> {
     }
 }
 
-/// Calls `E` with type-erased arguments.
-pub fn call_erased<E: Export>(args: Args<'_>) -> Result<Value> {
-    let signature = E::SIGNATURE;
-    let given = args.values().len() - args.names().len();
-    Scratch::with(|scratch| {
+impl ErasedCall<'_> {
+    /// Matches `args` to the parameters, and gives `body` the call.
+    #[inline(always)]
+    pub(super) fn with<R>(
+        signature: &'static Signature,
+        args: Args<'_>,
+        scratch: &Scratch,
+        body: impl FnOnce(ErasedCall<'_>) -> Result<R>,
+    ) -> Result<R> {
+        let given = args.values().len() - args.names().len();
         let binding = if args.names().is_empty() && signature.binds_directly(given) {
             None
         } else {
@@ -136,8 +149,14 @@ pub fn call_erased<E: Export>(args: Args<'_>) -> Result<Value> {
             });
             Some(signature.bind(given, names)?)
         };
-        let call = ErasedCall { signature, args, binding: binding.as_deref(), scratch };
-        run_user_code(|| E::invoke(call))
+        body(ErasedCall { signature, args, binding: binding.as_deref(), scratch })
+    }
+}
+
+/// Calls `E` with type-erased arguments.
+pub fn call_erased<E: Export>(args: Args<'_>) -> Result<Value> {
+    Scratch::with(|scratch| {
+        ErasedCall::with(E::SIGNATURE, args, scratch, |call| run_user_code(|| E::invoke(call)))
     })
 }
 
@@ -147,6 +166,9 @@ impl<E: Export> Callee for ExportCallee<E> {
     const DROP_MAY_BLOCK: bool = false;
 
     fn call(&self, args: Args<'_>, reply: Reply<'_>) -> Result<()> {
+        if const { E::SIGNATURE.summary.is_async() } && reply.request().can_await() {
+            return reply.send(start_erased::<E>(args));
+        }
         reply.send(call_erased::<E>(args))
     }
 }

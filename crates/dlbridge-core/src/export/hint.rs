@@ -21,6 +21,11 @@ impl FunctionHints {
         Self { params: params.collect(), result: self.result.or(next.result) }
     }
 
+    /// Says that the result must be awaited.
+    pub fn asynchronous(self) -> Self {
+        Self { result: kinds::COROUTINE.of([self.result]), ..self }
+    }
+
     /// Adds the items of the `#[shape(…)]` on the parameter at `index`.
     pub fn with_shape(mut self, index: usize, items: &'static [&'static str]) -> Self {
         self.params[index].set_shape(items);

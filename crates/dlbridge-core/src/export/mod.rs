@@ -1,6 +1,7 @@
 //! What `#[export]`, `#[class]` and the derives expand to.
 
 pub(crate) mod adapt;
+pub(crate) mod asynchronous;
 pub(crate) mod class;
 pub(crate) mod defaulted;
 pub(crate) mod function;

@@ -152,8 +152,10 @@ impl Function {
         self.call_requesting(args, Request::new(form))
     }
 
+    /// Like [`Function::call_erased`], with any request.
+    #[doc(hidden)]
     #[inline(always)]
-    pub(super) fn call_requesting(&self, args: Args<'_>, request: Request) -> Result<Value> {
+    pub fn call_requesting(&self, args: Args<'_>, request: Request) -> Result<Value> {
         // SAFETY: it is still a `None`, which owns nothing.
         let mut result =
             unsafe { Value::steal(Any { small_len: request.0, ..Value::NONE.into_raw() }) };

@@ -1,4 +1,4 @@
-//! What a caller asks of a callee that is a Python function. Other callees ignore it.
+//! What a caller asks of a callee that is a Python function, or an async one. Others ignore it.
 
 /// The form in which a result is handed over.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -36,6 +36,7 @@ pub struct Request(pub(super) u32);
 
 const FORM: u32 = 0b111;
 const BUILTINS: u32 = 0b1000;
+const AWAITS: u32 = 0b1_0000;
 
 impl Request {
     /// A request for a result of this form.
@@ -54,6 +55,18 @@ impl Request {
     #[inline(always)]
     pub fn has_builtins(self) -> bool {
         self.0 & BUILTINS != 0
+    }
+
+    /// The same, from a caller that can take a future as the result.
+    #[inline(always)]
+    pub const fn awaiting(self) -> Self {
+        Self(self.0 | AWAITS)
+    }
+
+    /// See [`Request::awaiting`].
+    #[inline(always)]
+    pub fn can_await(self) -> bool {
+        self.0 & AWAITS != 0
     }
 
     /// The form of the result.

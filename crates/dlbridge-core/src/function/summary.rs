@@ -21,6 +21,7 @@ pub struct Summary {
     /// Added in revision 1. The summaries of older copies end before this field.
     tensor_class: Option<extern "C" fn() -> &'static NamedClass>,
     takes_opaque: Option<extern "C" fn(usize, StrRef<'_>) -> bool>,
+    is_async: bool,
 }
 
 impl Summary {
@@ -35,6 +36,7 @@ impl Summary {
             direct: None,
             tensor_class: None,
             takes_opaque: None,
+            is_async: false,
         }
     }
 
@@ -51,6 +53,11 @@ impl Summary {
     /// Adds the Python class that the function's tensors go out as.
     pub const fn with_tensor_class(self, class: extern "C" fn() -> &'static NamedClass) -> Self {
         Self { tensor_class: Some(class), ..self }
+    }
+
+    /// Says that the function is an `async fn`.
+    pub const fn asynchronous(self) -> Self {
+        Self { is_async: true, ..self }
     }
 
     /// Adds the function behind [`Summary::takes_opaque`].
@@ -97,6 +104,12 @@ impl Summary {
     #[inline]
     pub const fn hold_gil(&self) -> bool {
         self.hold_gil
+    }
+
+    /// Whether the function is an `async fn`.
+    #[inline]
+    pub const fn is_async(&self) -> bool {
+        self.is_async
     }
 
     /// The types of the result and the parameters, as [`Hint`](crate::Hint)s are encoded.

@@ -3,12 +3,15 @@
 
 use std::cell::{Cell, UnsafeCell};
 use std::mem::{self, MaybeUninit};
-use std::ptr;
+use std::ptr::{self, NonNull};
 
 type Word = MaybeUninit<u64>;
 
 /// Enough for eight borrowed tensors of rank 4, and for what keeps their memory alive.
 const INLINE_WORDS: usize = 256;
+
+/// The `used` of an arena that keeps nothing on the stack; see [`Scratch::lasting`].
+const LASTING: usize = usize::MAX;
 
 /// A bump arena that starts on the stack, and drops its contents in reverse order.
 pub struct Scratch {
@@ -49,6 +52,24 @@ impl Scratch {
         };
         let _guard = CleanUpOnDrop(scratch);
         body(scratch)
+    }
+
+    /// Runs `body` with an arena whose contents are all on the heap, and stay there until the second
+    /// result is dropped. That is `None` if there are none.
+    ///
+    /// # Safety
+    /// The contents need not be `Send`, so the caller must drop them on a thread that suits them.
+    pub unsafe fn lasting<R>(body: impl FnOnce(&Self) -> R) -> (R, Option<Kept>) {
+        Self::with(|scratch| {
+            scratch.used.set(LASTING);
+            (body(scratch), NonNull::new(scratch.cleanups.replace(ptr::null_mut())).map(Kept))
+        })
+    }
+
+    /// Whether the contents outlast the call, and may be dropped by another thread.
+    #[inline(always)]
+    pub fn is_lasting(&self) -> bool {
+        self.used.get() == LASTING
     }
 
     /// Uninitialised room for `count` words, if the stack has that much left.
@@ -120,13 +141,21 @@ impl Scratch {
             &(*node).value
         }
     }
+}
 
-    fn clean_up(&self) {
-        let mut next = self.cleanups.replace(ptr::null_mut());
+/// The contents of an arena that has ended.
+pub struct Kept(NonNull<Cleanup>);
+
+// SAFETY: only `Scratch::lasting` hands one out, and its caller answers for the thread.
+unsafe impl Send for Kept {}
+
+impl Drop for Kept {
+    fn drop(&mut self) {
+        let mut next = self.0.as_ptr();
         while !next.is_null() {
-            // SAFETY: `link` initialised every node of the list. This runs only after the body of
-            // `with` has ended, so nothing borrows the values any more. The list was detached
-            // above, so each node is visited once, and its link is read before `run` frees it.
+            // SAFETY: `link` initialised every node of the list. A list is taken out of its arena
+            // only once the arena's body has ended, so nothing borrows the values any more. Each
+            // node is visited once, and its link is read before `run` frees it.
             unsafe {
                 let Cleanup { run, previous } = next.read();
                 run(next);
@@ -141,8 +170,8 @@ struct CleanUpOnDrop<'a>(&'a Scratch);
 impl Drop for CleanUpOnDrop<'_> {
     #[inline]
     fn drop(&mut self) {
-        if !self.0.cleanups.get().is_null() {
-            self.0.clean_up();
+        if let Some(newest) = NonNull::new(self.0.cleanups.get()) {
+            drop(Kept(newest));
         }
     }
 }

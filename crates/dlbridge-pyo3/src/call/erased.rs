@@ -1,21 +1,22 @@
 //! Calls from Python to a function whose types are not known here, with the call ABI's values.
 
 use dlbridge_core::for_macros::Summary;
-use dlbridge_core::for_python::{Args, Unpacked, memory};
+use dlbridge_core::for_python::{Args, Request, ResultForm, RustFuture, Unpacked, memory};
 use dlbridge_core::{
     Error, Function, IntoArgs, IntoValue, Mismatch, Result, Sink, Value, ValueRef,
 };
 use pyo3::prelude::*;
 use smallvec::SmallVec;
 
-use super::prologue::{Invocation, Options, enter};
+use super::prologue::{Invocation, Options, enter, enter_in};
 use super::{operators, tensor_parameters};
 use crate::call::PythonCallee;
 use crate::classes::is_method;
 use crate::convert::{PySink, Route, to_object};
 use crate::cpython::entry::{Handler, call_directly};
 use crate::cpython::{Arguments, class_of, exact_int};
-use crate::runtime::{check_stack, runtime, without_gil_for};
+use crate::event_loop::{Coroutine, Running};
+use crate::runtime::{AttachedScratch, check_stack, runtime, without_gil_for};
 use crate::{Obj, wrapper};
 
 /// Calls the function in a `dlbridge.Function`, or in a method of a native class.
@@ -82,6 +83,9 @@ pub(crate) fn call_function<'a>(
     options: Options,
     arguments: Arguments<'a>,
 ) -> Result<Obj<'a>> {
+    if options.is_async {
+        return call_async(function.clone(), options, arguments);
+    }
     enter(
         arguments,
         options,
@@ -92,6 +96,23 @@ pub(crate) fn call_function<'a>(
         },
     )
 }
+
+#[inline(never)]
+fn call_async(function: Function, options: Options, arguments: Arguments<'_>) -> Result<Obj<'_>> {
+    let name = function.summary().map_or("", |summary| summary.name());
+    let start = move |invocation: Invocation<'_>| {
+        let result = convert_and_call(invocation, &function, options.takes_opaque)?;
+        let future = RustFuture::from_value(&result)
+            .unwrap_or_else(|| RustFuture::new(std::future::ready(Ok(result))));
+        Ok(Running::of(future, invocation.frame.tensor_class(), options.hold_gil))
+    };
+    Coroutine::of_call(name, arguments, move |arguments| {
+        AttachedScratch::with(arguments.py, |scratch| enter_in(scratch, arguments, options, start))
+    })
+}
+
+/// Python can take any value, and await a future.
+const REQUEST: Request = Request::new(ResultForm::Value).awaiting();
 
 enum Argument {
     Shared(Value),
@@ -147,7 +168,8 @@ fn convert_and_call(
         }
     }
     if moved.is_empty() && arguments.names().is_empty() {
-        let call = |values: &[ValueRef]| function.call_erased(Args::positional(values), true);
+        let call =
+            |values: &[ValueRef]| function.call_requesting(Args::positional(values), REQUEST);
         run(invocation, function, || values.as_slice().lend(call))
     } else {
         call_with_extras(invocation, function, &mut values, &moved)
@@ -174,7 +196,7 @@ fn call_with_extras(
     memory::make_room_for_arguments(values.len())?;
     let names = names.collect::<Result<SmallVec<[_; 4]>>>()?;
     let call = |values: &[ValueRef]| {
-        names.as_slice().lend(|names| function.call_erased(Args::new(values, names), true))
+        names.as_slice().lend(|names| function.call_requesting(Args::new(values, names), REQUEST))
     };
     // A moved value that the callee does not take is dropped inside `run`, after any release of the
     // GIL, since its destructor may block.

@@ -7,8 +7,8 @@ use dlbridge_core::{Function, IntoValue, Result};
 use pyo3::prelude::*;
 
 use super::builtins::register_builtin;
-use super::operators;
 use super::prologue::{Invocation, Options, enter};
+use super::{asynchronous, operators};
 use crate::convert::{PySink, PySource};
 use crate::cpython::entry::Handler;
 use crate::cpython::{Arguments, FunctionDefinition};
@@ -71,22 +71,40 @@ impl<E: Export> Handler for AsMember<E> {
 
 #[inline(always)]
 fn call<E: Export>(arguments: Arguments<'_>) -> Result<Obj<'_>> {
+    if const { E::SIGNATURE.summary.is_async() } {
+        return asynchronous::call::<E>(arguments);
+    }
     enter(
         arguments,
         Options::of(&E::SIGNATURE.summary),
         #[inline(always)]
-        |invocation| {
-            let bound = invocation.arguments.bind(E::SIGNATURE, invocation.frame.scratch())?;
-            E::invoke(PyCall::<E> { invocation, bound, export: PhantomData })
-        },
+        |invocation| E::invoke(PyCall::<E>::new(invocation)?),
     )
 }
 
-struct PyCall<'a, E> {
+pub(super) struct PyCall<'a, E> {
     invocation: Invocation<'a>,
     /// The argument for each parameter, unless it was left out.
     bound: &'a [Option<Obj<'a>>],
     export: PhantomData<E>,
+}
+
+impl<'a, E: Export> PyCall<'a, E> {
+    #[inline(always)]
+    pub fn new(invocation: Invocation<'a>) -> Result<Self> {
+        let bound = invocation.arguments.bind(E::SIGNATURE, invocation.frame.scratch())?;
+        Ok(Self { invocation, bound, export: PhantomData })
+    }
+
+    #[inline(always)]
+    fn source_of(&self, argument: &'a Obj<'a>) -> PySource<'a, 'a> {
+        // The caller keeps an argument alive only until an async function has started.
+        if const { E::SIGNATURE.summary.is_async() } {
+            PySource::temporary(argument, self.invocation.frame, 0)
+        } else {
+            PySource::argument(argument, self.invocation.frame)
+        }
+    }
 }
 
 impl<'a, E: Export> Call<'a> for PyCall<'a, E> {
@@ -100,13 +118,13 @@ impl<'a, E: Export> Call<'a> for PyCall<'a, E> {
 
     #[inline(always)]
     fn source(&self, index: usize) -> Option<Self::Source> {
-        Some(PySource::argument(self.bound[index].as_ref()?, self.invocation.frame))
+        Some(self.source_of(self.bound[index].as_ref()?))
     }
 
     fn surplus(&self) -> impl Iterator<Item = Self::Source> {
         let arguments = self.invocation.arguments;
         let surplus = &arguments.values()[E::SIGNATURE.surplus(arguments.positional())];
-        surplus.iter().map(|object| PySource::argument(object, self.invocation.frame))
+        surplus.iter().map(|object| self.source_of(object))
     }
 
     #[inline(always)]

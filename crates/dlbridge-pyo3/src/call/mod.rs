@@ -1,5 +1,6 @@
 //! Calls from Python to native code, and back.
 
+mod asynchronous;
 mod builtins;
 mod callback;
 pub(crate) mod direct;

@@ -23,6 +23,8 @@ pub(crate) struct Options {
     pub tensor_class: Option<&'static NamedClass>,
     /// A type-erased call must leave some of its arguments unconverted.
     pub takes_opaque: bool,
+    /// The call returns a coroutine, whose first step converts the arguments.
+    pub is_async: bool,
 }
 
 impl Options {
@@ -32,6 +34,7 @@ impl Options {
             hold_gil: summary.hold_gil(),
             tensor_class: summary.tensor_class(),
             takes_opaque: summary.takes_any_opaque(),
+            is_async: summary.is_async(),
         }
     }
 }
@@ -63,15 +66,32 @@ pub(crate) fn enter<'py>(
         arguments.py,
         #[inline(always)]
         |scratch| {
-            let frame = &Frame::new(scratch, Some(arguments));
-            if let Some(named) = options.tensor_class {
-                frame.note_lasting_tensor_class(named_class(frame.py(), named, import_class)?);
-            }
-            let result = body(Invocation { frame, arguments, hold_gil: options.hold_gil })
-                .map_err(|error| with_fields_in(frame.py(), error, frame.tensor_class()))?;
-            Ok(result.unbind().into_bound(arguments.py))
+            let result = enter_in(
+                scratch,
+                arguments,
+                options,
+                #[inline(always)]
+                |invocation| body(invocation).map(Bound::unbind),
+            );
+            Ok(result?.into_bound(arguments.py))
         },
     )
+}
+
+/// Like [`enter`], in the given scratch space and for any result.
+#[inline(always)]
+pub(crate) fn enter_in<R>(
+    scratch: AttachedScratch<'_>,
+    arguments: Arguments<'_>,
+    options: Options,
+    body: impl FnOnce(Invocation<'_>) -> Result<R>,
+) -> Result<R> {
+    let frame = &Frame::new(scratch, Some(arguments));
+    if let Some(named) = options.tensor_class {
+        frame.note_lasting_tensor_class(named_class(frame.py(), named, import_class)?);
+    }
+    body(Invocation { frame, arguments, hold_gil: options.hold_gil })
+        .map_err(|error| with_fields_in(frame.py(), error, frame.tensor_class()))
 }
 
 #[cold]

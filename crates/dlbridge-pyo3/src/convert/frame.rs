@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 
 use dlbridge_core::for_python::{Read, Scratch, Unpacked, memory};
-use dlbridge_core::{Device, FromValue, Function, Result, Stream, Value, ValueRef};
+use dlbridge_core::{Device, FromValue, Function, Result, Stream, StreamGuard, Value, ValueRef};
 use pyo3::Borrowed;
 use pyo3::prelude::*;
 use pyo3::types::PyType;
@@ -39,6 +39,8 @@ struct RareState {
     /// Callbacks and unconverted objects that came before the first tensor, and wait for its class.
     waiting: RefCell<Vec<Value>>,
     streams: RefCell<Vec<(Device, Stream)>>,
+    /// They make those streams current, if the scratch space lasts too long to keep them.
+    entered: RefCell<Vec<StreamGuard>>,
     /// The containers converted so far, by address. Each entry keeps its Python object alive, so
     /// that the address is not reused.
     converted: RefCell<HashMap<usize, (StrongRef, Value)>>,
@@ -245,9 +247,19 @@ impl<'a> Frame<'a> {
         let inherited = || Stream::entered(device).filter(|_| self.continues_call.get());
         agreed.or_else(inherited).unwrap_or_else(|| {
             rare.streams.borrow_mut().push((device, proposed));
-            self.scratch().keep(proposed.enter(device));
+            match self.scratch().is_lasting() {
+                true => rare.entered.borrow_mut().push(proposed.enter(device)),
+                false => _ = self.scratch().keep(proposed.enter(device)),
+            }
             proposed
         })
+    }
+
+    /// The streams of an async function, which stop being this thread's current ones.
+    pub fn leave_streams(&self) -> Vec<(Device, Stream)> {
+        let Some(rare) = self.rare.get() else { return Vec::new() };
+        rare.entered.take();
+        rare.streams.take()
     }
 
     /// Converts a container once, however often it occurs. Otherwise `x = [x, x]`, repeated, would

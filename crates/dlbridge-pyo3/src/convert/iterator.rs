@@ -60,7 +60,7 @@ impl RustIterator {
 }
 
 /// Does for a PyO3 method what our own trampolines do.
-fn guarded<R>(body: impl FnOnce() -> Result<R>) -> Result<R> {
+pub(crate) fn guarded<R>(body: impl FnOnce() -> Result<R>) -> Result<R> {
     guard_attached_thread();
     catch_panic(body)
 }
@@ -155,7 +155,7 @@ impl Drop for GeneratorCloser {
 }
 
 /// Runs the clean-up of an object that Python frees, and reports an error as Python does for `__del__`.
-fn finalize(clean_up: impl FnOnce(Python<'_>) -> Result<()>) {
+pub(crate) fn finalize(clean_up: impl FnOnce(Python<'_>) -> Result<()>) {
     let run = |py: Python<'_>| match guarded(|| clean_up(py)) {
         Err(error) if is_ordinary(py, &error) => {
             error.raise(py);

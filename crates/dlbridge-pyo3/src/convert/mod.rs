@@ -19,6 +19,7 @@ use dlbridge_core::{FromValue, Result};
 pub(crate) use self::builtins::is_immutable_container;
 pub(crate) use self::frame::Frame;
 pub(crate) use self::from_object::{integer, real};
+pub(crate) use self::iterator::{finalize, guarded};
 pub(crate) use self::lineage::{Lineage, module_of, package_of, type_name};
 pub(crate) use self::route::{Route, Rule};
 pub(crate) use self::sink::PySink;

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::path::PathBuf;
 
 use dlbridge_core::for_python::{
-    Equivalent, LentInstance, MAX_DEPTH, MappingKind, Read, Reader, Scratch, Segment,
+    Equivalent, LentInstance, MAX_DEPTH, MappingKind, Read, Reader, Scratch, Segment, Unnameable,
     lend_instance, memory, too_deep,
 };
 use dlbridge_core::{
@@ -151,6 +151,9 @@ impl<'o, 'a> PySource<'o, 'a> {
 
     #[inline(always)]
     fn borrow_tensor(&self, only_reads: bool) -> Read<Option<&'a TensorRef>> {
+        if self.frame.scratch().is_lasting() {
+            return self.tensor_ref_by_route(only_reads);
+        }
         let object = self.kept();
         let Some(tensor) = fast_path::borrow(object, self.frame)? else {
             return self.tensor_ref_by_route(only_reads);
@@ -162,7 +165,9 @@ impl<'o, 'a> PySource<'o, 'a> {
     #[inline(never)]
     fn tensor_ref_by_route(&self, only_reads: bool) -> Read<Option<&'a TensorRef>> {
         let route = self.route()?;
+        // Python runs while an async function does, so that needs a share in the memory.
         if let Route::Tensor(adapter) = route
+            && !self.frame.scratch().is_lasting()
             && let Some(tensor) = (adapter.borrow)(self.kept(), self.frame)?
         {
             self.frame.note_tensor_class(Some(class_of(self.object)));
@@ -379,7 +384,7 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
     }
 
     #[inline]
-    fn scratch(&self) -> &'a Scratch {
+    fn scratch(&self, _: Unnameable) -> &'a Scratch {
         self.frame.scratch()
     }
 

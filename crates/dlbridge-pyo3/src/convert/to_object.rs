@@ -1,7 +1,7 @@
 //! Any type-erased value as a Python object.
 
 use dlbridge_abi::call::type_index;
-use dlbridge_core::for_python::{Unpacked, memory};
+use dlbridge_core::for_python::{RustFuture, Unpacked, memory};
 use dlbridge_core::{Error, FromValue, Result, Tensor, Value, ValueRef};
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyInt};
@@ -12,6 +12,7 @@ use crate::cpython::{
     OrError, call_with, host_object, new_bytes, new_float, new_int, new_str, new_tuple,
 };
 use crate::error::to_exception;
+use crate::event_loop::Coroutine;
 use crate::runtime::runtime;
 use crate::{Obj, TensorClass, tensor};
 
@@ -110,7 +111,10 @@ fn rare_to_object<'py>(
                 Some(origin) => Ok(origin.clone()),
                 None => match function.as_items() {
                     Some(items) => RustIterator::create(py, items, class),
-                    None => runtime().wrap(py, value, None),
+                    None => match RustFuture::from_value(value) {
+                        Some(future) => Coroutine::of(py, "<future>", future, class),
+                        None => runtime().wrap(py, value, None),
+                    },
                 },
             }
         }

@@ -9,7 +9,8 @@ use dlbridge_core::for_python::{Scratch, memory};
 use dlbridge_core::{Error, Result};
 use pyo3::prelude::*;
 use pyo3::types::{PyString, PyTuple};
-use pyo3::{Borrowed, ffi};
+use pyo3::{Borrowed, PyTraverseError, PyVisit, ffi};
+use smallvec::SmallVec;
 
 use crate::Obj;
 use crate::cpython::{OrError, borrowed_slice, call_with, utf8};
@@ -21,6 +22,24 @@ pub struct Arguments<'a> {
     first: *const *mut ffi::PyObject,
     positional: usize,
     names: Option<Borrowed<'a, 'a, PyTuple>>,
+}
+
+/// Arguments that outlive their vectorcall.
+pub struct OwnedArguments {
+    values: SmallVec<[Py<PyAny>; 4]>,
+    positional: usize,
+    names: Option<Py<PyTuple>>,
+}
+
+impl OwnedArguments {
+    pub fn bind<'a>(&'a self, py: Python<'a>) -> Arguments<'a> {
+        let names = self.names.as_ref().map(|names| names.bind_borrowed(py));
+        Arguments { py, first: self.values.as_ptr().cast(), positional: self.positional, names }
+    }
+
+    pub fn traverse(&self, visit: &PyVisit<'_>) -> Result<(), PyTraverseError> {
+        self.values.iter().try_for_each(|value| visit.call(value))
+    }
 }
 
 /// A parameter that defaults to `None`.
@@ -71,6 +90,15 @@ impl<'a> Arguments<'a> {
     #[inline]
     pub fn positional(self) -> usize {
         self.positional
+    }
+
+    pub fn to_owned(self) -> Result<OwnedArguments> {
+        memory::make_room_for_arguments(self.values().len())?;
+        Ok(OwnedArguments {
+            values: self.values().iter().map(|value| value.clone().unbind()).collect(),
+            positional: self.positional,
+            names: self.names.map(|names| names.to_owned().unbind()),
+        })
     }
 
     /// The three last arguments of a vectorcall.

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{Read, Write};
 use std::sync::{Arc, mpsc};
 
 use dlbridge_core::Result;
@@ -11,10 +11,11 @@ use pyo3::types::PyWeakrefReference;
 
 use super::inbox::Signal;
 use crate::Obj;
-use crate::cpython::{OrError, call, call_with, new_float};
+use crate::cpython::{OrError, call, call_with, new_float, new_int};
 use crate::runtime::{StrongRef, with_python};
 
 #[derive(Clone)]
+#[cfg_attr(not(unix), allow(dead_code))]
 pub(super) enum Bell {
     /// The ends to read from and to write to. The loop watches the first.
     Descriptor(Arc<File>, Arc<File>),
@@ -46,15 +47,24 @@ pub(super) enum Wiring {
 
 impl Bell {
     pub fn for_loop(event_loop: &Obj<'_>) -> Result<(Self, Wiring)> {
-        #[cfg(unix)]
-        if can_watch_descriptors(event_loop)? {
-            use std::os::fd::AsRawFd;
-            let (reader, writer) = new_descriptors()?;
-            let wiring = Wiring::Descriptor(reader.as_raw_fd().into());
-            return Ok((Self::Descriptor(reader, writer), wiring));
+        if can_watch_descriptors(event_loop)?
+            && let Some((bell, descriptor)) = Self::with_descriptor().transpose()?
+        {
+            return Ok((bell, Wiring::Descriptor(descriptor)));
         }
         let (sender, receiver) = mpsc::channel();
         Ok((Self::Relay(sender), Wiring::Relay(receiver)))
+    }
+
+    /// A bell, and the descriptor that it makes readable, where the system has such.
+    pub fn with_descriptor() -> Option<Result<(Self, i64)>> {
+        #[cfg(unix)]
+        return Some(new_descriptors().map_err(Into::into).map(|(reader, writer)| {
+            let descriptor = std::os::fd::AsRawFd::as_raw_fd(&*reader);
+            (Self::Descriptor(reader, writer), descriptor.into())
+        }));
+        #[cfg(not(unix))]
+        None
     }
 }
 
@@ -64,9 +74,7 @@ impl Wiring {
     pub fn connect<'py>(self, event_loop: &Obj<'py>, listener: &Obj<'py>) -> Result<()> {
         let py = event_loop.py();
         let (method, argument) = match self {
-            Self::Descriptor(descriptor) => {
-                ("add_reader", crate::cpython::new_int(py, descriptor)?)
-            }
+            Self::Descriptor(descriptor) => ("add_reader", new_int(py, descriptor)?),
             Self::Relay(rings) => {
                 let listener = PyWeakrefReference::new(listener).or_error(py)?;
                 start_relay(rings, StrongRef::new(listener.into_any()))?;
@@ -96,7 +104,6 @@ fn start_relay(rings: mpsc::Receiver<()>, weak_listener: StrongRef) -> Result<()
 }
 
 /// A loop that cannot, as the proactor loop, leaves these methods abstract.
-#[cfg(unix)]
 fn can_watch_descriptors(event_loop: &Obj<'_>) -> Result<bool> {
     let py = event_loop.py();
     let base = py.import("asyncio").and_then(|it| it.getattr("AbstractEventLoop")).or_error(py)?;
@@ -105,12 +112,12 @@ fn can_watch_descriptors(event_loop: &Obj<'_>) -> Result<bool> {
 }
 
 #[cfg(target_os = "linux")]
-fn new_descriptors() -> io::Result<(Arc<File>, Arc<File>)> {
+fn new_descriptors() -> std::io::Result<(Arc<File>, Arc<File>)> {
     use std::os::fd::FromRawFd;
     // SAFETY: the call takes no pointer. Unless it fails, it gives a descriptor that nobody owns.
     let file = unsafe {
         match libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK) {
-            -1 => return Err(io::Error::last_os_error()),
+            -1 => return Err(std::io::Error::last_os_error()),
             descriptor => Arc::new(File::from_raw_fd(descriptor)),
         }
     };
@@ -118,7 +125,7 @@ fn new_descriptors() -> io::Result<(Arc<File>, Arc<File>)> {
 }
 
 #[cfg(all(unix, not(target_os = "linux")))]
-fn new_descriptors() -> io::Result<(Arc<File>, Arc<File>)> {
+fn new_descriptors() -> std::io::Result<(Arc<File>, Arc<File>)> {
     use std::os::fd::OwnedFd;
     use std::os::unix::net::UnixStream;
     let file = |end: UnixStream| {

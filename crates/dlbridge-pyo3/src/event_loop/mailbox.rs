@@ -11,6 +11,7 @@ use pyo3::{PyTraverseError, PyVisit};
 
 use super::bell::Bell;
 use super::inbox::Inbox;
+use super::waiter::Sleeper;
 use crate::Obj;
 use crate::cpython::thread_exit::guard_attached_thread;
 use crate::cpython::{AsException, OrError, sparing_exception};
@@ -26,6 +27,8 @@ pub(crate) struct Mailbox(Arc<Shared>);
 
 struct Shared {
     inbox: Inbox<Job, Bell>,
+    /// The tasks that wait for a job. The [`Listener`] owns them. It is locked as [`MAILBOXES`] is.
+    sleepers: Mutex<BTreeMap<usize, Sleeper>>,
     /// In the child of a fork, the bell is still the parent's and the inbox may be locked for good.
     fork_generation: u16,
 }
@@ -36,6 +39,12 @@ static MAILBOXES: Mutex<BTreeMap<usize, Mailbox>> = Mutex::new(BTreeMap::new());
 
 fn mailboxes(_: Python<'_>) -> MutexGuard<'static, BTreeMap<usize, Mailbox>> {
     MAILBOXES.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Shared {
+    fn lock_sleepers(&self) -> MutexGuard<'_, BTreeMap<usize, Sleeper>> {
+        self.sleepers.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 impl Mailbox {
@@ -52,7 +61,11 @@ impl Mailbox {
         WATCHING_EXIT.get_or_try_init(py, || after_exit_handlers(py, close_all))?;
         count_forks();
         let (bell, wiring) = Bell::for_loop(event_loop)?;
-        let shared = Shared { inbox: Inbox::new(bell), fork_generation: fork_generation() };
+        let shared = Shared {
+            inbox: Inbox::new(bell),
+            sleepers: Mutex::default(),
+            fork_generation: fork_generation(),
+        };
         let mailbox = Self(Arc::new(shared));
         let listener =
             Listener { event_loop: event_loop.clone().unbind(), mailbox: mailbox.clone() };
@@ -86,6 +99,10 @@ impl Mailbox {
             .unwrap_or_else(|| Error::runtime_error("the event loop is closed"))
     }
 
+    pub(super) fn sleepers(&self, _: Python<'_>) -> MutexGuard<'_, BTreeMap<usize, Sleeper>> {
+        self.0.lock_sleepers()
+    }
+
     fn check_process(&self) -> Result<()> {
         if self.is_inherited() {
             return Err(Error::runtime_error(
@@ -106,8 +123,12 @@ impl Mailbox {
         }
         let jobs = self.0.inbox.close();
         if !jobs.is_empty() {
+            let drop_jobs = || {
+                drop(jobs);
+                Ok(())
+            };
             // A job may own a user's value, whose destructor may wait for a thread that wants the GIL.
-            sparing_exception(py, || without_gil(py, || catch_panic(|| Ok(drop(jobs))).ok()));
+            sparing_exception(py, || without_gil(py, || catch_panic(drop_jobs).ok()));
         }
     }
 }
@@ -149,6 +170,7 @@ impl Listener {
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        self.mailbox.0.lock_sleepers().values().try_for_each(|it| it.traverse(&visit))?;
         visit.call(&self.event_loop)
     }
 }
@@ -159,6 +181,7 @@ impl Drop for Listener {
         let _ = with_python_even_at_exit(|py| {
             mailboxes(py).retain(|_, known| !Arc::ptr_eq(&known.0, &self.mailbox.0));
             self.mailbox.close(py);
+            let _sleepers = std::mem::take(&mut *self.mailbox.sleepers(py));
         });
     }
 }

@@ -1,9 +1,14 @@
-//! Python's event loops, and how other threads reach them.
-#![allow(dead_code, unused_imports)]
+//! Python's event loops, how other threads reach them, and how they await Rust.
+#![allow(dead_code)]
 
+mod alarm;
 mod bell;
+mod coroutine;
 mod inbox;
 mod mailbox;
+mod running;
+mod trio;
+mod waiter;
 
 // `inbox` takes its lock from here, so that a test can give it loom's.
 use std::sync::Mutex;
@@ -12,7 +17,9 @@ use dlbridge_core::Result;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
+pub(crate) use self::coroutine::Coroutine;
 pub(crate) use self::mailbox::Mailbox;
+pub(crate) use self::running::{Delivery, Running, delivery};
 use crate::Obj;
 use crate::cpython::{OrError, call, loaded_module};
 

@@ -118,8 +118,8 @@ fn builtin<'py>(
         None => [leak_text(name), leak_text(&format!("{name}(*args)\n--\n\n{}", loaded.doc))],
     };
     let hold_gil = summary.map_or(hold_gil, |summary| summary.hold_gil());
-    let takes_opaque = summary.is_some_and(|summary| summary.takes_any_opaque());
-    let options = Options { hold_gil, tensor_class: loaded.tensor_class, takes_opaque };
+    let stated = summary.as_ref().map(Options::of).unwrap_or_default();
+    let options = Options { hold_gil, tensor_class: loaded.tensor_class, ..stated };
     let receiver = Bound::new(py, Receiver { function, options, module: module.clone().unbind() })
         .or_error(py)?;
     let definition = Box::leak(Box::new(FunctionDefinition::new::<Receiver>(texts)));

@@ -31,9 +31,9 @@ pub(crate) use self::detach::{
 pub(crate) use self::exit::{
     after_exit_handlers, before_foreign_call, is_exiting, watch_exit, watch_fork,
 };
-pub(crate) use self::release::find_main_thread;
 #[cfg(feature = "logging")]
 pub(crate) use self::release::run_soon;
+pub(crate) use self::release::{drain_releases, find_main_thread};
 pub(crate) use self::services::{Services, ThisCopy, init};
 pub(crate) use self::stack::check_stack;
 pub(crate) use self::strong_ref::{

@@ -260,6 +260,12 @@ pub(super) fn take_all(py: Python<'_>) -> impl FnOnce() {
     move || all.for_each(|queued| queued.deferred.run(py))
 }
 
+/// Runs the work that other threads have deferred.
+#[inline]
+pub(crate) fn drain_releases(py: Python<'_>) {
+    drain_if_pending(py, runtime());
+}
+
 #[inline]
 pub(super) fn drain_if_pending(_: Python<'_>, runtime: &Runtime) {
     if runtime.has_pending_work() {

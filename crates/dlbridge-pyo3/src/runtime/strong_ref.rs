@@ -6,7 +6,7 @@ use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicPtr, Ordering};
 
-use dlbridge_core::for_python::{Role, Scratch, Work, catch_panic};
+use dlbridge_core::for_python::{Kept, Role, Scratch, Work, catch_panic};
 use dlbridge_core::{Value, ValueRef};
 use pyo3::prelude::*;
 use pyo3::types::PyType;
@@ -265,6 +265,16 @@ impl<'a> AttachedScratch<'a> {
             #[inline(always)]
             |scratch| body(AttachedScratch(py, scratch)),
         )
+    }
+
+    /// Like [`AttachedScratch::with`], but what is kept lasts until the second result is dropped.
+    pub fn lasting<R>(
+        py: Python<'_>,
+        body: impl FnOnce(AttachedScratch<'_>) -> R,
+    ) -> (R, Option<DropAttached<Kept>>) {
+        // SAFETY: what a frame keeps in such a space needs the GIL, but no particular thread.
+        let (result, kept) = unsafe { Scratch::lasting(|it| body(AttachedScratch(py, it))) };
+        (result, kept.map(|kept| DropAttached::new(Box::new(kept))))
     }
 
     #[inline(always)]

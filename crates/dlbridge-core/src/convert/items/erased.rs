@@ -13,7 +13,7 @@ static SUMMARY: Summary = Summary::new(c"<iterator>", c"Gives the next item.", f
 const STOP: &str = "StopIteration";
 
 /// The error that stands for the end of an iteration.
-pub(crate) fn end_of_items() -> Error {
+fn end_of_items() -> Error {
     Error::new(STOP, "")
 }
 

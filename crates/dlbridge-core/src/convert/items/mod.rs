@@ -7,7 +7,6 @@ mod shared;
 use std::fmt;
 use std::sync::{Mutex, PoisonError};
 
-pub(crate) use self::erased::end_of_items;
 pub use self::erased::not_the_end;
 pub use self::shared::SharedItems;
 use super::{hint_kinds as kinds, into_value};

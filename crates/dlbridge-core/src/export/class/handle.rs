@@ -6,9 +6,10 @@ use std::{fmt, ptr};
 
 use super::lock::Lock;
 use super::{AnyClass, Class, LockedClass};
-use crate::convert::{Hint, Question, Read, hint_kinds as kinds};
+use crate::convert::{Hint, Question, Read, Unnameable, hint_kinds as kinds};
 use crate::export::function::Call;
 use crate::export::hint::Inferred;
+use crate::export::signature::Signature;
 use crate::object::Object;
 use crate::process::host;
 use crate::value::Unpacked;
@@ -146,7 +147,7 @@ impl<'a, T: AnyClass> FromValue<'a> for &'a T {
     #[inline]
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
         if T::STORAGE.is_locked {
-            borrow::<T, Lock<T>>(source)?.read_during(source.scratch())
+            borrow::<T, Lock<T>>(source)?.read_during(source.scratch(Unnameable))
         } else {
             borrow::<T, T>(source)
         }
@@ -160,7 +161,7 @@ impl<'a, T: AnyClass> FromValue<'a> for &'a T {
 impl<'a, T: LockedClass> FromValue<'a> for &'a mut T {
     #[inline]
     fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
-        borrow::<T, Lock<T>>(source)?.write_during(source.scratch())
+        borrow::<T, Lock<T>>(source)?.write_during(source.scratch(Unnameable))
     }
 
     fn input_hint() -> Hint {
@@ -195,6 +196,16 @@ impl<'a, T: AnyClass> FromValue<'a> for Handle<T> {
 
 crate::convert::object_into_value!([T: AnyClass] Handle<T> => class_hint::<T>(), |handle| handle.0);
 
+/// The instance that a method was called on.
+pub struct Receiver(Value, &'static Signature);
+
+impl Receiver {
+    /// That of `call`.
+    pub fn of<'a>(call: &impl Call<'a>) -> Result<Self> {
+        Ok(Self(call.required(0)?, call.signature()))
+    }
+}
+
 /// The result of a method that returns a reference to its receiver.
 #[diagnostic::on_unimplemented(
     message = "a method cannot return its own instance inside `{Self}`",
@@ -205,8 +216,8 @@ pub trait OwnInstance {
     /// The same result with a [`Handle`] for the reference.
     type Shared: IntoValue;
 
-    /// Replaces the reference by the receiver of `call`.
-    fn shared<'a>(self, call: &impl Call<'a>) -> Result<Self::Shared>;
+    /// Replaces the reference by `receiver`.
+    fn shared(self, receiver: &Receiver) -> Result<Self::Shared>;
 }
 
 impl<R: OwnInstance> Inferred<R> {
@@ -219,12 +230,12 @@ impl<R: OwnInstance> Inferred<R> {
 impl<T: AnyClass> OwnInstance for &T {
     type Shared = Handle<T>;
 
-    fn shared<'a>(self, call: &impl Call<'a>) -> Result<Handle<T>> {
-        let this: Handle<T> = call.required(0)?;
+    fn shared(self, receiver: &Receiver) -> Result<Handle<T>> {
+        let this: Handle<T> = receiver.0.get()?;
         if address::<T>(&this.0) == Some(ptr::from_ref(self).addr()) {
             return Ok(this);
         }
-        let (method, class) = (call.signature().summary.name(), T::info().name());
+        let (method, class) = (receiver.1.summary.name(), T::info().name());
         Err(Error::type_error(format!(
             "{method}() returned a reference to another {class} than `self`; return a Handle"
         )))
@@ -234,16 +245,16 @@ impl<T: AnyClass> OwnInstance for &T {
 impl<T: AnyClass> OwnInstance for &mut T {
     type Shared = Handle<T>;
 
-    fn shared<'a>(self, call: &impl Call<'a>) -> Result<Handle<T>> {
-        (&*self).shared(call)
+    fn shared(self, receiver: &Receiver) -> Result<Handle<T>> {
+        (&*self).shared(receiver)
     }
 }
 
 impl<R: OwnInstance> OwnInstance for Option<R> {
     type Shared = Option<R::Shared>;
 
-    fn shared<'a>(self, call: &impl Call<'a>) -> Result<Self::Shared> {
-        self.map(|inner| inner.shared(call)).transpose()
+    fn shared(self, receiver: &Receiver) -> Result<Self::Shared> {
+        self.map(|inner| inner.shared(receiver)).transpose()
     }
 }
 
@@ -252,7 +263,7 @@ impl<R: OwnInstance, E: Into<Box<dyn std::error::Error + Send + Sync>> + 'static
 {
     type Shared = R::Shared;
 
-    fn shared<'a>(self, call: &impl Call<'a>) -> Result<Self::Shared> {
-        self.map_err(Error::from_std)?.shared(call)
+    fn shared(self, receiver: &Receiver) -> Result<Self::Shared> {
+        self.map_err(Error::from_std)?.shared(receiver)
     }
 }

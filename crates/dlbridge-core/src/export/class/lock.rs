@@ -6,9 +6,10 @@
 
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
-use std::mem::MaybeUninit;
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 use super::queue;
 use super::word::{Access, Word};
@@ -40,6 +41,36 @@ impl Drop for Hold {
         // SAFETY: a word is never freed while it is held, and only its address is used afterwards.
         let must_wake = unsafe { self.0.as_ref() }.release(self.1);
         queue::released(self.0.addr().get(), self.1, must_wake);
+    }
+}
+
+impl Hold {
+    #[inline]
+    fn keep_in(self, scratch: &Scratch) {
+        if scratch.is_lasting() {
+            scratch.keep(self.into_lasting());
+        } else {
+            scratch.keep(self);
+        }
+    }
+
+    #[cold]
+    fn into_lasting(self) -> LastingHold {
+        let Self(word, access) = *ManuallyDrop::new(self);
+        LastingHold(word, queue::make_lasting((word.addr().get(), access)))
+    }
+}
+
+/// An async method's hold, which any thread may end.
+struct LastingHold(NonNull<Word>, Arc<queue::Claim>);
+
+impl Drop for LastingHold {
+    fn drop(&mut self) {
+        let (lock, access) = *self.1;
+        // SAFETY: a word is never freed while it is held.
+        if unsafe { self.0.as_ref() }.release(access) {
+            queue::wake(lock);
+        }
     }
 }
 
@@ -86,7 +117,7 @@ impl<T> Lock<T> {
     #[inline]
     pub fn read_during<'a>(&'a self, scratch: &'a Scratch) -> Read<&'a T> {
         let (hold, value) = self.hold(Access::Read)?;
-        scratch.keep(hold);
+        hold.keep_in(scratch);
         // SAFETY: both the lock and the hold outlive `'a`.
         Ok(unsafe { &*value })
     }
@@ -96,7 +127,7 @@ impl<T> Lock<T> {
     #[allow(clippy::mut_from_ref, reason = "the hold makes it the only reference")]
     pub fn write_during<'a>(&'a self, scratch: &'a Scratch) -> Read<&'a mut T> {
         let (hold, value) = self.hold(Access::Write)?;
-        scratch.keep(hold);
+        hold.keep_in(scratch);
         // SAFETY: both the lock and the hold outlive `'a`.
         Ok(unsafe { &mut *value })
     }

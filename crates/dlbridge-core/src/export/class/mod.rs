@@ -7,7 +7,7 @@ mod storage;
 pub(crate) mod traverse;
 mod word;
 
-pub use self::handle::{Handle, OwnInstance};
+pub use self::handle::{Handle, OwnInstance, Receiver};
 pub use self::storage::Storage;
 use super::function::Export;
 use crate::Function;

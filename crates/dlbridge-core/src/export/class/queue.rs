@@ -5,7 +5,7 @@
 
 use std::cell::RefCell;
 use std::ptr;
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
@@ -25,13 +25,18 @@ const PATIENCE: Duration = Duration::from_secs(2);
 const PATIENCE_WHILE_BUSY: Duration = Duration::from_secs(60);
 
 /// The address of a lock's word, and what a thread has or wants of it.
-type Claim = (usize, Access);
+pub(super) type Claim = (usize, Access);
 
 fn conflicts(held: &[Claim], (lock, access): Claim) -> bool {
     held.iter().any(|&(other, other_access)| other == lock && access.excludes(other_access))
 }
 
-thread_local!(static HELD: RefCell<Vec<Claim>> = const { RefCell::new(Vec::new()) });
+thread_local! {
+    static HELD: RefCell<Vec<Claim>> = const { RefCell::new(Vec::new()) };
+    /// The claims of the async methods that this thread has started. They count as its own, since
+    /// it runs the event loop that they need in order to end.
+    static LASTING: RefCell<Vec<Weak<Claim>>> = const { RefCell::new(Vec::new()) };
+}
 
 struct Waiter {
     ticket: u64,
@@ -114,8 +119,32 @@ pub(super) fn released(lock: usize, access: Access, must_wake: bool) {
     }
 }
 
+/// Lists a claim that this thread holds until the result is dropped, on whichever thread.
+pub(super) fn make_lasting(claim: Claim) -> Arc<Claim> {
+    released(claim.0, claim.1, false);
+    let claim = Arc::new(claim);
+    let _ = LASTING.try_with(|lasting| {
+        let mut lasting = lasting.borrow_mut();
+        if lasting.len() == lasting.capacity() {
+            lasting.retain(|claim| claim.strong_count() > 0);
+            // With this much room, the sweeps take constant time for each claim.
+            let live = lasting.len();
+            lasting.reserve(live);
+        }
+        lasting.push(Arc::downgrade(&claim));
+    });
+    claim
+}
+
+fn lasting_claims() -> Vec<Claim> {
+    let live = |all: &RefCell<Vec<Weak<Claim>>>| {
+        all.borrow().iter().filter_map(|claim| Some(*claim.upgrade()?)).collect()
+    };
+    LASTING.try_with(live).unwrap_or_default()
+}
+
 #[cold]
-fn wake(lock: usize) {
+pub(super) fn wake(lock: usize) {
     let (mut queue, now) = (queue(), Instant::now());
     queue.waiters.iter_mut().filter(|it| it.wants.0 == lock).for_each(|it| it.since = now);
     queue.first_for(lock).inspect(|first| first.thread.unpark());
@@ -148,7 +177,13 @@ fn acquire_slowly(word: &Word, claim: Claim) -> Read<()> {
             return Ok(());
         }
     }
-    let held = HELD.try_with(|held| held.borrow().clone()).unwrap_or_default();
+    let mut held = lasting_claims();
+    if conflicts(&held, claim) {
+        return Err(refusal(
+            "is in use by an async call that has not ended, and one of the two uses may change it",
+        ));
+    }
+    let _ = HELD.try_with(|own| held.extend(&*own.borrow()));
     if conflicts(&held, claim) {
         return Err(refusal(
             "is already in use by this thread, and one of the two uses may change it",
