@@ -40,6 +40,7 @@ pipeline: $(VENV)/dev.installed
 op: $(VENV)/dev.installed
 	$(BUILD) . ./examples/op
 	$(BIN)/python examples/op/train.py
+	$(BIN)/python examples/op/train_parallel.py
 
 env: $(VENV)/dev.installed
 	$(BUILD) ./examples/env
@@ -95,6 +96,7 @@ sanitize: $(VENV)/dev.installed
 	scripts/sanitize
 
 soak: dev
+	$(BIN)/python tests/proof/parallel_example.py
 	$(BIN)/python tests/proof/soak.py
 
 test-oldest: dev

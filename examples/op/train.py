@@ -12,11 +12,13 @@ import jax
 import numpy as np
 import torch
 
-rms_norm_backward = dlbridge.op(kernels.rms_norm_backward, out=lambda x, weight, dy: (x, weight))
+# The outputs' shapes and dtypes, and the batch axes, follow from the Rust signatures.
+rms_norm_backward = dlbridge.op(kernels.rms_norm_backward)
 rms_norm = dlbridge.op(
     kernels.rms_norm,
-    out=lambda x, weight: x,
-    backward=lambda inputs, y, dy, **attributes: rms_norm_backward(*inputs, dy, **attributes),
+    backward=lambda inputs, _, dy, **attributes: rms_norm_backward(*inputs, dy, **attributes),
+    saves="inputs",
+    autocast="float32",
 )
 
 STEPS, RATE, EPS = 200, 0.02, 1e-5
@@ -24,7 +26,7 @@ Norm = Callable[..., Any]
 
 
 def torch_rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
-    return torch.nn.functional.rms_norm(x, weight.shape, weight, eps)
+    return torch.nn.functional.rms_norm(x.to(weight.dtype), weight.shape, weight, eps)
 
 
 def jax_rms_norm(x: jax.Array, weight: jax.Array, eps: float) -> jax.Array:
@@ -64,9 +66,10 @@ def train_in_torch(norm: Norm) -> list[float]:
     return losses
 
 
-def train_in_jax(norm: Norm) -> list[float]:
-    """All steps are one compiled loop, in which no Python runs."""
+def train_in_jax(norm: Norm, sharding: jax.sharding.Sharding | None = None) -> list[float]:
+    """All steps are one compiled loop, in which no Python runs. `sharding` splits the samples."""
     start, samples = problem()
+    samples = jax.device_put(samples, sharding)
 
     def gelu(x: jax.Array) -> jax.Array:
         return jax.nn.gelu(x, approximate=False)
@@ -87,12 +90,11 @@ def curves() -> dict[str, list[float]]:
     }
 
 
-def main() -> None:
-    losses = curves()
+def show(losses: dict[str, list[float]]) -> None:
     print("step" + "".join(f"{name:>14}" for name in losses))
     for step in [*range(0, STEPS, 25), STEPS - 1]:
         print(f"{step:4}" + "".join(f"{curve[step]:14.6f}" for curve in losses.values()))
 
 
 if __name__ == "__main__":
-    main()
+    show(curves())

@@ -22,6 +22,18 @@ def test_the_loss_curves_match_the_frameworks_own():
     assert_allclose(curves["torch, Rust"], curves["JAX, Rust"], rtol=1e-4)
 
 
+def test_the_parallel_model_matches_torchs_own_under_autocast(monkeypatch):
+    """tests/proof/parallel_example.py trains it, which takes too long here."""
+    monkeypatch.syspath_prepend(SOURCE.parent)
+    model_of = runpy.run_path(str(SOURCE.with_name("train_parallel.py")))["Model"]
+    ours = torch.compile(model_of(example.rms_norm), fullgraph=True, backend="aot_eager")
+    results = []
+    for model in ours, model_of(example.torch_rms_norm):
+        loss = model(*map(torch.tensor, example.problem()[1]))
+        results.append((loss, torch.autograd.grad(loss, list(model.parameters()))))
+    torch.testing.assert_close(*results, rtol=2e-2, atol=2e-3)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("shape", [(5,), (2, 3, 70), (0, 4), (2, 0)])
 def test_values_and_gradients_match_torchs(shape, dtype):

@@ -37,7 +37,8 @@ def op(
 
     `batched` promises that the first axis of every input and output counts independent examples,
     and that `fn` takes more such axes before it. `vmap` is then one call, in which every tensor has
-    one more leading axis, and tensors that are sharded along their first axis stay so.
+    one more leading axis, and tensors that are sharded along their first axis stay so. Without
+    `out`, a named run of leading axes in the Rust signature promises the same of those axes.
 
     `mutates` has the positions of the inputs that `fn` writes to. It gets each once, in its place
     among the inputs, with its present values. Such an op needs no outputs, for which `out` returns

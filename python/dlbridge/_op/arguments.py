@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 Attributes = dict[str, Any]
@@ -85,9 +86,10 @@ def _package(cls: type) -> str:
 
 def add_note(error: BaseException, note: str) -> None:
     """Like the method that Python 3.10 lacks, but it adds no note twice."""
-    notes = vars(error).setdefault("__notes__", [])
+    notes = getattr(error, "__notes__", [])
     if isinstance(notes, list) and note not in notes:
-        notes.append(note)
+        with suppress(AttributeError):  # a frozen dataclass
+            error.__notes__ = [*notes, note]
 
 
 def check_one_device(name: str, devices: Sequence[object]) -> None:

@@ -46,7 +46,7 @@ class Op(Definition):
         try:
             return adapter(self, inputs, attributes)
         except Exception as error:
-            self.sign(error)
+            self.sign(error, inputs)
             raise
 
     def __reduce__(self) -> tuple[Any, ...]:

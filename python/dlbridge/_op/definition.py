@@ -22,7 +22,7 @@ Inputs = Sequence[Any]
 Plan = list[tuple[Any, Any, int | None]]
 """Each output's shape and dtype, and the index of an input that has both."""
 
-alive: weakref.WeakValueDictionary[str, Callable[..., Any]] = weakref.WeakValueDictionary()
+alive: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 """Ops by token, for graphs and pickles to refer to."""
 
 _MOST_PLANS = 256
@@ -251,9 +251,15 @@ class Definition:
             "`backward`"
         )
 
-    def sign(self, error: Exception) -> None:
+    def sign(self, error: Exception, inputs: Inputs) -> None:
         """Names the op in an error, which may come from `fn`, from `out` or from a framework."""
-        add_note(error, f"In the op {self.__name__}().")
+        note = f"In the op {self.__name__}()."
+        # A compiled graph has made its casts by now, so whether autocast is on tells nothing.
+        dtypes = {str(x.dtype) for x in inputs if framework_of(x) == "torch"}
+        is_lowered = dtypes & {"torch.bfloat16", "torch.float16"} and not self.options.autocast
+        if is_lowered and isinstance(error, TypeError):
+            note += " Under torch.autocast, an op may need a dtype, such as autocast='float32'."
+        add_note(error, note)
 
 
 class _Rule:

@@ -48,7 +48,9 @@ class _Compiled(torch.autograd.Function):  # type: ignore[misc]
         gradients.remember(context, op, inputs, attributes, result)
         return result
 
-    backward = staticmethod(gradients.backward)
+    @staticmethod
+    def backward(context: Any, *grads: torch.Tensor) -> tuple[Any, ...]:
+        return gradients.backward(context, *_tracked_in_graph(*grads))
 
 
 def _call_transformed(op: Definition, inputs: Inputs, attributes: Attributes) -> Any:
@@ -81,6 +83,17 @@ def _local_in_graph(token: str, /, *inputs: Any, **attributes: Any) -> Any:
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _whole_in_graph(token: str, result: Any, /, *inputs: Any, **attributes: Any) -> Any:
     return sharding.Shards(alive[token], inputs, attributes).whole((), result)
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _tracked_in_graph(*grads: torch.Tensor) -> Any:
+    """Dynamo turns autograd off in a `backward`, and so would lose the second order silently.
+
+    That matters only to a backend which runs the graph as it is. The others refuse that order.
+    """
+    if direct.is_plain(grads) and torch._C._autograd._get_current_graph_task_keep_graph():
+        torch.set_grad_enabled(True)
+    return grads
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -9,7 +9,7 @@ from torch import _C
 from torch.overrides import has_torch_function
 
 from ..._py_func import Spec
-from ..arguments import Attributes, add_note, check_one_device
+from ..arguments import Attributes, check_one_device
 from ..definition import Definition, Inputs
 
 if not hasattr(torch._C.DispatchKeySet, "raw_repr"):
@@ -52,29 +52,15 @@ def run(op: Definition, inputs: Inputs, attributes: Attributes) -> Any:
     for index in op.mutates:
         # Only Rust's views do this by themselves.
         torch.autograd.graph.increment_version(inputs[index])
-    try:
-        if first.is_cuda:
-            with torch.cuda.device(first.device):
-                op.kernel(*tensors, count, **attributes)
-        else:
+    if first.is_cuda:
+        with torch.cuda.device(first.device):
             op.kernel(*tensors, count, **attributes)
-    except TypeError as error:
-        _suggest_autocast(op, inputs, error)
-        raise
+    else:
+        op.kernel(*tensors, count, **attributes)
     for index in op.mutates:
         if tensors[index] is not inputs[index]:
             inputs[index].copy_(tensors[index])
     return tensors[count] if single else tuple(tensors[count:]) or None
-
-
-def _suggest_autocast(op: Definition, inputs: Inputs, error: Exception) -> None:
-    # A compiled graph has made its casts by now, so whether autocast is on tells nothing.
-    if not op.options.autocast and any(x.dtype in (torch.half, torch.bfloat16) for x in inputs):
-        add_note(
-            error,
-            f"If torch.autocast lowered the precision of an input of {op.__name__}(), give its "
-            "dlbridge.op the dtype that it needs, as in autocast='float32'.",
-        )
 
 
 def dtype_named(name: str) -> torch.dtype:

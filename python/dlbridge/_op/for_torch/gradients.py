@@ -68,7 +68,7 @@ def _checked(op: Definition, result: Any, kinds: Kinds) -> Sequence[Any]:
     found = (result,) if isinstance(result, torch.Tensor) else result
     if not isinstance(found, (tuple, list)) or len(found) != len(kinds):
         return _checked_slowly(op, result, kinds)
-    checked = []
+    checked: list[Any] = []
     for gradient, (dtype, shape) in zip(found, kinds):  # noqa: B905
         if gradient is None or not exists_for(dtype):
             checked.append(None)

@@ -133,7 +133,7 @@ class _Operator:
             with torch.no_grad():
                 return _packed(direct.run(op, inputs, attributes))
         except Exception as error:
-            op.sign(error)
+            op.sign(error, inputs)
             raise
 
     def fake(self, *arguments: Any, traced_as: str = "") -> Any:
