@@ -37,10 +37,11 @@ OPTIONAL = (
     "torch",
     "transformers",
     "tvm_ffi",
+    "uvloop",
     "xarray",
 )
 SUITES = (
-    *("calls", "classes", "engine", "interop", "proof", "tensors", "values"),
+    *("asynchronous", "calls", "classes", "engine", "interop", "proof", "tensors", "values"),
     *("libraries/test_our_libraries.py", "op/test_arrays.py", "op/test_torch.py"),
     *("pickling/test_format.py", "pickling/test_tensors.py", "pickling/test_values.py"),
 )

@@ -100,7 +100,9 @@ pub mod for_python {
     pub use crate::function::{
         Args, Callee, Keywords, RawArgs, Reply, Request, ResultForm, SharedCallee,
     };
-    pub use crate::future::{BoxFuture, Lasting, RustFuture};
+    pub use crate::future::{
+        AsyncCalls, AsyncCallsSlot, BoxFuture, Completion, Lasting, OwnedCall, RustFuture,
+    };
     #[cfg(feature = "loader")]
     pub use crate::loader::LoadedFunction;
     #[cfg(feature = "loader")]
@@ -117,9 +119,10 @@ pub mod for_python {
     pub use crate::process::shared::{Shared, code_of_each_copy, join, set_detach, shared};
     pub use crate::process::user_code::LockRecord;
     pub use crate::sys::c_types::{AtomicRef, StrRef, Task, Work};
-    pub use crate::sys::fork::{at_fork, count_forks, generation as fork_generation};
+    pub use crate::sys::fork::{PerProcess, at_fork, count_forks, generation as fork_generation};
     pub use crate::sys::library::SharedLibrary;
     pub use crate::sys::lock::SpinLock;
+    pub use crate::sys::pool::{Pool, Starting};
     pub use crate::sys::scratch::{Kept, Scratch};
     pub use crate::tensor::{
         ALLOCATOR, DenseLayout, ExportId, Exported, Lending, LentTensor, MAX_RANK, Managed, Number,

@@ -23,6 +23,7 @@ mod wrapper;
 pub use call::convert_func;
 pub use convert::caster::{PyTensor, PyTensorMut, PyTensorView, extract, initialize, to_python};
 pub use error::{Exception, OrRaise};
+pub use event_loop::start_event_loop;
 #[cfg(feature = "logging")]
 #[doc(hidden)]
 pub use logging::log_to_python;
@@ -40,6 +41,7 @@ pub mod for_macros {
 /// What the `Callback` of `dlbridge` is built on. It may change in any release.
 #[doc(hidden)]
 pub mod for_callback {
+    pub use crate::call::async_calls;
     pub use crate::call::direct::{call, call_and_view};
 }
 

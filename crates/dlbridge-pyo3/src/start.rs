@@ -3,7 +3,9 @@
 use std::sync::atomic::AtomicU64;
 
 use dlbridge_core::for_macros::ClassInfo;
-use dlbridge_core::for_python::{Args, HostHooks, HostObject, LogSlot, OrphanedWrapper, StrRef};
+use dlbridge_core::for_python::{
+    Args, AsyncCallsSlot, HostHooks, HostObject, LogSlot, OrphanedWrapper, StrRef,
+};
 use dlbridge_core::{Error, Result, Tensor, Value, ValueRef};
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict};
@@ -37,6 +39,8 @@ impl Services for ThisCopy {
         runtime::borrowed::join(py)?;
         dlbridge_core::for_python::set_error_adopter(adopt_error);
         HOOKS.complete_installed();
+        #[cfg(feature = "loader")]
+        crate::call::ASYNC_CALLS.offer();
         runtime::watch_fork();
         runtime::find_main_thread(py);
         runtime::lend_detach();
@@ -97,6 +101,7 @@ impl Services for ThisCopy {
 }
 
 static LOG: LogSlot = LogSlot::new(None);
+static ASYNC_CALLS: AsyncCallsSlot = AsyncCallsSlot::new(None);
 static COLLECTOR_ROUND: AtomicU64 = AtomicU64::new(0);
 
 static HOOKS: HostHooks = HostHooks {
@@ -120,6 +125,7 @@ static HOOKS: HostHooks = HostHooks {
     detached: runtime::run_detached,
     is_callback_thread: runtime::is_callback_thread,
     collector_round: &COLLECTOR_ROUND,
+    async_calls: &ASYNC_CALLS,
 };
 
 /// Only revision 0 leaves anything in the wrapper slot of a dead object.

@@ -6,7 +6,7 @@
 use dlbridge_core::layout::Layout;
 use dlbridge_core::place::Place;
 #[cfg(feature = "python")]
-use dlbridge_pyo3::for_callback::{call, call_and_view};
+use dlbridge_pyo3::for_callback::{async_calls, call, call_and_view};
 
 use crate::{
     Element, FromValue, Function, Hint, IntoArgs, IntoValue, Mismatch, Result, Sink, Source,
@@ -60,6 +60,39 @@ impl Callback {
         call(&self.0, args, Some(keywords))
     }
 
+    /// Like [`Callback::call`], for async code. It takes a `def` and an `async def` alike.
+    ///
+    /// A coroutine runs as a task on the event loop that the callable came from, in a copy of the
+    /// `contextvars` that it came with. Any other function runs on a thread of dlbridge's, and what it
+    /// returns is awaited if it can be. The thread that awaits this never waits for the GIL.
+    ///
+    /// The call starts when the future is first polled. Dropping the future cancels the task, but a
+    /// plain function that has started runs to its end.
+    ///
+    /// ```
+    /// use dlbridge::prelude::*;
+    ///
+    /// async fn embed(tokenize: &Callback, model: &Callback, text: &str) -> Result<Tensor> {
+    ///     let tokens: Opaque = tokenize.call_async((text,)).await?;
+    ///     model.call_async_with_keywords((), tokens).await
+    /// }
+    /// ```
+    pub fn call_async<R: for<'a> FromValue<'a> + Send + 'static>(
+        &self,
+        args: impl IntoArgs,
+    ) -> impl Future<Output = Result<R>> + Send {
+        self.0.call_awaited(args, None::<()>, async_calls())
+    }
+
+    /// Like [`Callback::call_async`], with keywords as for [`Callback::call_with_keywords`].
+    pub fn call_async_with_keywords<R: for<'a> FromValue<'a> + Send + 'static>(
+        &self,
+        args: impl IntoArgs,
+        keywords: impl IntoValue,
+    ) -> impl Future<Output = Result<R>> + Send {
+        self.0.call_awaited(args, Some(keywords), async_calls())
+    }
+
     /// Calls it, and lends the tensor that it returns to `read` as a view.
     ///
     /// In an extension that makes no [`Tensor`](crate::Tensor) and allocates nothing. `read` has the
@@ -81,6 +114,11 @@ impl Callback {
     ) -> Result<R> {
         call_and_view(&self.0, args, read)
     }
+}
+
+#[cfg(not(feature = "python"))]
+fn async_calls() -> Option<&'static dlbridge_core::for_python::AsyncCalls> {
+    None
 }
 
 #[cfg(not(feature = "python"))]

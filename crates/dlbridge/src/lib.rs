@@ -169,7 +169,7 @@ pub mod dlpack {
 pub mod python {
     pub use dlbridge_pyo3::{
         Exception, OrRaise, PyTensor, PyTensorMut, PyTensorView, convert_func, extract, initialize,
-        to_python,
+        start_event_loop, to_python,
     };
 }
 

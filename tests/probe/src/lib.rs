@@ -4,6 +4,7 @@
 #![forbid(unsafe_code)]
 
 mod awaited;
+mod awaiting;
 mod callbacks;
 mod calls;
 #[cfg(feature = "python")]
@@ -27,6 +28,7 @@ mod values;
 #[pyo3::pymodule(gil_used = false)]
 fn _probe(module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
     awaited::add_to(module)?;
+    awaiting::add_to(module)?;
     callbacks::add_to(module)?;
     calls::add_to(module)?;
     caster::add_to(module)?;

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use super::{IntoValue, Items, Question, Sink};
+use super::{IntoValue, Items, Sink};
 use crate::function::{MoveSlot, Packed, Request};
 use crate::object::{Object, Role};
 use crate::{Array, Function, Map, Result, TensorRef, Value, ValueRef};
@@ -33,15 +33,19 @@ impl<'a> Packer<'a> {
         self.callee.is_some_and(Function::calls_host)
     }
 
-    /// `plain`, which is the call ABI's form of something that it has no type for. A callback that
-    /// takes builtins gets the host's own object instead.
-    fn or_builtin(self, question: Question, plain: Packed<'a>) -> Result<Packed<'a>> {
-        if !self.has_builtins || !self.calls_host() {
+    /// Whether the callee makes the host's own objects of the arrays that stand for them. It does
+    /// that when it runs, so that packing needs no lock of the host.
+    fn makes_builtins(self) -> bool {
+        let is_recent = |callee: &Function| callee.as_object().revision() > Some(0);
+        self.has_builtins && self.calls_host() && self.callee.is_some_and(is_recent)
+    }
+
+    /// `plain`, which is the call ABI's form of something that it has no type for.
+    fn or_builtin(self, role: Role, plain: Packed<'a>) -> Result<Packed<'a>> {
+        if !self.makes_builtins() {
             return Ok(plain);
         }
-        let plain = plain.into_value()?;
-        let builtin = question.ask(&Value::NONE, &plain).map_err(|it| it.about("an argument"))?;
-        self.owned(builtin.unwrap_or(plain))
+        self.owned(Array::with_role(role, std::iter::once(plain.into_value()))?.into())
     }
 }
 
@@ -102,11 +106,11 @@ impl<'a> Sink<'a> for Packer<'a> {
             Some(text) => self.str(text),
             None => self.bytes(path.as_os_str().as_encoded_bytes()),
         };
-        self.or_builtin(Question::NEW_PATH, plain?)
+        self.or_builtin(Role::PATH, plain?)
     }
 
     fn duration(self, duration: Duration) -> Result<Packed<'a>> {
-        self.or_builtin(Question::NEW_TIME_SPAN, self.owned(duration.as_secs_f64().into())?)
+        self.or_builtin(Role::TIME_SPAN, self.owned(duration.as_secs_f64().into())?)
     }
 
     fn list(self, items: impl Iterator<Item = Result<Packed<'a>>>) -> Result<Packed<'a>> {
@@ -114,7 +118,8 @@ impl<'a> Sink<'a> for Packer<'a> {
     }
 
     fn set(self, members: impl Iterator<Item = Result<Packed<'a>>>) -> Result<Packed<'a>> {
-        self.or_builtin(Question::NEW_SET, self.list(members)?)
+        let role = if self.makes_builtins() { Role::SET } else { Role::PLAIN };
+        self.owned(Array::with_role(role, members.map(|member| member?.into_value()))?.into())
     }
 
     fn items<T: IntoValue + Send + 'static>(self, items: Items<T>) -> Result<Packed<'a>> {

@@ -52,12 +52,6 @@ impl Question {
     pub const ENTRY: Self = Self(17);
     /// The objects that the value in the detail came from, with builtins for its containers.
     pub const ORIGIN: Self = Self(18);
-    /// A path of the text or bytes in the detail.
-    pub const NEW_PATH: Self = Self(19);
-    /// A time span of as many seconds as the detail says.
-    pub const NEW_TIME_SPAN: Self = Self(20);
-    /// A set of the members in the detail.
-    pub const NEW_SET: Self = Self(21);
     /// Has a [closer](Self::CLOSER) do its work now. There is no answer.
     pub const CLOSE: Self = Self(22);
 

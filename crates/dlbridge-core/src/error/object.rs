@@ -140,6 +140,10 @@ impl Error {
         })
     }
 
+    pub(crate) fn as_object(&self) -> &Object {
+        &self.0
+    }
+
     /// Shares `object` if dlbridge made it, and copies its text if another library did.
     #[doc(hidden)]
     pub fn from_object(object: &Object) -> Self {

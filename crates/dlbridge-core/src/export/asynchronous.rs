@@ -7,7 +7,7 @@ use super::function::{Call, ErasedCall, Export};
 use super::signature::Signature;
 use crate::error::memory;
 use crate::function::Args;
-use crate::future::{BoxFuture, Lasting, RustFuture};
+use crate::future::{BoxFuture, Lasting, RustFuture, task_of_new_call};
 use crate::process::user_code::run_user_code;
 use crate::sys::scratch::Scratch;
 use crate::value::Unpacked;
@@ -69,7 +69,7 @@ pub(super) fn start_erased<E: Export>(args: Args<'_>) -> Result<Value> {
     };
     // SAFETY: a `Reader` keeps only values and holds on locks, which any thread may drop.
     let (future, kept) = unsafe { Scratch::lasting(start) };
-    let lasting = Lasting::new(future?, kept, streams);
+    let lasting = Lasting::new(future?, kept, streams, task_of_new_call());
     Ok(RustFuture::on_runtime(async { Ok(lasting.await?.0) })?.into_value())
 }
 

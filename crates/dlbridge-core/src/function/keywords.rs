@@ -1,8 +1,9 @@
 //! Keyword arguments that are given as one value.
 
+use super::{Args, IntoArgs};
 use crate::convert::{Equivalent, FromValue, Read, Source};
 use crate::error::memory;
-use crate::{Opaque, Value};
+use crate::{Opaque, Value, ValueRef};
 
 /// The names and values in a mapping, or in a sequence of pairs. No value is converted.
 #[derive(Default)]
@@ -20,6 +21,16 @@ impl Keywords {
     pub(super) fn push(&mut self, name: &str, value: Value) -> crate::Result<()> {
         memory::push(&mut self.names, Value::text(name)?)?;
         memory::push(&mut self.values, value)
+    }
+
+    /// Lends `call` the `positional` arguments and then these.
+    pub(crate) fn after<R>(
+        &self,
+        positional: &[ValueRef],
+        call: impl FnOnce(Args<'_>) -> crate::Result<R>,
+    ) -> crate::Result<R> {
+        let all = memory::collect(positional.iter().chain(Value::as_refs(&self.values)).map(Ok))?;
+        all.as_slice().lend(|all| call(Args::new(all, Value::as_refs(&self.names))))
     }
 }
 

@@ -17,7 +17,6 @@ pub use self::object::{Callee, Reply, SharedCallee, answer_safe_call};
 pub use self::request::{Request, ResultForm};
 pub use self::summary::{DirectEntry, NamedClass, Summary};
 use crate::convert::{Packer, Question, Reader, read_value};
-use crate::error::memory;
 use crate::layout::Layout;
 use crate::object::{Object, Role};
 use crate::place::Place;
@@ -97,7 +96,7 @@ impl Function {
         })
     }
 
-    fn pack(&self, value: impl IntoValue, request: Request) -> Result<Value> {
+    pub(crate) fn pack(&self, value: impl IntoValue, request: Request) -> Result<Value> {
         value.into_value(Packer::for_call(self, request))?.into_value()
     }
 
@@ -120,10 +119,8 @@ impl Function {
         keywords: &Keywords,
         request: Request,
     ) -> Result<R> {
-        let (names, named) = (Value::as_refs(&keywords.names), Value::as_refs(&keywords.values));
         args.lend_with(Packer::for_call(self, request), |positional| {
-            let all = memory::collect(positional.iter().chain(named).map(Ok))?;
-            all.as_slice().lend(|all| self.call_and_read(Args::new(all, names), request))
+            keywords.after(positional, |args| self.call_and_read(args, request))
         })
     }
 

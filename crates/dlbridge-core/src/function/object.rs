@@ -29,10 +29,13 @@ pub trait Callee: Send + Sync + 'static {
 /// A callee that every copy of dlbridge can recognise and read.
 ///
 /// # Safety
-/// `ROLE` must not be `PLAIN`. In every release, only a type of this layout may have it.
+/// `ROLE` must not be `PLAIN`. From revision `SINCE` on, only a type that starts with this layout
+/// may have it.
 pub unsafe trait SharedCallee: Callee {
     /// What marks its functions.
     const ROLE: Role;
+    /// The first revision whose callees of that role have all of these fields.
+    const SINCE: u32 = 0;
 }
 
 /// Where a callee puts its result. The caller sees Python's `None` if nothing is sent.
@@ -140,8 +143,10 @@ impl Function {
     #[doc(hidden)]
     #[inline]
     pub fn downcast<C: SharedCallee>(&self) -> Option<&C> {
-        // SAFETY: `SharedCallee` promises that every callee of this role has the layout of `C`.
-        (self.0.role() == Some(C::ROLE)).then(|| unsafe { &self.0.body::<Body<C>>().callee })
+        let is_recent = || C::SINCE == 0 || self.0.revision() >= Some(C::SINCE);
+        // SAFETY: `SharedCallee` promises that every such callee starts with the layout of `C`.
+        (self.0.role() == Some(C::ROLE) && is_recent())
+            .then(|| unsafe { &self.0.body::<Body<C>>().callee })
     }
 
     /// Calls the function with values that are already packed.

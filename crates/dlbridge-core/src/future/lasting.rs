@@ -5,8 +5,8 @@ use std::task::{Context, Poll};
 
 use smallvec::SmallVec;
 
-use super::BoxFuture;
-use crate::{Device, Result, Stream};
+use super::{BoxFuture, waiting};
+use crate::{Device, Function, Result, Stream};
 
 /// A future, the owner `K` of what it borrows, and its call's streams, which are current in each poll.
 ///
@@ -16,12 +16,19 @@ pub struct Lasting<T, K> {
     future: Option<BoxFuture<'static, T>>,
     owner: Option<K>,
     streams: Vec<(Device, Stream)>,
+    /// The host's task that waits for it, which is current in each poll too.
+    task: Option<Function>,
 }
 
 impl<T, K> Lasting<T, K> {
-    /// Ties the three together.
-    pub fn new(future: BoxFuture<'static, T>, owner: K, streams: Vec<(Device, Stream)>) -> Self {
-        Self { future: Some(future), owner: Some(owner), streams }
+    /// Ties them together.
+    pub fn new(
+        future: BoxFuture<'static, T>,
+        owner: K,
+        streams: Vec<(Device, Stream)>,
+        task: Option<Function>,
+    ) -> Self {
+        Self { future: Some(future), owner: Some(owner), streams, task }
     }
 }
 
@@ -32,7 +39,9 @@ impl<T, K: Unpin> Future for Lasting<T, K> {
         const ENDED: &str = "a future is not polled after its end";
         let enter = |&(device, stream): &(Device, Stream)| stream.enter(device);
         let _entered: SmallVec<[_; 1]> = self.streams.iter().map(enter).collect();
-        self.future.as_mut().expect(ENDED).as_mut().poll(context).map_ok(|value| {
+        let Self { future, task, .. } = &mut *self;
+        let poll = || future.as_mut().expect(ENDED).as_mut().poll(context);
+        waiting::for_task(task, poll).map_ok(|value| {
             self.future = None;
             (value, self.owner.take().expect(ENDED))
         })

@@ -1,18 +1,22 @@
 //! Rust's futures with their types erased, for callers in any language.
 
+mod call;
 mod erased;
 mod lasting;
 #[cfg(feature = "tokio")]
 mod on_tokio;
 #[cfg(feature = "tokio")]
 mod tokio_runtime;
+mod waiting;
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
+pub use self::call::{AsyncCalls, AsyncCallsSlot, Completion, OwnedCall};
 pub use self::lasting::Lasting;
 #[cfg(feature = "tokio")]
 pub use self::tokio_runtime::set_tokio_runtime;
+pub(crate) use self::waiting::task_of_new_call;
 use crate::error::catch_panic;
 use crate::sys::fork::{count_forks, generation};
 use crate::{Error, Result};

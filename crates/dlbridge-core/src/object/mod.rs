@@ -58,6 +58,14 @@ impl Role {
     pub const VIEWED: Self = Self(18);
     /// A Python object that stands for the instance of a Rust class inside it.
     pub const PROXY: Self = Self(24);
+    /// An array among a callback's arguments that stands for a path, whose text or bytes it holds.
+    pub const PATH: Self = Self(40);
+    /// Likewise for a time span, whose seconds it holds.
+    pub const TIME_SPAN: Self = Self(41);
+    /// Likewise for a set, whose members it holds.
+    pub const SET: Self = Self(42);
+    /// A function that stands for a task of the host, which is waiting for a future.
+    pub const TASK: Self = Self(43);
 }
 
 /// The facts about an object that are fixed when it is made.

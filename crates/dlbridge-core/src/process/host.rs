@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use crate::convert::{Answer, Question};
 use crate::error::catch_panic;
 use crate::function::{Args, RawArgs, typed_result};
+use crate::future::{AsyncCalls, AsyncCallsSlot};
 use crate::object::{Object, OrphanedWrapper};
 use crate::process::log_sink::LogSlot;
 use crate::process::shared::shared;
@@ -59,6 +60,8 @@ pub struct HostHooks {
     pub is_callback_thread: extern "C" fn() -> bool,
     /// Counts the calls of [`end_collector_round`].
     pub collector_round: &'static AtomicU64,
+    /// How to await the host's functions, which only a copy that loads libraries offers.
+    pub async_calls: &'static AsyncCallsSlot,
 }
 
 /// What only the host can do with its exceptions. Each object is an error's payload.
@@ -140,6 +143,14 @@ pub(crate) fn take_exception() -> Option<Error> {
 
 pub(super) fn log_slot() -> Option<&'static LogSlot> {
     Some(host_of_revision_1()?.log)
+}
+
+pub(crate) fn async_calls_slot() -> Option<&'static AsyncCallsSlot> {
+    Some(host_of_revision_1()?.async_calls)
+}
+
+pub(crate) fn async_calls() -> Option<&'static AsyncCalls> {
+    async_calls_slot()?.load()
 }
 
 pub(crate) fn cause_of(exception: &Object) -> Option<Error> {

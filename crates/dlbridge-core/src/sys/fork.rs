@@ -4,6 +4,8 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU16};
 
+use once_cell::race::OnceBox;
+
 /// A handler. In the child it must not wait for anything, since only the forking thread is there.
 type Handler = Option<extern "C" fn()>;
 
@@ -36,4 +38,23 @@ pub fn count_forks() {
 #[inline]
 pub fn generation() -> u16 {
     GENERATION.load(Relaxed)
+}
+
+/// A static of which the child of a fork gets a new one, since the parent's may be locked for good.
+pub struct PerProcess<T>(OnceBox<(u16, T, Self)>);
+
+impl<T: Default> PerProcess<T> {
+    /// One whose value is not made yet.
+    #[expect(clippy::new_without_default, reason = "it is only for statics")]
+    pub const fn new() -> Self {
+        Self(OnceBox::new())
+    }
+
+    /// The value of this process.
+    pub fn get(&self) -> &T {
+        count_forks();
+        let (made_in, value, in_child) =
+            self.0.get_or_init(|| Box::new((generation(), T::default(), Self::new())));
+        if *made_in == generation() { value } else { in_child.get() }
+    }
 }

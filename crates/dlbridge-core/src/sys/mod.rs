@@ -8,4 +8,5 @@ pub(crate) mod library;
 pub(crate) mod lock;
 pub(crate) mod locked;
 pub(crate) mod membarrier;
+pub(crate) mod pool;
 pub(crate) mod scratch;

@@ -9,6 +9,7 @@ use dlbridge_core::{IntoValue, Result};
 
 use super::exported::PyCall;
 use super::prologue::{Options, enter_in};
+use super::shared_layouts::WaitingTask;
 use crate::Obj;
 use crate::cpython::Arguments;
 use crate::event_loop::{Coroutine, Delivery, Running, delivery};
@@ -42,15 +43,23 @@ fn start<E: Export>(arguments: Arguments<'_>) -> Result<Running> {
         enter_in(scratch, arguments, options, |invocation| {
             let future = PyCall::<E>::new(invocation).and_then(E::start);
             let streams = invocation.frame.leave_streams();
+            let task = WaitingTask::current(invocation.frame.py())?;
+            // With this reference it ends on the loop's thread, where that is cheap.
+            task.as_ref().inspect(|&task| _ = invocation.frame.keep_value(task.clone().into()));
             // SAFETY: `start` is generic over the call and its lifetime, so the future and its value
             // can only borrow what a source gave it. The sources of an async function keep all that
             // in the scratch space, whose contents `Lasting` drops after both.
             let future = unsafe { transmute::<Started<'_>, Started<'static>>(future?) };
-            Ok((future, streams, invocation.frame.tensor_class().map(|it| it.to_owned().unbind())))
+            Ok((
+                future,
+                streams,
+                task,
+                invocation.frame.tensor_class().map(|it| it.to_owned().unbind()),
+            ))
         })
     });
-    let (future, streams, class) = started?;
+    let (future, streams, task, class) = started?;
     let class = class.map(|class| class.into_bound(arguments.py));
-    let future = RustFuture::on_runtime(Lasting::new(future, kept, streams))?;
+    let future = RustFuture::on_runtime(Lasting::new(future, kept, streams, task))?;
     Ok(Running::new(future, class.as_ref().map(|it| it.as_borrowed()), options.hold_gil))
 }

@@ -11,12 +11,16 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyTuple};
 use pyo3::{Borrowed, PyTypeInfo, ffi};
 
-use crate::call::PythonCallee;
+use super::shared_layouts::CalleeWithCaller;
+use super::{Caller, PythonCallee};
 use crate::classes::lent::{is_lent, wrap_lent};
 use crate::convert::answers::Part;
 use crate::convert::{Frame, PySink, is_number, number_to_object, read_object, type_name};
-use crate::cpython::{CallArgs, class_of, new_str, new_tuple, optional_attribute, text_of};
+use crate::cpython::{
+    CallArgs, class_of, has_await, is_coroutine, new_str, new_tuple, optional_attribute, text_of,
+};
 use crate::error::{Exception, Fallback};
+use crate::event_loop::discard;
 use crate::runtime::borrowed::callbacks;
 use crate::runtime::{OnceClass, StrongRef, check_stack, init, runtime, with_python};
 use crate::tensor::{ViewGuard, check_producible, fast_path};
@@ -26,11 +30,14 @@ use crate::{Obj, TensorClass, wrapper};
 const FEW: usize = 8;
 
 impl PythonCallee {
+    /// A function that calls `callable`. It may take the place of an earlier one, which it `replaces`.
     pub fn function(
         callable: &Obj<'_>,
         origin: Option<&Obj<'_>>,
         class: TensorClass<'_, '_>,
-    ) -> Function {
+        replaces: Option<&Function>,
+    ) -> Result<Function> {
+        let caller = Caller::current(callable, replaces)?;
         let hold = |object: &Obj<'_>| StrongRef::new(object.clone());
         let callback = Self {
             callable: hold(callable),
@@ -39,7 +46,7 @@ impl PythonCallee {
         };
         callbacks::add();
         callback.adopt_class(class);
-        Function::from_shared_callee(callback, None)
+        Ok(Function::from_shared_callee(CalleeWithCaller { callee: callback, caller }, None))
     }
 
     #[inline]
@@ -65,10 +72,13 @@ impl PythonCallee {
         class.inspect(|class| self.tensor_class.set(Borrowed::to_owned(*class)));
     }
 
-    /// The objects that this owns a reference to, or nulls.
-    pub fn references(&self) -> [*mut ffi::PyObject; 3] {
-        let origin = self.origin.as_ref().map_or(ptr::null_mut(), StrongRef::as_ptr);
-        [self.callable.as_ptr(), origin, self.tensor_class.as_ptr()]
+    /// The objects that `function` owns a reference to, or nulls, if it is a callback.
+    pub fn references(function: &Function) -> Option<[*mut ffi::PyObject; 5]> {
+        let this = Self::of(function)?;
+        let origin = this.origin.as_ref().map_or(ptr::null_mut(), StrongRef::as_ptr);
+        let [event_loop, context] =
+            Caller::of(function).map_or([ptr::null_mut(); 2], |caller| caller.home.references());
+        Some([this.callable.as_ptr(), origin, this.tensor_class.as_ptr(), event_loop, context])
     }
 
     /// Handles a call whose arguments are a few ints and floats. These need no tensor class, no
@@ -115,10 +125,30 @@ impl PythonCallee {
 
     #[inline(always)]
     fn deliver(&self, result: Obj<'_>, reply: Reply<'_>) -> Result<()> {
-        if reply.is_wanted() && !result.is_none() {
-            return self.convert_result(&result, reply);
+        match reply.request().form() {
+            _ if result.is_none() => Ok(()),
+            ResultForm::Nothing => self.ignore(&result),
+            form => reply.send(self.convert_result(&result, form)),
         }
-        Ok(())
+    }
+
+    /// Fails if `result` is a coroutine, since ignoring that would leave its work undone.
+    #[inline(always)]
+    pub(super) fn ignore(&self, result: &Obj<'_>) -> Result<()> {
+        if has_await(result) { self.refuse_coroutine(result) } else { Ok(()) }
+    }
+
+    #[cold]
+    fn refuse_coroutine(&self, result: &Obj<'_>) -> Result<()> {
+        if !is_coroutine(result)? {
+            return Ok(());
+        }
+        discard(result);
+        Err(Error::type_error(format!(
+            "{}() returned a coroutine, which this call would never run; pass a plain function, or \
+             have Rust use call_async",
+            name_of(self.callable(result.py()))
+        )))
     }
 
     /// The error about a result of this callable.
@@ -128,8 +158,8 @@ impl PythonCallee {
     }
 
     #[inline(never)]
-    fn convert_result(&self, result: &Obj<'_>, reply: Reply<'_>) -> Result<()> {
-        let (py, form) = (result.py(), reply.request().form());
+    pub(super) fn convert_result(&self, result: &Obj<'_>, form: ResultForm) -> Result<Value> {
+        let py = result.py();
         let blame = |mismatch| self.blame(py, mismatch);
         let form = match form {
             ResultForm::Plain if is_container_subclass(result) => ResultForm::Unconverted,
@@ -138,7 +168,7 @@ impl PythonCallee {
         if form != ResultForm::Unconverted
             && let Some(tensor) = fast_path::import(result).map_err(blame)?
         {
-            return reply.send(Ok(tensor.into()));
+            return Ok(tensor.into());
         }
         Frame::for_result(py, self.tensor_class(py), |frame| {
             let value = match form {
@@ -146,7 +176,7 @@ impl PythonCallee {
                 ResultForm::Tensor => frame.read::<Tensor>(result).map(Value::from),
                 ResultForm::Value | ResultForm::Plain | ResultForm::Nothing => frame.read(result),
             };
-            reply.send(value.map_err(blame))
+            value.map_err(blame)
         })
     }
 }
@@ -180,26 +210,27 @@ pub(crate) fn invoke<'py, R>(
         #[inline(always)]
         |lending| {
             let (count, guard) = (args.values().len(), &mut ViewGuard::new(builtins));
-            finish(call_python(
+            let outcome = call_python(
                 callable,
                 class,
                 guard,
                 count,
                 #[inline(always)]
                 |list, sink| {
-                    for value in args.values() {
-                        list.push(if is_lent(value) {
-                            wrap_lent(sink.py(), lending.lend(value)?)?
-                        } else if builtins {
-                            sink.builtins(value)?
-                        } else {
-                            sink.leaf(value)?
-                        });
-                    }
-                    let names = args.names().iter();
-                    (names.len() != 0).then(|| name_tuple(sink.py(), names)).transpose()
+                    push_arguments(
+                        list,
+                        sink,
+                        args,
+                        #[inline(always)]
+                        |value| match is_lent(value) {
+                            true => wrap_lent(sink.py(), lending.lend(value)?),
+                            false if builtins => sink.builtins(value),
+                            false => sink.leaf(value),
+                        },
+                    )
                 },
-            ))
+            );
+            finish(outcome.and_then(|it| guard.check(it.py(), || name_of(callable)).map(|()| it)))
         },
     )
 }
@@ -207,18 +238,33 @@ pub(crate) fn invoke<'py, R>(
 /// The names of a call's last arguments.
 type Names<'py> = Option<Bound<'py, PyTuple>>;
 
-/// Calls `callable` with the `count` arguments that `fill` makes.
+/// Adds `args` to `list`, each as `convert` makes it.
+#[inline(always)]
+pub(super) fn push_arguments<'a, 'py>(
+    list: &mut CallArgs<'_, 'py>,
+    sink: PySink<'_, 'py>,
+    args: Args<'a>,
+    mut convert: impl FnMut(&'a ValueRef) -> Result<Obj<'py>>,
+) -> Result<Names<'py>> {
+    for value in args.values() {
+        list.push(convert(value)?);
+    }
+    let names = args.names().iter();
+    (names.len() != 0).then(|| name_tuple(sink.py(), names)).transpose()
+}
+
+/// Calls `callable` with the `count` arguments that `fill` makes. The caller checks `guard`.
 #[inline(always)]
 pub(super) fn call_python<'py>(
     callable: &Obj<'py>,
     class: TensorClass<'_, 'py>,
-    guard: &mut ViewGuard,
+    guard: &ViewGuard,
     count: usize,
     fill: impl FnOnce(&mut CallArgs<'_, 'py>, PySink<'_, 'py>) -> Result<Names<'py>>,
 ) -> Result<Obj<'py>> {
     let py = callable.py();
     memory::make_room_for_arguments(count)?;
-    let result = CallArgs::with(
+    CallArgs::with(
         count,
         #[inline(always)]
         |list| {
@@ -230,8 +276,7 @@ pub(super) fn call_python<'py>(
             class.inspect(|class| fast_path::recycle(list, class));
             outcome
         },
-    )?;
-    guard.check(py, || name_of(callable)).map(|()| result)
+    )
 }
 
 /// A Python callable as a [`Function`] whose tensor arguments arrive as `tensor_cls`.
@@ -249,12 +294,11 @@ pub fn convert_func(
         let class = class.as_ref().map(Bound::as_borrowed);
         let function: Function = read_object(f, "convert_func(): argument 'f'")?;
         Ok(match PythonCallee::of(&function) {
-            Some(callback) => PythonCallee::function(
-                callback.callable(py),
-                None,
-                class.or(callback.tensor_class(py)),
-            ),
-            None if class.is_some() => PythonCallee::function(f, None, class),
+            Some(callback) => {
+                let class = class.or(callback.tensor_class(py));
+                PythonCallee::function(callback.callable(py), None, class, Some(&function))?
+            }
+            None if class.is_some() => PythonCallee::function(f, None, class, None)?,
             None => function,
         })
     };
@@ -290,6 +334,15 @@ pub(super) fn name_tuple<'a, 'py>(
         }
     }
     new_tuple(py, &memory::collect(names.iter().map(|name| new_str(py, name.as_bytes())))?)
+}
+
+impl Callee for CalleeWithCaller {
+    const DROP_MAY_BLOCK: bool = false;
+
+    #[inline(always)]
+    fn call(&self, args: Args<'_>, reply: Reply<'_>) -> Result<()> {
+        self.callee.call(args, reply)
+    }
 }
 
 impl Callee for PythonCallee {

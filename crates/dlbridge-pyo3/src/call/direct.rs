@@ -12,7 +12,7 @@ use dlbridge_core::{
 use pyo3::prelude::*;
 
 use super::PythonCallee;
-use super::callback::{call_python, name_tuple};
+use super::callback::{call_python, name_of, name_tuple};
 use super::interrupt::check_before_calling;
 use crate::Obj;
 use crate::convert::{Frame, PySink};
@@ -95,7 +95,7 @@ impl PythonCallee {
         let outcome = call_python(
             callable,
             class,
-            &mut guard,
+            &guard,
             count,
             #[inline(always)]
             |list, sink| {
@@ -114,13 +114,14 @@ impl PythonCallee {
                 name_tuple(py, names.iter().map(|name| &**name)).map(Some)
             },
         );
+        let outcome = outcome.and_then(|it| guard.check(py, || name_of(callable)).map(|()| it));
         outcome.inspect_err(Error::log_if_requested)
     }
 
     #[inline(always)]
     fn read<R: for<'a> FromValue<'a>>(&self, result: &Obj<'_>) -> Read<R> {
         let ready = match R::RESULT_FORM {
-            ResultForm::Nothing => Some(Value::NONE),
+            ResultForm::Nothing => self.ignore(result).map(|()| Some(Value::NONE))?,
             ResultForm::Tensor => fast_path::import(result)?.map(Value::from),
             ResultForm::Value | ResultForm::Plain | ResultForm::Unconverted => None,
         };

@@ -1,8 +1,10 @@
 //! Calls from Python to native code, and back.
 
+mod async_callback;
 mod asynchronous;
 mod builtins;
 mod callback;
+mod caller;
 pub(crate) mod direct;
 mod erased;
 mod executor_scopes;
@@ -14,6 +16,9 @@ pub(crate) mod py_func;
 mod shared_layouts;
 mod tensor_parameters;
 
+#[cfg(feature = "loader")]
+pub(crate) use self::async_callback::ASYNC_CALLS;
+pub use self::async_callback::async_calls;
 pub(crate) use self::builtins::BUILTINS;
 #[cfg(feature = "package")]
 pub(crate) use self::builtins::register_builtin;
@@ -27,6 +32,6 @@ pub use self::exported::{Builtin, direct_entry};
 pub(crate) use self::interrupt::{check_interrupt, take_exception};
 #[cfg(feature = "package")]
 pub(crate) use self::prologue::Options;
-pub(crate) use self::shared_layouts::{BuiltinCallee, PythonCallee};
+pub(crate) use self::shared_layouts::{BuiltinCallee, Caller, PythonCallee};
 #[cfg(feature = "package")]
 pub(crate) use self::tensor_parameters::parameter_names;

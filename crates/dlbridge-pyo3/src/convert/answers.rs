@@ -1,12 +1,10 @@
 //! Answers the core's questions about Python objects that it holds unconverted, and makes the
 //! objects that it has no type for.
 
-use std::path::PathBuf;
-
 use dlbridge_core::for_python::{
     Answer, Equivalent, MappingKind, Question, Read, Task, catch_panic, memory,
 };
-use dlbridge_core::{Array, Error, FromValue, Sink, Source, Value, ValueRef};
+use dlbridge_core::{Array, Error, FromValue, Source, Value, ValueRef};
 use pyo3::prelude::*;
 use pyo3::types::{PyIterator, PyString};
 
@@ -58,7 +56,6 @@ impl<'a> PySource<'_, 'a> {
     fn answer(&self, question: Question, detail: &ValueRef) -> Read<Option<Value>> {
         let (object, py) = (self.object(), self.frame().py());
         let part = |object: Obj<'_>| self.frame().read(&object).map(|Part(part)| part);
-        let sink = PySink::new(py, None);
         let text = |text: String| Value::text(text);
         Ok(match question {
             Question::VALUE => Some(self.value()?),
@@ -96,12 +93,6 @@ impl<'a> PySource<'_, 'a> {
                 // With `object` as the tensor class, a tensor is the object that it came from.
                 let any_class = py.get_type::<PyAny>();
                 Some(part(PySink::new(py, Some(any_class.as_borrowed())).builtins(detail)?)?)
-            }
-            Question::NEW_PATH => Some(part(sink.path(&detail.get::<PathBuf>()?)?)?),
-            Question::NEW_TIME_SPAN => Some(part(sink.duration(detail.get()?)?)?),
-            Question::NEW_SET => {
-                let members: Array = detail.get()?;
-                Some(part(sink.set(members.iter().map(|member| sink.builtins(member)))?)?)
             }
             Question::NAME => Some(text(name_of(object))?),
             Question::REPR => {

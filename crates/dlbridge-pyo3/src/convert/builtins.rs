@@ -1,6 +1,7 @@
 //! Arrays and maps as Python's own lists, tuples and dicts.
 
 use std::collections::HashMap;
+use std::path::PathBuf;
 
 use dlbridge_abi::call::type_index;
 use dlbridge_core::for_python::{Role, Unpacked, memory};
@@ -67,6 +68,15 @@ impl<'py> Builder<'_, 'py> {
         check_stack()?;
         let sink = self.sink;
         match container.unpack() {
+            Unpacked::Array(array) if array.role() == Role::PATH => {
+                sink.path(&array[0].get::<PathBuf>()?)
+            }
+            Unpacked::Array(array) if array.role() == Role::TIME_SPAN => {
+                sink.duration(array[0].get()?)
+            }
+            Unpacked::Array(array) if array.role() == Role::SET => {
+                sink.set(array.iter().map(|member| self.part(member, true)))
+            }
             Unpacked::Array(array) => {
                 let items = array.iter().map(|item| self.part(item, is_key));
                 // A key must be hashable.

@@ -218,8 +218,14 @@ impl<'a> Frame<'a> {
     }
 
     /// A function that calls `callable` with tensors of this call's class.
-    pub fn callback(&self, callable: &Obj<'_>, origin: &Obj<'_>) -> Result<Function> {
-        let function = PythonCallee::function(callable, Some(origin), self.tensor_class());
+    pub fn callback(
+        &self,
+        callable: &Obj<'_>,
+        origin: &Obj<'_>,
+        replaces: Option<&Function>,
+    ) -> Result<Function> {
+        let function =
+            PythonCallee::function(callable, Some(origin), self.tensor_class(), replaces)?;
         if self.tensor_class().is_none() {
             memory::push(&mut self.rare().waiting.borrow_mut(), function.clone().into())?;
         }

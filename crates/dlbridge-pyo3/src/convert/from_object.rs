@@ -10,6 +10,7 @@ use crate::call::{BuiltinCallee, PythonCallee};
 use crate::classes::moved;
 use crate::cpython::{OrError, class_of, exact_int};
 use crate::error::{Fallback, is_refusal};
+use crate::event_loop::running_loop;
 use crate::runtime::StrongRef;
 use crate::tensor::frameworks::columns;
 use crate::tensor::{self, buffer, capsule};
@@ -81,7 +82,7 @@ impl PySource<'_, '_> {
 
     pub(super) fn callable(&self) -> Result<Function> {
         BuiltinCallee::find(self.object())?
-            .map_or_else(|| self.frame().callback(self.object(), self.object()), Ok)
+            .map_or_else(|| self.frame().callback(self.object(), self.object(), None), Ok)
     }
 
     pub(super) fn wrapped(&self) -> Read<Value> {
@@ -98,12 +99,17 @@ impl PySource<'_, '_> {
                 return tensor::order_before_call(value.clone(), frame);
             }
             Unpacked::Function(function) => {
-                // A callback without a tensor class takes this call's. A class can be set only
-                // once, so this call gets a new `Function` around the same callable.
-                if let Some(callback) =
-                    PythonCallee::of(function).filter(|it| it.tensor_class(frame.py()).is_none())
-                {
-                    return Ok(frame.callback(callback.callable(frame.py()), object)?.into());
+                // A callback takes this call's event loop, and its tensor class if it has none. Those
+                // can be set only once, so this call gets a new `Function` around the same callable.
+                let py = frame.py();
+                if let Some(callback) = PythonCallee::of(function) {
+                    let callable = callback.callable(py);
+                    let new = match callback.tensor_class(py) {
+                        None => frame.callback(callable, object, Some(function)),
+                        Some(_) if running_loop(py)?.is_none() => return Ok(value.clone()),
+                        class => PythonCallee::function(callable, Some(object), class, None),
+                    };
+                    return Ok(new?.into());
                 }
             }
             Unpacked::Array(_) | Unpacked::List(_) | Unpacked::Map(_)

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod call;
+mod coroutines;
 mod descriptors;
 pub mod dict_alarm;
 pub mod entry;
@@ -21,6 +22,7 @@ pub mod thread_exit {
 
 pub use self::arguments::{Arguments, OwnedArguments, optional, signature};
 pub use self::call::{CallArgs, call, call_method, call_with};
+pub use self::coroutines::*;
 pub use self::descriptors::{
     FunctionDefinition, add_property, new_class_method, new_method, new_static_method,
 };

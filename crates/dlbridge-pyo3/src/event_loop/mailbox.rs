@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use dlbridge_core::for_python::{catch_panic, count_forks, fork_generation};
+use dlbridge_core::for_python::{PerProcess, catch_panic, count_forks, fork_generation};
 use dlbridge_core::{Error, Result};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -11,13 +11,16 @@ use pyo3::{PyTraverseError, PyVisit};
 
 use super::bell::Bell;
 use super::inbox::Inbox;
+use super::tasks::Tasks;
 use super::waiter::Sleeper;
 use crate::Obj;
 use crate::cpython::thread_exit::guard_attached_thread;
 use crate::cpython::{AsException, OrError, sparing_exception};
 use crate::error::{Exception, is_ordinary};
 use crate::runtime::borrowed::anchor_all;
-use crate::runtime::{after_exit_handlers, runtime, with_python_even_at_exit, without_gil};
+use crate::runtime::{
+    StrongRef, after_exit_handlers, runtime, with_python_even_at_exit, without_gil,
+};
 
 type Job = Box<dyn FnOnce(&Obj<'_>) -> Result<()> + Send>;
 
@@ -27,18 +30,18 @@ pub(crate) struct Mailbox(Arc<Shared>);
 
 struct Shared {
     inbox: Inbox<Job, Bell>,
-    /// The tasks that wait for a job. The [`Listener`] owns them. It is locked as [`MAILBOXES`] is.
+    /// The tasks that wait for a job. The [`Listener`] owns them. Only attached threads lock it.
     sleepers: Mutex<BTreeMap<usize, Sleeper>>,
+    tasks: Tasks,
     /// In the child of a fork, the bell is still the parent's and the inbox may be locked for good.
     fork_generation: u16,
 }
 
-/// The mailboxes by their loops' addresses. It is locked only by attached threads, which run no
-/// Python meanwhile, so a fork never finds it locked.
-static MAILBOXES: Mutex<BTreeMap<usize, Mailbox>> = Mutex::new(BTreeMap::new());
+/// The mailboxes by their loops' addresses. No Python runs while it is locked.
+static MAILBOXES: PerProcess<Mutex<BTreeMap<usize, Mailbox>>> = PerProcess::new();
 
-fn mailboxes(_: Python<'_>) -> MutexGuard<'static, BTreeMap<usize, Mailbox>> {
-    MAILBOXES.lock().unwrap_or_else(PoisonError::into_inner)
+fn mailboxes() -> MutexGuard<'static, BTreeMap<usize, Mailbox>> {
+    MAILBOXES.get().lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Shared {
@@ -50,8 +53,23 @@ impl Shared {
 impl Mailbox {
     /// The mailbox of `event_loop`, which need not be running, nor be this thread's.
     pub fn of(event_loop: &Obj<'_>) -> Result<Self> {
-        let known = mailboxes(event_loop.py()).get(&event_loop.as_ptr().addr()).cloned();
-        known.filter(|it| !it.is_inherited()).map_or_else(|| Self::open(event_loop), Ok)
+        let known = mailboxes().get(&event_loop.as_ptr().addr()).cloned();
+        known.map_or_else(|| Self::open(event_loop), Ok)
+    }
+
+    /// The mailbox of `event_loop`, if it has one. This needs no GIL.
+    pub fn find(event_loop: &StrongRef) -> Option<Self> {
+        mailboxes().get(&event_loop.as_ptr().addr()).cloned()
+    }
+
+    /// The mailbox of the only open loop that has one.
+    pub fn only() -> Option<Self> {
+        let all = mailboxes();
+        all.values().next().filter(|_| all.len() == 1).cloned()
+    }
+
+    pub(super) fn tasks(&self) -> &Tasks {
+        &self.0.tasks
     }
 
     #[cold]
@@ -64,6 +82,7 @@ impl Mailbox {
         let shared = Shared {
             inbox: Inbox::new(bell),
             sleepers: Mutex::default(),
+            tasks: Tasks::default(),
             fork_generation: fork_generation(),
         };
         let mailbox = Self(Arc::new(shared));
@@ -72,7 +91,7 @@ impl Mailbox {
         let listener = Bound::new(py, listener).or_error(py)?;
         wiring.connect(event_loop, &listener)?;
         // If two threads get here for one loop, each mailbox works, and the later one is kept.
-        let replaced = mailboxes(py).insert(event_loop.as_ptr().addr(), mailbox.clone());
+        let replaced = mailboxes().insert(event_loop.as_ptr().addr(), mailbox.clone());
         drop(replaced);
         Ok(mailbox)
     }
@@ -122,6 +141,7 @@ impl Mailbox {
             return std::mem::forget(self.clone());
         }
         let jobs = self.0.inbox.close();
+        sparing_exception(py, || self.0.tasks.abandon(py));
         if !jobs.is_empty() {
             let drop_jobs = || {
                 drop(jobs);
@@ -134,7 +154,7 @@ impl Mailbox {
 }
 
 fn close_all(py: Python<'_>) {
-    let all = std::mem::take(&mut *mailboxes(py));
+    let all = std::mem::take(&mut *mailboxes());
     all.values().for_each(|mailbox| mailbox.close(py));
 }
 
@@ -179,7 +199,7 @@ impl Drop for Listener {
     fn drop(&mut self) {
         // Python frees objects with the GIL, so this cannot be refused.
         let _ = with_python_even_at_exit(|py| {
-            mailboxes(py).retain(|_, known| !Arc::ptr_eq(&known.0, &self.mailbox.0));
+            mailboxes().retain(|_, known| !Arc::ptr_eq(&known.0, &self.mailbox.0));
             self.mailbox.close(py);
             let _sleepers = std::mem::take(&mut *self.mailbox.sleepers(py));
         });

@@ -79,5 +79,5 @@ pub(super) fn wrap(py: Python<'_>, function: Function) -> Result<Function> {
         return Ok(function);
     }
     let wrapped = Bound::new(py, WithBuiltins::new(callable.clone().unbind())).or_error(py)?;
-    Ok(PythonCallee::function(&wrapped, None, callee.tensor_class(py)))
+    PythonCallee::function(&wrapped, None, callee.tensor_class(py), Some(&function))
 }

@@ -137,6 +137,12 @@ pub(crate) extern "C" fn will_drain() -> *const Cell<bool> {
     THREAD.with(|thread| &raw const thread.will_drain)
 }
 
+/// Whether Python has called Rust on this thread, and is waiting for it to return.
+pub(crate) fn is_in_call_from_python() -> bool {
+    // SAFETY: as in `draining_after`.
+    is_attached() || unsafe { &*(runtime().will_drain)() }.get()
+}
+
 /// Runs `body`, which lets the GIL go, and then the work that was deferred meanwhile.
 #[inline(always)]
 pub(super) fn draining_after<R>(py: Python<'_>, body: impl FnOnce() -> R) -> R {

@@ -161,11 +161,20 @@ impl Drop for Anchor {
 /// Drops a `T` only with the GIL, and with no exception pending.
 ///
 /// Producers' deleters may assume the GIL, wait for it, or crash once Python has exited.
+#[repr(transparent)]
 pub(crate) struct DropAttached<T: Send>(ManuallyDrop<Box<T>>);
 
 impl<T: Send> DropAttached<T> {
     pub fn new(value: Box<T>) -> Self {
         Self(ManuallyDrop::new(value))
+    }
+}
+
+impl<T: Send> std::ops::Deref for DropAttached<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
     }
 }
 

@@ -37,17 +37,17 @@ unsafe extern "C" fn traverse(
 }
 
 /// The Python objects that `value`, which dlbridge made, owns a reference to; or nulls.
-pub(super) fn references(value: &ValueRef) -> [*mut ffi::PyObject; 3] {
+pub(super) fn references(value: &ValueRef) -> [*mut ffi::PyObject; 5] {
     let repeat = |object: *mut c_void, count: u8| {
         array::from_fn(|index| if index < count.into() { object.cast() } else { ptr::null_mut() })
     };
     match value.unpack() {
         Unpacked::Function(function) => {
-            PythonCallee::of(function).map_or([ptr::null_mut(); 3], PythonCallee::references)
+            PythonCallee::references(function).unwrap_or([ptr::null_mut(); 5])
         }
         Unpacked::Tensor(tensor) => repeat(tensor.origin(), tensor.origin_references()),
         Unpacked::Opaque(object) => repeat(object.as_ptr(), 1),
-        _ => [ptr::null_mut(); 3],
+        _ => [ptr::null_mut(); 5],
     }
 }
 
