@@ -100,6 +100,12 @@ allowed = [jax.export.DisabledSafetyCheck.custom_call("dlbridge_op")]
 saved = jax.export.export(jax.jit(weigh), disabled_checks=allowed)(rows, w).serialize()
 assert_allclose(jax.export.deserialize(saved).call(rows, w), X * W)
 
+explicit = jax.make_mesh((4,), ("a",), axis_types=(AxisType.Explicit,))
+with jax.set_mesh(explicit):
+    delayed = jax.device_put(W, P(reduced={"a"}))
+    gradient = jax.jit(jax.grad(lambda w, x: weigh(x, w).sum()))(delayed, on(explicit, X, "a"))
+    assert_allclose(jax.sharding.reshard(gradient, P()), X.sum((0, 1)), rtol=1e-5)
+
 mixed = jax.make_mesh((2, 2), ("a", "b"), axis_types=(AxisType.Explicit, AxisType.Auto))
 with jax.set_mesh(mixed):
     check(weigh, jnp.multiply, on(mixed, X, "a", "b"), on(mixed, W), shapes="4,2,6")

@@ -228,3 +228,31 @@ def test_outputs_start_as_zeros_in_recycled_memory():
     add, x = dlbridge.op(probe.add_into, lambda x: x), np.ones(100, np.float32)
     for _ in range(5):
         assert add(x).tolist() == [1] * 100
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("watched", "plain"),
+    [
+        ({"requires_grad": True}, {"requires_grad": False, "grad": None}),
+        ({"stop_gradient": False}, {"stop_gradient": True, "grad": None}),
+        ({"backward": None}, {}),
+    ],
+)
+def test_an_autodiff_that_ops_cannot_reach_is_warned_of(watched, plain):
+    class Foreign:
+        from_dlpack = staticmethod(np.from_dlpack)
+
+        def __init__(self, marks):
+            vars(self).update(marks)
+
+        def __dlpack__(self, **options):
+            return np.ones(2, np.float32).__dlpack__(**options)
+
+        def __dlpack_device__(self):
+            return 1, 0
+
+    with pytest.warns(RuntimeWarning, match=r"double_into\(\) cannot be diff.* for constants"):
+        ops.double(Foreign(watched))
+    assert np.from_dlpack(ops.double(Foreign(plain))).tolist() == [2, 2]
+    assert np.from_dlpack(ops.argmax(Foreign(watched))) == 1

@@ -243,10 +243,26 @@ def test_an_input_cannot_serve_as_an_output(host, staged, x):
 
 
 def test_frameworks_do_not_mix(host, x):
+    other = HOSTS[HOSTS.index(host) - 1]
     with pytest.raises(
-        TypeError, match=f"input 0 is a tensor of {host.name}, and input 1 of numpy"
+        TypeError, match=f"input 0 is a tensor of {host.name}, and input 1 of {other.name}"
     ):
-        ops.product_and_sum(x, floats([1, 2, 3]))
+        ops.product_and_sum(x, other.tensor(floats([1, 2, 3])))
+
+
+def test_numpy_arrays_and_numbers_are_taken_where_the_frameworks_own_ops_take_them(host, x):
+    if host.name == "torch":
+        with pytest.raises(TypeError, match="and input 1 of numpy"):
+            ops.product_and_sum(x, floats([1, 2, 3]))
+        return
+    for f in ops.product_and_sum, host.compiled(ops.product_and_sum):
+        assert listed(host, f(floats([2, 2, 2]), x)[0]) == [2, 4, 6]
+    assert listed(host, host.grad(lambda x: ops.product_and_sum(x, np.ones(3))[0])(x)) == [1, 1, 1]
+    assert [host.array(y) for y in ops.product_and_sum(x[2], 2)] == [6, 5]
+    gather = dlbridge.op(probe.gather_into, lambda x, at: Spec(x.dtype, at.shape))
+    assert listed(host, gather(x, np.int32([2, 0]))) == [3, 1]
+    with pytest.raises(TypeError, match="cannot mix frameworks"):
+        ops.product_and_sum(x, np.ma.array(floats([1, 2, 3])))
 
 
 def test_errors_and_panics_keep_their_message(host, staged, x):

@@ -4,6 +4,7 @@ import gc
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import dlbridge
@@ -161,6 +162,146 @@ def test_threads_share_an_input_and_an_executable():
     x = jnp.ones(10_000)
     with ThreadPoolExecutor(4) as pool:
         assert set(pool.map(lambda _: f(x).mean().item(), range(8))) == {201}
+
+
+def recording(shapes, **options):
+    def add_into(x, y, out):
+        shapes.append((x.shape, y.shape))
+        np.from_dlpack(out)[...] = np.from_dlpack(x) + np.from_dlpack(y)
+
+    return dlbridge.op(add_into, lambda x, y: x, lambda _, y, grad: (grad, grad), **options)
+
+
+def test_vmap_of_a_batched_op_is_one_call():
+    shapes, x, y = [], steps(2, 3, 4), steps(3, 4)
+    add = recording(shapes, batched=True)
+    nested = jax.vmap(jax.vmap(add), in_axes=(0, None))
+    assert_allclose(nested(x, y), x + y)
+    assert_allclose(jax.jit(jax.grad(lambda y: (nested(x, y) ** 2).sum()))(y), 2 * (x + y).sum(0))
+    assert shapes == [((2, 3, 4), (2, 3, 4))] * 2
+
+
+def test_vmap_loops_only_over_what_the_examples_share():
+    x, weights = steps(2, 3, 4), steps(5, 4)
+    by_rows, by_weights = partial(jax.vmap, in_axes=(1, None)), partial(jax.vmap, in_axes=(None, 0))
+    assert "leading" not in jax.jit(by_rows(ops.weigh)).lower(x, weights[0]).as_text()
+    for first, second in (by_rows, by_weights), (by_weights, by_rows):
+        results = (first(second(f))(x, weights) for f in (ops.weigh, jnp.multiply))
+        assert_allclose(*results)
+
+
+@pytest.fixture
+def compilations():
+    events = []
+
+    def listener(event, *_, **__):
+        events.extend([event] * ("backend_compile" in event))
+
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listener)
+
+
+def test_eager_calls_compile_once_whatever_their_attributes(compilations):
+    x = steps(2, 3)
+
+    def step(by):
+        scale = partial(ops.scale, by=by)
+        for y in scale(x), jax.vmap(scale)(x), jax.grad(lambda x: (scale(x) * x).sum() / 2)(x):
+            assert_allclose(y, by * np.asarray(x))
+        assert ops.text_of(ops.describe(x, value=f"step {by}")).endswith(f"step {by}'")
+
+    step(0.5)
+    compilations.clear()
+    for by in range(1, 50):
+        step(by + 0.5)
+    assert compilations == []
+    assert jax.jit(partial(ops.scale, by=-1.5))(x)[0, 0] == -1.5
+
+
+def test_equal_ops_share_an_executable(compilations):
+    for fn in probe.twice_into, lambda x, out: None:
+        dlbridge.op(fn, lambda x: x)(x := steps(2))
+        compilations.clear()
+        dlbridge.op(fn, lambda x: x)(x)
+        assert compilations == []
+
+
+def test_eager_calls_of_threads_and_after_errors_keep_their_own_attributes():
+    x = jnp.ones(100_000)
+    with pytest.raises(Exception, match=r"NOT_FOUND: .*\n.*\nIn the op fail_into\(\)"):
+        ops.fail(x, code=5).block_until_ready()
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda by: ops.scale(x, by=by), range(40)))
+    assert [np.asarray(y)[-1] for y in results] == list(range(40))
+    with jax.disable_jit():
+        assert ops.scale(x, by=3)[0] == 3
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match="dlbridge_op"):
+        ops.scale(x, by=float("nan"))
+
+
+def test_saves_decides_what_stays_alive():
+    for saves, count in ("both", 2), ("inputs", 1), ("output", 1), ("none", 0):
+        op = dlbridge.op(probe.twice_into, backward=lambda _, y, grad: 2 * grad, saves=saves)
+        _, pull_back = jax.vjp(op, steps(2))
+        assert (len(jax.tree.leaves(pull_back)), pull_back(steps(2))[0].tolist()) == (count, [2, 4])
+
+
+def test_a_mutated_input_comes_back_as_a_result():
+    def python_step(weight, gradient):
+        np.from_dlpack(weight)[...] -= np.from_dlpack(gradient)
+
+    weight, gradient = steps(2), steps(3, 2)
+    for step in ops.step, dlbridge.op(python_step, mutates=[0]):
+        assert step(weight, weight).tolist() == [0, 0]
+        assert_allclose(jax.vmap(step, in_axes=(None, 0))(weight, gradient), weight - gradient)
+    total, before = jax.jit(lambda total: jax.lax.scan(ops.tally, total, gradient))(weight)
+    assert (total.tolist(), before[-1].tolist(), weight.tolist()) == ([10, 14], [5, 8], [1, 2])
+    with pytest.raises(NotImplementedError, match=r"step_in_place\(\) cannot be differentiated"):
+        jax.grad(lambda x: ops.step(x, weight).sum())(weight)
+
+
+def test_a_donated_input_is_mutated_where_it_lies():
+    weight, step = steps(1000) + 0, jax.jit(ops.step, donate_argnums=0)
+    address = weight.unsafe_buffer_pointer()
+    assert "copy" not in step.lower(weight, weight).compile().as_text().partition("ENTRY")[2]
+    weight = step(weight, jnp.ones(1000))
+    assert (weight.unsafe_buffer_pointer(), weight[1]) == (address, 1)
+
+
+def test_autocast_applies_to_half_precision():
+    op = dlbridge.op(probe.weigh_into, backward=ops.weigh.parts[2], autocast="float32")
+    y, pull_back = jax.vjp(op, x := steps(2).astype("bfloat16"), steps(2))
+    assert [it.dtype for it in (y, *pull_back(y))] == ["float32", x.dtype, "float32"]
+
+
+def test_an_object_that_stands_for_an_array():
+    class Parameter:
+        def __init__(self, value):
+            self.value = value
+
+        def __jax_array__(self):
+            return self.value
+
+    assert jax.grad(lambda x: ops.square(Parameter(x)).sum())(steps(2)).tolist() == [2, 4]
+
+
+def test_backward_reads_python_values_as_a_custom_vjp_does():
+    factor = [1]
+    op = dlbridge.op(probe.double_into, ops.same, lambda _, y, grad: factor[0] * grad)
+    for factor[0] in 2, 3:
+        for staged in jax.jit, lambda f: f:
+            assert staged(jax.grad(lambda x: op(x).sum()))(steps(1)) == factor[0]
+
+
+def test_a_symbolic_batch_under_vmap():
+    allowed = [jax.export.DisabledSafetyCheck.custom_call("dlbridge_op")]
+    f = jax.jit(jax.vmap(jax.grad(lambda x, w: ops.weigh(x, w).sum(), 1), in_axes=(None, 0)))
+    shapes = jax.export.symbolic_args_specs((steps(1, 1), steps(1, 1)), ("n, d", "k, d"))
+    exported = jax.export.export(f, disabled_checks=allowed)(*shapes)
+    assert exported.call(steps(3, 2), steps(2, 2)).tolist() == [[9, 12]] * 2
+    exported = jax.export.export(jax.jit(jax.vmap(ops.square)), disabled_checks=allowed)(shapes[0])
+    assert exported.call(steps(2, 1)).tolist() == [[1], [4]]
 
 
 def run_jax(code, **env):

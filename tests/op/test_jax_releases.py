@@ -24,6 +24,7 @@ def test_an_older_release():
     code = f"""
 import sys, jaxlib, pytest
 assert jaxlib.__version__ == {VERSION!r}
-sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "-k", "jax", *{files}]))
+chosen = "jax and not every_kind_of_mesh"  # which is slow
+sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "-k", chosen, *{files}]))
 """
     run(sys.executable, "-c", code, env={"PYTHONPATH": os.pathsep.join([str(site), *sys.path])})

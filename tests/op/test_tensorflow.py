@@ -1,11 +1,15 @@
 """Ops in TensorFlow's graphs and tapes."""
 
+import sys
+import weakref
+
 import dlbridge
 import dlbridge_probe as probe
 import numpy as np
 import pytest
 import tensorflow as tf
 from dlbridge import Spec
+from libraries.toolchain import run
 from op import ops
 
 
@@ -100,3 +104,86 @@ def test_bfloat16_and_text(staged):
 def test_xla_cannot_compile_an_op():
     with pytest.raises(tf.errors.InvalidArgumentError, match="PyFuncStateless"):
         tf.function(lambda x: ops.double(x), jit_compile=True)(tf.ones(2))
+
+
+def tangent(f, x):
+    with tf.autodiff.ForwardAccumulator(x, tf.ones_like(x)) as accumulator:
+        y = f(x)
+    return accumulator.jvp(y)
+
+
+def test_forward_mode_is_refused(staged):
+    with pytest.raises(NotImplementedError, match=r"square_into\(\) has no forward-mode"):
+        staged(lambda x: tangent(ops.square, x))(tf.ones(2))
+
+
+def test_forward_mode_of_a_whole_function_comes_from_backward():
+    f = tf.function(lambda x: ops.scale(ops.square_by_output(x), by=3))
+    assert listed(tangent(f, tf.constant([1.0, 2.0]))) == [[6, 12]]
+
+
+def test_mapping_gives_the_gradient_or_an_error():
+    x = tf.Variable([[1.0], [2.0]])
+    with tf.GradientTape(persistent=True) as tape:
+        y = tf.function(lambda x: tf.map_fn(ops.square, x))(x)
+        z = ops.scale(x[:, 0])
+    assert listed(tape.gradient(y, x)) == [[[2], [4]]]
+    assert listed(tape.jacobian(z, x)[..., 0]) == [[[2, 0], [0, 2]]]
+    assert listed(tf.vectorized_map(ops.square, x)) == [[[1], [4]]]
+    with pytest.raises(LookupError, match=r"square_into\(\) cannot be diff"), tf.GradientTape():
+        tf.vectorized_map(ops.square, x)
+
+
+def test_what_is_not_saved_is_freed_and_still_gets_a_gradient():
+    x = tf.Variable([1.0, 2.0])
+    with tf.GradientTape() as tape:
+        between = ops.twice(x)
+        y, reference = ops.twice(between), weakref.ref(between)
+    del between
+    assert (reference(), *listed(tape.gradient(y, x))) == (None, [4, 4])
+    f = tf.function(lambda x: tf.gradients(ops.twice(x), x), input_signature=[tf.TensorSpec(None)])
+    assert listed(*f(x)) == [[2, 2]]
+
+
+def test_a_mutated_variable_is_assigned_and_a_tensor_is_not(staged):
+    variable, tensor = tf.Variable([1.0, 2.0]), tf.constant([5.0, 5.0])
+
+    @staged
+    def steps():
+        ops.step(variable, tensor)
+        return *ops.tally(variable, tensor), ops.step(tensor, [1.0, 2.0])
+
+    assert listed(*steps(), variable, tensor) == [[1, 2], [-4, -3], [4, 3], [1, 2], [5, 5]]
+
+
+def test_autocast_applies_to_half_precision():
+    op = dlbridge.op(probe.twice_into, backward=ops.twice.parts[2], autocast="float32")
+    x = tf.Variable(tf.ones([2, 1], tf.float16))
+    with tf.GradientTape() as tape:
+        y = op(x)
+    gradient = tape.gradient(y, x)
+    assert (y.dtype, gradient.dtype, *listed(gradient)) == (tf.float32, tf.float16, [[2], [2]])
+
+
+def test_a_saved_model_finds_its_own_op_or_none(tmp_path):
+    model = tf.Module()
+    model.f = tf.function(lambda x: ops.scale(x, by=3), input_signature=[tf.TensorSpec([None])])
+    model.g = tf.function(lambda x: ops.no_backward(x), input_signature=[tf.TensorSpec([None])])
+    tf.saved_model.save(model, str(tmp_path))
+    code = f"""
+import dlbridge, dlbridge_probe as probe, pytest, tensorflow as tf
+x, model = tf.Variable([1.0]), tf.saved_model.load({str(tmp_path)!r})
+with pytest.raises(tf.errors.OpError, match="define the model's ops"):
+    model.f(x)
+other = dlbridge.op(probe.scale_into, lambda x: dlbridge.Spec(x.dtype, [7]))
+tf.function(lambda x: other(x), autograph=False)(x)
+with pytest.raises(tf.errors.OpError, match=r"scale_into..: this graph calls an op"):
+    model.f(x)
+scale = dlbridge.op(probe.scale_into, lambda x: x)
+with tf.GradientTape(persistent=True) as tape:
+    y, z = model.f(x), model.g(x)
+assert [float(it[0]) for it in (y, z, tape.gradient(y, x))] == [3, 2, 3]
+with pytest.raises(tf.errors.OpError, match="cannot be differentiated"):
+    tape.gradient(z, x)
+"""
+    run(sys.executable, "-c", code)

@@ -45,10 +45,12 @@ def op(
     `()`, and cannot have a `backward`. NumPy, torch, CuPy and other writable arrays change in
     place, and the call returns the outputs, or None if there are none. In JAX, TensorFlow and MLX
     the call returns the new value of each mutated input, in their order, and then the outputs: as
-    one tuple, or as itself if that makes one tensor.
+    one tuple, or as itself if that makes one tensor. A variable of TensorFlow or Keras is
+    assigned its new value as well.
 
     `autocast` is the dtype that floating inputs are cast to while `torch.autocast` is on. As with
-    torch's own ops, float64 inputs and mutated ones stay as they are.
+    torch's own ops, float64 inputs and mutated ones stay as they are. JAX, TensorFlow and MLX have
+    no such mode, and cast when an input is float16 or bfloat16.
     """
     from .calling import Op  # slow to import
     from .options import Options

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
-from . import for_arrays
+from . import for_arrays, stand_ins
 from .arguments import (
     checked_attributes,
     framework_of,
@@ -60,6 +60,8 @@ def _adapter_for(name: str, inputs: Sequence[object]) -> Callable[..., Any]:
     adapter = _adapter(*map(type, inputs))
     if adapter is not None:
         return adapter
+    if stand_ins.among(inputs):
+        return stand_ins.call
     frameworks = [framework_of(x) for x in inputs]
     for index, (x, framework) in enumerate(zip(inputs, frameworks, strict=True)):
         if framework is None:

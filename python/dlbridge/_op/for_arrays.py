@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from importlib import import_module
 from typing import Any
 
 from .. import _native
-from .arguments import Attributes, check_one_device
-from .definition import Definition, Inputs, spec_of
+from .arguments import Attributes, check_one_device, framework_of
+from .definition import Definition, Inputs, is_differentiable, spec_of
 
 
 def call_numpy(op: Definition, inputs: Inputs, attributes: Attributes) -> Any:
@@ -57,6 +58,34 @@ def _numpy_dtype(name: str) -> object:
 
 
 def call(op: Definition, inputs: Inputs, attributes: Attributes) -> Any:
+    outputs, single = outputs_of(op, inputs, attributes)
+    watched = next(filter(_may_be_watched, inputs), None)
+    if watched is not None and (op.mutates or any(map(_has_gradients, outputs))):
+        # It is no error, since the program may want no gradient, as under a `no_grad`.
+        warnings.warn(
+            f"{op.__name__}() cannot be differentiated by {framework_of(watched)}, which will take "
+            "its results for constants; pass tensors that need no gradient",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    return outputs[0] if single else tuple(outputs) or None
+
+
+def _may_be_watched(x: Any) -> bool:
+    """Whether an autodiff that ops cannot reach may want a gradient through `x`."""
+    if hasattr(x, "requires_grad"):
+        return bool(x.requires_grad)
+    if isinstance(getattr(x, "stop_gradient", None), bool):
+        return not x.stop_gradient
+    return hasattr(x, "backward") or hasattr(x, "grad")
+
+
+def _has_gradients(output: Any) -> bool:
+    return is_differentiable(spec_of(_native.from_dlpack(output)))
+
+
+def outputs_of(op: Definition, inputs: Inputs, attributes: Attributes) -> tuple[list[Any], bool]:
+    """The outputs in the kind of the inputs, and whether `out` gave no tuple."""
     tensors = [_native.from_dlpack(x) for x in inputs]
     check_one_device(op.__name__, [x.device for x in tensors])
     specs, single = op.output_specs([spec_of(x) for x in tensors], attributes)
@@ -69,7 +98,7 @@ def call(op: Definition, inputs: Inputs, attributes: Attributes) -> Any:
     op.kernel(*inputs, *outputs, len(inputs), **attributes)
     if on_cpu:
         outputs = [_native.op_result(output, inputs[0]) for output in outputs]
-    return outputs[0] if single else tuple(outputs) or None
+    return outputs, single
 
 
 def _on_device(op: Definition, first: Any, spec: Any) -> Any:

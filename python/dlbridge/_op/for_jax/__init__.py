@@ -33,6 +33,7 @@ def call(op: Definition, inputs: Inputs, attributes: Attributes) -> Any:
     if not any(isinstance(x, jax.core.Tracer) for x in inputs):
         results = forward(*inputs)
     elif any(map(is_differentiable, specs)):
+        inputs = [meshes.plain(x) for x in inputs]
         results = _differentiable(op, forward, inputs, specs, single, attributes)(*inputs)
     else:
         results = forward(*jax.lax.stop_gradient(inputs))

@@ -17,6 +17,7 @@ _MOST_KEPT = 32
 """How many sets of attributes a function keeps for good before any is compiled into a program."""
 
 _functions: dict[bytes, Callable[..., object]] = {}
+_identities: dict[int, bytes] = {}
 _kept_keys: set[int] = set()
 _kept_counts: Counter[bytes] = Counter()
 _spare_keys: list[int] = []
@@ -40,9 +41,7 @@ class Callee:
 
         So a program from a cache or a file finds the same function in another process, or none.
         """
-        identity = op.identity
-        if _functions.setdefault(identity, op.fn) is not op.fn:  # a namesake, as after a reload
-            identity = op.token.encode()
+        identity = _identity(op)
         text = repr(sorted(attributes.items())) + (repr(op.mutates) if op.mutates else "")
         digest = hashlib.sha256(identity + text.encode()).digest()
         key = int.from_bytes(digest[:8], "little", signed=True)
@@ -77,3 +76,13 @@ class Callee:
             _native.xla_take_back(key)
         # After an exception a call may still be queued. It must not find another function.
         _spare_keys.append(key)
+
+
+def _identity(op: Definition) -> bytes:
+    """The same for all ops of one function, which is kept so that no other gets its id."""
+    if id(op.fn) not in _identities:
+        identity = op.identity
+        if _functions.setdefault(identity, op.fn) is not op.fn:  # a namesake, as after a reload
+            _functions[identity := op.token.encode()] = op.fn
+        _identities.setdefault(id(op.fn), identity)
+    return _identities[id(op.fn)]

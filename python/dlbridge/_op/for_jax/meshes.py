@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from .layout import Layout, Shape
 
@@ -16,6 +16,12 @@ type_of = jax.typeof
 def varying_alike(inputs: Sequence[Any]) -> list[Any]:
     axes = frozenset().union(*(_varying_axes(type_of(x)) for x in inputs))
     return [_varying(x, axes) for x in inputs] if axes else list(inputs)
+
+
+def plain(x: Any) -> Any:
+    """`x` without the marks of a delayed sum, which its gradient would have to match."""
+    now = type_of(x)
+    return _resharded(x, now.sharding.mesh, _spec(now))
 
 
 def typed_as(wanted: Any, x: Any) -> Any:
@@ -40,7 +46,7 @@ def result_type(inputs: Sequence[Any], layout: Layout, index: int, shape: Shape,
 def is_explicit(inputs: Sequence[Any]) -> bool:
     """Whether the types alone tell how the inputs are split."""
     mesh = _mesh(inputs)
-    return mesh.size > 1 and all(kind == AxisType.Explicit for kind in mesh.axis_types)
+    return not mesh.auto_axes and any(mesh.shape[name] > 1 for name in mesh.explicit_axes)
 
 
 def on_each_device(
@@ -59,6 +65,7 @@ def on_each_device(
             mesh=mesh,
             in_specs=tuple(PartitionSpec(*spec) for spec in specs),
             out_specs=PartitionSpec(*leading),
+            axis_names=set(mesh.explicit_axes),
             check_vma=False,
         )(*(_resharded(x, mesh, spec) for x, spec in zip(inputs, specs, strict=True)))
         return [_resharded(y, mesh, _spec(it)) for y, it in zip(outputs, results, strict=True)]
@@ -96,7 +103,8 @@ def _spec(array_type: Any) -> list[Any]:
 def _resharded(x: Any, mesh: Any, spec: list[Any]) -> Any:
     now = type_of(x)
     spec = spec + [None] * (now.ndim - len(spec))
-    if _spec(now) == spec and not getattr(now.sharding.spec, "unreduced", None):
+    is_plain = not any(getattr(now.sharding.spec, it, None) for it in ("reduced", "unreduced"))
+    if is_plain and _spec(now) == spec:
         return x
     return jax.sharding.reshard(x, NamedSharding(mesh, PartitionSpec(*spec)))
 

@@ -63,6 +63,8 @@ def _jitted(callee: Callee, layout: Layout) -> Any:
     def dlbridge_op(*inputs: Any) -> Any:
         return primitive.bind(*inputs, callee=callee, layout=layout)
 
+    # Or `jax.debug_nans` would look for the NaN by calling this again, for ever.
+    vars(dlbridge_op)["_apply_primitive"] = True
     return jax.jit(dlbridge_op)
 
 
