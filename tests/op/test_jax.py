@@ -146,6 +146,15 @@ def test_a_forged_custom_call_is_refused():
             jax.ffi.ffi_call("dlbridge_op", x)(x, **attributes).block_until_ready()
 
 
+@pytest.mark.parametrize("leading", [[1], [0, 1], [2, 1], [1, 2], [-1, 0]])
+def test_leading_axes_that_do_not_fit_are_refused(leading):
+    text = jax.jit(ops.double).lower(x := steps(2)).as_text()
+    key = np.int64(re.search(r"key = (-?\d+)", text)[1])
+    call = jax.ffi.ffi_call("dlbridge_op", x)
+    with pytest.raises(Exception, match=r"INVALID_ARGUMENT: .* do not fit its buffers"):
+        call(x, key=key, leading=np.int64(leading)).block_until_ready()
+
+
 def test_an_executable_outlives_its_op_and_function():
     def compile_filling(value):
         op = dlbridge.op(lambda x, out: np.from_dlpack(out).fill(value), ops.same)

@@ -73,7 +73,7 @@ def _unwrapped(value: Any) -> Any:
 def _symbolic_call(op: Callable[..., Any], inputs: Sequence[Any], attributes: Attributes) -> Any:
     """A node of a functional model. Keras learns the outputs by tracing the op on its backend."""
 
-    class Op(sys.modules["keras"].Operation):  # type: ignore[misc,name-defined]
+    class Op(sys.modules["keras"].Operation):  # type: ignore[misc]
         def call(self, *inputs: Any) -> Any:
             return op(*inputs, **attributes)
 

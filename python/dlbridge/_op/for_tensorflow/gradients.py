@@ -36,7 +36,11 @@ class _Outline(NamedTuple):
 
 
 def differentiated(
-    op: Definition, forward: Callable[..., Any], inputs: Inputs, single: bool, attributes: Attributes
+    op: Definition,
+    forward: Callable[..., Any],
+    inputs: Inputs,
+    single: bool,
+    attributes: Attributes,
 ) -> Any:
     """What `forward` gives for `inputs`, with the op's gradient."""
     of_inputs: list[_Outline] = [_Outline.of(x) for x in inputs]
