@@ -187,3 +187,9 @@ with pytest.raises(tf.errors.OpError, match="cannot be differentiated"):
     tape.gradient(z, x)
 """
     run(sys.executable, "-c", code)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="TensorFlow's text has no notes before")
+def test_an_error_in_a_graph_names_the_op():
+    with pytest.raises(tf.errors.OpError, match=r"(?s)the kernel.*In the op fail_into\(\)"):
+        tf.function(lambda x: ops.fail(x, code=5))(tf.ones(1))

@@ -57,7 +57,7 @@ def _run_recorded(record: bytes, *inputs: Any) -> list[Any]:
     try:
         return run(op, inputs, attributes)
     except Exception as error:
-        op.sign(error)
+        op.sign(error, inputs)
         raise
 
 
