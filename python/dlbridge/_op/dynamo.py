@@ -21,7 +21,7 @@ def call(op: Definition, inputs: Inputs, attributes: Attributes) -> Any:
         return _call_with_other_than_torch_tensors(op, inputs, attributes)
     if op.backward is None:
         return call_in_graph(op.forward_token, *inputs, **attributes)
-    if torch.compiler.is_exporting():  # which keeps the operator, and no Function
+    if _is_exporting():  # which keeps the operator, and no Function
         return call_in_graph(op.token, *inputs, **attributes)
     inputs = autocast.cast(op, inputs)
     if torch._C._are_functorch_transforms_active():
@@ -33,6 +33,12 @@ def call(op: Definition, inputs: Inputs, attributes: Attributes) -> Any:
         result = _Compiled.apply((op, attributes), *_distinct(local))
         return _whole_in_graph(op.forward_token, result, *inputs, **attributes)
     return _Compiled.apply((op, attributes), *_distinct(inputs))
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_exporting() -> bool:
+    """If it may read this call, the Dynamo of torch 2.9 always finds it true."""
+    return bool(torch.compiler.is_exporting())
 
 
 def _distinct(inputs: Inputs) -> Inputs:
