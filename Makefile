@@ -105,6 +105,7 @@ test-oldest: dev
 test-matrix: $(VENV)/tools.installed
 	$(BIN)/python scripts/matrix.py
 	scripts/check-targets
+	scripts/test-arm
 
 .PHONY: test-install
 test-install: $(VENV)/dev.installed
