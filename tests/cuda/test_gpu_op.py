@@ -161,3 +161,24 @@ def test_jax_on_xlas_stream(on_gpu):
         assert "on the CPU, got" in message_of(lambda: on_host(x).block_until_ready())
         assert on_host(jax.device_put(x, jax.devices("cpu")[0])).mean().item() == 2
     """)
+
+
+def test_xla_replays_a_capturable_op_and_calls_any_other(on_gpu):
+    on_gpu("""
+        os.environ["XLA_FLAGS"] = (
+            "--xla_gpu_enable_command_buffer=FUSION,CUSTOM_CALL --xla_gpu_graph_min_graph_size=1"
+        )
+        import jax, jax.numpy as jnp
+
+        def launches_of(op):
+            program = jax.jit(lambda x: op(x + 1, launcher="twice") + 1, donate_argnums=0)
+            x = jnp.zeros(COUNT)
+            launches.clear()
+            for _ in range(12):
+                x = program(x).block_until_ready()
+            assert x.mean().item() == 3 * (2**12 - 1)
+            return len(launches)
+
+        assert launches_of(op) == 12
+        assert launches_of(dlbridge.op(probe.captured_into, lambda x: x)) < 12
+    """)

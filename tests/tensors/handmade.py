@@ -170,11 +170,13 @@ class StreamProducer(Producer):
         self.__cuda_array_interface__ = {"stream": stream}
 
 
-def table_class(*, majors=(1,), stream=0, consume=None, export=None, with_method=False):
+def table_class(
+    *, majors=(1,), stream=0, consume=None, export=None, with_method=False, allocate=None
+):
     """A class of `Source` holders with a chain of exchange tables, newest first.
 
     Only the tables of major version 1 have functions. `consume(managed)` gives the object for an
-    incoming tensor, or None to fail.
+    incoming tensor, or None to fail. `allocate(shape, dtype, device)` gives a new `Source`.
     """
 
     def from_object(holder, out):
@@ -193,10 +195,21 @@ def table_class(*, majors=(1,), stream=0, consume=None, export=None, with_method
         out[0] = stream
         return 0
 
+    def allocator(prototype, out, context, set_error):
+        dl = prototype[0]
+        dtype, device = (dl.code, dl.bits, dl.lanes), (dl.device_type, dl.device_id)
+        try:
+            out[0] = allocate(tuple(dl.shape[: dl.ndim]), dtype, device).managed()
+        except Exception as error:
+            set_error(context, type(error).__name__.encode(), str(error).encode())
+            return -1
+        return 0
+
     previous = None
     for major in reversed(majors):
         table = Table(major, 0, previous)
         if major == 1:
+            table.allocate = Allocate(allocator) if allocate else Allocate()
             table.from_object = export or FromObject(from_object)
             table.to_object = ToObject(to_object) if consume else ToObject()
             table.current_stream = CurrentStream(current_stream)
@@ -206,6 +219,17 @@ def table_class(*, majors=(1,), stream=0, consume=None, export=None, with_method
     if with_method:
         return type("Holder", (Producer,), members)
     return type("Holder", (), {**members, "__init__": Producer.__init__})
+
+
+class Pool:
+    """A framework's allocator for `table_class`, which records what it makes."""
+
+    def __init__(self):
+        self.made = []
+
+    def __call__(self, shape, dtype, device):
+        self.made.append(Source(shape, dtype=dtype, device=device))
+        return self.made[-1]
 
 
 def table_of(cls):

@@ -5,6 +5,9 @@
 char calls[4096];
 char failing[32];
 int capturing;
+/* Until this is set, threads have no contexts, as before cuInit. Then GPU n has the context c0 + n. */
+int started;
+static _Thread_local long current;
 
 static int record(const char *name, long detail) {
     size_t used = strlen(calls);
@@ -18,8 +21,24 @@ int cuDeviceGet(int *gpu, int index) {
 }
 
 int cuDevicePrimaryCtxRetain(long *context, int gpu) {
-    *context = 0xc0;
+    *context = started ? 0xc0 + gpu - 0xd0 : 0xc0;
     return record("retain", gpu);
+}
+
+int cuCtxGetCurrent(long *context) {
+    *context = current;
+    return started ? 0 : 3;
+}
+
+int cuCtxGetDevice(int *gpu) {
+    *gpu = 0xd0 + (current & 0xf);
+    return current ? 0 : 201;
+}
+
+int cuCtxSetCurrent(long context) {
+    int failure = record("set", context);
+    if (!failure) current = context;
+    return failure;
 }
 
 int cuEventCreate(long *event, unsigned flags) {

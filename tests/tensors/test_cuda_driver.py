@@ -20,11 +20,25 @@ from tensors import handmade
 from tensors.handmade import CUDA, Source, StreamProducer, table_class
 
 def load():
-    global log, failing, capturing
+    global driver, log, failing, capturing
     driver = ctypes.CDLL(os.environ["MOCK_CUDA"])
     log = (ctypes.c_char * 4096).in_dll(driver, "calls")
     failing = (ctypes.c_char * 32).in_dll(driver, "failing")
     capturing = ctypes.c_int.in_dll(driver, "capturing")
+
+def start(context):
+    load()
+    ctypes.c_int.in_dll(driver, "started").value = 1
+    driver.cuCtxSetCurrent(context)
+    calls()
+
+def current(*_):
+    context = ctypes.c_long()
+    driver.cuCtxGetCurrent(ctypes.byref(context))
+    return context.value
+
+def on_gpu(index):
+    return StreamProducer(0xa0, (CUDA, index))
 
 def calls():
     made, log.value = log.value.decode().split(), b""
@@ -33,10 +47,10 @@ def calls():
 def orderings():
     return [call for call in calls() if call.startswith(("record", "wait", "sync"))]
 
-def refusal(f):
+def refusal(f, kind=BufferError):
     try:
         f()
-    except BufferError as error:
+    except kind as error:
         return str(error)
     raise AssertionError("nothing was raised")
 
@@ -183,4 +197,98 @@ def test_rocm_streams_are_never_given_to_the_cuda_driver(run):
         amd = dlbridge.from_dlpack(StreamProducer(0xa0, (handmade.ROCM, 0)))
         assert "use one stream" in refusal(lambda: amd.__dlpack__(stream=0xb0))
         assert calls() == []
+    """)
+
+
+def test_the_first_gpu_among_the_arguments_is_current_during_the_call(run):
+    run("""
+        import asyncio
+        library = dlbridge.load_module(probe.PLUGIN_PATH)
+        start(0xc0)
+        for side in probe, library:
+            assert side.apply(current, Source().capsule(), on_gpu(1), on_gpu(2)) == 0xc1
+            assert calls() == ["get:1", "retain:d1", "set:c1", "set:c0", "release:d1"]
+            assert side.apply(current, [StreamProducer(0xa0, (handmade.CUDA_MANAGED, 2))]) == 0xc2
+            assert side.apply(current, x) == 0xc1
+            seen, pooled = [], table_class(allocate=handmade.Pool())(Source(device=(CUDA, 3)))
+            side.Workspace().filled(pooled, lambda *_: seen.append(current()))
+            assert (seen, current()) == ([0xc3], 0xc0)
+            assert (asyncio.run(side.look_when_polled(x, current)), current()) == (0xc1, 0xc0)
+            calls()
+
+        # A thread that has not used CUDA is left without a context.
+        fresh = ThreadPoolExecutor().submit(lambda: (probe.apply(current, x), current()))
+        assert fresh.result() == (0xc1, 0)
+
+        # The caller's own context on the right GPU stays, and a call on the CPU asks nothing.
+        start(0xf1)
+        assert (probe.apply(current, x), calls()) == (0xf1, ["get:1"])
+        assert (probe.apply(current, Source().capsule()), calls()) == (0xf1, [])
+    """)
+
+
+def test_the_earlier_gpu_is_restored_on_every_exit(run):
+    run("""
+        from greenlet import getcurrent, greenlet
+
+        def nested(_):
+            assert probe.apply(current, on_gpu(2)) == 0xc2
+            assert current() == 0xc1
+            driver.cuCtxSetCurrent(0xc3)
+            raise BufferError
+
+        start(0xc0)
+        refusal(lambda: probe.apply(nested, x))
+        refusal(lambda: probe.streams_of(x, "text"), TypeError)
+        probe.apply(lambda _: driver.cuCtxSetCurrent(0xc3), on_gpu(0))
+        assert current() == 0xc0
+
+        main = getcurrent()
+        for order in (0, 1), (1, 0):
+            waiting = [greenlet(probe.apply) for _ in order]
+            for index, call in enumerate(waiting):
+                call.switch(lambda _: main.switch(), on_gpu(index + 1))
+            for index in order:
+                waiting[index].switch()
+            assert current() == 0xc0
+
+        calls()
+        for step, cleanup in ("retain", []), ("set", ["release:d1"]):
+            failing.value = step.encode()
+            why = refusal(lambda: probe.apply(lambda _: 1 / 0, x), RuntimeError)
+            assert why.startswith("cannot make cuda:1 the current GPU"), why
+            assert (calls()[2 + len(cleanup) :], current()) == (cleanup, 0xc0)
+        # No kernel can run on a GPU that the driver does not know.
+        failing.value = b"get"
+        assert probe.apply(current, x) == 0xc0
+    """)
+
+
+def test_a_foreign_function_has_its_gpu_current_whoever_calls_it(run):
+    run("""
+        import sys
+        sys.modules["torch"] = None  # tvm_ffi would take seconds to import it.
+        import tvm_ffi
+        start(0xc0)
+        kernel = tvm_ffi.convert(current)
+        assert dlbridge.convert_func(kernel)(on_gpu(2)) == 0xc2
+        assert dlbridge.Executor().submit(kernel, [x]).result() == 0xc1
+        assert current() == 0xc0
+    """)
+
+
+def test_a_new_tensor_follows_its_allocators_stream(run):
+    run("""
+        load()
+        pool = handmade.Pool()
+        pooled = table_class(stream=0xa0, allocate=pool)
+        held = dlbridge.from_dlpack(pooled(Source(device=(CUDA, 1))))
+        first = dlbridge.from_dlpack(StreamProducer(0xb0, (CUDA, 1)))
+        layouts = probe.apply(lambda _, y: probe.new_empty_layout(y, "float32"), first, held)
+        assert layouts == [(made.address, 0xb0, True) for made in pool.made]
+        assert orderings() == ["record:a0", "wait:b0"] * 3 + ["record:b0", "wait:a0"]
+
+        # Managed memory is cleared from the host, once the kernels that had it before are done.
+        new = probe.new_empty(pooled(Source(device=(handmade.CUDA_MANAGED, 1))), "float32", [4])
+        assert (pool.made[-1].memory[:5], orderings()) == ([0, 0, 0, 0, 4], ["synchronize:a0"])
     """)

@@ -13,6 +13,8 @@ pub const API_MINOR: c_int = 5;
 
 /// The [`Extension::kind`] of a [`MetadataExtension`].
 pub const EXTENSION_METADATA: c_int = 1;
+/// The bit of [`Metadata::traits`] by which XLA may record a handler's work in a command buffer.
+pub const TRAIT_CAPTURABLE: u32 = 1;
 /// The kind of an argument or result that is a [`Buffer`].
 pub const KIND_BUFFER: c_int = 1;
 /// The kind of an attribute that is [`Numbers`].

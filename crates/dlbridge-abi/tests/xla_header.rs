@@ -80,6 +80,7 @@ fn constants() -> Facts {
         XLA_FFI_API_MAJOR = xla::API_MAJOR,
         XLA_FFI_API_MINOR = xla::API_MINOR,
         XLA_FFI_Extension_Metadata = EXTENSION_METADATA,
+        XLA_FFI_HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE = xla::TRAIT_CAPTURABLE,
         XLA_FFI_ArgType_BUFFER = KIND_BUFFER,
         XLA_FFI_RetType_BUFFER = KIND_BUFFER,
         XLA_FFI_AttrType_ARRAY = KIND_NUMBERS,

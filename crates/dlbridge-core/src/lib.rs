@@ -125,8 +125,8 @@ pub mod for_python {
     pub use crate::sys::pool::{Pool, Starting};
     pub use crate::sys::scratch::{Kept, Scratch};
     pub use crate::tensor::{
-        ALLOCATOR, DenseLayout, ExportId, Exported, Lending, LentTensor, MAX_RANK, Managed, Number,
-        ProducerHooks, RawDescriptor, StreamVisit, keeping_streams,
+        ALLOCATOR, CurrentGpu, DenseLayout, ExportId, Exported, Lending, LentTensor, MAX_RANK,
+        Managed, Number, ProducerHooks, RawDescriptor, StreamVisit, keeping_streams,
     };
     pub use crate::tvm::{ForeignMethod, ForeignType, attach_tvm_ffi};
     pub use crate::value::container::{KeyCursor, MAX_DEPTH, too_deep};

@@ -105,6 +105,7 @@ fn signature(function: &Function, marker: &TokenStream) -> TokenStream {
         .is_member
         .then(|| quote!(.with_direct_entry(::dlbridge::__private::direct_entry::<#marker>())));
     let asynchronous = function.is_async.then(|| quote!(.asynchronous()));
+    let capturable = function.capturable.then(|| quote!(.capturable()));
     let tensor_class = function.tensor_class.as_ref().map(|path| {
         let path = python_text::docstring(path, &[]);
         quote!(.with_tensor_class({
@@ -122,6 +123,7 @@ fn signature(function: &Function, marker: &TokenStream) -> TokenStream {
                 .with_hints(::dlbridge::__private::encoded_hints::<#marker>)
                 #direct
                 #asynchronous
+                #capturable
                 #tensor_class,
             params: &[#(#params),*],
             positional: #positional,

@@ -20,6 +20,7 @@ pub struct Function {
     pub name: String,
     pub hold_gil: bool,
     pub is_async: bool,
+    pub capturable: bool,
     pub tensor_class: Option<String>,
     /// One for each type parameter.
     pub lists: Vec<TypeList>,
@@ -112,6 +113,7 @@ impl Function {
             name,
             hold_gil: false,
             is_async: sig.asyncness.is_some(),
+            capturable: false,
             tensor_class: None,
             lists: Vec::new(),
             docs: attrs.to_vec(),
@@ -131,6 +133,8 @@ impl Function {
                     .push(TypeList::parse(option.path.require_ident()?.clone(), option.input)?);
             } else if option.path.is_ident("hold_gil") {
                 self.hold_gil = true;
+            } else if option.path.is_ident("capturable") {
+                self.capturable = true;
             } else if option.path.is_ident("name") {
                 let name: LitStr = option.value()?.parse()?;
                 if !python_text::is_identifier(&name.value()) {
@@ -141,7 +145,7 @@ impl Function {
                 self.tensor_class = Some(class_path(&option, "numpy.ndarray")?);
             } else {
                 return Err(option.error(
-                    "unknown option; there are `hold_gil`, `name`, `tensor_cls` and `T in […]`",
+                    "unknown option; there are `capturable`, `hold_gil`, `name`, `tensor_cls` and `T in […]`",
                 ));
             }
             Ok(())

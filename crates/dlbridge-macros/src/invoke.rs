@@ -85,7 +85,7 @@ fn run(function: &Function, Instantiation { callee, .. }: &Instantiation) -> Tok
         #checks
         #this
         #find_receiver
-        #call.prepare();
+        #call.prepare()?;
         #finish
     }
 }

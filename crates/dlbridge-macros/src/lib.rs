@@ -27,6 +27,7 @@ use proc_macro::TokenStream;
 /// | option | effect |
 /// | --- | --- |
 /// | `#[export(hold_gil)]` | keeps the GIL, for functions that take less than a microsecond |
+/// | `#[export(capturable)]` | promises that its work on a GPU can be recorded and replayed, so that XLA may put its op in a command buffer |
 /// | `#[export(name = "other")]` | the name that callers see |
 /// | `#[export(tensor_cls = "numpy.ndarray")]` | the class that tensors always go out as |
 /// | `#[export(T in [f32, f64])]` | the types that `T` may be; the dtypes of a call's tensors choose one |

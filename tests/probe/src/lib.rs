@@ -9,6 +9,7 @@ mod callbacks;
 mod calls;
 #[cfg(feature = "python")]
 mod caster;
+mod devices;
 mod engine;
 mod errors;
 mod holding;
@@ -32,6 +33,7 @@ fn _probe(module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()>
     callbacks::add_to(module)?;
     calls::add_to(module)?;
     caster::add_to(module)?;
+    devices::add_to(module)?;
     engine::add_to(module)?;
     errors::add_to(module)?;
     holding::add_to(module)?;

@@ -54,6 +54,11 @@ impl Question {
     pub const ORIGIN: Self = Self(18);
     /// Has a [closer](Self::CLOSER) do its work now. There is no answer.
     pub const CLOSE: Self = Self(22);
+    /// A tensor on memory that nobody else has, even if it is marked read-only. The detail has a
+    /// tensor, whose framework allocates on its device, and then the dtype and the shape.
+    pub const NEW_TENSOR: Self = Self(40);
+    /// What an [adaptable](crate::object::Role::ADAPTABLE) object is to another library.
+    pub const FOREIGN_FORM: Self = Self(41);
 
     /// The answer, or `None` if `object` has no such form or part, or if there is no host.
     #[inline(never)]

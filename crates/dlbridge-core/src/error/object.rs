@@ -275,7 +275,8 @@ impl Error {
     }
 
     /// The object with its cell filled in, as foreign code expects it.
-    pub(crate) fn into_rendered(self) -> Object {
+    #[doc(hidden)]
+    pub fn into_rendered(self) -> Object {
         (self.head().text)(&self);
         self.0
     }

@@ -51,7 +51,9 @@ pub trait Call<'a>: Sized {
     /// Is called once all arguments are read. It is not part of `run`, whose closure holds the
     /// arguments, since anything that can unwind there makes the compiler copy them all.
     #[inline(always)]
-    fn prepare(&self) {}
+    fn prepare(&self) -> Result<()> {
+        Ok(())
+    }
 
     /// Runs the function.
     fn run<R: Send>(&self, body: impl FnOnce() -> R + Send) -> R;

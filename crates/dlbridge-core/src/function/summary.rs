@@ -22,6 +22,7 @@ pub struct Summary {
     tensor_class: Option<extern "C" fn() -> &'static NamedClass>,
     takes_opaque: Option<extern "C" fn(usize, StrRef<'_>) -> bool>,
     is_async: bool,
+    is_capturable: bool,
 }
 
 impl Summary {
@@ -37,6 +38,7 @@ impl Summary {
             tensor_class: None,
             takes_opaque: None,
             is_async: false,
+            is_capturable: false,
         }
     }
 
@@ -58,6 +60,11 @@ impl Summary {
     /// Says that the function is an `async fn`.
     pub const fn asynchronous(self) -> Self {
         Self { is_async: true, ..self }
+    }
+
+    /// Adds the promise that the function's work on a GPU can be captured in a graph and replayed.
+    pub const fn capturable(self) -> Self {
+        Self { is_capturable: true, ..self }
     }
 
     /// Adds the function behind [`Summary::takes_opaque`].
@@ -110,6 +117,11 @@ impl Summary {
     #[inline]
     pub const fn is_async(&self) -> bool {
         self.is_async
+    }
+
+    /// Whether the function has made the promise of [`Summary::capturable`].
+    pub const fn is_capturable(&self) -> bool {
+        self.is_capturable
     }
 
     /// The types of the result and the parameters, as [`Hint`](crate::Hint)s are encoded.

@@ -6,6 +6,7 @@ use std::task::{Context, Poll};
 use smallvec::SmallVec;
 
 use super::{BoxFuture, waiting};
+use crate::tensor::CurrentGpu;
 use crate::{Device, Function, Result, Stream};
 
 /// A future, the owner `K` of what it borrows, and its call's streams, which are current in each poll.
@@ -39,6 +40,7 @@ impl<T, K: Unpin> Future for Lasting<T, K> {
         const ENDED: &str = "a future is not polled after its end";
         let enter = |&(device, stream): &(Device, Stream)| stream.enter(device);
         let _entered: SmallVec<[_; 1]> = self.streams.iter().map(enter).collect();
+        let _gpu = CurrentGpu::first_of(self.streams.iter().map(|it| it.0))?;
         let Self { future, task, .. } = &mut *self;
         let poll = || future.as_mut().expect(ENDED).as_mut().poll(context);
         waiting::for_task(task, poll).map_ok(|value| {

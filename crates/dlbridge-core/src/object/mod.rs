@@ -66,6 +66,8 @@ impl Role {
     pub const SET: Self = Self(42);
     /// A function that stands for a task of the host, which is waiting for a future.
     pub const TASK: Self = Self(43);
+    /// An opaque object of the host that has a protocol by which other libraries get another value.
+    pub const ADAPTABLE: Self = Self(56);
 }
 
 /// The facts about an object that are fixed when it is made.

@@ -3,7 +3,7 @@
 
 use std::ffi::{OsStr, c_void};
 use std::mem::ManuallyDrop;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use libloading::library_filename;
 #[cfg(unix)]
@@ -89,6 +89,32 @@ impl SharedLibrary {
     }
 }
 
+/// The search for a library that may be loaded at any time.
+pub(crate) struct Watch {
+    missed_at: AtomicU32,
+}
+
+impl Watch {
+    pub const fn new() -> Self {
+        Self { missed_at: AtomicU32::new(0) }
+    }
+
+    /// A failed search reads the file system, so it is repeated only when the number of loaded
+    /// libraries has changed.
+    #[cold]
+    pub fn search<T>(&self, search: fn() -> Option<T>) -> Option<T> {
+        let count = loaded_count();
+        if count == Some(self.missed_at.load(Ordering::Relaxed)) {
+            return None;
+        }
+        let found = search();
+        if let (None, Some(count)) = (&found, count) {
+            self.missed_at.store(count, Ordering::Relaxed);
+        }
+        found
+    }
+}
+
 /// How many libraries are loaded, where that can be learned without a lock.
 ///
 /// The supported way to ask is `dl_iterate_phdr`, but glibc holds a lock throughout that call. If
@@ -97,7 +123,6 @@ impl SharedLibrary {
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 pub(crate) fn loaded_count() -> Option<u32> {
     use std::ptr::{self, NonNull};
-    use std::sync::atomic::AtomicU32;
 
     use once_cell::race::OnceRef;
 

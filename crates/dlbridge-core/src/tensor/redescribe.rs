@@ -175,6 +175,22 @@ impl Tensor {
         unsafe { self.alias(RawDescriptor { stream, ..self.raw() }) }.map_err(about_the_tensor)
     }
 
+    /// A tensor that an allocator has just made for us, as a writable one that is ready on `stream`.
+    ///
+    /// Its Python object cannot stand for it if the framework takes that for immutable, and so for
+    /// complete, or if it would not wait for the work on `stream`.
+    pub(super) fn new_on(self, stream: Stream) -> Result<Self> {
+        if stream == self.stream() && !self.is_read_only() {
+            return Ok(self);
+        }
+        stream.wait_for(self.stream(), self.device())?;
+        let (raw, origin) = (self.raw(), ptr::null_mut());
+        let flags = raw.flags & !FLAG_READ_ONLY;
+        // SAFETY: the elements are the same, nobody else has them, and they are ready on that stream.
+        unsafe { self.alias(RawDescriptor { flags, origin, stream, ..raw }) }
+            .map_err(about_the_tensor)
+    }
+
     /// Pinned host memory, described as ordinary host memory.
     #[doc(hidden)]
     pub fn as_cpu(&self) -> Result<Self> {

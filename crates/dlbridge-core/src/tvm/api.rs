@@ -4,7 +4,6 @@
 use std::ffi::{c_int, c_void};
 use std::ptr;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU32, Ordering};
 
 use dlbridge_abi::call::{ByteArray, ObjectHeader};
 use dlbridge_abi::dlpack::DLTensor;
@@ -15,8 +14,8 @@ use crate::function::Args;
 use crate::object::Object;
 use crate::process::error_slot;
 use crate::process::shared::shared;
-use crate::sys::library::{SharedLibrary, loaded_count};
-use crate::tensor::{Allocator, FALLBACK_ALLOCATOR};
+use crate::sys::library::{SharedLibrary, Watch};
+use crate::tensor::{Allocator, KERNEL_ALLOCATOR, with_prototype};
 use crate::{DataType, Device, Error, FromValue, Function, IntoArgs, Result, Value};
 
 type GetGlobal = unsafe extern "C" fn(&ByteArray, *mut *mut ObjectHeader) -> c_int;
@@ -82,25 +81,12 @@ static FOUND: OnceLock<Api> = OnceLock::new();
 impl Api {
     /// The library, if it is loaded. It can be loaded at any time, so a `None` is not final.
     ///
-    /// A failed search reads the file system, so it is repeated only when the number of loaded
-    /// libraries has changed. Whoever has reason to expect the library uses [`Api::search`].
+    /// It may miss one that has replaced another library. Whoever has reason to expect it uses
+    /// [`Api::search`].
     #[inline]
     pub fn find() -> Option<&'static Self> {
-        FOUND.get().or_else(Self::search_if_anything_loaded)
-    }
-
-    #[cold]
-    fn search_if_anything_loaded() -> Option<&'static Self> {
-        static MISSED_AT: AtomicU32 = AtomicU32::new(0);
-        let count = loaded_count();
-        if count == Some(MISSED_AT.load(Ordering::Relaxed)) {
-            return None;
-        }
-        let found = Self::search();
-        if let (None, Some(count)) = (found, count) {
-            MISSED_AT.store(count, Ordering::Relaxed);
-        }
-        found
+        static WATCH: Watch = Watch::new();
+        FOUND.get().or_else(|| WATCH.search(Self::search))
     }
 
     /// Like [`Api::find`], but it always asks the system's loader.
@@ -169,26 +155,29 @@ impl Api {
         shape: &[usize],
         device: Device,
     ) -> Result<Option<Value>> {
-        // SAFETY: the getter only reads the thread's context.
-        let is_lent = self.get_allocator.and_then(|get| unsafe { get() }).is_some();
-        let Some(allocate) = self.allocate.filter(|_| is_lent) else { return Ok(None) };
-        let mut sizes =
-            shape.iter().map(|&size| size.try_into()).collect::<Result<Vec<i64>, _>>()?;
-        let mut prototype = DLTensor {
-            data: ptr::null_mut(),
-            device: device.into(),
-            ndim: shape.len().try_into()?,
-            dtype: dtype.into(),
-            shape: sizes.as_mut_ptr(),
-            strides: ptr::null_mut(),
-            byte_offset: 0,
+        let Some(allocate) = self.allocate.filter(|_| self.allocator().is_some()) else {
+            return Ok(None);
         };
         let mut object = ptr::null_mut();
         // SAFETY: the prototype is valid, and on success we get one reference.
         unsafe {
-            check(allocate(&mut prototype, &raw mut object))?;
+            check(with_prototype(dtype, shape, device, |it| allocate(it, &raw mut object))?)?;
             Ok(Some(Object::steal(object).map_or(Value::NONE, Value::from)))
         }
+    }
+
+    /// This thread's allocator, or else the global one.
+    pub(super) fn allocator(&self) -> Option<Allocator> {
+        // SAFETY: the getter only reads the thread's context.
+        self.get_allocator.and_then(|get| unsafe { get() })
+    }
+
+    /// Replaces this thread's allocator.
+    pub(super) fn swap_allocator(&self, allocator: Option<Allocator>) -> Option<Allocator> {
+        let mut before = None;
+        // SAFETY: the setter only touches the context, and no allocator is ever unloaded.
+        unsafe { self.set_allocator?(allocator, 0, &raw mut before) };
+        before
     }
 
     /// Gives the library our allocator unless it has one. Its kernels need one to return tensors.
@@ -197,7 +186,7 @@ impl Api {
         // SAFETY: both only touch the context, and our allocator is never unloaded.
         unsafe {
             if get().is_none() {
-                set(Some(FALLBACK_ALLOCATOR), 1, ptr::null_mut());
+                set(Some(KERNEL_ALLOCATOR), 1, ptr::null_mut());
                 // That call set this thread's allocator as well as the global one. Clear the
                 // thread's, or it would hide a global allocator that is set later.
                 set(None, 0, ptr::null_mut());

@@ -12,6 +12,7 @@ mod outbound;
 mod reflection;
 
 pub use self::allocator::allocate;
+pub(crate) use self::allocator::{LentAllocator, allocate_for_kernel};
 pub(crate) use self::api::{Api, TvmErrorSlot, exclusively};
 pub use self::class::{ForeignClass, ForeignObject};
 pub(crate) use self::globals::{global_function, global_names, remove_global, replace_global};

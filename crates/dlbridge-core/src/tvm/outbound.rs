@@ -3,22 +3,24 @@
 //! The ABI has no layout for our maps and no flag for a read-only tensor. So foreign code gets a
 //! stand-in: a map of `libtvm_ffi`, or a copy of the tensor. A container of ours that holds such a
 //! value gets a stand-in too. Nor is there a flag for padded elements, which are refused.
+//! A Python object that has one of `tvm_ffi`'s conversion protocols leaves as the value that it gives.
 
 use std::collections::{HashMap, HashSet};
 
 use dlbridge_abi::call::type_index as index;
 use smallvec::SmallVec;
 
-use super::Api;
+use super::{Api, allocator};
+use crate::convert::Question;
 use crate::error::memory;
 use crate::layout::COrder;
-use crate::object::Object;
-use crate::tensor::StreamVisit;
+use crate::object::{Object, Role};
+use crate::tensor::{CurrentGpu, Lender, StreamVisit};
 use crate::value::Unpacked;
 use crate::value::container::{MAX_DEPTH, too_deep};
 use crate::{
-    Array, Dict, Error, IntoArgs, List, Map, Result, Stream, StreamGuard, Tensor, TensorView,
-    Value, ValueRef,
+    Array, Device, Dict, Error, IntoArgs, List, Map, Result, Stream, StreamGuard, Tensor,
+    TensorView, Value, ValueRef,
 };
 
 /// A cheap first check, which is `false` for scalars, text, functions and ordinary CPU tensors.
@@ -28,13 +30,18 @@ pub(crate) fn may_need_translation(value: &ValueRef) -> bool {
         ..index::OBJECT_RVALUE_REF | index::SMALL_STR | index::STR | index::FUNCTION => false,
         index::TENSOR => matches!(
             value.unpack(),
-            Unpacked::Tensor(tensor) if tensor.raw().flags != 0 || tensor.device().has_streams()
+            Unpacked::Tensor(tensor) if tensor.raw().flags != 0 || tensor.device() != Device::CPU
         ),
+        index::OPAQUE_PY_OBJECT => is_adaptable(value),
         index::OBJECT_RVALUE_REF | index::OBJECT | index::ARRAY | index::LIST | index::BIG_INT => {
             true
         }
         _ => false,
     }
+}
+
+fn is_adaptable(value: &ValueRef) -> bool {
+    value.as_object().is_some_and(|object| object.role() == Some(Role::ADAPTABLE))
 }
 
 /// The form of `value` that foreign code may keep.
@@ -58,7 +65,11 @@ pub(crate) fn call_translated(
         .collect::<Result<SmallVec<[_; 8]>>>()?;
     let passed: SmallVec<[&ValueRef; 8]> =
         values.iter().zip(&stand_ins).map(|(value, new)| new.as_deref().unwrap_or(value)).collect();
-    let result = passed.as_slice().lend(call);
+    let result = {
+        let _gpu = CurrentGpu::first_of(translation.devices.iter().copied())?;
+        let _allocator = allocator::lend(std::mem::take(&mut translation.lenders));
+        passed.as_slice().lend(call)
+    };
     // A call that fails may have written too.
     let written_back = translation.write_back();
     let result = result.and_then(|result| written_back.map(|()| translation.original(result)))?;
@@ -92,6 +103,10 @@ struct Translation {
     after_call: Vec<AfterCall>,
     streams: Vec<StreamGuard>,
     visits: Vec<StreamVisit>,
+    /// Those of the arguments, other than the CPU.
+    devices: Vec<Device>,
+    /// The first argument on each of them that came from a framework.
+    lenders: Vec<Lender>,
 }
 
 impl Translation {
@@ -121,6 +136,7 @@ impl Translation {
                 return Err(Error::new("OverflowError", why));
             }
             _ if !is_ours => return Ok(None),
+            Unpacked::Opaque(_) => return self.adapted(value, depth),
             Unpacked::Tensor(tensor) => self.tensor(tensor)?,
             Unpacked::Array(array) => {
                 self.elements(array, depth)?.map(Array::new).transpose()?.map(Value::from)
@@ -140,6 +156,16 @@ impl Translation {
         Ok(stand_in)
     }
 
+    /// What the protocol of an adaptable object gives. It does not turn back into that object.
+    #[cold]
+    fn adapted(&mut self, object: &ValueRef, depth: usize) -> Result<Option<Value>> {
+        let form = Question::FOREIGN_FORM.ask(object, &Value::NONE);
+        let Some(form) = form.map_err(|mismatch| mismatch.about("an object"))? else {
+            return Ok(None);
+        };
+        Ok(Some(self.translate(&form, depth + 1)?.unwrap_or(form)))
+    }
+
     /// The translated elements, if any of them changes.
     fn elements(&mut self, values: &[Value], depth: usize) -> Result<Option<Vec<Value>>> {
         let mut changed = None;
@@ -155,6 +181,14 @@ impl Translation {
 
     fn tensor(&mut self, tensor: &Tensor) -> Result<Option<Value>> {
         let (device, ready_on) = (tensor.device(), tensor.stream());
+        if self.is_call && device.needs_allocator() {
+            if !self.devices.contains(&device) {
+                self.devices.push(device);
+            }
+            if !self.lenders.iter().any(|lender| lender.is_on(device)) {
+                self.lenders.extend(Lender::of(tensor)?);
+            }
+        }
         if device.has_streams() {
             // The other side takes every tensor to be ready on the current stream.
             if self.is_call && Stream::entered(device).is_none() {

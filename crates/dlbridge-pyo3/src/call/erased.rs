@@ -137,6 +137,9 @@ fn convert_and_call(
 ) -> Result<Value> {
     let Invocation { frame, arguments, .. } = invocation;
     check_stack()?;
+    if function.as_object().revision().is_none() {
+        frame.convert_for_foreign();
+    }
     let count = arguments.values().len();
     memory::make_room_for_arguments(count)?;
     let (mut values, mut moved) = (SmallVec::<[Value; 8]>::with_capacity(count), Vec::new());
@@ -219,7 +222,7 @@ fn run(
     function: &Function,
     body: impl FnOnce() -> Result<Value> + Send,
 ) -> Result<Value> {
-    invocation.frame.hand_over();
+    invocation.frame.hand_over()?;
     if invocation.hold_gil || function.as_object().makers_detach().is_none() {
         return invocation.run(body);
     }

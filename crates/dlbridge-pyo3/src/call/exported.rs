@@ -128,9 +128,9 @@ impl<'a, E: Export> Call<'a> for PyCall<'a, E> {
     }
 
     #[inline(always)]
-    fn prepare(&self) {
+    fn prepare(&self) -> Result<()> {
         self.invocation.frame.list_for_callbacks();
-        self.invocation.frame.hand_over();
+        self.invocation.frame.hand_over()
     }
 
     #[inline(always)]

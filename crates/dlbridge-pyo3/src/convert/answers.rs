@@ -15,6 +15,7 @@ use crate::call::name_of;
 use crate::cpython::{OrError, new_name, text_of};
 use crate::error::Fallback;
 use crate::runtime::{HeldObject, check_stack, with_python};
+use crate::tensor::allocation;
 
 /// A part of an object. It stays unconverted unless it is a plain scalar or string, which is quicker
 /// to convert than to wrap.
@@ -93,6 +94,11 @@ impl<'a> PySource<'_, 'a> {
                 // With `object` as the tensor class, a tensor is the object that it came from.
                 let any_class = py.get_type::<PyAny>();
                 Some(part(PySink::new(py, Some(any_class.as_borrowed())).builtins(detail)?)?)
+            }
+            Question::NEW_TENSOR => allocation::answer(py, detail)?.map(Value::from),
+            Question::FOREIGN_FORM => {
+                self.frame().convert_for_foreign();
+                self.by_protocol()?
             }
             Question::NAME => Some(text(name_of(object))?),
             Question::REPR => {

@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 
-use dlbridge_core::for_python::{Read, Scratch, Unpacked, memory};
+use dlbridge_core::for_python::{CurrentGpu, Read, Scratch, Unpacked, memory};
 use dlbridge_core::{Device, FromValue, Function, Result, Stream, StreamGuard, Value, ValueRef};
 use pyo3::Borrowed;
 use pyo3::prelude::*;
@@ -26,6 +26,8 @@ pub(crate) struct Frame<'a> {
     tensor_class: Cell<TensorClass<'a, 'a>>,
     /// The frame reads a callback's result, so the streams of the enclosing call still apply.
     continues_call: Cell<bool>,
+    /// The values are for another library, so `tvm_ffi`'s conversion protocols apply.
+    is_for_foreign: Cell<bool>,
     /// Those of a call from Python.
     arguments: Option<Arguments<'a>>,
     /// One of them may be an array that was borrowed with no care for its memory.
@@ -84,6 +86,7 @@ impl<'a> Frame<'a> {
             scratch,
             tensor_class: Cell::new(None),
             continues_call: Cell::new(false),
+            is_for_foreign: Cell::new(false),
             arguments,
             has_unlisted: Cell::new(false),
             rare: Cell::new(None),
@@ -165,13 +168,13 @@ impl<'a> Frame<'a> {
         self.rare().moved.borrow_mut().push(value.clone());
     }
 
-    /// Drops the references of [`Frame::guard_moved`] once all arguments are converted, so that the
-    /// callee can be the sole owner.
+    /// Follows the conversion of all arguments. The first GPU among them is current from now on.
+    ///
+    /// It also drops the references of [`Frame::guard_moved`], so that the callee can be the sole
+    /// owner.
     #[inline(always)]
-    pub fn hand_over(&self) {
-        if let Some(rare) = self.rare.get() {
-            rare.release_moved(self.py());
-        }
+    pub fn hand_over(&self) -> Result<()> {
+        self.rare.get().map_or(Ok(()), |rare| rare.hand_over(self.scratch))
     }
 
     fn rare(&self) -> &'a RareState {
@@ -217,6 +220,14 @@ impl<'a> Frame<'a> {
         self.continues_call.get()
     }
 
+    pub fn convert_for_foreign(&self) {
+        self.is_for_foreign.set(true);
+    }
+
+    pub fn is_for_foreign(&self) -> bool {
+        self.is_for_foreign.get()
+    }
+
     /// A function that calls `callable` with tensors of this call's class.
     pub fn callback(
         &self,
@@ -248,8 +259,7 @@ impl<'a> Frame<'a> {
     /// It is the thread's current stream until the frame ends.
     pub fn agree_on_stream(&self, device: Device, proposed: Stream) -> Stream {
         let rare = self.rare();
-        let is_same = |known: Device| known == device || known.stream_twin() == Some(device);
-        let agreed = rare.streams.borrow().iter().find(|it| is_same(it.0)).map(|it| it.1);
+        let agreed = rare.streams.borrow().iter().find(|it| it.0.is_with(device)).map(|it| it.1);
         let inherited = || Stream::entered(device).filter(|_| self.continues_call.get());
         agreed.or_else(inherited).unwrap_or_else(|| {
             rare.streams.borrow_mut().push((device, proposed));
@@ -297,6 +307,18 @@ impl Drop for RareState {
 }
 
 impl RareState {
+    #[cold]
+    fn hand_over(&self, scratch: AttachedScratch<'_>) -> Result<()> {
+        // An async function makes it current for each poll instead.
+        if !scratch.scratch().is_lasting()
+            && let Some(gpu) = CurrentGpu::first_of(self.streams.borrow().iter().map(|it| it.0))?
+        {
+            scratch.scratch().keep(gpu);
+        }
+        self.release_moved(scratch.py());
+        Ok(())
+    }
+
     #[cold]
     fn release_moved(&self, py: Python<'_>) {
         self.moved.take().into_iter().for_each(|value| release_value(py, value));

@@ -5,6 +5,7 @@ use dlbridge_core::{Array, Function, Map, Result, Source, Value};
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyBytes, PyInt, PyTuple};
 
+use super::tvm_protocols::Protocol;
 use super::{PySource, Route};
 use crate::call::{BuiltinCallee, PythonCallee};
 use crate::classes::moved;
@@ -46,7 +47,13 @@ pub(crate) fn real(object: &Obj<'_>) -> Result<Value> {
 impl PySource<'_, '_> {
     pub(super) fn convert(&self) -> Read<Value> {
         let (object, frame) = (self.object(), self.frame());
-        Ok(match self.route()? {
+        let route = self.route()?;
+        if frame.is_for_foreign()
+            && let Some(value) = self.by_protocol()?
+        {
+            return Ok(value);
+        }
+        Ok(match route {
             Route::Leaf(convert) | Route::Foreign(convert) => convert(object)?,
             Route::Bytes => match object.cast::<PyByteArray>() {
                 Ok(mutable) => {
@@ -76,6 +83,10 @@ impl PySource<'_, '_> {
                 .unless_failed(frame.py())?
                 .map_or_else(|| StrongRef::opaque(object.clone()), Value::from),
             Route::Callable => self.callable()?.into(),
+            // Rust may pass it on to another library.
+            Route::Opaque if Protocol::of(object)?.is_some() => {
+                StrongRef::adaptable(object.clone())
+            }
             Route::Opaque => StrongRef::opaque(object.clone()),
         })
     }

@@ -3,6 +3,7 @@
 pub(crate) mod answers;
 mod builtins;
 pub(crate) mod caster;
+mod class_cache;
 pub(crate) mod equivalent;
 mod frame;
 mod from_object;
@@ -12,6 +13,7 @@ mod route;
 mod sink;
 mod source;
 mod to_object;
+mod tvm_protocols;
 
 use dlbridge_core::{FromValue, Result};
 

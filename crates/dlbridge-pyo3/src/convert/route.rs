@@ -1,7 +1,5 @@
 //! How each Python class is converted: decided once, and then found in a table.
 
-use std::sync::atomic::{AtomicU64, Ordering};
-
 use dlbridge_core::{Pointer, Result, Value};
 use pyo3::PyTypeInfo;
 use pyo3::prelude::*;
@@ -11,10 +9,9 @@ use pyo3::types::{
 };
 
 use super::Lineage;
+use super::class_cache::ClassCache;
 use super::from_object::{integer, real};
-use crate::cpython::{
-    OrError, class_of, instances_are_buffers, instances_are_callable, version_tag,
-};
+use crate::cpython::{OrError, class_of, instances_are_buffers, instances_are_callable};
 use crate::runtime::runtime;
 use crate::tensor::frameworks::{arrow, cupy, jax, mlx, numpy, tensorflow, torch, tvm_ffi};
 use crate::tensor::{Adapter, buffer, capsule, dunder, exchange};
@@ -102,19 +99,7 @@ static RULES: &[&Rule] = &[
     rule!(|_| Ok(true) => Route::Opaque),
 ];
 
-/// Each entry is a class's version tag, some bits of its address, and the index of its rule.
-///
-/// Python never reuses a tag and gives a changed class a new one, so the table holds no
-/// references and needs no invalidation.
-static TABLE: [AtomicU64; 512] = [const { AtomicU64::new(0) }; 512];
-const INDEX_BITS: u64 = 0xff;
-
-#[inline(always)]
-fn place(class: &TypeObj<'_>) -> (&'static AtomicU64, u64) {
-    let tag = version_tag(class);
-    let address = (class.as_ptr().addr() as u32) << 4;
-    (&TABLE[tag as usize % TABLE.len()], u64::from(tag) << 32 | u64::from(address) | INDEX_BITS)
-}
+static DECIDED: ClassCache = ClassCache::new();
 
 impl Route {
     #[inline(always)]
@@ -124,31 +109,16 @@ impl Route {
 
     #[inline(always)]
     pub fn of_class(class: &TypeObj<'_>) -> Result<&'static Self> {
-        let (entry, key) = place(class);
-        let entry = entry.load(Ordering::Relaxed);
-        match RULES.get((entry & INDEX_BITS) as usize) {
-            Some(rule) if entry | INDEX_BITS == key && entry != 0 => Ok(&rule.route),
-            _ => Self::decide(class),
+        match DECIDED.get(class).and_then(|index| RULES.get(index)) {
+            Some(rule) => Ok(&rule.route),
+            None => Self::decide(class),
         }
     }
 
     #[cold]
     fn decide(class: &TypeObj<'_>) -> Result<&'static Self> {
-        let lineage = Lineage::of(class);
-        // An interrupt may have hidden a name, and a wrong answer would be cached.
-        crate::error::check_postponed()?;
-        // A lookup gives the class a tag if it has none.
-        lineage.has("__dlpack__")?;
-        let (entry, key) = place(class);
-        for (index, rule) in RULES.iter().enumerate() {
-            if (rule.claims)(&lineage)? {
-                if key >> 32 != 0 {
-                    entry.store(key & !INDEX_BITS | index as u64, Ordering::Relaxed);
-                }
-                return Ok(&rule.route);
-            }
-        }
-        Ok(&Self::Opaque)
+        let index = DECIDED.decide(class, RULES.len(), |at, class| (RULES[at].claims)(class))?;
+        Ok(RULES.get(index).map_or(&Self::Opaque, |rule| &rule.route))
     }
 
     /// Whether instances have no tensor protocol, but may have one of NumPy's.

@@ -1,13 +1,14 @@
 //! The exception that Python is raising: how to take it, and how to set it.
 #![allow(unsafe_code)]
 
-#[cfg(not(Py_3_12))]
+use std::ffi::CStr;
 use std::ptr;
 
 use dlbridge_core::{Error, Result};
 use pyo3::ffi;
 use pyo3::prelude::*;
 
+use super::{new_dict, owned};
 use crate::{Obj, TypeObj};
 
 /// Converts between errors and the exception that Python is raising.
@@ -100,11 +101,28 @@ pub fn set_exception(class: &TypeObj<'_>, value: &Obj<'_>) {
     unsafe { ffi::PyErr_SetObject(class.as_ptr(), value.as_ptr()) }
 }
 
+/// A frame that runs nothing, and stands for a place in native code.
+pub fn placeholder_frame<'py>(
+    py: Python<'py>,
+    file: &CStr,
+    line: i32,
+    function: &CStr,
+) -> Result<Obj<'py>> {
+    let globals = new_dict(py)?;
+    // SAFETY: the thread is attached, the arguments are alive, and both calls return a new
+    // reference or raise.
+    unsafe {
+        let code = owned(py, ffi::PyCode_NewEmpty(file.as_ptr(), function.as_ptr(), line).cast())?;
+        let (thread, locals) = (ffi::PyThreadState_Get(), ptr::null_mut());
+        owned(py, ffi::PyFrame_New(thread, code.as_ptr().cast(), globals.as_ptr(), locals).cast())
+    }
+}
+
 /// Has the main thread run `work` between two bytecodes, unless too much is waiting already. Like a
 /// signal handler, `work` may raise, and then returns -1.
 pub fn call_soon(_: Python<'_>, work: extern "C" fn(*mut std::ffi::c_void) -> std::ffi::c_int) {
     // SAFETY: Python is running, and `work` is safe to call with any argument.
-    unsafe { ffi::Py_AddPendingCall(Some(work), std::ptr::null_mut()) };
+    unsafe { ffi::Py_AddPendingCall(Some(work), ptr::null_mut()) };
 }
 
 /// Raises a `MemoryError` without allocating.

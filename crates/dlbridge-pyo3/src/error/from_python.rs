@@ -23,7 +23,7 @@ pub(super) fn fetch(py: Python<'_>) -> Error {
 }
 
 #[inline(always)]
-pub(super) fn error_of(exception: Obj<'_>) -> Error {
+pub(crate) fn error_of(exception: Obj<'_>) -> Error {
     let (kind, status) = match well_known(&exception) {
         Some((kind, status)) => (Cow::Borrowed(kind), status),
         None => (Cow::Owned(c_name(&class_of(&exception))), status_of(&exception)),

@@ -3,6 +3,7 @@
 mod declared;
 mod exception;
 mod fallback;
+mod frames;
 mod from_python;
 mod inspect;
 mod status;
@@ -18,6 +19,7 @@ pub(crate) use self::declared::{declared_classes, key_of, python_base, with_fiel
 pub(crate) use self::exception::adopt_error;
 pub use self::exception::{Exception, OrRaise};
 pub(crate) use self::fallback::{Fallback, check_postponed, is_ordinary, is_refusal};
+pub(crate) use self::from_python::error_of;
 pub(crate) use self::inspect::EXCEPTION_HOOKS;
 pub(crate) use self::status::{STATUS_ATTRIBUTE, status_of};
 pub(crate) use self::to_python::to_exception;

@@ -8,7 +8,7 @@ use pyo3::types::PyType;
 
 use super::{
     Fallback, LOGGED_ATTRIBUTE, REGISTRY, STATUS_ATTRIBUTE, check_postponed, declared,
-    exception_in, status_of,
+    exception_in, frames, status_of,
 };
 use crate::cpython::{
     OrError, class_of, new_str, optional_attribute, restore_exception, set_exception,
@@ -83,7 +83,11 @@ fn new_exception<'py>(py: Python<'py>, error: &Error) -> Result<Bound<'py, PyBas
     };
     // Some builtins, such as `UnicodeDecodeError`, cannot be made from a message.
     let fitting = class_for(py, error)?.map(|class| make(class, error.message()).unless_failed(py));
-    fitting.transpose()?.flatten().map_or_else(fallback, Ok)?.cast_into().or_error(py)
+    let exception = fitting.transpose()?.flatten().map_or_else(fallback, Ok)?;
+    if !error.traceback().is_empty() {
+        frames::attach(&exception, error.traceback()).unless_failed(py)?;
+    }
+    exception.cast_into().or_error(py)
 }
 
 fn without_cause<'py>(
@@ -112,7 +116,8 @@ fn plain_class<'py>(py: Python<'py>, error: &Error) -> Option<TypeObj<'py>> {
         && error.stated_cause().is_none()
         && error.declaration().is_none()
         && error.status() == Status::InvalidArgument
-        && !error.has_been_logged();
+        && !error.has_been_logged()
+        && error.traceback().is_empty();
     match error.kind() {
         "ValueError" if is_plain => Some(py.get_type::<builtin::PyValueError>()),
         "TypeError" if is_plain => Some(py.get_type::<builtin::PyTypeError>()),

@@ -2,7 +2,7 @@
 
 use dlbridge_abi::xla::Handler;
 use dlbridge_core::for_python::{Kernel, xla};
-use dlbridge_core::{DataType, Tensor};
+use dlbridge_core::{DataType, Function, Tensor};
 use pyo3::prelude::*;
 
 use crate::convert::read_object;
@@ -14,6 +14,7 @@ pub(crate) fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(op_kernel, module)?)?;
     module.add_function(wrap_pyfunction!(op_output, module)?)?;
     module.add_function(wrap_pyfunction!(op_result, module)?)?;
+    module.add_function(wrap_pyfunction!(is_capturable, module)?)?;
     module.add_function(wrap_pyfunction!(xla_bind, module)?)?;
     module.add_function(wrap_pyfunction!(xla_take_back, module)?)?;
     module.add_function(wrap_pyfunction!(xla_handlers, module)?)
@@ -63,8 +64,16 @@ fn xla_take_back(key: i64) {
 
 /// The name of each of XLA's platforms, and a capsule of the handler for it.
 #[pyfunction]
-fn xla_handlers(py: Python<'_>) -> PyResult<[(&'static str, Obj<'_>); 2]> {
+fn xla_handlers(py: Python<'_>, capturable: bool) -> PyResult<[(&'static str, Obj<'_>); 2]> {
     let capsule =
         |handler: Handler| function_capsule(py, handler as *const ()).map_err(Exception::from);
-    Ok([("cpu", capsule(xla::CPU_HANDLER)?), ("CUDA", capsule(xla::CUDA_HANDLER)?)])
+    let on_cuda = if capturable { xla::CAPTURABLE_CUDA_HANDLER } else { xla::CUDA_HANDLER };
+    Ok([("cpu", capsule(xla::CPU_HANDLER)?), ("CUDA", capsule(on_cuda)?)])
+}
+
+/// Whether `function` was exported as `capturable`.
+#[pyfunction]
+fn is_capturable(function: &Obj<'_>) -> Result<bool, Exception> {
+    let summary = read_object::<Function>(function, "the function")?.summary();
+    Ok(summary.is_some_and(|summary| summary.is_capturable()))
 }

@@ -45,9 +45,19 @@ impl StrongRef {
     /// Makes a value that carries `object` as it is.
     #[inline]
     pub fn opaque(object: Obj<'_>) -> Value {
+        Self::carrying(object, Role::PLAIN)
+    }
+
+    /// Like [`StrongRef::opaque`], but another library gets what the object's protocol gives.
+    pub fn adaptable(object: Obj<'_>) -> Value {
+        Self::carrying(object, Role::ADAPTABLE)
+    }
+
+    #[inline]
+    fn carrying(object: Obj<'_>, role: Role) -> Value {
         let handle = object.as_ptr().cast();
         // SAFETY: the value's owner has a strong reference to the same object, so that stays alive.
-        unsafe { Value::opaque(handle, Role::PLAIN, HeldObject::new(object)) }
+        unsafe { Value::opaque(handle, role, HeldObject::new(object)) }
     }
 
     #[inline]

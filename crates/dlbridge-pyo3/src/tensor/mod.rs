@@ -1,5 +1,6 @@
 //! Tensors in from Python and out to it. Each framework and protocol has an [`Adapter`].
 
+pub(crate) mod allocation;
 pub(crate) mod array_likes;
 pub(crate) mod fast_path;
 mod flags;
@@ -15,6 +16,7 @@ use dlbridge_core::for_python::Read;
 use dlbridge_core::{Device, Error, Result, Tensor, TensorRef, ValueRef};
 use pyo3::prelude::*;
 
+use self::allocation::Wanted;
 pub(crate) use self::flags::caller_ignores_flags;
 pub(crate) use self::protocols::{buffer, capsule, dunder, exchange, own_table};
 pub(crate) use self::streams::order_before_call;
@@ -45,6 +47,8 @@ pub(crate) struct Adapter {
     pub numpy_may_copy: fn(&Obj<'_>) -> Result<bool>,
     /// Makes a tensor of the class's kind. `None` if there is no way to.
     pub export: ExportFn,
+    /// Has this object's framework allocate a tensor on its device. `None` if there is no way to.
+    pub allocate: fn(&Obj<'_>, &Wanted<'_>) -> Result<Option<Tensor>>,
     /// Whether this object still has the elements of a tensor that came from it.
     pub still_has: fn(&Obj<'_>, &TensorRef) -> Result<bool>,
     /// Whether `export` gives instances of this very class.
@@ -65,6 +69,7 @@ impl Adapter {
             import_to_read: None,
             numpy_may_copy: |_| Ok(false),
             export: |_, _| Ok(None),
+            allocate: allocation::by_array_api,
             still_has: |_, _| Ok(true),
             produces: |_| Ok(false),
             protection: Protection::ReadOnly,

@@ -20,12 +20,14 @@ from ... import _native
 from .callee import Callee
 from .layout import Layout, Shape
 
-TARGET = "dlbridge_op"
+_TARGETS = {False: "dlbridge_op", True: "dlbridge_capturable_op"}
+"""By whether XLA may put the call into a command buffer, which it asks of the handler."""
 _FEW_BYTES = 2**24
 
-for platform, handler in _native.xla_handlers():
-    jax.ffi.register_ffi_target(TARGET, handler, platform=platform)
-jax.ffi.register_ffi_target_as_batch_partitionable(TARGET)
+for capturable, target in _TARGETS.items():
+    for platform, handler in _native.xla_handlers(capturable):
+        jax.ffi.register_ffi_target(target, handler, platform=platform)
+    jax.ffi.register_ffi_target_as_batch_partitionable(target)
 
 
 def lowered(context: Any, operands: Sequence[Any], callee: Callee, layout: Layout) -> Any:
@@ -46,8 +48,10 @@ def lowered(context: Any, operands: Sequence[Any], callee: Callee, layout: Layou
     if layout.loops or any(added):
         leading = [layout.loops + count for count in added + [0] * len(results)]
         attributes["leading"] = ir.DenseI64ArrayAttr.get(leading)
+    # A lent key stands for other attributes each time, which a replay would not see.
+    is_capturable = callee.fn is not None and _native.is_capturable(callee.fn)
     return jax.ffi.ffi_lowering(
-        TARGET,
+        _TARGETS[is_capturable],
         operand_output_aliases={position: index for index, position in enumerate(layout.mutates)},
         extra_attributes=extra,
     )(context.replace(avals_in=inputs), *operands, **attributes)

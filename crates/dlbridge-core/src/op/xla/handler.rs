@@ -17,17 +17,19 @@ use crate::{Device, Error, Result, Stream};
 /// Runs kernels on the CPU.
 pub const CPU_HANDLER: Handler = on_cpu;
 /// Runs kernels on an NVIDIA GPU, with XLA's stream as the current one.
-pub const CUDA_HANDLER: Handler = on_cuda;
+pub const CUDA_HANDLER: Handler = on_cuda::<0>;
+/// Like [`CUDA_HANDLER`], but XLA may record a call's work once, and replay it without the call.
+pub const CAPTURABLE_CUDA_HANDLER: Handler = on_cuda::<{ xla::TRAIT_CAPTURABLE }>;
 
 /// An error that XLA has made and will free.
 type Failure = *mut xla::Error;
 
 unsafe extern "C" fn on_cpu(frame: *mut CallFrame) -> Failure {
     // SAFETY: only XLA calls a handler, with a frame that lives until it returns.
-    unsafe { serve(frame, |call| call.contain(|| call.run(Device::CPU))) }
+    unsafe { serve(frame, 0, |call| call.contain(|| call.run(Device::CPU))) }
 }
 
-unsafe extern "C" fn on_cuda(frame: *mut CallFrame) -> Failure {
+unsafe extern "C" fn on_cuda<const TRAITS: u32>(frame: *mut CallFrame) -> Failure {
     let body = |call: Call<'_>| {
         let device = Device::cuda(call.device_index()?);
         let stream = call.stream()?;
@@ -37,7 +39,7 @@ unsafe extern "C" fn on_cuda(frame: *mut CallFrame) -> Failure {
         })
     };
     // SAFETY: as in `on_cpu`.
-    unsafe { serve(frame, body) }
+    unsafe { serve(frame, TRAITS, body) }
 }
 
 /// Answers a query, or else passes the call to `body`.
@@ -47,6 +49,7 @@ unsafe extern "C" fn on_cuda(frame: *mut CallFrame) -> Failure {
 #[inline(always)]
 unsafe fn serve(
     frame: *mut CallFrame,
+    traits: u32,
     body: impl FnOnce(Call<'_>) -> Result<(), Failure>,
 ) -> Failure {
     // SAFETY: the caller's promise. An extension's kind says which struct it is the start of.
@@ -57,7 +60,7 @@ unsafe fn serve(
             if (*extension).kind == xla::EXTENSION_METADATA {
                 let metadata = (*extension.cast::<xla::MetadataExtension>()).metadata;
                 (*metadata).api_version = agreed_version(frame.api);
-                (*metadata).traits = 0;
+                (*metadata).traits = traits;
                 return ptr::null_mut();
             }
             extension = (*extension).next;

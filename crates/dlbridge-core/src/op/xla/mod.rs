@@ -9,5 +9,5 @@ mod handler;
 mod site;
 
 pub(super) use self::buffers::clear;
-pub use self::handler::{CPU_HANDLER, CUDA_HANDLER};
+pub use self::handler::{CAPTURABLE_CUDA_HANDLER, CPU_HANDLER, CUDA_HANDLER};
 pub use self::site::{Site, take_back};

@@ -1,6 +1,6 @@
 //! Where memory lives.
 
-mod cuda;
+pub(crate) mod cuda;
 pub(crate) mod entered;
 pub(crate) mod stream;
 
@@ -102,6 +102,18 @@ impl Device {
             kind::CUDA_MANAGED => Some(Self::cuda(self.index())),
             _ => None,
         }
+    }
+
+    /// Whether this is `other`, under either of its names.
+    #[doc(hidden)]
+    pub fn is_with(self, other: Self) -> bool {
+        self == other || self.stream_twin() == Some(other)
+    }
+
+    /// Whether the CPU's own memory cannot stand in for this device's.
+    #[inline]
+    pub(crate) const fn needs_allocator(self) -> bool {
+        !self.is_host() || self.has_streams()
     }
 
     /// Whether a tensor's `data` is an address here, rather than an opaque handle.

@@ -9,7 +9,7 @@ use std::marker::PhantomData;
 use std::ptr;
 
 use super::cuda::Driver;
-use super::entered::Entered;
+use super::entered::{Entered, Setting};
 use crate::process::shared::shared;
 use crate::tvm::Api;
 use crate::{Device, Error, Result};
@@ -150,7 +150,8 @@ impl Stream {
     ///
     /// A GPU and its managed memory have one current stream.
     pub fn enter(self, device: Device) -> StreamGuard {
-        let enter = |device| Entered::new(device, self);
+        let enter =
+            |device| Entered::new(Setting::Stream { device, ours: self.as_raw(), theirs: self });
         let _entered = [Some(device), device.stream_twin()].map(|device| device.map(enter));
         StreamGuard { _entered, same_thread: PhantomData }
     }

@@ -1,14 +1,16 @@
-//! dlbridge's allocator in the form that DLPack prescribes, for other libraries to call.
+//! Allocators in the form that DLPack prescribes: ours for other libraries, and theirs for us.
 #![allow(unsafe_code)]
 
-use std::ffi::{CString, c_int, c_void};
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ptr::{self, NonNull};
 
 use dlbridge_abi::dlpack::{DLManagedTensorVersioned, DLTensor, SetError};
 
+use super::Managed;
 use crate::error::catch_panic;
 use crate::sys::c_types::slice_or_empty;
 use crate::tensor::RawDescriptor;
-use crate::{DataType, Device, Error, Result, Tensor};
+use crate::{DataType, Device, Error, Result, Tensor, tvm};
 
 /// DLPack's allocator. It takes a prototype with the dtype, shape and device, a place for the new
 /// tensor, and a context and a function with which to report an error.
@@ -22,18 +24,10 @@ pub type Allocator = unsafe extern "C" fn(
 /// Makes tensors of zeros on the CPU. To ask it for another device is a `ValueError`.
 pub const ALLOCATOR: Allocator = allocate::<false>;
 
-/// [`ALLOCATOR`] in place of one that the caller should have lent, which the error then says.
-pub(crate) const FALLBACK_ALLOCATOR: Allocator = allocate::<true>;
+/// For the kernels of `libtvm_ffi`: the frameworks of the call's tensors, or else [`ALLOCATOR`].
+pub(crate) const KERNEL_ALLOCATOR: Allocator = allocate::<true>;
 
-/// A tensor of zeros, for a caller that lends no allocator.
-pub(crate) fn allocate_on_cpu(dtype: DataType, shape: &[usize], device: Device) -> Result<Tensor> {
-    if device == Device::CPU {
-        return Tensor::zeros_of(dtype, shape);
-    }
-    Err(Error::runtime_error(format!("the caller lends no allocator for tensors on {device}")))
-}
-
-unsafe extern "C" fn allocate<const IS_FALLBACK: bool>(
+unsafe extern "C" fn allocate<const IS_FOR_KERNELS: bool>(
     prototype: *mut DLTensor,
     out: *mut *mut DLManagedTensorVersioned,
     context: *mut c_void,
@@ -44,13 +38,17 @@ unsafe extern "C" fn allocate<const IS_FALLBACK: bool>(
     unsafe {
         let made = catch_panic(|| {
             let DLTensor { dtype, device, shape, .. } = *prototype;
-            if !IS_FALLBACK && Device::from(device) != Device::CPU {
+            if !IS_FOR_KERNELS && Device::from(device) != Device::CPU {
                 return Err(Error::value_error("dlbridge allocates only CPU tensors"));
             }
             let rank =
                 RawDescriptor::new(*prototype, 0).rank().map_err(|m| m.about("the new tensor"))?;
             let sizes = slice_or_empty(shape, rank).iter().map(|&size| size.try_into());
-            allocate_on_cpu(dtype.into(), &sizes.collect::<Result<Vec<usize>, _>>()?, device.into())
+            let sizes = sizes.collect::<Result<Vec<usize>, _>>()?;
+            match IS_FOR_KERNELS {
+                true => tvm::allocate_for_kernel(dtype.into(), &sizes, device.into()),
+                false => Tensor::zeros_of(dtype.into(), sizes),
+            }
         });
         match made {
             Ok(tensor) => {
@@ -63,6 +61,55 @@ unsafe extern "C" fn allocate<const IS_FALLBACK: bool>(
                 set_error.inspect(|set| set(context, kind.as_ptr(), message.as_ptr()));
                 -1
             }
+        }
+    }
+}
+
+/// Runs `allocate` with the description that an allocator takes.
+pub(crate) fn with_prototype<R>(
+    dtype: DataType,
+    shape: &[usize],
+    device: Device,
+    allocate: impl FnOnce(&mut DLTensor) -> R,
+) -> Result<R> {
+    let mut sizes = shape.iter().map(|&size| size.try_into()).collect::<Result<Vec<i64>, _>>()?;
+    Ok(allocate(&mut DLTensor {
+        data: ptr::null_mut(),
+        device: device.into(),
+        ndim: shape.len().try_into()?,
+        dtype: dtype.into(),
+        shape: sizes.as_mut_ptr(),
+        strides: ptr::null_mut(),
+        byte_offset: 0,
+    }))
+}
+
+impl Managed {
+    /// A new tensor from another library's `allocator`.
+    ///
+    /// # Safety
+    /// `allocator` must follow the protocol, and the result be dropped only where its deleter may run.
+    pub unsafe fn allocate(
+        allocator: Allocator,
+        dtype: DataType,
+        shape: &[usize],
+        device: Device,
+    ) -> Result<Self> {
+        unsafe extern "C" fn report(slot: *mut c_void, kind: *const c_char, text: *const c_char) {
+            // SAFETY: the allocator passes our context back, with two C strings.
+            unsafe {
+                let [kind, text] = [kind, text].map(|it| CStr::from_ptr(it).to_string_lossy());
+                *slot.cast::<Option<Error>>() = Some(Error::new(&kind, text.into_owned()));
+            }
+        }
+        let (mut managed, mut error) = (ptr::null_mut(), None::<Error>);
+        // SAFETY: the caller's promise. On success the allocator hands the tensor over.
+        unsafe {
+            let code = with_prototype(dtype, shape, device, |prototype| {
+                allocator(prototype, &raw mut managed, (&raw mut error).cast(), Some(report))
+            })?;
+            let made = NonNull::new(managed).filter(|_| code == 0).map(|it| Self::versioned(it));
+            made.ok_or_else(|| error.unwrap_or_else(|| Error::runtime_error("an allocator failed")))
         }
     }
 }

@@ -7,7 +7,7 @@ mod lent;
 mod managed;
 
 pub use self::allocator::{ALLOCATOR, Allocator};
-pub(crate) use self::allocator::{FALLBACK_ALLOCATOR, allocate_on_cpu};
+pub(crate) use self::allocator::{KERNEL_ALLOCATOR, with_prototype};
 pub use self::export_id::ExportId;
 pub use self::lent::{Lending, LentTensor};
 pub use self::managed::{Exported, Managed};

@@ -6,10 +6,11 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyTuple;
 
-use super::{force_read_only, get_or_load, lookup, warn_watched};
-use crate::convert::{Frame, Lineage, Route, Rule};
+use super::{force_read_only, get_or_load, lookup, warn_watched, within};
+use crate::convert::{Frame, Lineage, Route, Rule, read_object};
 use crate::cpython::{OrError, call, call_with, class_of, optional_attribute};
 use crate::runtime::{StrongRef, without_gil};
+use crate::tensor::allocation::Wanted;
 use crate::tensor::capsule::{self, Form};
 use crate::tensor::{Adapter, Protection, copy_unless, dunder, is_aligned, unfit_for, unpinned};
 use crate::{Obj, TypeObj};
@@ -25,6 +26,7 @@ static ADAPTER: Adapter = Adapter {
     package: Some("tensorflow"),
     protection: Protection::Immutable,
     export,
+    allocate,
     produces: |class| {
         let lineage = Lineage::of(class);
         Ok(lineage.is("tensorflow", "Tensor") || lineage.is("tensorflow", "EagerTensor"))
@@ -78,6 +80,20 @@ fn is_watched(tensor: &Obj<'_>) -> Result<bool> {
     })?;
     let tensors = PyTuple::new(py, [tensor]).or_error(py)?;
     call(gradient_types.bind(py), &[&tensors])?.is_truthy().or_error(py)
+}
+
+/// `tf.zeros` would not do, since TensorFlow shares its constants.
+fn allocate(like: &Obj<'_>, wanted: &Wanted<'_>) -> Result<Option<Tensor>> {
+    let py = like.py();
+    let tf = |path| lookup(py, "tensorflow", path);
+    let keywords = [("shape", wanted.shape(py)?), ("dtype", wanted.dtype_in(&tf("dtypes")?)?)];
+    let empty = || call_with(&tf("raw_ops.Empty")?, &[], &keywords);
+    let device = like.getattr("device").or_error(py)?;
+    // The outer scope leaves any `tf.function` that is being traced.
+    let made = within(&call(&tf("init_scope")?, &[])?, || {
+        within(&call(&tf("device")?, &[&device])?, empty)
+    })?;
+    read_object(&made, "the new tensor").map(Some)
 }
 
 fn export<'py>(tensor: &Tensor, class: &TypeObj<'py>) -> Result<Option<Obj<'py>>> {

@@ -65,9 +65,13 @@ pub(crate) fn device_of(object: &Obj<'_>) -> Result<Option<Device>> {
     Ok(Some(Device::new(device_type, index)))
 }
 
-/// The producer's current stream, which DLPack cannot tell but the CUDA array interface can.
+/// The producer's current stream, which DLPack cannot tell but `tvm_ffi`'s protocol and the CUDA
+/// array interface can.
 fn advertised_stream(object: &Obj<'_>, device: Device) -> Result<Option<Stream>> {
     let py = object.py();
+    if let Some(ask) = optional_attribute(object, "__tvm_ffi_env_stream__")? {
+        return stream_named_by(&call_with(&ask, &[], &[])?, device).map(Some);
+    }
     let read = || {
         let Some(interface) = optional_attribute(object, "__cuda_array_interface__")? else {
             return Ok(None);

@@ -13,6 +13,7 @@ use pyo3::prelude::*;
 
 use crate::convert::{Frame, Lineage};
 use crate::cpython::{AsException, capsule_pointer, class_of, optional_attribute, owned};
+use crate::tensor::allocation::{Wanted, by_array_api};
 use crate::tensor::streams::visit_call;
 use crate::tensor::{Adapter, capsule, dunder, flags};
 use crate::{Obj, TypeObj};
@@ -32,6 +33,7 @@ pub(crate) static ADAPTER: Adapter = Adapter {
         }
         None => dunder::export(tensor, class),
     },
+    allocate,
     produces: |class| {
         Ok(Table::of(class)?.is_some_and(|table| table.can_export())
             || (dunder::ADAPTER.produces)(class)?)
@@ -51,6 +53,25 @@ pub(crate) fn claims(lineage: &Lineage<'_>) -> Result<bool> {
     let Some(table) = lineage.distance_to(ATTRIBUTE)? else { return Ok(false) };
     Ok(lineage.distance_to("__dlpack__")?.is_none_or(|method| table <= method)
         && Table::of(&lineage.class)?.is_some())
+}
+
+fn allocate(like: &Obj<'_>, wanted: &Wanted<'_>) -> Result<Option<Tensor>> {
+    let (py, &Wanted { dtype, shape, device }) = (like.py(), wanted);
+    let table = Table::of(&class_of(like))?;
+    let Some((table, allocator)) = table.zip(table.and_then(|it| it.0.managed_tensor_allocator))
+    else {
+        return by_array_api(like, wanted);
+    };
+    // SAFETY: the allocator is a table's, and `adopt` drops its tensor with the GIL.
+    let managed = unsafe { Managed::allocate(allocator, dtype, shape, device) }?;
+    Frame::with(py, |frame| {
+        if device.has_streams() {
+            frame.agree_on_stream(device, table.current_stream(py, device)?);
+        }
+        capsule::adopt(managed, frame, None, |_| {})
+            .map(Some)
+            .map_err(|it| it.about("the new tensor"))
+    })
 }
 
 type NewExport = (Exported, NonNull<DLManagedTensorVersioned>);

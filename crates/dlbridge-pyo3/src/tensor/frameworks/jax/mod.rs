@@ -12,13 +12,13 @@ use pyo3::sync::PyOnceLock;
 
 #[cfg(feature = "package")]
 pub(crate) use self::placement::importable;
-use super::{force_read_only, lookup};
+use super::{force_read_only, lookup, within};
 use crate::convert::{Frame, Lineage, Route, Rule, type_name};
 use crate::cpython::{OrError, call, call_method, class_of, optional_attribute};
 use crate::error::is_ordinary;
 use crate::runtime::StrongRef;
 use crate::tensor::{
-    Adapter, Protection, buffer, capsule, copy_unless, dunder, unfit_for, unpinned,
+    Adapter, Protection, allocation, buffer, capsule, copy_unless, dunder, unfit_for, unpinned,
 };
 use crate::{Obj, TypeObj};
 
@@ -59,6 +59,11 @@ static ADAPTER: Adapter = Adapter {
         Ok(is_sharded && placement::are_cpus(&call_method(array, "devices")?)?)
     },
     export,
+    // Each result of JAX's is a new buffer. Under `jit` there would be none yet.
+    allocate: |like, wanted| {
+        let eagerly = call(&lookup(like.py(), "jax", "ensure_compile_time_eval")?, &[])?;
+        within(&eagerly, || allocation::in_namespace(like, wanted))
+    },
     produces: |class| {
         let lineage = Lineage::of(class);
         Ok(lineage.is("jax", "Array") || lineage.is("jaxlib", "ArrayImpl"))

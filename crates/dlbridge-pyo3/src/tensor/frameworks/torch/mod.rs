@@ -71,6 +71,11 @@ const CUSTOM_ADAPTER: Adapter = Adapter {
     #[cfg(feature = "package")]
     way_in: way_in_by_methods,
     export: |tensor, class| to_tensor(class.py(), tensor.clone()).map(Some),
+    allocate: |like, wanted| {
+        let py = like.py();
+        let dtype = wanted.dtype_in(py.import("torch").or_error(py)?.as_any())?;
+        wanted.make_with(&like.getattr("new_empty").or_error(py)?, &[("dtype", dtype)]).map(Some)
+    },
     still_has,
     produces: |class| Ok(Lineage::of(class).is("torch", "Tensor")),
     ..Adapter::importing(|tensor, frame| {
