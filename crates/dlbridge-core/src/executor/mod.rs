@@ -6,7 +6,11 @@
 mod queue;
 mod server;
 
+use std::future::poll_fn;
 use std::marker::PhantomData;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use self::server::Request;
@@ -160,7 +164,16 @@ impl Drop for ExecutorGuard {
 
 /// The outcome of a submitted task, to wait for on any thread. Cloning shares it.
 ///
-/// It comes from [`Executor::submit`]. Waiting blocks: this is no [`std::future::Future`].
+/// It comes from [`Executor::submit`]. [`wait`](Self::wait) blocks, and `.await` gives the result
+/// as a [`Value`] on any runtime. An await that is dropped leaves the task running.
+///
+/// ```
+/// use dlbridge::{Executor, Function, Result};
+///
+/// async fn square(executor: &Executor, x: i64) -> Result<i64> {
+///     executor.submit(&Function::new(|x: i64| x * x), (x,))?.await?.get()
+/// }
+/// ```
 #[derive(Clone, Debug)]
 pub struct Future(Function);
 
@@ -186,5 +199,48 @@ impl Future {
     /// Whether the task will never run, because an earlier one failed.
     pub fn is_cancelled(&self) -> bool {
         ask(&self.0, Request::IsCancelled)
+    }
+
+    /// Calls `callback` once the task has run or been cancelled.
+    ///
+    /// If it has, that happens at once. Otherwise the executor's thread does it before the next task.
+    /// This fails in a forked child whose parent has the task.
+    pub fn add_done_callback(&self, callback: impl FnOnce(Self) + Send + 'static) -> Result<()> {
+        let pending = Mutex::new(Some((callback, self.clone())));
+        let once = Function::new(move || {
+            let taken = pending.lock().unwrap_or_else(PoisonError::into_inner).take();
+            if let Some((callback, future)) = taken {
+                callback(future);
+            }
+        });
+        self.0.call((Request::WhenDone as i64, once))
+    }
+}
+
+impl IntoFuture for Future {
+    type Output = Result<Value>;
+    type IntoFuture = Pin<Box<dyn std::future::Future<Output = Result<Value>> + Send>>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(async move {
+            if !self.is_done() {
+                let waker = Arc::new(Mutex::new(Waker::noop().clone()));
+                // An await that is given up keeps nothing of its runtime alive.
+                let weak = Arc::downgrade(&waker);
+                self.add_done_callback(move |_| {
+                    let waker = weak.upgrade().and_then(|it| Some(it.lock().ok()?.clone()));
+                    waker.into_iter().for_each(Waker::wake);
+                })?;
+                poll_fn(|context| {
+                    waker
+                        .lock()
+                        .unwrap_or_else(PoisonError::into_inner)
+                        .clone_from(context.waker());
+                    if self.is_done() { Poll::Ready(()) } else { Poll::Pending }
+                })
+                .await;
+            }
+            self.wait()
+        })
     }
 }

@@ -17,10 +17,24 @@ pub(super) enum Outcome {
     Cancelled(Error),
 }
 
+/// What a task shares with its future.
+#[derive(Default)]
+pub(super) struct Completion {
+    pub outcome: OnceLock<Outcome>,
+    /// Only a thread that has the queue's lock takes this one, so no callback misses the outcome.
+    callbacks: Mutex<Vec<Function>>,
+}
+
+impl Completion {
+    fn callbacks(&self) -> MutexGuard<'_, Vec<Function>> {
+        self.callbacks.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
 pub(super) struct Task {
     pub function: Function,
     pub args: Vec<Value>,
-    pub outcome: Arc<OnceLock<Outcome>>,
+    pub completion: Arc<Completion>,
 }
 
 #[derive(Default)]
@@ -45,6 +59,11 @@ pub(super) struct TaskQueue {
 
 fn cannot_wait(why: &'static str) -> Error {
     Error::runtime_error(why).with_status(Status::FailedPrecondition)
+}
+
+/// A callback fails only by a panic, which the panic hook has reported.
+fn run_callback(callback: Function) {
+    let _ = callback.call::<()>(());
 }
 
 impl TaskQueue {
@@ -72,11 +91,11 @@ impl TaskQueue {
 
     /// Runs `task` on this thread. Ctrl-C fails this call, since nobody may ever read the outcome.
     pub fn run(&self, task: Task) -> Result<()> {
-        let outcome = task.outcome.clone();
+        let completion = task.completion.clone();
         self.state().unfinished += 1;
         let is_ctrl_c = |error: &Error| error.is_builtin("KeyboardInterrupt");
         self.finish(task, None);
-        let Some(Outcome::Ran(Err(error))) = outcome.get() else { return Ok(()) };
+        let Some(Outcome::Ran(Err(error))) = completion.outcome.get() else { return Ok(()) };
         if !is_ctrl_c(error) {
             return Ok(());
         }
@@ -124,7 +143,7 @@ impl TaskQueue {
     }
 
     fn finish(&self, task: Task, cancelled_by: Option<Error>) {
-        let Task { function, args, outcome } = task;
+        let Task { function, args, completion } = task;
         let result = cancelled_by
             .map_or_else(|| Outcome::Ran(function.call(args.as_slice())), Outcome::Cancelled);
         // These are dropped before the outcome is published, so that a waiter finds them released.
@@ -135,7 +154,15 @@ impl TaskQueue {
         if state.failure.is_none() {
             state.failure = failure.take();
         }
-        outcome.get_or_init(|| result);
+        completion.outcome.get_or_init(|| result);
+        let callbacks = std::mem::take(&mut *completion.callbacks());
+        if !callbacks.is_empty() {
+            // Whoever waits for this task goes on now, and whoever waits for the executor afterwards.
+            drop(state);
+            self.task_finished.notify_all();
+            callbacks.into_iter().for_each(run_callback);
+            state = self.state();
+        }
         state.unfinished -= 1;
         drop(state);
         self.task_finished.notify_all();
@@ -179,12 +206,29 @@ impl TaskQueue {
         outcome: &'o OnceLock<Outcome>,
         deadline: Option<Instant>,
     ) -> Result<Option<&'o Outcome>> {
-        match outcome.get() {
-            Some(outcome) => Ok(Some(outcome)),
-            None if self.process != std::process::id() => {
-                Err(cannot_wait("the task stayed with the parent process"))
-            }
-            None => self.wait(deadline, |_| outcome.get()),
+        if let Some(outcome) = outcome.get() {
+            return Ok(Some(outcome));
         }
+        self.check_process()?;
+        self.wait(deadline, |_| outcome.get())
+    }
+
+    /// Calls `callback` once the task has its outcome: here if it has, and else on its thread.
+    pub fn when_done(&self, completion: &Completion, callback: Function) -> Result<()> {
+        if completion.outcome.get().is_none() {
+            self.check_process()?;
+            let _state = self.state();
+            if completion.outcome.get().is_none() {
+                completion.callbacks().push(callback);
+                return Ok(());
+            }
+        }
+        run_callback(callback);
+        Ok(())
+    }
+
+    fn check_process(&self) -> Result<()> {
+        let is_forked = self.process != std::process::id();
+        if is_forked { Err(cannot_wait("the task stayed with the parent process")) } else { Ok(()) }
     }
 }

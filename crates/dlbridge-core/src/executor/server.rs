@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use super::queue::{Outcome, Task, TaskQueue};
+use super::queue::{Completion, Outcome, Task, TaskQueue};
 use crate::error::memory;
 use crate::function::{Args, Callee, Reply};
 use crate::value::Unpacked;
@@ -19,13 +19,14 @@ pub(super) enum Request {
     HasBeenUsed = 4,
     IsDone = 5,
     IsCancelled = 6,
+    WhenDone = 7,
 }
 
 fn parse(args: &[ValueRef]) -> Option<(Request, &[ValueRef])> {
     use Request::*;
     let (request, rest) = args.split_first()?;
     let Unpacked::Int(request) = request.unpack() else { return None };
-    let known = [Submit, Wait, WaitFor, IsAsynchronous, HasBeenUsed, IsDone, IsCancelled];
+    let known = [Submit, Wait, WaitFor, IsAsynchronous, HasBeenUsed, IsDone, IsCancelled, WhenDone];
     Some((known.into_iter().find(|known| *known as i64 == request)?, rest))
 }
 
@@ -56,17 +57,17 @@ impl ExecutorServer {
         match parse(args.values()) {
             Some((Request::Submit, [function, args @ ..])) => {
                 let args = memory::collect(args.iter().map(ValueRef::to_value))?;
-                let task = Task { function: function.get()?, args, outcome: Arc::default() };
-                let (queue, outcome) = (
+                let task = Task { function: function.get()?, args, completion: Arc::default() };
+                let (queue, completion) = (
                     self.queue.get_or_init(TaskQueue::new).in_this_process(),
-                    task.outcome.clone(),
+                    task.completion.clone(),
                 );
                 if self.is_asynchronous {
                     queue.enqueue(task)?
                 } else {
                     queue.run(task)?
                 }
-                Ok(Function::from_callee(FutureServer { queue: queue.clone(), outcome }, None)
+                Ok(Function::from_callee(FutureServer { queue: queue.clone(), completion }, None)
                     .into())
             }
             Some((Request::Wait, [])) => {
@@ -87,7 +88,7 @@ impl Drop for ExecutorServer {
 
 struct FutureServer {
     queue: Arc<TaskQueue>,
-    outcome: Arc<OnceLock<Outcome>>,
+    completion: Arc<Completion>,
 }
 
 impl Callee for FutureServer {
@@ -98,7 +99,8 @@ impl Callee for FutureServer {
 
 impl FutureServer {
     fn answer(&self, args: Args<'_>) -> Result<Value> {
-        let wait = |deadline| self.queue.wait_for_outcome(&self.outcome, deadline);
+        let outcome = &self.completion.outcome;
+        let wait = |deadline| self.queue.wait_for_outcome(outcome, deadline);
         match parse(args.values()) {
             Some((Request::Wait, [])) => match wait(None)?.expect("there was no deadline") {
                 Outcome::Ran(result) => result.clone(),
@@ -110,9 +112,12 @@ impl FutureServer {
                     .is_some()
                     .into())
             }
-            Some((Request::IsDone, [])) => Ok(self.outcome.get().is_some().into()),
+            Some((Request::IsDone, [])) => Ok(outcome.get().is_some().into()),
             Some((Request::IsCancelled, [])) => {
-                Ok(matches!(self.outcome.get(), Some(Outcome::Cancelled(_))).into())
+                Ok(matches!(outcome.get(), Some(Outcome::Cancelled(_))).into())
+            }
+            Some((Request::WhenDone, [callback])) => {
+                Value::new(self.queue.when_done(&self.completion, callback.get()?))
             }
             _ => Err(unknown_request()),
         }
