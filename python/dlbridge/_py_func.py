@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+
 from . import _native
 from ._registry import pickle_readers
 
@@ -108,6 +110,8 @@ def py_func(
     In numpy mode, tensors arrive as read-only NumPy arrays. In eager mode they arrive as
     `tensor_cls` or as the caller's kind, and each call has an executor of its own for `submit`,
     which is `asynchronous` unless asked otherwise and is waited for before the call returns.
+
+    `f` may be an `async def`. A caller that does not await then waits for its coroutine.
     """
     if not callable(f):
         raise TypeError(f"py_func(): argument 'f' must be callable, got {type(f).__name__}")
@@ -121,6 +125,10 @@ def py_func(
     specs: Any = out if is_several else [out]
     outputs = [_declare(spec) for spec in specs]
     operation = _native.PyFunc(f, outputs, tensor_cls, mode == "eager", asynchronous)
+    if "asyncio" in sys.modules:
+        from ._coroutines import remember_home
+
+        remember_home(operation)
     return _native.convert_func(operation)
 
 

@@ -101,7 +101,8 @@ pub mod for_python {
         Args, Callee, Keywords, RawArgs, Reply, Request, ResultForm, SharedCallee,
     };
     pub use crate::future::{
-        AsyncCalls, AsyncCallsSlot, BoxFuture, Completion, Lasting, OwnedCall, RustFuture,
+        AsyncCalls, AsyncCallsSlot, BoxFuture, Completion, ErasedStream, ItemStream, Lasting,
+        OwnedCall, RustFuture, SharedStream,
     };
     #[cfg(feature = "loader")]
     pub use crate::loader::LoadedFunction;

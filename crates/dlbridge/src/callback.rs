@@ -6,7 +6,9 @@
 use dlbridge_core::layout::Layout;
 use dlbridge_core::place::Place;
 #[cfg(feature = "python")]
-use dlbridge_pyo3::for_callback::{async_calls, call, call_and_view};
+pub(crate) use dlbridge_pyo3::for_callback::async_calls;
+#[cfg(feature = "python")]
+use dlbridge_pyo3::for_callback::{call, call_and_view};
 
 use crate::{
     Element, FromValue, Function, Hint, IntoArgs, IntoValue, Mismatch, Result, Sink, Source,
@@ -117,7 +119,7 @@ impl Callback {
 }
 
 #[cfg(not(feature = "python"))]
-fn async_calls() -> Option<&'static dlbridge_core::for_python::AsyncCalls> {
+pub(crate) fn async_calls() -> Option<&'static dlbridge_core::for_python::AsyncCalls> {
     None
 }
 

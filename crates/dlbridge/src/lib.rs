@@ -39,7 +39,7 @@
 //! | fail, or stop at Ctrl-C | [`Error`], [`Context`], [`#[exception]`](exception), [`Status`], [`check_interrupt`] |
 //! | pass other data | [`FromValue`](trait@FromValue), [`IntoValue`](trait@IntoValue), [`Value`] |
 //! | hold any Python object | [`Opaque`] |
-//! | take or return a lazy iterator | [`Items`] |
+//! | take or return a lazy iterator or a stream | [`Items`], [`AsyncItems`] |
 //! | share a container with Python | [`Array`], [`Map`], [`List`], [`Dict`] |
 //! | run functions in order on a thread | [`Executor`] |
 //! | take tensors in a plain `#[pyfunction]` | [`python`] |
@@ -59,9 +59,9 @@
 //!
 //! # Stability
 //!
-//! The API is what these pages show. Its types come from six other crates, so a breaking release
+//! The API is what these pages show. Its types come from seven other crates, so a breaking release
 //! of one of them needs one of dlbridge: `half`, `num-complex` and `num-traits` in [`element`],
-//! `ndarray` and `tokio` with their features, and `pyo3` in [`python`].
+//! `futures-core` in [`AsyncItems`], `ndarray` and `tokio` with their features, and `pyo3` in [`python`].
 
 // The links above need all features.
 #![cfg_attr(
@@ -72,11 +72,13 @@
 // The derives name this crate as its users do.
 extern crate self as dlbridge;
 
+mod async_items;
 mod callback;
 #[cfg(feature = "library")]
 mod library;
 mod macros;
 
+pub use async_items::AsyncItems;
 pub use callback::Callback;
 #[cfg(feature = "loader")]
 pub use dlbridge_core::Module;

@@ -28,12 +28,15 @@ _GIVEN, _TAKEN, _ERASED = (
 _TVM_KINDS = {name: kind for kind, tvm_names, _ in _KINDS for name in tvm_names}
 _RESULT = re.compile(rf"\b{RESULT}\b")
 _DOTTED = re.compile(r"([a-z_]+(?:\.abc)?)\.(\w+)")
-_ITERATOR = """\
-_ItemT_co = typing_extensions.TypeVar("_ItemT_co", covariant=True)
-
+_ITEM = '_ItemT_co = typing_extensions.TypeVar("_ItemT_co", covariant=True)'
+_ITERATORS = {
+    "iterator": ("Iterator", "def close"),
+    "async_iterator": ("AsyncIterator", "async def aclose"),
+}
+_CLOSABLE = """\
 @typing.type_check_only
-class _ClosableIterator(collections.abc.Iterator[_ItemT_co], typing.Protocol[_ItemT_co]):
-    def close(self) -> None: ..."""
+class _Closable{0}(collections.abc.{0}[_ItemT_co], typing.Protocol[_ItemT_co]):
+    {1}(self) -> None: ..."""
 
 
 class Annotator:
@@ -109,10 +112,11 @@ class Annotator:
                 return f"{name}[{RESULT}]" if name in self._generic else name
             case ["self"]:
                 return self.name("typing_extensions.Self")
-            case ["iterator", item] if not taken:
-                if (protocol := self.name(_ITERATOR)) not in self._definitions:
-                    self._definitions.append(protocol)
-                return f"_ClosableIterator[{self.annotation(item, taken)}]"
+            case [("iterator" | "async_iterator") as kind, item] if not taken:
+                for definition in map(self.name, [_ITEM, _CLOSABLE.format(*_ITERATORS[kind])]):
+                    if definition not in self._definitions:
+                        self._definitions.append(definition)
+                return f"_Closable{_ITERATORS[kind][0]}[{self.annotation(item, taken)}]"
             case ["dict", key, value] if taken:
                 # A Mapping's keys must be of just the stated type, which a wide one seldom is.
                 is_exact = key[0] in ("str", "int", "bool")
@@ -158,7 +162,7 @@ class Annotator:
         used = {*self._members, *self._names.values(), *(name for _, name in reserved)}
         used |= {"Enum", "Literal", "NotRequired", "Protocol", "ReadOnly", "TypeAlias", "TypedDict"}
         used |= {*tensor_types.NAMES, "Buffer", "CapsuleType", "Generic", "TypeVar"}
-        used |= {"Self", "_ClosableIterator", "_ItemT_co"}
+        used |= {"Self", "_ClosableAsyncIterator", "_ClosableIterator", "_ItemT_co"}
         while name in used:
             name += "_"
         return name

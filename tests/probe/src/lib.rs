@@ -21,6 +21,7 @@ mod ops;
 mod parts;
 mod shaped_ops;
 mod signatures;
+mod streams;
 mod tensors;
 mod threads;
 mod values;
@@ -45,6 +46,7 @@ fn _probe(module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()>
     parts::add_to(module)?;
     shaped_ops::add_to(module)?;
     signatures::add_to(module)?;
+    streams::add_to(module)?;
     tensors::add_to(module)?;
     threads::add_to(module)?;
     values::add_to(module)

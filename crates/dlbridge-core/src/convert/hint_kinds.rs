@@ -75,6 +75,8 @@ kinds! {
         parameter: "collections.abc.Set[{0}] | collections.abc.Sequence[{0}]",
         library_result: "collections.abc.Sequence[{0}]";
     ITERATOR "iterator" [] "collections.abc.Iterator[{0}]", parameter: "collections.abc.Iterable[{0}]";
+    ASYNC_ITERATOR "async_iterator" [] "collections.abc.AsyncIterator[{0}]",
+        parameter: "collections.abc.AsyncIterable[{0}] | collections.abc.Iterable[{0}]";
     COROUTINE "coroutine" [] "collections.abc.Coroutine[typing.Any, typing.Any, {0}]";
     TUPLE "tuple" ["Tuple"] "builtins.tuple[{all}]",
         library_result: "collections.abc.Sequence[typing.Any]";

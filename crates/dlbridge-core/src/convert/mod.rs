@@ -29,6 +29,7 @@ pub use self::array_like::array_like;
 pub use self::equivalent::Equivalent;
 pub(crate) use self::handle::object_into_value;
 pub use self::hint::Hint;
+pub(crate) use self::items::blame_item;
 pub use self::items::{Items, SharedItems, not_the_end};
 pub use self::mismatch::{Mismatch, Segment};
 pub(crate) use self::number::big_to_float;
@@ -41,6 +42,7 @@ pub(crate) use self::tensor::describe_non_tensor;
 pub(crate) use self::tensor_hint::one_of;
 use crate::convert::sealed::Converter;
 use crate::function::ResultForm;
+use crate::future::ItemStream;
 use crate::object::Object;
 use crate::sys::scratch::Scratch;
 use crate::value::instance::LentInstance;
@@ -331,6 +333,11 @@ pub trait Sink<'a>: Converter + Copy {
     fn set(self, members: impl Iterator<Item = Result<Self::Output>>) -> Result<Self::Output>;
     #[doc(hidden)]
     fn items<T: IntoValue + Send + 'static>(self, items: Items<T>) -> Result<Self::Output>;
+    #[doc(hidden)]
+    fn async_items<T: IntoValue + Send + 'static>(
+        self,
+        items: ItemStream<T>,
+    ) -> Result<Self::Output>;
     #[doc(hidden)]
     fn tuple<const N: usize>(self, items: [Self::Output; N]) -> Result<Self::Output>;
     #[doc(hidden)]

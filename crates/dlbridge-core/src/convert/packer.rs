@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::{IntoValue, Items, Sink};
 use crate::function::{MoveSlot, Packed, Request};
+use crate::future::ItemStream;
 use crate::object::{Object, Role};
 use crate::{Array, Function, Map, Result, TensorRef, Value, ValueRef};
 
@@ -123,6 +124,13 @@ impl<'a> Sink<'a> for Packer<'a> {
     }
 
     fn items<T: IntoValue + Send + 'static>(self, items: Items<T>) -> Result<Packed<'a>> {
+        self.owned(items.into_function().into())
+    }
+
+    fn async_items<T: IntoValue + Send + 'static>(
+        self,
+        items: ItemStream<T>,
+    ) -> Result<Packed<'a>> {
         self.owned(items.into_function().into())
     }
 

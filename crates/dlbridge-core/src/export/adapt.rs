@@ -4,7 +4,10 @@
 //! on an [`Inferred`] of the result's own type, and the compiler picks the first that applies: an
 //! inherent one, and then that of the trait for the receiver by value, by `&` and by `&mut`.
 
+use futures_core::Stream;
+
 use super::hint::Inferred;
+use crate::future::ItemStream;
 use crate::{Error, IntoValue, Items, Result};
 
 impl<T> Inferred<T> {
@@ -23,8 +26,10 @@ impl<T: IntoValue> Inferred<T> {
     }
 }
 
-/// Wraps a result that is an iterator, or a `Result` or `Option` of one.
-pub trait Adapt<T> {
+/// Wraps a result that is an iterator or a stream, or a `Result` or `Option` of one.
+///
+/// `Rule` keeps apart implementations that the compiler cannot tell are for different types.
+pub trait Adapt<T, Rule = ()> {
     /// What the result becomes.
     type Adapted;
 
@@ -53,6 +58,33 @@ impl<I: Iterator + Send + 'static> Adapt<Option<I>> for &Inferred<Option<I>> {
 
     fn adapt(self, items: Option<I>, holds_gil: bool) -> Self::Adapted {
         items.map(|items| Items::new(items).holding_gil(holds_gil))
+    }
+}
+
+pub enum BareStream {}
+pub enum WrappedStream {}
+
+impl<S: Stream + Send + 'static> Adapt<S, BareStream> for &Inferred<S> {
+    type Adapted = ItemStream<S::Item>;
+
+    fn adapt(self, stream: S, _: bool) -> Self::Adapted {
+        ItemStream::new(stream)
+    }
+}
+
+impl<S: Stream + Send + 'static, E> Adapt<Result<S, E>, WrappedStream> for &Inferred<Result<S, E>> {
+    type Adapted = Result<ItemStream<S::Item>, E>;
+
+    fn adapt(self, stream: Result<S, E>, _: bool) -> Self::Adapted {
+        stream.map(ItemStream::new)
+    }
+}
+
+impl<S: Stream + Send + 'static> Adapt<Option<S>, WrappedStream> for &Inferred<Option<S>> {
+    type Adapted = Option<ItemStream<S::Item>>;
+
+    fn adapt(self, stream: Option<S>, _: bool) -> Self::Adapted {
+        stream.map(ItemStream::new)
     }
 }
 

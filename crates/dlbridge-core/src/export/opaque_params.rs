@@ -35,7 +35,7 @@ fn is_opaque(
 }
 
 fn stays_unconverted(param: &Hint) -> bool {
-    param.mentions(&kinds::OPAQUE) || param.mentions(&kinds::ITERATOR)
+    [&kinds::OPAQUE, &kinds::ITERATOR, &kinds::ASYNC_ITERATOR].iter().any(|it| param.mentions(it))
 }
 
 /// Making the hints is slow, so the answer is cached under the address of the function that does.

@@ -14,7 +14,9 @@ use crate::sys::c_types::AtomicRef;
 use crate::sys::fork::{PerProcess, count_forks, generation};
 use crate::sys::pool::Pool;
 use crate::value::Unpacked;
-use crate::{Array, Error, FromValue, Function, IntoArgs, IntoValue, Result, Status, Value};
+use crate::{
+    Array, Error, FromValue, Function, IntoArgs, IntoValue, Result, Status, Value, ValueRef,
+};
 
 /// How the host runs an awaited call of one of its functions. One copy offers it to plain libraries.
 #[repr(C)]
@@ -23,6 +25,8 @@ pub struct AsyncCalls {
     pub start: extern "C" fn(OwnedCall, Completion) -> Option<Function>,
     /// Stands for the host's code that has called Rust on this thread, if a callback may need it.
     pub this_task: extern "C" fn() -> Option<Function>,
+    /// Writes the function that feeds a stream from an iterable, or nothing for any other value.
+    pub pump_of: extern "C" fn(&ValueRef, &mut Value) -> Option<Error>,
 }
 
 /// Holds the [`AsyncCalls`], once a copy has offered them.

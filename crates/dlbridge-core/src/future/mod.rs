@@ -5,6 +5,7 @@ mod erased;
 mod lasting;
 #[cfg(feature = "tokio")]
 mod on_tokio;
+mod streams;
 #[cfg(feature = "tokio")]
 mod tokio_runtime;
 mod waiting;
@@ -14,6 +15,7 @@ use std::task::{Context, Poll, ready};
 
 pub use self::call::{AsyncCalls, AsyncCallsSlot, Completion, OwnedCall};
 pub use self::lasting::Lasting;
+pub use self::streams::{ErasedStream, ItemStream, SharedStream};
 #[cfg(feature = "tokio")]
 pub use self::tokio_runtime::set_tokio_runtime;
 pub(crate) use self::waiting::task_of_new_call;
@@ -113,8 +115,13 @@ impl<T> RustFuture<T> {
         self.steps.is_none()
     }
 
+    /// Whether this is the child of a fork, which lacks the threads that would wake the future.
+    fn is_inherited(&self) -> bool {
+        self.generation != generation()
+    }
+
     fn steps(&mut self) -> Result<&mut dyn Steps<T>> {
-        if self.generation != generation() {
+        if self.is_inherited() {
             return Err(Error::runtime_error(
                 "the future was started before this process was forked",
             ));
@@ -129,7 +136,7 @@ impl<T> RustFuture<T> {
     pub fn end(&mut self) {
         match self.steps.take() {
             // Its destructor may want a lock that one of the parent's threads had.
-            steps if self.generation != generation() => std::mem::forget(steps),
+            steps if self.is_inherited() => std::mem::forget(steps),
             steps => drop_quietly(steps),
         }
     }

@@ -12,18 +12,20 @@ use dlbridge_core::{Function, Result, Value};
 use pyo3::prelude::*;
 
 use super::callback::{call_python, name_of, push_arguments};
+use super::py_func::coroutines::{finished, unfinished};
 use super::shared_layouts::WaitingTask;
 use super::{Caller, PythonCallee};
 use crate::Obj;
 use crate::cpython::{copy_context, in_context, is_awaitable};
-use crate::event_loop::{Awaiter, Home, Mailbox, TaskHandle, discard};
+use crate::event_loop::{Awaiter, Home, Mailbox, TaskHandle, discard, pump_of};
 use crate::runtime::borrowed::callbacks;
 use crate::runtime::{
-    StrongRef, has_joined, is_in_call_from_python, run_when_attached, runtime, with_python,
+    StrongRef, has_joined, is_attached, is_in_call_from_python, run_when_attached, runtime,
+    with_python,
 };
 use crate::tensor::ViewGuard;
 
-pub(crate) static ASYNC_CALLS: AsyncCalls = AsyncCalls { start, this_task };
+pub(crate) static ASYNC_CALLS: AsyncCalls = AsyncCalls { start, this_task, pump_of };
 
 /// This copy's way to await Python. An extension that was loaded as a plain library has none.
 pub fn async_calls() -> Option<&'static AsyncCalls> {
@@ -40,7 +42,13 @@ extern "C" fn start(mut call: OwnedCall, completion: Completion) -> Option<Funct
     static POOL: PerProcess<Pool> = PerProcess::new();
     let start = || {
         call.task = call.task.take().or_else(|| this_task());
-        let call = Call { call, guard: ViewGuard::new(true), returned: None, completion };
+        let call = Call {
+            call,
+            guard: ViewGuard::new(true),
+            returned: None,
+            is_py_func: false,
+            completion,
+        };
         let caller = Caller::of(&call.call.function).filter(|caller| caller.is_async_def);
         if let Some(mailbox) = caller.and_then(|caller| caller.home.known_mailbox()) {
             return Ok(Function::holding(mailbox.spawn(call)));
@@ -60,6 +68,7 @@ struct Call {
     guard: ViewGuard,
     /// What a plain function has returned to be awaited, and the context that it ran in.
     returned: Option<(Unawaited, StrongRef)>,
+    is_py_func: bool,
     completion: Completion,
 }
 
@@ -117,11 +126,15 @@ impl Call {
             let context = self.new_context(py)?;
             let callee = Self::callee(&self.call);
             let (callable, class) = (callee.callable(py), callee.tensor_class(py));
-            if runtime().is_py_func(callable) {
+            self.is_py_func = runtime().is_py_func(callable);
+            let result = if self.is_py_func {
                 let run = || self.call.lend(|args| runtime().run_py_func(callable, class, args));
-                return in_context(&context, run).map(Ok);
-            }
-            let result = in_context(&context, || self.invoke(py))?;
+                let outputs = in_context(&context, run)?;
+                let Some(coroutine) = unfinished(py, &outputs) else { return Ok(Ok(outputs)) };
+                coroutine
+            } else {
+                in_context(&context, || self.invoke(py))?
+            };
             if !is_awaitable(&result)? {
                 return self.convert(&result).map(Ok);
             }
@@ -161,7 +174,7 @@ impl Call {
 
     /// The caller finds the arguments released.
     fn send(self, outcome: Result<Value>) {
-        let Self { call, guard, returned, completion } = self;
+        let Self { call, guard, returned, completion, .. } = self;
         drop((call, guard, returned));
         completion.send(outcome);
     }
@@ -183,7 +196,10 @@ impl Awaiter for Call {
     }
 
     fn finish(mut self: Box<Self>, outcome: Result<Obj<'_>>) {
-        let outcome = catch_panic(|| self.convert(&outcome?));
+        let outcome = catch_panic(|| match outcome {
+            outcome if self.is_py_func && is_attached() => with_python(|py| finished(py, outcome)),
+            outcome => self.convert(&outcome?),
+        });
         self.send(outcome);
     }
 }

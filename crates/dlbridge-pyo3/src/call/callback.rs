@@ -11,6 +11,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyTuple};
 use pyo3::{Borrowed, PyTypeInfo, ffi};
 
+use super::py_func::coroutines::{unfinished, waited_for};
 use super::shared_layouts::CalleeWithCaller;
 use super::{Caller, PythonCallee};
 use crate::classes::lent::{is_lent, wrap_lent};
@@ -20,7 +21,7 @@ use crate::cpython::{
     CallArgs, class_of, has_await, is_coroutine, new_str, new_tuple, optional_attribute, text_of,
 };
 use crate::error::{Exception, Fallback};
-use crate::event_loop::discard;
+use crate::event_loop::{discard, running_loop};
 use crate::runtime::borrowed::callbacks;
 use crate::runtime::{OnceClass, StrongRef, check_stack, init, runtime, with_python};
 use crate::tensor::{ViewGuard, check_producible, fast_path};
@@ -112,12 +113,21 @@ impl PythonCallee {
         py: Python<'_>,
         values: &[ValueRef],
         names: &[ValueRef],
+        caller: Option<&Caller>,
         reply: Reply<'_>,
     ) -> Result<()> {
         let (callable, class, args) =
             (self.callable(py), self.tensor_class(py), Args::new(values, names));
         if runtime().is_py_func(self.callable(py)) {
-            return reply.send(runtime().run_py_func(callable, class, args));
+            let outputs = runtime().run_py_func(callable, class, args)?;
+            // A loop's own thread cannot wait for a coroutine, but Python can await it there.
+            if unfinished(py, &outputs).is_some()
+                && reply.request().can_await()
+                && running_loop(py)?.is_some()
+            {
+                return reply.send(Ok(outputs));
+            }
+            return reply.send(waited_for(callable, outputs, caller.map(|caller| &caller.home)));
         }
         let builtins = reply.request().has_builtins();
         invoke(callable, class, args, builtins, |result| self.deliver(result?, reply))
@@ -341,7 +351,7 @@ impl Callee for CalleeWithCaller {
 
     #[inline(always)]
     fn call(&self, args: Args<'_>, reply: Reply<'_>) -> Result<()> {
-        self.callee.call(args, reply)
+        self.callee.call_from(self.caller.as_deref(), args, reply)
     }
 }
 
@@ -350,6 +360,13 @@ impl Callee for PythonCallee {
 
     #[inline(always)]
     fn call(&self, args: Args<'_>, reply: Reply<'_>) -> Result<()> {
+        self.call_from(None, args, reply)
+    }
+}
+
+impl PythonCallee {
+    #[inline(always)]
+    fn call_from(&self, caller: Option<&Caller>, args: Args<'_>, reply: Reply<'_>) -> Result<()> {
         check_stack()?;
         let (values, names) = (args.values(), args.names());
         let is_simple = names.is_empty() && values.len() <= FEW && values.iter().all(is_number);
@@ -360,7 +377,7 @@ impl Callee for PythonCallee {
                 if is_simple && !runtime().is_py_func(self.callable(py)) {
                     self.call_with_numbers(py, values, reply)
                 } else {
-                    self.call_with_any(py, values, names, reply)
+                    self.call_with_any(py, values, names, caller, reply)
                 }
             },
         )

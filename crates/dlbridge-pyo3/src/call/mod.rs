@@ -32,6 +32,6 @@ pub use self::exported::{Builtin, direct_entry};
 pub(crate) use self::interrupt::{check_interrupt, take_exception};
 #[cfg(feature = "package")]
 pub(crate) use self::prologue::Options;
-pub(crate) use self::shared_layouts::{BuiltinCallee, Caller, PythonCallee};
+pub(crate) use self::shared_layouts::{BuiltinCallee, Caller, PythonCallee, WaitingTask};
 #[cfg(feature = "package")]
 pub(crate) use self::tensor_parameters::parameter_names;

@@ -46,7 +46,7 @@ pub(crate) struct Caller {
 
 /// Stands for the Python code that is waiting for a Rust future.
 #[repr(C)]
-pub(super) struct WaitingTask(pub DropAttached<Home>);
+pub(crate) struct WaitingTask(pub DropAttached<Home>);
 
 // SAFETY: as for `PythonCallee`.
 unsafe impl SharedCallee for WaitingTask {

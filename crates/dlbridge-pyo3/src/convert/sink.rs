@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use dlbridge_core::for_python::{Object, Unpacked, memory};
+use dlbridge_core::for_python::{ItemStream, Object, SharedStream, Unpacked, memory};
 use dlbridge_core::{IntoValue, Items, Result, Sink, TensorRef, Value, ValueRef};
 use pyo3::prelude::*;
 use pyo3::types::PySet;
@@ -12,6 +12,7 @@ use super::builtins::{is_immutable_container, to_builtins};
 use super::iterator::RustIterator;
 use super::{into_object, to_object};
 use crate::cpython::{OrError, new_bytes, new_dict, new_list, new_str, new_tuple};
+use crate::event_loop::RustAsyncIterator;
 use crate::tensor::{self, ViewGuard};
 use crate::{Obj, TensorClass};
 
@@ -141,6 +142,10 @@ impl<'a, 'py> Sink<'a> for PySink<'_, 'py> {
 
     fn items<T: IntoValue + Send + 'static>(self, items: Items<T>) -> Result<Obj<'py>> {
         RustIterator::create(self.py, items, self.class)
+    }
+
+    fn async_items<T: IntoValue + Send + 'static>(self, items: ItemStream<T>) -> Result<Obj<'py>> {
+        RustAsyncIterator::create(self.py, SharedStream::new(items), self.class)
     }
 
     fn tuple<const N: usize>(self, items: [Obj<'py>; N]) -> Result<Obj<'py>> {

@@ -1,7 +1,7 @@
 //! Any type-erased value as a Python object.
 
 use dlbridge_abi::call::type_index;
-use dlbridge_core::for_python::{RustFuture, Unpacked, memory};
+use dlbridge_core::for_python::{ErasedStream, RustFuture, Unpacked, memory};
 use dlbridge_core::{Error, FromValue, Result, Tensor, Value, ValueRef};
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyInt};
@@ -12,7 +12,7 @@ use crate::cpython::{
     OrError, call_with, host_object, new_bytes, new_float, new_int, new_str, new_tuple,
 };
 use crate::error::to_exception;
-use crate::event_loop::Coroutine;
+use crate::event_loop::{Coroutine, RustAsyncIterator};
 use crate::runtime::runtime;
 use crate::{Obj, TensorClass, tensor};
 
@@ -104,18 +104,17 @@ fn rare_to_object<'py>(
         Unpacked::Moved(slot) => to_object(py, &*slot.take()?, class),
         Unpacked::Function(function) => {
             let builtin = || BuiltinCallee::of(function).map(|erased| erased.builtin.bind(py));
-            match PythonCallee::of(function)
-                .and_then(|callback| callback.origin(py))
-                .or_else(builtin)
-            {
-                Some(origin) => Ok(origin.clone()),
-                None => match function.as_items() {
-                    Some(items) => RustIterator::create(py, items, class),
-                    None => match RustFuture::from_value(value) {
-                        Some(future) => Coroutine::of(py, "<future>", future, class),
-                        None => runtime().wrap(py, value, None),
-                    },
-                },
+            let callable = PythonCallee::of(function).and_then(|callback| callback.origin(py));
+            if let Some(origin) = callable.or_else(builtin) {
+                Ok(origin.clone())
+            } else if let Some(items) = function.as_items() {
+                RustIterator::create(py, items, class)
+            } else if let Some(future) = RustFuture::from_value(value) {
+                Coroutine::of(py, "<future>", future, class)
+            } else if let Some(stream) = ErasedStream::from_value(value) {
+                RustAsyncIterator::create(py, stream, class)
+            } else {
+                runtime().wrap(py, value, None)
             }
         }
         Unpacked::Array(_) | Unpacked::List(_) | Unpacked::Map(_) => {

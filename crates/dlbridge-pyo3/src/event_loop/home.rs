@@ -60,6 +60,11 @@ impl Home {
         [event_loop, self.context.as_ptr()]
     }
 
+    /// The loop, if there is one and it is this process's.
+    pub fn event_loop<'py>(&self, py: Python<'py>) -> Option<&Obj<'py>> {
+        self.event_loop.as_ref().filter(|_| self.process == this_process()).map(|it| it.bind(py))
+    }
+
     /// Code must run in a copy of it.
     pub fn context<'py>(&self, py: Python<'py>) -> &Obj<'py> {
         self.context.bind(py)

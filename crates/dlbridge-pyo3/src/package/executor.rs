@@ -1,10 +1,11 @@
 //! `dlbridge.Executor`, `dlbridge.Future` and `dlbridge.submit`.
 
 use std::cell::RefCell;
+use std::future::ready;
 use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
-use dlbridge_core::for_python::catch_panic;
+use dlbridge_core::for_python::{RustFuture, catch_panic};
 use dlbridge_core::{Error, ExecutorGuard, Function, Result, Status, Value};
 use pyo3::exceptions::PyBaseException;
 use pyo3::prelude::*;
@@ -13,10 +14,11 @@ use pyo3::{PyTraverseError, PyVisit};
 
 use crate::Obj;
 use crate::call::PythonCallee;
-use crate::convert::{Frame, to_object};
+use crate::convert::{Frame, finalize, to_object, type_name};
 use crate::cpython::thread_exit::guard_attached_thread;
-use crate::cpython::{OrError, sparing_exception};
+use crate::cpython::{OrError, call, class_of, sparing_exception};
 use crate::error::{Exception, is_ordinary, to_exception};
+use crate::event_loop::Coroutine;
 use crate::runtime::{StrongRef, check_stack, with_python, without_gil, without_gil_for};
 
 thread_local! {
@@ -85,6 +87,10 @@ impl Executor {
     /// Waits until no task is left, and raises the first failure since the last time.
     fn wait(&self, py: Python<'_>) -> Result<(), Exception> {
         Ok(without_gil(py, || self.0.wait())?)
+    }
+
+    fn _has_been_used(&self) -> bool {
+        self.0.has_been_used()
     }
 
     fn __enter__(this: Bound<'_, Self>) -> Bound<'_, Self> {
@@ -160,7 +166,8 @@ fn python_task(
     })
 }
 
-/// The outcome of a submitted task.
+/// The outcome of a submitted task. Awaiting it gives the result, and cancelling that leaves the task
+/// running.
 #[pyclass(frozen, module = "dlbridge")]
 pub(crate) struct Future {
     /// The native future, which is dropped once `settled` has been filled.
@@ -241,6 +248,40 @@ impl Future {
     fn cancelled(&self) -> bool {
         let settled = || self.settled.get().is_some_and(|settled| settled.is_cancelled);
         self.native().map_or_else(settled, |native| native.is_cancelled())
+    }
+
+    /// Calls f(future) once the task is done: at once, or else on the executor's thread before its
+    /// next task. An exception from f goes to sys.unraisablehook.
+    #[pyo3(signature = (f, /))]
+    fn add_done_callback(this: Bound<'_, Self>, f: Obj<'_>) -> Result<(), Exception> {
+        if !f.is_callable() {
+            let got = type_name(&class_of(&f));
+            let message = format!("add_done_callback(): argument 'f' must be callable, got {got}");
+            return Err(Error::type_error(message).into());
+        }
+        let (py, native) = (this.py(), this.get().native());
+        let (this, f) = (StrongRef::new(this.into_any()), StrongRef::new(f));
+        let run = move |_: Python<'_>| {
+            finalize(|py| call(f.bind(py), &[this.bind(py)]).map(drop));
+            Ok(())
+        };
+        Ok(match native {
+            // Once Python exits, the callback is dropped instead.
+            Some(native) => native.add_done_callback(|_| drop(with_python(run))),
+            None => run(py),
+        }?)
+    }
+
+    fn __await__<'py>(&self, py: Python<'py>) -> Result<Obj<'py>, Exception> {
+        let future = match self.native() {
+            Some(native) => RustFuture::new(native.into_future()),
+            None => {
+                let result = self.result(py, None).or_error(py);
+                RustFuture::new(ready(result.map(|it| StrongRef::opaque(it.into_bound(py)))))
+            }
+        };
+        let class = self.tensor_class.as_ref().map(|class| class.bind_borrowed(py));
+        Ok(Coroutine::of(py, "Future", future, class)?)
     }
 
     fn __reduce__(&self) -> PyResult<()> {

@@ -6,6 +6,7 @@ mod native_op;
 mod op;
 mod pickle;
 mod routes;
+mod waiting;
 mod with_builtins;
 
 use dlbridge_core::for_python::memory;
@@ -54,6 +55,7 @@ pub fn fill_package(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(executor::submit, module)?)?;
     module.add_function(wrap_pyfunction!(register_error, module)?)?;
     module.add_function(wrap_pyfunction!(status_of, module)?)?;
+    module.add_function(wrap_pyfunction!(waiting::_wait_on, module)?)?;
     module.add_function(wrap_pyfunction!(_route_of, module)?)?;
     module.add_function(wrap_pyfunction!(from_dlpack, module)?)?;
     module.add_function(wrap_pyfunction!(convert_func, module)?)?;

@@ -6,7 +6,7 @@ use crate::convert::{FromValue, Hint, Question, Read, Reader, Source, hint_kinds
 use crate::process::host;
 use crate::sys::scratch::Scratch;
 use crate::value::Unpacked;
-use crate::{Result, Value, ValueRef};
+use crate::{Error, Mismatch, Result, Value, ValueRef};
 
 pub(super) struct Incoming<T> {
     /// `None` once the iteration has ended or raised.
@@ -73,10 +73,17 @@ impl<T> Incoming<T> {
         }
         let index = self.index;
         self.index += 1;
-        Some(item?.and_then(|item| (self.read)(&item)).map_err(|mismatch| match &self.subject {
-            Some(subject) => mismatch.at(index.into()).about(subject),
-            None => mismatch.about(format_args!("item {index}")),
-        }))
+        let item = item?.and_then(|item| (self.read)(&item));
+        Some(item.map_err(|mismatch| blame_item(mismatch, index, self.subject.as_deref())))
+    }
+}
+
+/// The error about an item of an iterable, which has a `subject` if it is an argument.
+#[cold]
+pub(crate) fn blame_item(mismatch: Mismatch, index: usize, subject: Option<&str>) -> Error {
+    match subject {
+        Some(subject) => mismatch.at(index.into()).about(subject),
+        None => mismatch.about(format_args!("item {index}")),
     }
 }
 

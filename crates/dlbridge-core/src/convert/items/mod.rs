@@ -8,6 +8,7 @@ use std::fmt;
 use std::sync::{Mutex, PoisonError};
 
 pub use self::erased::not_the_end;
+pub(crate) use self::incoming::blame_item;
 pub use self::shared::SharedItems;
 use super::{hint_kinds as kinds, into_value};
 use crate::{IntoValue, Result};

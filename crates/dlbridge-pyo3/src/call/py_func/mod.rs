@@ -3,6 +3,7 @@
 //! The `Function` that users get is an ordinary callback around a [`PyFunc`]. A callback that
 //! finds one as its callable runs it through [`run`], so nothing is converted twice.
 
+pub(super) mod coroutines;
 mod outputs;
 mod text;
 
@@ -19,12 +20,12 @@ use pyo3::{PyTraverseError, PyVisit};
 
 use self::outputs::Output;
 use super::callback::invoke;
-use crate::convert::read_object;
+use crate::convert::{PySink, read_object};
 use crate::cpython::entry::returning_error;
-use crate::cpython::{OrError, new_str, text_of};
+use crate::cpython::{OrError, is_awaitable, new_str, text_of};
 use crate::error::{Exception, Fallback, is_builtin};
 use crate::runtime::{check_stack, runtime, with_python, without_gil};
-use crate::{Obj, TensorClass};
+use crate::{Obj, TensorClass, TypeObj};
 
 /// The shared `WeakValueDictionary` from tokens to operations. It is made with the first one.
 const TABLE: &str = "py_funcs";
@@ -83,6 +84,19 @@ impl PyFunc {
         Err(Error::type_error("call the Function that py_func returned").into())
     }
 
+    /// The checked outputs in what the function's coroutine has returned. Without a class, each
+    /// tensor is the object that it came from.
+    #[pyo3(signature = (result, class, /))]
+    fn check<'py>(
+        &self,
+        result: &Obj<'py>,
+        class: Option<TypeObj<'py>>,
+    ) -> Result<Obj<'py>, Exception> {
+        let outputs = outputs::check(&self.token, &self.outputs, result)?;
+        let class = class.unwrap_or_else(|| result.py().get_type::<PyAny>());
+        Ok(PySink::new(result.py(), Some(class.as_borrowed())).builtins(&outputs)?)
+    }
+
     fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<Obj<'py>> {
         let outputs = self.outputs.iter().map(|output| crate::to_python(py, output));
         let outputs = outputs.collect::<PyResult<Vec<_>>>()?;
@@ -107,19 +121,22 @@ impl PyFunc {
 
 impl PyFunc {
     fn run(
-        &self,
-        py: Python<'_>,
+        operation: &Bound<'_, Self>,
         args: Args<'_>,
         callers_class: TensorClass<'_, '_>,
     ) -> Result<Value> {
+        let (this, py) = (operation.get(), operation.py());
         // With `object` as the tensor class, a tensor arrives as the Python object it came from.
         let any_class = py.get_type::<PyAny>();
         let class =
-            self.tensor_class.as_ref().map(|class| class.bind_borrowed(py)).or(callers_class);
+            this.tensor_class.as_ref().map(|class| class.bind_borrowed(py)).or(callers_class);
         let class = class.or(Some(any_class.as_borrowed()));
-        let check = |result: &Obj<'_>| outputs::check(&self.token, &self.outputs, result);
-        let function = self.function.bind(py);
-        match self.mode {
+        let check = |result: &Obj<'_>| match is_awaitable(result)? {
+            true => coroutines::complete(operation, result, callers_class),
+            false => outputs::check(&this.token, &this.outputs, result),
+        };
+        let function = this.function.bind(py);
+        match this.mode {
             Mode::Numpy => {
                 memory::collect(args.values().iter().map(read_only)).and_then(|values| {
                     values.as_slice().lend(|values| {
@@ -147,10 +164,10 @@ impl PyFunc {
                 })
             }
         }
-        .map_err(|error| self.report(py, error))
+        .map_err(|error| this.report(py, error))
     }
 
-    /// Asks the engine to log `error`, unless it is routine or has been logged further in.
+    /// Gives `error` the form that an engine gets.
     #[cold]
     fn report(&self, py: Python<'_>, mut error: Error) -> Error {
         if is_builtin::<PySystemError>(py, &error, "SystemError") {
@@ -161,10 +178,15 @@ impl PyFunc {
             }
             error = error.with_status(Status::Internal);
         }
-        if error.is_worth_logging() && !crate::error::was_logged(py, &error) {
-            error.request_logging();
-        }
+        ask_to_log(py, &error);
         error
+    }
+}
+
+/// Asks the engine to log `error`, unless it is routine or has been logged further in.
+fn ask_to_log(py: Python<'_>, error: &Error) {
+    if error.is_worth_logging() && !crate::error::was_logged(py, error) {
+        error.request_logging();
     }
 }
 
@@ -200,8 +222,7 @@ pub(crate) fn run(
     class: TensorClass<'_, '_>,
     args: Args<'_>,
 ) -> Result<Value> {
-    let py = operation.py();
-    operation.cast_exact::<PyFunc>().or_error(py)?.get().run(py, args, class)
+    PyFunc::run(operation.cast_exact().or_error(operation.py())?, args, class)
 }
 
 /// Runs the operation whose token is the first of `args`.
@@ -216,7 +237,10 @@ pub(crate) extern "C" fn call_by_token(args: RawArgs<'_>, result: &mut Value) ->
             namespace.get_item(TABLE)?.map(|table| table.call_method1("get", (&key,))).transpose()
         };
         match found().or_error(py)?.and_then(|found| found.cast_into::<PyFunc>().ok()) {
-            Some(operation) => operation.get().run(py, Args::positional(args), None),
+            Some(operation) => {
+                let outputs = PyFunc::run(&operation, Args::positional(args), None)?;
+                coroutines::waited_for(&operation, outputs, None)
+            }
             None => Err(Error::value_error(format!(
                 "the token '{}' is unknown: no py_func had it, or its Function has been dropped",
                 memory::brief(&token)
