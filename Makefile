@@ -20,7 +20,7 @@ CARGO_CHECKS = CARGO_TARGET_DIR=$(TARGET)/checks \
 	LD_LIBRARY_PATH=$$($(BIN)/python -c "import sysconfig; print(sysconfig.get_config_var('LIBDIR'))"):$$LD_LIBRARY_PATH
 TEST_FEATURES := --features dlbridge/loader,dlbridge/ndarray,dlbridge/rayon
 
-.PHONY: demo dev pipeline op env embed kernel test lint test-rust test-python bench format clean
+.PHONY: demo dev pipeline op env serve embed kernel test lint test-rust test-python bench format clean
 
 demo: $(VENV)/demo.installed
 	$(BUILD) ./examples/ode
@@ -31,7 +31,8 @@ dev: $(VENV)/dev.installed
 	rm -f tests/probe/dlbridge_probe/plugin.so
 	cp $(firstword $(wildcard $(TARGET)/release/libdlbridge_probe.dylib) $(TARGET)/release/libdlbridge_probe.so) \
 		tests/probe/dlbridge_probe/plugin.so
-	$(BUILD) . ./tests/probe ./tests/twin ./examples/ode ./examples/pipeline ./examples/op ./examples/env
+	$(BUILD) . ./tests/probe ./tests/twin ./examples/ode ./examples/pipeline ./examples/op ./examples/env \
+		./examples/serve
 
 pipeline: $(VENV)/dev.installed
 	$(BUILD) . ./examples/pipeline
@@ -45,6 +46,10 @@ op: $(VENV)/dev.installed
 env: $(VENV)/dev.installed
 	$(BUILD) ./examples/env
 	$(BIN)/python examples/env/train.py
+
+serve: $(VENV)/dev.installed
+	$(BUILD) ./examples/serve
+	$(BIN)/python examples/serve/serve.py
 
 embed: $(VENV)/dev.installed
 	$(CARGO_CHECKS) cargo run --quiet -p dlbridge-embed
