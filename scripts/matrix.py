@@ -43,6 +43,7 @@ OPTIONAL = (
 SUITES = (
     *("asynchronous", "calls", "classes", "engine", "interop", "proof", "tensors", "values"),
     *("libraries/test_our_libraries.py", "op/test_arrays.py", "op/test_torch.py"),
+    "op/test_torch_graphs.py",
     *("pickling/test_format.py", "pickling/test_tensors.py", "pickling/test_values.py"),
 )
 ANY_RELEASE = "tensors/test_any_release.py", "proof/test_fuzz.py"
