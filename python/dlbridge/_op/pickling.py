@@ -30,4 +30,5 @@ def reduce(value: Definition, maker: Callable[..., Any]) -> _pickle.Reduced:
 
 def restore(token: str, definition: bytes) -> Callable[..., Any]:
     """A worker gets an op with every task. While it has one, it does not register another."""
-    return alive.get(token) or alive.setdefault(token, pickle.loads(definition))
+    op: Callable[..., Any] = alive.get(token) or alive.setdefault(token, pickle.loads(definition))
+    return op
