@@ -103,6 +103,7 @@ sanitize: $(VENV)/dev.installed
 soak: dev
 	$(BIN)/python tests/proof/parallel_example.py
 	$(BIN)/python tests/proof/soak.py
+	$(BIN)/python tests/proof/aot_inductor.py
 
 test-oldest: dev
 	$(BIN)/python scripts/matrix.py oldest

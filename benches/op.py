@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times one Rust kernel, which doubles four floats, as an op of JAX and of torch.
+"""Times one Rust kernel, which doubles four floats, as an op of JAX, torch and NumPy.
 
 The machine's noise only adds time, so each figure is the least of many short, interleaved samples.
 """
@@ -22,7 +22,18 @@ import tvm_ffi
 
 ROUNDS, SAMPLE_MS = 400, 1
 OURS = "dlbridge.op"
-TARGETS = {"jax.pure_callback": 50, "jax-tvm-ffi": 1, "torch.library.custom_op": 1}
+WITH_OUT = "dlbridge.op with a Python `out`"
+TARGETS = {
+    "jax.pure_callback": 50,
+    "jax-tvm-ffi": 1,
+    "torch.add": 1 / 1.5,
+    "torch.library.custom_op": 4,
+    "autograd.Function": 1,
+    "np.empty and a direct call": 1 / 2,
+}
+"""The least that each other way may take, as a multiple of our time."""
+
+kernel = dlbridge_probe.twice_into
 
 
 def jax_loop(step: Callable[[jax.Array], jax.Array]) -> timing.Case:
@@ -50,28 +61,83 @@ def jax_cases() -> dict[str, timing.Case]:
     }
 
 
-def torch_cases() -> dict[str, timing.Case]:
-    kernel = dlbridge_probe.double_into
+def ours(**options: Any) -> Callable[..., Any]:
+    return dlbridge.op(kernel, backward=lambda inputs, output, grad: (2 * grad,), **options)
 
+
+def eager_case(call: str, x: Any, **names: object) -> timing.Case:
+    assert eval(call, {"x": x, **names}).tolist() == [2] * 4
+    return timing.python_loop(call, x=x, **names)
+
+
+def torch_cases() -> dict[str, timing.Case]:
     @torch.library.custom_op("bench::double", mutates_args=())
     def custom_op(x: torch.Tensor) -> torch.Tensor:
         kernel(x, out := torch.empty_like(x))
         return out
 
-    def case(f: Callable[..., Any]) -> timing.Case:
-        x = torch.ones(4)
-        assert f(x).tolist() == [2] * 4
-        return timing.python_loop("f(x)", f=f, x=x)
+    x = torch.ones(4)
+    return {
+        OURS: eager_case("f(x)", x, f=ours()),
+        WITH_OUT: eager_case("f(x)", x, f=ours(out=lambda x: x)),
+        "torch.add": eager_case("f(x, x)", x, f=torch.add),
+        "torch.library.custom_op": eager_case("f(x)", x, f=custom_op),
+    }
 
-    ours = dlbridge.op(kernel, out=lambda x: x, backward=lambda inputs, output, grad: (2 * grad,))
-    return {OURS: case(ours), "torch.library.custom_op": case(custom_op)}
+
+def gradient_cases(saves: str) -> dict[str, timing.Case]:
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(context: Any, x: torch.Tensor) -> torch.Tensor:
+            kernel(x, out := torch.empty_like(x))
+            return out
+
+        @staticmethod
+        def backward(context: Any, grad: torch.Tensor) -> torch.Tensor:
+            return 2 * grad
+
+    class Saving(torch.autograd.Function):
+        @staticmethod
+        def forward(context: Any, x: torch.Tensor) -> torch.Tensor:
+            kernel(x, out := torch.empty_like(x))
+            context.save_for_backward(x, out)
+            return out
+
+        @staticmethod
+        def backward(context: Any, grad: torch.Tensor) -> torch.Tensor:
+            _x, _out = context.saved_tensors
+            return 2 * grad
+
+    def case(f: Callable[..., Any]) -> timing.Case:
+        x, ones = torch.ones(4, requires_grad=True), torch.ones(4)
+        return eager_case("grad(f(x), x, ones)[0]", x, f=f, ones=ones, grad=torch.autograd.grad)
+
+    by_hand = Double if saves == "none" else Saving
+    return {OURS: case(ours(saves=saves)), "autograd.Function": case(by_hand.apply)}
+
+
+def numpy_cases() -> dict[str, timing.Case]:
+    x, direct = np.ones(4, np.float32), "f(x, out := empty(4, dtype)) or out"
+    return {
+        OURS: eager_case("f(x)", x, f=ours()),
+        WITH_OUT: eager_case("f(x)", x, f=ours(out=lambda x: x)),
+        "np.empty and a direct call": eager_case(
+            direct, x, f=kernel, empty=np.empty, dtype=x.dtype
+        ),
+    }
 
 
 def main() -> int:
     jax.config.update(
         "jax_cpu_enable_async_dispatch", False
     )  # waking a thread is no part of a step
-    rows = {"step of a compiled JAX loop": jax_cases(), "eager torch, no gradient": torch_cases()}
+    rows = {
+        "step of a compiled JAX loop": jax_cases(),
+        "eager torch, no gradient": torch_cases(),
+        "torch forward and backward, saving nothing": gradient_cases("none"),
+        "torch forward and backward, saving both": gradient_cases("both"),
+        "NumPy": numpy_cases(),
+    }
     cases = {(row, name, ""): case for row in rows for name, case in rows[row].items()}
     samples = timing.measure(cases, ROUNDS, SAMPLE_MS)
     times = {key[:2]: min(time for time, _ in pairs) for key, pairs in samples.items()}
@@ -80,7 +146,7 @@ def main() -> int:
     for (row, name), time in times.items():
         ratio = time / times[row, OURS]
         print(f"| {row} | {name} | {time / 1000:.3f} | {ratio:.2f}x |")
-        missed |= ratio < TARGETS.get(name, 1)
+        missed |= ratio < TARGETS.get(name, 0)
     return missed
 
 

@@ -112,7 +112,7 @@ pub mod for_python {
     #[cfg(feature = "op")]
     pub use crate::op::Kernel;
     #[cfg(feature = "op")]
-    pub use crate::op::{shapes, xla};
+    pub use crate::op::{lent::LentKernel, shapes, xla};
     pub use crate::process::host::{
         ExceptionHooks, ExecutorScopes, HostHooks, end_collector_round,
     };

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
+from .. import _native
 from . import for_arrays, stand_ins
 from .arguments import (
     checked_attributes,
@@ -53,6 +54,9 @@ class Op(Definition):
         from .pickling import reduce
 
         return reduce(self, self._maker)
+
+
+_native.Shortcut.install(Op)
 
 
 def _adapter_for(name: str, inputs: Sequence[object]) -> Callable[..., Any]:

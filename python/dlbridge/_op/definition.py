@@ -45,6 +45,8 @@ class Definition:
         self.saves_output = backward is not None and options.saves in ("both", "output")
         self.mutates = mutates = options.mutates
         self.shapes = None if out is not None else Shapes.of(fn, mutates)
+        self.shortcut = self.shapes and self.shapes.shortcut
+        """Makes the common eager calls natively."""
         if out is None:
             out = self.shapes or _no_outputs
         if not callable(out):
@@ -71,6 +73,9 @@ class Definition:
         self.backward = (
             None if backward is None else _Rule(backward, f"{self.__name__}(): {_BACKWARD_USAGE}")
         )
+        is_plain = self.shortcut and self.backward and self.backward.takes([None] * 3, {})
+        self.plain_backward = backward if is_plain else None
+        """What native code may call in place of `call_backward`, if a call has no attributes."""
         self.__doc__ = fn.__doc__
         self.token = os.urandom(16).hex()
         self.forward_token = self.token
@@ -205,11 +210,14 @@ class Definition:
         try:
             return self.backward((inputs, output, grad), attributes)
         except Exception as error:
-            note = f"In the `backward` of the op {self.__name__}()"
-            if self.options.saves != "both":
-                note += f", which gets None for what saves={self.options.saves!r} leaves out"
-            add_note(error, note + ".")
+            self.sign_backward(error)
             raise
+
+    def sign_backward(self, error: Exception) -> None:
+        note = f"In the `backward` of the op {self.__name__}()"
+        if self.options.saves != "both":
+            note += f", which gets None for what saves={self.options.saves!r} leaves out"
+        add_note(error, note + ".")
 
     def checked_gradients(
         self,
@@ -291,11 +299,11 @@ class _Rule:
         try:
             return self.function(*arguments, **attributes)
         except TypeError as error:
-            if self._takes(arguments, attributes):
+            if self.takes(arguments, attributes):
                 raise
             raise TypeError(f"{self._usage}; but {error}") from None
 
-    def _takes(self, arguments: Sequence[object], attributes: Attributes) -> bool:
+    def takes(self, arguments: Sequence[object], attributes: Attributes) -> bool:
         try:
             self._signature.bind(*arguments, **attributes)
         except TypeError:

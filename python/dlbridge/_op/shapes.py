@@ -13,11 +13,11 @@ from .._py_func import Spec
 class Shapes:
     """Asks the native rule, which works on numbers, about sizes that may be symbolic."""
 
-    def __init__(self, rule: _native.ShapeRule) -> None:
-        self.rule = rule
-        self._batch_axes = rule.batch_axes()
-        self.batched = self._batch_axes and [axes is not None for axes in self._batch_axes]
-        """Which inputs have the named run of leading axes that all outputs have, if there is one."""
+    def __init__(self, rule: _native.ShapeRule, shortcut: _native.Shortcut | None) -> None:
+        self.rule, self.shortcut = rule, shortcut
+        self._batch_axes = rule.batch_axes() or []
+        self.batched = [axes is not None for axes in self._batch_axes]
+        """Which inputs have the named run of leading axes of all outputs, if there is one."""
 
     @classmethod
     def of(cls, fn: Callable[..., object], mutates: Sequence[int]) -> Shapes | None:
@@ -29,7 +29,12 @@ class Shapes:
                 f"op(): {getattr(fn, '__name__', 'fn')}() has no Rust signature that could "
                 "determine its outputs; pass `out`, such as `lambda x: x`"
             )
-        return None if rule is None else cls(rule)
+        if rule is None:
+            return None
+        # Any other result is an error, which the op's kernel reports.
+        _, (result, *_), *_ = _native.hints_of(function) or ()
+        is_ignored = result in ("none", "bool", "int", "float")
+        return cls(rule, _native.Shortcut(rule, fn) if is_ignored else None)
 
     def __call__(self, *inputs: Spec) -> Spec | tuple[Spec, ...]:
         # The rule hands negative numbers back as they came, and has -1 for a size that none gives.
@@ -51,5 +56,5 @@ class Shapes:
     def batch_rank(self, inputs: Sequence[Spec]) -> int:
         """How many axes that run has in these inputs."""
         self(*inputs)  # they must agree on it
-        pairs = zip(inputs, self._batch_axes or (), strict=False)
+        pairs = zip(inputs, self._batch_axes, strict=False)
         return next((len(it.shape) - n for it, n in pairs if it.shape and n is not None), 0)

@@ -58,16 +58,16 @@ fn tally_into(
     total.iter_mut().zip(&x).for_each(|(total, x)| *total += x);
 }
 
-/// Writes what the global function `to` returns for `x`, which it may keep, and for `value`.
+/// Writes what the global function `to` returns for `x`, which it can keep, and for `value`.
 /// Without one it panics.
 #[dlbridge::export]
 fn relay_into(
-    x: Tensor,
+    x: In<'_, f32>,
     #[shape()] mut out: Out<'_, f64>,
     to: &str,
     #[default(None)] value: Option<Value>,
 ) -> Result<()> {
-    out.fill(get_global_func(to).expect("no such function").call((x, value))?);
+    out.fill(get_global_func(to).expect("no such function").call((x.tensor().share()?, value))?);
     Ok(())
 }
 

@@ -1,5 +1,6 @@
 //! The native half of `dlbridge.op`: a function that reads its inputs and fills its outputs.
 
+pub mod lent;
 pub mod shapes;
 pub mod xla;
 
@@ -121,7 +122,7 @@ impl Callee for Kernel {
         let (inputs, outputs) = tensors.split_at_checked(count.get()?).ok_or_else(malformed)?;
         let inputs = inputs.iter().map(ValueRef::get).collect::<Result<SmallVec<[_; 8]>>>()?;
         for output in outputs {
-            xla::clear(&[&*output.get::<Tensor>()?]);
+            lent::clear(&[&*output.get::<Tensor>()?]);
         }
         let rest: SmallVec<[_; 8]> = outputs.iter().chain(attributes).collect();
         self.run_owned(&inputs, &rest, names)

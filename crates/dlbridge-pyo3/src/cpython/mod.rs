@@ -8,6 +8,8 @@ pub mod dict_alarm;
 pub mod entry;
 mod exceptions;
 mod free_list;
+#[cfg(feature = "package")]
+pub mod interception;
 mod objects;
 #[cfg(all(target_os = "linux", target_env = "gnu", not(Py_3_14)))]
 pub mod thread_exit;

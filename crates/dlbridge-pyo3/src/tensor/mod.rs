@@ -2,6 +2,8 @@
 
 pub(crate) mod allocation;
 pub(crate) mod array_likes;
+#[cfg(feature = "package")]
+mod eager;
 pub(crate) mod fast_path;
 mod flags;
 pub(crate) mod frameworks;
@@ -17,6 +19,8 @@ use dlbridge_core::{Device, Error, Result, Tensor, TensorRef, ValueRef};
 use pyo3::prelude::*;
 
 use self::allocation::Wanted;
+#[cfg(feature = "package")]
+pub(crate) use self::eager::{EagerFramework, fits_an_op};
 pub(crate) use self::flags::caller_ignores_flags;
 pub(crate) use self::protocols::{buffer, capsule, dunder, exchange, own_table};
 pub(crate) use self::streams::order_before_call;

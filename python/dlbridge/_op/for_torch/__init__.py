@@ -11,7 +11,7 @@ from torch.overrides import handle_torch_function
 
 from ..arguments import Attributes
 from ..definition import Definition, Inputs
-from . import autocast, direct, gradients, mapping, mutation, operators, sharding
+from . import autocast, direct, gradients, mapping, mutation, native, operators, sharding
 
 
 def call(op: Definition, inputs: Inputs, attributes: Attributes) -> Any:
@@ -73,6 +73,7 @@ class DlbridgeOp(torch.autograd.Function):  # type: ignore[misc]
 # Both ways, torch's own entry only looks for features that this Function does without.
 _apply_directly = super(torch.autograd.Function, DlbridgeOp).apply
 DlbridgeOp._backward_cls.apply = gradients.backward
+native.start(DlbridgeOp)
 
 
 class _Call:

@@ -38,6 +38,8 @@ def check_dense(op: Definition, inputs: Inputs) -> None:
 
 def run(op: Definition, inputs: Inputs, attributes: Attributes) -> Any:
     """Allocates the outputs, calls the kernel and returns the op's result. It tracks nothing."""
+    if op.shortcut and (result := op.shortcut.run(inputs, attributes)) is not NotImplemented:
+        return result
     count = len(inputs)
     if count > 1:
         check_one_device(op.__name__, [x.device for x in inputs])

@@ -56,31 +56,31 @@ def backward(context: Any, *grads: torch.Tensor) -> tuple[Any, ...]:
             result = op.call_backward(inputs, output, grad, attributes)
     else:
         result = op.call_backward(inputs, output, grad, attributes)
-    return None, *_checked(op, result, kinds)
+    return None, *checked(op, result, kinds)
 
 
 def exists_for(dtype: torch.dtype) -> bool:
     return bool(dtype.is_floating_point or dtype.is_complex)
 
 
-def _checked(op: Definition, result: Any, kinds: Kinds) -> Sequence[Any]:
+def checked(op: Definition, result: Any, kinds: Kinds) -> Sequence[Any]:
     """Does for right gradients what `op.checked_gradients` does, in a tenth of the time."""
     found = (result,) if isinstance(result, torch.Tensor) else result
     if not isinstance(found, (tuple, list)) or len(found) != len(kinds):
         return _checked_slowly(op, result, kinds)
-    checked: list[Any] = []
+    right: list[Any] = []
     for gradient, (dtype, shape) in zip(found, kinds):  # noqa: B905
         if gradient is None or not exists_for(dtype):
-            checked.append(None)
+            right.append(None)
         elif (
             isinstance(gradient, torch.Tensor)
             and gradient.shape == shape
             and (gradient.dtype == dtype or _is_same_kind(gradient.dtype, dtype))
         ):
-            checked.append(gradient)
+            right.append(gradient)
         else:
             return _checked_slowly(op, result, kinds)
-    return checked
+    return right
 
 
 def _is_same_kind(a: torch.dtype, b: torch.dtype) -> bool:

@@ -20,7 +20,7 @@ from torch.autograd import forward_ad
 from ..arguments import Attributes, check_one_device
 from ..definition import Definition, Inputs, spec_of
 from ..directory import Directory
-from . import autocast, direct, gradients, mapping, mutation
+from . import autocast, direct, gradients, mapping, mutation, native
 
 _SCHEMA_TYPES = {
     bool: "bool",
@@ -85,6 +85,9 @@ class _Operator:
         _library.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
         _library.impl(name, self.run, "CompositeExplicitAutograd")
         self.overload = overload = getattr(torch.ops.dlbridge, name).default
+        self.twin = op.shapes and native.Twin(_library, overload, self.run, self.fake)
+        if self.twin:
+            self.twin.add_native_kernel(op, names, self.refuse_tangents)
         torch.library.register_fake(overload, self.fake, lib=_library)
         torch.library.register_vmap(overload, self.vmap, lib=_library)
         if op.mutates:
@@ -124,11 +127,14 @@ class _Operator:
                 return directory.search(name)
         return op
 
+    def refuse_tangents(self) -> None:
+        """A recorded graph reaches the kernel without the Function, and would lose its tangents."""
+        if forward_ad._current_level >= 0 and _C._is_fwd_grad_enabled() and not self.latest.mutates:
+            raise self.latest.no_forward_mode()
+
     def run(self, *arguments: Any, traced_as: str = "") -> Any:
         op, inputs, attributes = self.split(arguments)
-        # A recorded graph comes here without the Function, and would lose its tangents.
-        if forward_ad._current_level >= 0 and _C._is_fwd_grad_enabled() and not op.mutates:
-            raise op.no_forward_mode()
+        self.refuse_tangents()
         try:
             with torch.no_grad():
                 return _packed(direct.run(op, inputs, attributes))
@@ -138,6 +144,8 @@ class _Operator:
 
     def fake(self, *arguments: Any, traced_as: str = "") -> Any:
         op, inputs, attributes = self.split(arguments)
+        if self.twin:
+            self.twin.offer_to_inductor()
         check_one_device(op.__name__, [x.device for x in inputs])
         specs, _ = op.output_specs([spec_of(x) for x in inputs], attributes)
         return _packed([direct.empty(inputs[0], spec) for spec in specs])

@@ -28,7 +28,7 @@ impl ShapeRule {
                     operand.name
                 )));
             } else {
-                rule.inputs.push(operand);
+                rule.inputs.push(Operand { is_writable: mutates.contains(&position), ..operand });
             }
         }
         if rule.inputs.is_empty() {

@@ -4,6 +4,8 @@
 
 mod declared;
 
+use std::fmt;
+
 use smallvec::SmallVec;
 
 use crate::convert::one_of;
@@ -13,28 +15,20 @@ use crate::{DataType, Error, Result, TensorRef};
 /// agrees with any other and is passed on as it is, and the function checks it when it runs.
 pub type Sizes = SmallVec<[i64; 6]>;
 
-/// What is known of an input.
+/// What is known of an input or an output.
 #[derive(Clone, Copy)]
-pub struct Input<'a> {
+pub struct Spec<'a> {
     /// Its dtype.
     pub dtype: DataType,
     /// Its [`Sizes`], unless even its rank is unknown.
     pub sizes: Option<&'a [i64]>,
 }
 
-impl<'a> From<&'a TensorRef> for Input<'a> {
+impl<'a> From<&'a TensorRef> for Spec<'a> {
     #[inline]
     fn from(tensor: &'a TensorRef) -> Self {
         Self { dtype: tensor.dtype(), sizes: Some(tensor.sizes()) }
     }
-}
-
-/// What is known of an output.
-pub struct Output {
-    /// Its dtype.
-    pub dtype: DataType,
-    /// `None` if it has the leading axes of an input whose rank is unknown.
-    pub sizes: Option<Sizes>,
 }
 
 /// One item of a `#[shape(…)]`.
@@ -84,11 +78,16 @@ struct Part<'a> {
 }
 
 /// For each name, the use that says the most about it.
-type Bindings<'a> = SmallVec<[Option<Part<'a>>; 6]>;
+type Bindings<'a> = [Option<Part<'a>>];
 
 impl ShapeRule {
     /// The size of an axis that only an input of unknown rank has.
     pub const UNKNOWN: i64 = -1;
+
+    /// The name of the op's function.
+    pub fn name(&self) -> &'static str {
+        self.function
+    }
 
     /// How many inputs the op takes.
     #[inline]
@@ -96,29 +95,61 @@ impl ShapeRule {
         self.inputs.len()
     }
 
-    /// How many outputs it has.
+    /// The positions of those that it writes to.
     #[inline]
-    pub fn output_count(&self) -> usize {
-        self.outputs.len()
+    pub fn mutated(&self) -> impl Iterator<Item = usize> {
+        self.inputs.iter().enumerate().filter(|(_, it)| it.is_writable).map(|(at, _)| at)
     }
 
-    /// The outputs for `inputs`, or an error in the words that a direct call would use.
-    #[inline]
-    pub fn outputs<'a>(&'a self, inputs: &[Input<'a>]) -> Result<impl Iterator<Item = Output>> {
+    /// Runs `body`, and meanwhile keeps Rust from writing to the other `inputs`.
+    #[inline(always)]
+    pub fn reserving<R>(
+        &self,
+        inputs: &[&TensorRef],
+        body: impl FnOnce() -> Result<R>,
+    ) -> Result<R> {
+        let mut borrows = SmallVec::<[_; 6]>::new();
+        for (operand, input) in self.inputs.iter().zip(inputs) {
+            if !operand.is_writable {
+                borrows.push(input.reserve()?);
+            }
+        }
+        body()
+    }
+
+    /// Whether each tensor has declared dtypes, all of which pass `test`.
+    pub fn takes_only(&self, test: impl Fn(DataType) -> bool) -> bool {
+        let passes = |it: &Operand| !it.dtypes.is_empty() && it.dtypes.iter().copied().all(&test);
+        self.inputs.iter().chain(&self.outputs).all(passes)
+    }
+
+    /// Tells `each` the outputs for `inputs`, or fails in the words that a direct call would use.
+    #[inline(always)]
+    pub fn for_each_output<'a>(
+        &self,
+        inputs: &[impl Into<Spec<'a>> + Copy],
+        mut each: impl FnMut(Spec<'_>) -> Result<()>,
+    ) -> Result<()> {
         if inputs.len() != self.inputs.len() {
             return Err(self.wrong_count(inputs.len()));
         }
         let instantiation = self.instantiation_for(inputs)?;
-        let mut bindings = Bindings::from_elem(None, self.names.len());
-        for (operand, input) in self.inputs.iter().zip(inputs) {
-            if let (Some(pattern), Some(sizes)) = (&operand.pattern, input.sizes) {
-                self.bind(operand, pattern, sizes, &mut bindings)?;
+        let (mut inline, mut heap) = ([None; 6], Vec::new());
+        let bindings = inline.get_mut(..self.names.len()).unwrap_or_else(|| {
+            heap.resize(self.names.len(), None);
+            &mut heap
+        });
+        for (operand, &input) in self.inputs.iter().zip(inputs) {
+            if let (Some(pattern), Some(sizes)) = (&operand.pattern, input.into().sizes) {
+                self.bind(operand, pattern, sizes, bindings)?;
             }
         }
-        Ok(self.outputs.iter().map(move |output| Output {
-            dtype: output.dtypes[instantiation],
-            sizes: output.pattern.as_ref().and_then(|pattern| pattern.sizes(&bindings)),
-        }))
+        let mut room = Sizes::new();
+        for output in &self.outputs {
+            let sizes = output.pattern.as_ref().and_then(|it| it.sizes(bindings, &mut room));
+            each(Spec { dtype: output.dtypes[instantiation], sizes })?;
+        }
+        Ok(())
     }
 
     /// If all that the function writes has one named run of leading axes: for each input with that
@@ -135,18 +166,24 @@ impl ShapeRule {
     }
 
     /// The last one that suits the views, and if possible spares each `Converted` its conversion.
-    #[inline]
-    fn instantiation_for(&self, inputs: &[Input<'_>]) -> Result<usize> {
-        let last_that_suits = |is_exact: bool| {
-            (0..self.instantiations).rfind(|&at| {
-                let suits = |(operand, input): (&Operand, &Input<'_>)| {
-                    operand.has(at, input.dtype) || (operand.is_converted && !is_exact)
-                };
-                self.inputs.iter().zip(inputs).all(suits)
-            })
-        };
-        let found = last_that_suits(true).or_else(|| last_that_suits(false));
-        found.ok_or_else(|| self.wrong_dtype(inputs))
+    #[inline(always)]
+    fn instantiation_for<'a>(&self, inputs: &[impl Into<Spec<'a>> + Copy]) -> Result<usize> {
+        let mut converting = None;
+        for at in (0..self.instantiations).rev() {
+            let (mut suits, mut is_exact) = (true, true);
+            for (operand, &input) in self.inputs.iter().zip(inputs) {
+                let has_dtype = operand.has(at, input.into().dtype);
+                suits &= has_dtype || operand.is_converted;
+                is_exact &= has_dtype;
+            }
+            if is_exact {
+                return Ok(at);
+            }
+            converting = converting.or(suits.then_some(at));
+        }
+        converting.ok_or_else(|| {
+            self.wrong_dtype(&inputs.iter().map(|&it| it.into()).collect::<Vec<_>>())
+        })
     }
 
     #[inline]
@@ -175,12 +212,11 @@ impl ShapeRule {
     fn bind_part<'a>(&self, rule: Axis, part: Part<'a>, bindings: &mut Bindings<'a>) -> Result<()> {
         match rule {
             Axis::Fixed(size) if !part.may_be(&[size]) => {
-                return Err(self.wrong_size(part, format!("must be {size}")));
+                return Err(self.wrong_size(part, format_args!("must be {size}")));
             }
             Axis::Named(name) => match bindings[name] {
                 Some(first) if !part.may_be(first.sizes) => {
-                    let (name, size, place) = (&self.names[name], first.value(), first.name());
-                    return Err(self.wrong_size(part, format!("{name} is {size} ({place})")));
+                    return Err(self.disagreement(part, name, first));
                 }
                 Some(first) if first.unknown_sizes() <= part.unknown_sizes() => {}
                 _ => bindings[name] = Some(part),
@@ -203,11 +239,11 @@ impl ShapeRule {
 
     /// Blames the first view that leaves no instantiation.
     #[cold]
-    fn wrong_dtype(&self, inputs: &[Input<'_>]) -> Error {
+    fn wrong_dtype(&self, inputs: &[Spec<'_>]) -> Error {
         let mut possible: Vec<_> = (0..self.instantiations).collect();
         let (mut decided_by, mut problem) = (None, String::new());
         let views = self.inputs.iter().zip(inputs).filter(|(operand, _)| !operand.is_converted);
-        for (operand, &Input { dtype, .. }) in views {
+        for (operand, &Spec { dtype, .. }) in views {
             if !possible.iter().any(|&at| operand.has(at, dtype)) {
                 let wanted = match decided_by.filter(|_| operand.dtypes.contains(&dtype)) {
                     Some(other) => {
@@ -236,7 +272,13 @@ impl ShapeRule {
     }
 
     #[cold]
-    fn wrong_size(&self, part: Part<'_>, objection: String) -> Error {
+    fn disagreement(&self, part: Part<'_>, name: usize, first: Part<'_>) -> Error {
+        let (name, size, place) = (&self.names[name], first.value(), first.name());
+        self.wrong_size(part, format_args!("{name} is {size} ({place})"))
+    }
+
+    #[cold]
+    fn wrong_size(&self, part: Part<'_>, objection: fmt::Arguments<'_>) -> Error {
         let (function, place, size) = (self.function, part.name(), part.value());
         Error::value_error(format!("{function}(): {place} is {size}, but {objection}"))
     }
@@ -250,18 +292,21 @@ impl Operand {
 }
 
 impl Pattern {
-    #[inline]
-    fn sizes(&self, bindings: &Bindings<'_>) -> Option<Sizes> {
-        let mut sizes = Sizes::new();
+    /// `None` if it has the leading axes of an input whose rank is unknown.
+    #[inline(always)]
+    fn sizes<'r>(&self, bindings: &Bindings<'_>, room: &'r mut Sizes) -> Option<&'r [i64]> {
+        room.clear();
         if let Some(Axis::Named(run)) = self.leading {
-            sizes.extend(bindings[run]?.sizes.iter().copied());
+            bindings[run]?.sizes.iter().for_each(|&size| room.push(size));
         }
-        sizes.extend(self.axes.iter().map(|&axis| match axis {
-            Axis::Fixed(size) => size,
-            Axis::Named(name) => bindings[name].map_or(ShapeRule::UNKNOWN, |part| part.sizes[0]),
-            Axis::Any => ShapeRule::UNKNOWN,
-        }));
-        Some(sizes)
+        for &axis in &self.axes {
+            room.push(match axis {
+                Axis::Fixed(size) => size,
+                Axis::Named(name) => bindings[name].map_or(ShapeRule::UNKNOWN, |it| it.sizes[0]),
+                Axis::Any => ShapeRule::UNKNOWN,
+            });
+        }
+        Some(room)
     }
 }
 

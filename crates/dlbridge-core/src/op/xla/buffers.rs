@@ -4,14 +4,13 @@
 use std::ffi::c_int;
 use std::{ptr, slice};
 
-use dlbridge_abi::call::{Any, Payload, type_index};
 use dlbridge_abi::dlpack::{DLTensor, type_code as code};
 use dlbridge_abi::xla::{Buffer, KIND_BUFFER, Operands, data_type as xla};
 
 use super::examples::Example;
 use crate::sys::scratch::Scratch;
 use crate::tensor::RawDescriptor;
-use crate::{DataType, Device, Error, Result, TensorRef, Value, ValueRef};
+use crate::{DataType, Device, Error, Result, TensorRef};
 
 /// A description of each of a call's arguments, and then of each of its results: of the whole
 /// buffer, or of its part for `example`.
@@ -142,59 +141,4 @@ fn data_type(dtype: c_int) -> Option<DataType> {
         _ => return None,
     };
     Some(DataType::new(code, bits, 1))
-}
-
-/// `tensors` and then `values`, as the arguments of a call.
-#[inline(always)]
-pub(super) fn lend<'a>(
-    tensors: &[&'a TensorRef],
-    values: &'a [Value],
-    scratch: &'a Scratch,
-) -> &'a [ValueRef] {
-    let count = tensors.len() + values.len();
-    let raw = scratch.room::<Any>(count);
-    // SAFETY: the room fits all of them, and they stay borrowed for as long as it does.
-    unsafe {
-        for (index, tensor) in tensors.iter().enumerate() {
-            let payload = Payload { pointer: ptr::from_ref(tensor.as_dlpack()).cast_mut().cast() };
-            raw.add(index).write(Any {
-                type_index: type_index::DL_TENSOR_PTR,
-                small_len: 0,
-                payload,
-            });
-        }
-        for (index, value) in values.iter().enumerate() {
-            raw.add(tensors.len() + index).write(*value.as_raw());
-        }
-        ValueRef::from_raw_slice(slice::from_raw_parts(raw, count))
-    }
-}
-
-/// Fills the outputs that safe Rust can read with zeros, since frameworks allocate them
-/// uninitialised. Nothing else may be using them yet.
-#[inline]
-pub(in crate::op) fn clear(outputs: &[&TensorRef]) {
-    // Memory that has streams may have been recycled while earlier kernels still use it.
-    let is_for_host = |it: &TensorRef| it.device().is_host() && !it.device().has_streams();
-    for output in outputs {
-        if is_for_host(output)
-            && output.is_c_contiguous()
-            && !output.is_read_only()
-            && !output.is_empty()
-        {
-            // SAFETY: these are the tensor's own writable bytes, which its op has just allocated.
-            unsafe { output.data_ptr().cast::<u8>().write_bytes(0, output.nbytes()) };
-        }
-    }
-}
-
-/// Copies `source` into `output`, which [`describe`] found in the memory of a result on the host.
-pub(super) fn fill(output: &TensorRef, source: &TensorRef) {
-    assert!([output, source].iter().all(|it| it.is_c_contiguous() && it.device().is_host()));
-    assert_eq!(output.nbytes(), source.nbytes());
-    if !output.is_empty() {
-        let (from, to) = (source.data_ptr().cast::<u8>(), output.data_ptr().cast());
-        // SAFETY: the sizes are equal, and XLA gives a result to the handler alone.
-        unsafe { ptr::copy(from, to, source.nbytes()) };
-    }
 }

@@ -8,6 +8,5 @@ mod examples;
 mod handler;
 mod site;
 
-pub(super) use self::buffers::clear;
 pub use self::handler::{CAPTURABLE_CUDA_HANDLER, CPU_HANDLER, CUDA_HANDLER};
 pub use self::site::{Site, take_back};

@@ -1,17 +1,14 @@
 //! Maps the key in an XLA custom call to its site: the kernel to run, with its attributes.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use smallvec::SmallVec;
 
-use super::buffers::{clear, fill, lend};
-use crate::error::Reason;
-use crate::function::Args;
 use crate::op::Kernel;
+use crate::op::lent::{LentKernel, fill};
 use crate::sys::scratch::Scratch;
-use crate::{Error, Result, Status, Tensor, TensorRef, Value, ValueRef};
+use crate::{Error, Result, Status, TensorRef, Value};
 
 /// A hash table that only grows, since an executable may run until the process ends. So a call
 /// finds its site without a lock.
@@ -30,11 +27,8 @@ struct Entry {
 
 /// A kernel with its attributes.
 pub struct Site {
-    kernel: Kernel,
-    names: Vec<Value>,
+    kernel: LentKernel,
     attributes: Vec<Value>,
-    /// The function needs owned tensors. XLA only lends its buffers, so they must be copied.
-    needs_copies: AtomicBool,
 }
 
 /// The link to the entry of `key`, or else the empty one at the end of its chain.
@@ -60,9 +54,8 @@ pub fn take_back(key: i64) {
 impl Site {
     /// `kernel` gets `attributes` by keyword.
     pub fn new(kernel: Kernel, attributes: BTreeMap<String, Value>) -> Self {
-        let named = attributes.into_iter().map(|(name, value)| (Value::from(name.as_str()), value));
-        let (names, attributes) = named.unzip();
-        Self { needs_copies: AtomicBool::new(kernel.is_callback()), kernel, names, attributes }
+        let kernel = LentKernel::new(kernel, attributes.keys().map(String::as_str));
+        Self { kernel, attributes: attributes.into_values().collect() }
     }
 
     /// Makes `key` stand for this site for good, unless it already stands for one.
@@ -102,27 +95,13 @@ impl Site {
         scratch: &Scratch,
     ) -> Result<()> {
         let arguments;
-        let buffers = if self.kernel.mutated.is_empty() {
+        let buffers = if self.kernel.mutated().is_empty() {
             buffers
         } else {
             arguments = self.in_place(buffers, input_count)?;
             &arguments[..]
         };
-        let (inputs, outputs) = buffers.split_at(input_count);
-        let on_host = || buffers.iter().all(|buffer| buffer.device().is_host());
-        if !(self.needs_copies.load(Ordering::Relaxed) && on_host()) {
-            clear(outputs);
-            let values = lend(buffers, &self.attributes, scratch);
-            let outcome = self.kernel.run(inputs, Args::new(values, Value::as_refs(&self.names)));
-            // No signature says whether a function needs owned tensors, so lent ones are tried
-            // first. If the error suggests that it does, the function runs again on copies.
-            if !matches!(&outcome, Err(error) if may_need_owned_tensors(error) && on_host()) {
-                return outcome;
-            }
-        }
-        self.run_on_copies(inputs, outputs)?;
-        self.needs_copies.store(true, Ordering::Relaxed);
-        Ok(())
+        self.kernel.run(buffers, input_count, &self.attributes, scratch)
     }
 
     /// The first results are the new values of the mutated inputs, and take those inputs' places.
@@ -134,7 +113,7 @@ impl Site {
         let unfit = || Error::value_error("a mutated input must share its buffer with a result");
         let (inputs, results) = buffers.split_at(input_count);
         let (mut arguments, mut results) = (SmallVec::from_slice(inputs), results.iter().copied());
-        for &position in &self.kernel.mutated {
+        for &position in self.kernel.mutated() {
             let (input, result) = inputs.get(position).zip(results.next()).ok_or_else(unfit)?;
             if input.data_ptr() != result.data_ptr() && !result.is_empty() {
                 // XLA forgets the alias when it splits a call among devices.
@@ -148,27 +127,4 @@ impl Site {
         arguments.extend(results);
         Ok(arguments)
     }
-
-    #[cold]
-    fn run_on_copies(&self, lent: &[&TensorRef], outputs: &[&TensorRef]) -> Result<()> {
-        let inputs = lent.iter().map(|input| input.copy()).collect::<Result<Vec<_>>>()?;
-        let copies = outputs.iter().map(|output| Tensor::zeros_of(output.dtype(), output.shape()));
-        let copies = copies.collect::<Result<Vec<_>>>()?;
-        let values: Vec<_> = copies.iter().cloned().map(Value::from).collect();
-        let rest: Vec<&ValueRef> = values.iter().chain(&self.attributes).map(|v| &**v).collect();
-        self.kernel.run_owned(&inputs, &rest, Value::as_refs(&self.names))?;
-        self.kernel.mutated.iter().for_each(|&at| fill(lent[at], &inputs[at]));
-        outputs.iter().zip(&copies).for_each(|(output, copy)| fill(output, copy));
-        Ok(())
-    }
-}
-
-#[cold]
-fn may_need_owned_tensors(error: &Error) -> bool {
-    error.chain().any(|error| match error.explanation().reason {
-        Reason::NEEDS_OWNED_TENSOR => true,
-        // C++ refuses a bare `DLTensor*` for a `Tensor` parameter with this kind and nothing more.
-        Reason::UNKNOWN => error.kind() == "TypeError",
-        _ => false,
-    })
 }

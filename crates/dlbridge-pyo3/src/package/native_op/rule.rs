@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use dlbridge_core::for_python::shapes::{Input, Output, ShapeRule};
+use dlbridge_core::for_python::shapes::{ShapeRule, Spec};
 use dlbridge_core::{DataType, Function, Value};
 use pyo3::prelude::*;
 
@@ -40,10 +40,14 @@ impl Rule {
     fn outputs<'py>(&self, inputs: &Obj<'py>) -> Result<Obj<'py>, Exception> {
         let given: Vec<(DataType, Option<Vec<i64>>)> = extract(inputs)?;
         let given =
-            given.iter().map(|(dtype, sizes)| Input { dtype: *dtype, sizes: sizes.as_deref() });
+            given.iter().map(|(dtype, sizes)| Spec { dtype: *dtype, sizes: sizes.as_deref() });
         let given: Vec<_> = given.collect();
-        let pair = |Output { dtype, sizes }| (dtype, sizes.map(|sizes| sizes.into_vec()));
-        Ok(to_python(inputs.py(), self.0.outputs(&given)?.map(pair).collect::<Vec<_>>())?)
+        let mut outputs = Vec::new();
+        self.0.for_each_output(&given, |Spec { dtype, sizes }| {
+            outputs.push((dtype, sizes.map(<[_]>::to_vec)));
+            Ok(())
+        })?;
+        Ok(to_python(inputs.py(), outputs)?)
     }
 
     /// If the op takes a batch: for each input that has the batch's axes, the number of its others.

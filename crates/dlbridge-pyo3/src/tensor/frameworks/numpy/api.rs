@@ -167,3 +167,27 @@ impl Api {
         }
     }
 }
+
+/// A new array of zeros that owns its memory, if NumPy is in use and has `dtype` built in.
+#[cfg(feature = "package")]
+#[inline]
+pub(in crate::tensor) fn zeros<'py>(
+    py: Python<'py>,
+    dtype: DataType,
+    sizes: &[i64],
+) -> Option<Result<Obj<'py>>> {
+    let api = API.get(py).filter(|api| api.struct_is_known)?;
+    let descriptor = api.builtin_descriptor(py, dtype)?.clone().into_ptr();
+    let (class, rank, shape) = (api.array_class(), sizes.len() as c_int, sizes.as_ptr().cast());
+    let (strides, data, parent) = (ptr::null(), ptr::null_mut(), ptr::null_mut());
+    // SAFETY: the shape has `rank` sizes, and the array takes over the reference to the descriptor.
+    // NumPy has checked the sizes, and allocated their product of elements in C order.
+    unsafe {
+        let array = (api.new_from_descr)(class, descriptor, rank, shape, strides, data, 0, parent);
+        Some(owned(py, array).inspect(|array| {
+            let count = sizes.iter().fold(1, |count: usize, &n| count.wrapping_mul(n as usize));
+            let data = (*array.as_ptr().cast::<Array>()).data.cast::<u8>();
+            data.write_bytes(0, count * usize::from(dtype.bits() / 8));
+        }))
+    }
+}

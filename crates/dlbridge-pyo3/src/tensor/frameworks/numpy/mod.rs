@@ -12,6 +12,8 @@ use pyo3::prelude::*;
 
 pub(in crate::tensor) use self::anchor::Arrays;
 use self::api::Api;
+#[cfg(feature = "package")]
+pub(in crate::tensor) use self::api::zeros;
 pub(in crate::tensor) use self::fields::Readable;
 use super::{lookup, masks};
 use crate::convert::{Frame, Lineage, Route, Rule, integer, real};

@@ -17,6 +17,11 @@ use self::anchor::Anchoring;
 pub(in crate::tensor) use self::anchor::{Tensors, storage_has};
 use self::shim::Shim;
 pub(in crate::tensor) use self::shim::{borrow, import as import_directly};
+#[cfg(feature = "package")]
+pub(crate) use self::shim::{
+    dispatcher::{Operator, Scalar},
+    eager::Eager,
+};
 pub(in crate::tensor) use self::version::{copy, fills_its_storage, version, with_own_version};
 use self::watching::Watchers;
 use super::{get_or_load, lookup, masks};

@@ -58,11 +58,21 @@ impl Watchers {
             let level = forward_ad.getattr(pyo3::intern!(forward_ad.py(), "_current_level"));
             level.and_then(|level| level.extract::<i64>()).ok() != Some(-1)
         }
-        match self.has_dual_level {
-            // SAFETY: any thread may call it at any time.
-            Some(has_dual_level) => unsafe { has_dual_level() },
-            None => ask_python(self.forward_ad.bind(py)),
-        }
+        self.has_dual_level().unwrap_or_else(|| ask_python(self.forward_ad.bind(py)))
+    }
+
+    /// Whether forward mode is on in any thread, if C++ can tell.
+    #[inline(always)]
+    pub fn has_dual_level(&self) -> Option<bool> {
+        // SAFETY: any thread may call it at any time.
+        self.has_dual_level.map(|has_dual_level| unsafe { has_dual_level() })
+    }
+
+    /// The dispatch keys that this thread adds to every operator, if C++ can tell.
+    #[inline(always)]
+    #[cfg(feature = "package")]
+    pub fn included_keys(&self) -> Option<u64> {
+        self.dispatch_keys.as_ref().map(DispatchKeys::included)
     }
 
     pub fn warn_if_watched(&self, tensor: &Obj<'_>) -> Result<()> {

@@ -5,6 +5,13 @@
 //! against Python's answers at first use.
 #![allow(unsafe_code)]
 
+#[cfg(feature = "package")]
+pub(super) mod dispatcher;
+#[cfg(feature = "package")]
+pub(super) mod eager;
+#[cfg(feature = "package")]
+mod handles;
+
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::ops::Range;
@@ -55,6 +62,17 @@ impl Handle {
     #[inline]
     fn at(tensor: *mut pyo3::ffi::PyObject) -> Self {
         Self(tensor.wrapping_add(1).cast_const().cast())
+    }
+
+    /// `false` for an inference tensor, which has no version.
+    ///
+    /// # Safety
+    /// The handle must be that of a live tensor, and the shim must have proved its layout.
+    #[inline]
+    unsafe fn advance_version(self) -> bool {
+        // SAFETY: the caller's promise. A tensor keeps its counter alive.
+        let counter = unsafe { (**self.0).version.map(|counter| counter.as_ref()) };
+        counter.map(|counter| counter.version.fetch_add(1, Ordering::Relaxed)).is_some()
     }
 
     /// `None` if torch cannot answer, as for the sizes of a nested tensor.
@@ -175,7 +193,18 @@ impl Shim {
     /// `tensor` must be a torch tensor, laid out as [`Handle::of`] assumes.
     #[inline(always)]
     unsafe fn describe(&self, tensor: &Obj<'_>) -> Option<Described> {
-        let handle = Handle::of(tensor);
+        // SAFETY: the caller's promise.
+        let mut described = unsafe { self.describe_handle(Handle::of(tensor)) }?;
+        (described.raw.origin, described.raw.hooks) = (tensor.as_ptr().cast(), Some(&hooks::HOOKS));
+        Some(described)
+    }
+
+    /// Like [`Shim::describe`], for a tensor that need have no Python object.
+    ///
+    /// # Safety
+    /// The handle must be that of a live tensor.
+    #[inline(always)]
+    unsafe fn describe_handle(&self, handle: Handle) -> Option<Described> {
         // SAFETY: the caller's promise.
         unsafe {
             if !handle.get(self.has_storage)? || handle.get(self.device_type)? != self.cpu {
@@ -191,11 +220,7 @@ impl Shim {
                 byte_offset: 0,
             };
             Some(Described {
-                raw: RawDescriptor {
-                    origin: tensor.as_ptr().cast(),
-                    hooks: Some(&hooks::HOOKS),
-                    ..RawDescriptor::new(dl, 0)
-                },
+                raw: RawDescriptor::new(dl, 0),
                 hidden: HiddenState {
                     conjugate: handle.get(self.is_conj)?,
                     negative: handle.get(self.is_neg)?,
@@ -332,9 +357,5 @@ pub(super) fn storage_size(torch: &Torch, tensor: &Obj<'_>) -> Option<i64> {
 /// `tensor` must be from [`borrow`].
 pub(super) unsafe extern "C" fn advance_version(tensor: &TensorRef) {
     // SAFETY: the origin is a live torch tensor of the proven layout, which keeps its counter alive.
-    unsafe {
-        if let Some(counter) = (**Handle::at(tensor.origin().cast()).0).version {
-            counter.as_ref().version.fetch_add(1, Ordering::Relaxed);
-        }
-    }
+    unsafe { Handle::at(tensor.origin().cast()).advance_version() };
 }
