@@ -303,7 +303,7 @@ def test_an_error_in_the_dispatcher_is_thrown_and_frees_the_inputs():
     storage = weakref.ref(x.untyped_storage())
     with pytest.raises(RuntimeError, match=r"ValueError: cdist_into\(\): axis 1 of 'b' is 3"):
         cdist(x, torch.ones(2, 3))
-    with pytest.raises(RuntimeError, match=r"PanicError: .*such function\\nIn the op relay_into"):
+    with pytest.raises(RuntimeError, match=r"PanicError: .*such function\nIn the op relay_into"):
         relay(x, "nowhere")
     with pytest.raises(RuntimeError, match="must be a dense tensor"):
         cdist(x, None)
