@@ -4,6 +4,7 @@ import asyncio
 import collections.abc
 import contextvars
 import gc
+import glob
 import inspect
 import os
 import threading
@@ -20,6 +21,7 @@ import pytest
 import torch
 import trio
 import uvloop
+from tensors.handmade import StreamProducer
 
 plugin = dlbridge.load_module(probe.PLUGIN_PATH)
 LONG = 3600
@@ -47,6 +49,14 @@ def loop(request):
     loop.close()
 
 
+@pytest.fixture
+def quick_collections():
+    """Spares the collector all that exists already, such as torch."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 def run(coroutine):
     return asyncio.run(asyncio.wait_for(coroutine, 30))
 
@@ -68,21 +78,21 @@ def test_it_works_wherever_a_coroutine_does(rust, loop):
         start = time.monotonic()
         assert await rust.later(0.02, "a") == "a"
         assert time.monotonic() - start >= 0.02
-        assert await asyncio.create_task(rust.later(value=(), seconds=0)) is not None
+        assert await asyncio.create_task(rust.later(value=[], seconds=0)) == []
         many = [rust.later(n % 3 / 1000, n) for n in range(300)]
         assert await asyncio.gather(*many) == list(range(300))
-        assert await asyncio.wait_for(rust.later(0, 1), 30) == 1
-        assert await asyncio.shield(rust.later(0, 2)) == 2
+        assert await asyncio.wait_for(rust.soon(1), 30) == 1
+        assert await asyncio.shield(rust.soon(2)) == 2
         assert await rust.later_by_function(0.001, 3) == 3
         if hasattr(asyncio, "TaskGroup"):
             async with asyncio.TaskGroup() as group:
-                task = group.create_task(rust.later(0, 4))
+                task = group.create_task(rust.soon(4))
             assert task.result() == 4
         submit = asyncio.run_coroutine_threadsafe
-        assert await asyncio.to_thread(lambda: submit(rust.later(0, 5), loop).result(30)) == 5
+        assert await asyncio.to_thread(lambda: submit(rust.soon(5), loop).result(30)) == 5
 
     loop.run_until_complete(main())
-    assert asyncio.run(rust.later(0, 6)) == 6
+    assert asyncio.run(rust.soon(6)) == 6
 
 
 def test_it_looks_like_a_coroutine(rust):
@@ -131,7 +141,7 @@ def test_trio_and_anyio(rust, backend):
 def test_a_future_that_is_ready_needs_no_loop(rust):
     with pytest.raises(StopIteration) as stop:
         rust.ready_at_once(3, 4, 3).send(None)
-    assert stop.value.value == {3, 4} if rust is probe else list(stop.value.value) == [3, 4]
+    assert stop.value.value == ({3, 4} if rust is probe else [3, 4])
     with pytest.raises(RuntimeError, match=r"later\(\) has to wait, and there is no running"):
         rust.later(LONG, 1).send(None)
 
@@ -148,11 +158,11 @@ def test_a_task_is_resumed_in_its_own_context(rust, loop):
     assert loop.run_until_complete(asyncio.gather(*tasks)) == list(enumerate(tasks))
 
 
-def test_a_task_that_nobody_refers_to_still_finishes(rust):
+def test_a_task_that_nobody_refers_to_still_finishes(rust, quick_collections):
     async def main():
         done = asyncio.Event()
         (await started(rust.later(0.01, None))).add_done_callback(lambda _: done.set())
-        gc.collect(1)
+        gc.collect()
         await done.wait()
 
     run(main())
@@ -165,7 +175,17 @@ def test_tensors_come_back_in_the_callers_kind(rust, make, dtype):
     total = run(rust.add_later(0, x, y))
     assert type(total) is type(x) and total.tolist() == y.tolist() == [1, 2, 3]
     assert make is np.array or y._version > 0
-    assert run(rust.later(0, x)) is x
+    assert run(rust.soon(x)) is x
+
+
+@pytest.mark.skipif(bool(glob.glob("/dev/nvidia[0-9]*")), reason="the streams are made up")
+def test_the_calls_stream_is_current_on_the_worker_and_only_there(rust):
+    async def main():
+        streams = [0x5000, 0x6000, None]
+        tasks = [await started(rust.stream_later(StreamProducer(it))) for it in streams]
+        return await asyncio.gather(*tasks)
+
+    assert run(main()) == [0x5000, 0x6000, 0]
 
 
 def test_bad_arguments(rust):
@@ -270,7 +290,7 @@ def test_cancelling_drops_the_future(rust, loop):
         with pytest.raises(asyncio.TimeoutError):
             await asyncio.wait_for(rust.later(LONG, None), 0.001)
         for round in range(200):
-            tasks = [await started(rust.later(0, n)) for n in range(round % 5)]
+            tasks = [await started(rust.soon(n)) for n in range(round % 5)]
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
@@ -292,35 +312,35 @@ def test_a_cancelled_task_ends_only_when_the_worker_has_stopped_writing(rust):
     run(main())
 
 
-def test_never_awaited(rust):
+def test_never_awaited(rust, quick_collections):
     with pytest.warns(RuntimeWarning, match="coroutine 'later' was never awaited"):
         rust.later(0, 1)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        rust.later(0, 1).close()
+        rust.soon(1).close()
 
     class Owner:
         pass
 
     owner = Owner()
-    owner.coroutine, gone = rust.later(0, owner), weakref.ref(owner)
+    owner.coroutine, gone = rust.soon(owner), weakref.ref(owner)
     del owner
     with pytest.warns(RuntimeWarning, match="never awaited"):
-        gc.collect(1)
+        gc.collect()
     assert gone() is None
 
 
 def test_awaited_twice_or_closed_meanwhile(rust):
     async def main():
-        coroutine = rust.later(0.01, 1)
-        task = await started(coroutine)
-        with pytest.raises(RuntimeError, match="being awaited already"):
-            await coroutine
-        assert await task == 1
+        coroutine = rust.soon(1)
+        assert await coroutine == 1
         with pytest.raises(RuntimeError, match="cannot reuse"):
             await coroutine
         coroutine = rust.later(LONG, 1)
         task = await started(coroutine)
+        with pytest.raises(RuntimeError, match="being awaited already"):
+            await coroutine
+        assert rust.live_futures() == 1
         coroutine.close()
         with pytest.raises(RuntimeError, match="cannot reuse"):
             await task
@@ -329,7 +349,7 @@ def test_awaited_twice_or_closed_meanwhile(rust):
 
 
 @pytest.mark.parametrize("new_loop", LOOPS)
-def test_a_closed_loop_leaves_nothing_behind(rust, new_loop):
+def test_a_closed_loop_leaves_nothing_behind(rust, new_loop, quick_collections):
     def abandon():
         loop = new_loop()
         loop.set_exception_handler(lambda *_: None)
@@ -339,15 +359,14 @@ def test_a_closed_loop_leaves_nothing_behind(rust, new_loop):
         loop.close()
         return weakref.ref(loop)
 
-    gc.disable()
-    try:
-        abandon()
-        gc.collect(0)
-        descriptors = len(os.listdir("/dev/fd"))
-        loops = [abandon() for _ in range(5)]
-        time.sleep(0.05)
-        gc.collect(1)
-    finally:
-        gc.enable()
-    assert [loop() for loop in loops] == [None] * 5
-    assert len(os.listdir("/dev/fd")) <= descriptors
+    def descriptors_after(count):
+        loops, deadline = [abandon() for _ in range(count)], time.monotonic() + 20
+        # A worker or a relay may be using one for a moment longer.
+        while any(loop() for loop in loops) or rust.live_futures():
+            assert time.monotonic() < deadline
+            gc.collect()
+            time.sleep(0.001)
+        return len(os.listdir("/dev/fd"))
+
+    before = descriptors_after(1)
+    assert descriptors_after(8) <= before + 1

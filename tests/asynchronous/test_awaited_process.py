@@ -83,7 +83,7 @@ def test_the_users_own_runtime():
             assert asyncio.run(rust.worker_name()) == "mine"
 
             def check():
-                assert "did not survive the fork" in error_of(asyncio.run, rust.later(0, 1))
+                assert "did not survive the fork" in error_of(asyncio.run, rust.soon(1))
                 rust.use_own_runtime("child's")
                 assert asyncio.run(rust.worker_name()) == "child's"
             in_child(check)
@@ -91,7 +91,7 @@ def test_the_users_own_runtime():
             async def shut_down_meanwhile():
                 asyncio.get_running_loop().call_later(0.01, rust.use_own_runtime, None)
                 await rust.later(3600, None)
-            for coroutine in shut_down_meanwhile(), rust.later(0, 1):
+            for coroutine in shut_down_meanwhile(), rust.soon(1):
                 assert error_of(asyncio.run, coroutine) == "the tokio runtime has shut down"
             assert rust.live_futures() == 0
         """
@@ -124,7 +124,8 @@ def test_the_exit_with_awaits_in_flight(module):
 
         async def busy(rust):
             while True:
-                await asyncio.gather(*(rust.later(n % 2 / 1000, [n]) for n in range(20)))
+                await asyncio.gather(*(rust.soon([n]) for n in range(20)))
+                await rust.later(0.001, None)
 
         for rust in both:
             loop = {module}.new_event_loop()
@@ -135,6 +136,26 @@ def test_the_exit_with_awaits_in_flight(module):
         atexit.register(lambda: asyncio.run(probe.later(0.001, None)))
         """
     )
+
+
+def test_an_await_after_the_exit_has_begun_fails():
+    done = run_python("""
+        import asyncio, dlbridge_probe as probe
+
+        class Last:
+            loop, later, print = asyncio.new_event_loop(), probe.later, print
+
+            def __del__(self):
+                try:
+                    self.loop.run_until_complete(self.later(3600, None))
+                except RuntimeError as error:
+                    self.print(error)
+                self.loop.close()
+
+        last = Last()
+        last.loop.run_until_complete(probe.soon(None))
+    """)
+    assert "shut" in done.stdout
 
 
 def test_callers_that_cannot_await_get_a_clear_error():

@@ -181,10 +181,11 @@ def test_a_stub_is_renewed_but_one_by_hand_is_kept(tmp_path, monkeypatch, capsys
 def test_inspect_lists_signatures_and_docs(capsys):
     assert main(["inspect", probe.PLUGIN_PATH]) == 0
     lines = capsys.readouterr().out.splitlines()
-    listed = [line.removeprefix("class ").partition("(")[0] for line in lines if line[0] != " "]
+    listed = [line.partition("(")[0].split()[-1] for line in lines if line[0] != " "]
     assert listed == dir(dlbridge.load_module(probe.PLUGIN_PATH))
     assert "axpy(a: float, x: 1-d float32 tensor, y: writable 1-d float32 tensor) -> None" in lines
     assert "cuda_view(x: float32 tensor on a CUDA device) -> tuple[int, int, int]" in lines
+    assert "async worker_name() -> str | None" in lines
     assert lines[lines.index("    staticmethod parse(text: str) -> Tally") + 1] == (
         "        Reads a total from text."
     )

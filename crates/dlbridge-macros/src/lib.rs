@@ -67,6 +67,20 @@ use proc_macro::TokenStream;
 /// assert_eq!(error.message(), "dot(): axis 0 of 'b' is 2, but n is 3 (axis 0 of 'a')");
 /// # Result::<()>::Ok(())
 /// ```
+///
+/// An `async fn` gives Python a coroutine, and cancelling its task drops the future. What the function
+/// borrows stays alive until then. Its future must be `Send`, and must need no runtime unless the
+/// feature `tokio` is on. The part before its first wait runs on the event loop's thread.
+///
+/// ```
+/// use dlbridge::prelude::*;
+///
+/// // In Python: await total(x)
+/// #[dlbridge::export]
+/// async fn total(x: TensorView<'_, f64, 1>) -> f64 {
+///     x.iter().sum()
+/// }
+/// ```
 #[proc_macro_attribute]
 pub fn export(options: TokenStream, item: TokenStream) -> TokenStream {
     expand::export(options.into(), item.into()).into()
@@ -77,6 +91,9 @@ pub fn export(options: TokenStream, item: TokenStream) -> TokenStream {
 /// The struct must be `Send + Sync`. A function without `self` is a static method. If any method
 /// takes `&mut self`, each instance has a lock, which calls take. A method may return `&Self` or
 /// `&mut Self`, which is its own Python object. Parameters take the options of `#[export]`.
+///
+/// An `async` method holds the lock until it ends. Meanwhile a call on the same event loop that would
+/// have to wait for the lock fails instead, since waiting would stop that loop.
 ///
 /// | option | effect |
 /// | --- | --- |

@@ -38,6 +38,11 @@ mod hygiene {
         choice0.len() * 10 + hints.len()
     }
 
+    #[::dlbridge::export]
+    pub async fn awaited(result: i32, receiver: i32) -> i32 {
+        result + receiver
+    }
+
     #[::dlbridge::exception(base = "KeyError")]
     #[derive(::core::fmt::Debug, ::thiserror::Error)]
     #[error("missing")]

@@ -17,9 +17,19 @@ async fn pause(time: Duration) {
 
 /// Gives `value` after that time.
 #[export]
-async fn later(seconds: Duration, value: Value) -> Value {
+async fn later(seconds: Duration, value: Opaque) -> Opaque {
     let _alive = Alive::new();
-    pause(seconds).await;
+    if !seconds.is_zero() {
+        tokio::time::sleep(seconds).await;
+    }
+    value
+}
+
+/// Gives `value` as soon as a worker has taken over.
+#[export]
+async fn soon(value: Opaque) -> Opaque {
+    let _alive = Alive::new();
+    pause(Duration::ZERO).await;
     value
 }
 
@@ -40,7 +50,7 @@ impl Drop for Alive {
     }
 }
 
-/// How many futures of `later` have started and have not been dropped.
+/// How many futures of `later` and `soon` have started and have not been dropped.
 #[export(hold_gil)]
 fn live_futures() -> usize {
     ALIVE.load(SeqCst)
@@ -186,6 +196,7 @@ impl Turnstile {
 
 crate::members!(
     later,
+    soon,
     live_futures,
     ready_at_once,
     first_later,

@@ -107,7 +107,8 @@ impl<T> RustFuture<T> {
 
     /// Whether a poll only asks how far another thread has got, and so runs none of the user's code.
     pub fn runs_elsewhere(&self) -> bool {
-        self.steps.as_ref().is_some_and(|steps| steps.runs_elsewhere())
+        self.generation == generation()
+            && self.steps.as_ref().is_some_and(|steps| steps.runs_elsewhere())
     }
 
     /// Whether there is nothing left to drop.

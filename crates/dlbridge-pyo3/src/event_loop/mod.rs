@@ -1,5 +1,4 @@
 //! Python's event loops, how other threads reach them, and how they await Rust.
-#![allow(dead_code)]
 
 mod alarm;
 mod bell;

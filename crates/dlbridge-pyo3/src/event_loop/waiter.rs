@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use dlbridge_core::Result;
+use dlbridge_core::{Error, Result};
 use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit, intern};
 
@@ -15,6 +15,7 @@ use super::alarm::Alarm;
 use crate::Obj;
 use crate::cpython::{OrError, call, call_with, generic_attribute};
 use crate::error::Exception;
+use crate::runtime::runtime;
 
 #[pyclass(frozen, module = "dlbridge")]
 pub(super) struct Waiter {
@@ -33,6 +34,10 @@ pub(super) struct Sleeper {
 
 impl Waiter {
     pub fn create<'py>(event_loop: Obj<'py>, alarm: &Arc<Alarm>) -> Result<Obj<'py>> {
+        // Nothing would wake the task. That suits a daemon thread, but not the one that is exiting.
+        if runtime().is_closed() && !runtime().was_closed_by_another_thread() {
+            return Err(Error::shutdown());
+        }
         let (py, mailbox) = (event_loop.py(), Mailbox::of(&event_loop)?);
         let this = Self { event_loop: event_loop.unbind(), mailbox, alarm: Arc::clone(alarm) };
         Bound::new(py, this).map(Bound::into_any).or_error(py)
