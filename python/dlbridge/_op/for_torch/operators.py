@@ -21,6 +21,7 @@ from ..arguments import Attributes, check_one_device
 from ..definition import Definition, Inputs, spec_of
 from ..directory import Directory
 from . import autocast, direct, gradients, mapping, mutation, native
+from .former_names import FormerNames
 
 _SCHEMA_TYPES = {
     bool: "bool",
@@ -62,9 +63,8 @@ def _schema(op: Definition, input_count: int, attributes: Attributes, output_cou
     return f'({parameters}str rules="", *, str traced_as="") -> ({results})'
 
 
-def _free_name(op: Definition, signature: str) -> str:
+def _free_name(op: Definition, stem: str, signature: str) -> str:
     """A name that is the same in every process, so that saved programs and caches find it."""
-    stem = re.sub(r"^(?![A-Za-z_])|\W", "_", op.__name__, flags=re.ASCII)
     signature += repr((op.options.given(), op.parts[1] is None))
     names = (
         f"{stem}_{hashlib.sha256(identity + signature.encode()).hexdigest()[:12]}"
@@ -81,13 +81,15 @@ class _Operator:
     ) -> None:
         self.latest, self.input_count, self.names = op, input_count, names
         self.outs, self.backwards = Directory(op, "out"), Directory(op, "backward")
-        name = _free_name(op, repr((names, schema)))
+        stem = re.sub(r"^(?![A-Za-z_])|\W", "_", op.__name__, flags=re.ASCII)
+        name = _free_name(op, stem, repr((names, schema)))
         _library.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
         _library.impl(name, self.run, "CompositeExplicitAutograd")
         self.overload = overload = getattr(torch.ops.dlbridge, name).default
         self.twin = op.shapes and native.Twin(_library, overload, self.run, self.fake)
         if self.twin:
             self.twin.add_native_kernel(op, names, self.refuse_tangents)
+        self.former_names = FormerNames(_library, overload, stem, names, schema)
         torch.library.register_fake(overload, self.fake, lib=_library)
         torch.library.register_vmap(overload, self.vmap, lib=_library)
         if op.mutates:
@@ -103,7 +105,9 @@ class _Operator:
     def rules_of(self, op: Definition) -> str:
         self.latest = op
         with _untraced():
-            return f"{self.outs.name_of(op)} {self.backwards.name_of(op)}"
+            rules = f"{self.outs.name_of(op)} {self.backwards.name_of(op)}"
+        self.former_names.add(op, rules)
+        return rules
 
     def split(self, arguments: Inputs) -> tuple[Definition, Inputs, Attributes]:
         """An op with the call's `out`, the inputs and the attributes."""
