@@ -108,7 +108,7 @@ soak: dev
 test-oldest: dev
 	$(BIN)/python scripts/matrix.py oldest
 
-test-matrix: $(VENV)/tools.installed
+test-matrix: dev
 	$(BIN)/python scripts/matrix.py
 	scripts/check-targets
 	scripts/test-arm

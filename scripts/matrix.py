@@ -2,6 +2,7 @@
 
 With no arguments it runs every row; otherwise those that are named. An interpreter that this
 machine lacks is installed under the target folder, by micromamba if there is one and else by uv.
+The rows whose names start with `wheel-` all install one and the same wheel of a plain library.
 """
 
 import os
@@ -9,12 +10,14 @@ import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 WORK = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "matrix"
 UV = Path(sys.executable).with_name("uv")
+BUILDS = {"CARGO_TARGET_DIR": WORK / "cargo", "CARGO_PROFILE_DEV_DEBUG": 0}
 
 ALWAYS = "pytest==9.2.0", "cloudpickle==3.1.3", "setuptools==84.2.1"
 TVM_FFI = "apache-tvm-ffi==0.1.16"
@@ -79,6 +82,11 @@ ROWS = {
     "3.13": Row("3.13", ("numpy==2.2.6", OLD_DTYPES)),
     "3.14": Row("3.14", (*NEWEST, TVM_FFI)),
     "3.14t": Row("3.14t", (*NEWEST, TVM_FFI)),
+    "3.15": Row("3.15", (NEWEST[0],)),
+}
+ROWS |= {
+    f"wheel-{python}": Row(python, ROWS[python].packages[:1])
+    for python in ("3.10", "3.11", "3.12", "3.13", "3.14", "3.14t", "3.15")
 }
 
 
@@ -97,8 +105,9 @@ def interpreter(version: str) -> str:
             return str(path)
     if not shutil.which("micromamba"):
         return version
-    package = "python-freethreading" if version.endswith("t") else "python-gil"
-    spec = f"{package}={version.rstrip('t')}" if version >= "3.13" else f"python={version}"
+    # From 3.13 on, only the build string tells whether there is a GIL.
+    build = f"=*_cp{version.replace('.', '')}" if version >= "3.13" else ""
+    spec = f"python={version.rstrip('t')}{build}"
     run("micromamba", "create", "--quiet", "--yes", "-p", prefix, "-c", "conda-forge", spec)
     return str(prefix / "bin" / name)
 
@@ -125,6 +134,39 @@ def checkout_with_pyo3(version: str, folder: Path) -> Path:
     return folder
 
 
+def build_package(python: Path, site: Path) -> None:
+    """Builds only the `dlbridge` package, unoptimised, into a folder to put on PYTHONPATH."""
+    env = {"PYO3_PYTHON": python, "PYO3_BUILD_EXTENSION_MODULE": 1}
+    run("cargo", "build", "--quiet", "-p", "dlbridge-python", **env, **BUILDS)
+    shutil.rmtree(site, ignore_errors=True)
+    shutil.copytree(
+        ROOT / "python/dlbridge", site / "dlbridge", ignore=shutil.ignore_patterns("*.so")
+    )
+    shutil.copy(WORK / "cargo/debug/lib_native.so", site / "dlbridge/_native.so")
+
+
+@cache
+def library_project() -> Path:
+    """The project of tests/install, with its wheel in `dist`. It is built once in a run."""
+    project = WORK / "my-kernel"
+    shutil.rmtree(project, ignore_errors=True)
+    run(sys.executable, "-m", "dlbridge", "new", "--library", "--path", ROOT, project)
+    with open(project / "src/lib.rs", "a") as source:
+        source.write((ROOT / "tests/install/packaged.rs").read_text())
+    shutil.copy(ROOT / "tests/install/packaged.py", project / "tests/test_packaged.py")
+    wheel = sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", "dist", "."
+    run(*wheel, cwd=project, **BUILDS)
+    return project
+
+
+def check_wheel(python: Path, site: Path) -> None:
+    project = library_project()
+    [wheel] = project.glob("dist/*.whl")
+    build_package(python, site)
+    run(UV, "pip", "install", "--quiet", "--python", python, "--no-deps", "--reinstall", wheel)
+    run(python, "-m", "pytest", "-qrfE", "-c", "pyproject.toml", cwd=project, PYTHONPATH=site)
+
+
 def check(name: str, row: Row) -> None:
     folder = WORK / name
     python, site = folder / "venv/bin/python", folder / "site"
@@ -133,12 +175,13 @@ def check(name: str, row: Row) -> None:
         run(UV, "venv", "--quiet", "--python", base, folder / "venv")
     run(UV, "pip", "install", "--quiet", "--python", python, *ALWAYS, *row.packages)
 
+    if name.startswith("wheel-"):
+        return check_wheel(python, site)
     if row.python is None:
         link_extensions(site)
     else:
         sources = checkout_with_pyo3(row.pyo3, folder / "sources") if row.pyo3 else ROOT
-        builds = {"CARGO_TARGET_DIR": WORK / "cargo", "CARGO_PROFILE_DEV_DEBUG": 0}
-        run(sources / "scripts/build-extensions", site, PYO3_PYTHON=python, **builds)
+        run(sources / "scripts/build-extensions", site, PYO3_PYTHON=python, **BUILDS)
 
     has = "import importlib.util, sys; sys.exit(not importlib.util.find_spec(sys.argv[1]))"
     without = [name for name in OPTIONAL if not succeeds(python, "-c", has, name)]

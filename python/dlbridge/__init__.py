@@ -4,7 +4,7 @@ Extensions that are built with dlbridge work without this package. It has the cl
 all share, and the functions for working with native values directly.
 """
 
-from ._module import Module, load_module
+from ._module import Module, load_as_module, load_module
 from ._native import (
     Array,
     DataType,
@@ -55,6 +55,7 @@ __all__ = [
     "get_class",
     "get_global_func",
     "list_global_funcs",
+    "load_as_module",
     "load_module",
     "move",
     "op",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copyreg
 import os
+import sys
 from types import ModuleType
 
 from . import _native
@@ -34,7 +35,10 @@ class Module(ModuleType):
     def __reduce__(self) -> tuple[Any, ...]:
         from ._pickle import record
 
-        return record("module", self.__file__, *self.__dlbridge_options__)
+        if self.__spec__ is not None:
+            return record("imported", self.__spec__.name)
+        *options, builtins = self.__dlbridge_options__
+        return record("module_with_builtins" if builtins else "module", self.__file__, *options)
 
     def __copy__(self) -> Module:
         return self
@@ -65,6 +69,7 @@ def load_module(
     *,
     libtvm_ffi: str | os.PathLike[str] | None = None,
     hold_gil: bool = False,
+    builtins: bool = False,
 ) -> Module:
     """Loads a shared library that exports `__tvm_ffi_<name>` symbols. It is never unloaded.
 
@@ -73,30 +78,75 @@ def load_module(
 
     `hold_gil` keeps the GIL during calls to C and C++ functions, which suits those that are brief
     and wait for no thread. Rust functions decide that for themselves.
+
+    With `builtins`, results have real lists, tuples and dicts in place of Arrays and Maps, and so
+    do the arguments that C and C++ functions give to their callbacks.
     """
     library = _native.Library(path, libtvm_ffi, _sites())
-    key = library.path, hold_gil
-    module = libraries.get(key) or libraries.setdefault(key, _wrap(library, libtvm_ffi, hold_gil))
+    key = library.path, hold_gil, builtins
+    if key not in libraries:
+        name = os.path.basename(library.path).removeprefix("lib").partition(".")[0]
+        libraries.setdefault(key, _wrap(library, name, libtvm_ffi, hold_gil, builtins))
+    module = libraries[key]
     assert isinstance(module, Module)
     return module
 
 
+def load_as_module(name: str, path: str | os.PathLike[str]) -> None:
+    """Puts a library, loaded with `builtins=True`, in the place of a module that is being imported.
+
+    A module calls this with its own `__name__`. The library's members then pickle by that name,
+    and not by the path. If the module is private, as `package._native` is, they have the package
+    as their `__module__`, and the package should import them all.
+    """
+    spec = getattr(sys.modules.get(name), "__spec__", None)
+    if spec is None:
+        raise ImportError(f"load_as_module(): no module named {name!r} is being imported")
+    package, _, last = name.rpartition(".")
+    home = package if package and last.startswith("_") else name
+    module = _wrap(_native.Library(path, None, _sites()), home, None, False, True)
+    vars(module).update(__name__=name, __package__=package, __spec__=spec, __loader__=spec.loader)
+    libraries[name] = sys.modules[name] = module
+
+
 def _wrap(
-    library: _native.Library, libtvm_ffi: str | os.PathLike[str] | None, hold_gil: bool
+    library: _native.Library,
+    name: str,
+    libtvm_ffi: str | os.PathLike[str] | None,
+    hold_gil: bool,
+    builtins: bool,
 ) -> Module:
-    module = Module(os.path.basename(library.path).removeprefix("lib").partition(".")[0])
-    members = library.members(module, hold_gil) | library.exceptions(module, LibraryExceptionType)
+    module = Module(name)
+    members = library.members(module, hold_gil, builtins)
+    members |= library.exceptions(module, LibraryExceptionType)
     vars(module).update(members, __file__=library.path, __all__=sorted(members))
-    stated = None if libtvm_ffi is None else os.path.abspath(libtvm_ffi)
-    vars(module).update(__dlbridge_library__=library, __dlbridge_options__=(stated, hold_gil))
+    options = None if libtvm_ffi is None else os.path.abspath(libtvm_ffi), hold_gil, builtins
+    vars(module).update(__dlbridge_library__=library, __dlbridge_options__=options)
     return module
 
 
-def _restore(path: str, libtvm_ffi: str | None, hold_gil: bool) -> Module:
-    return load_module(path, libtvm_ffi=libtvm_ffi, hold_gil=hold_gil)
+def _restore(path: str, libtvm_ffi: str | None, hold_gil: bool, builtins: bool = False) -> Module:
+    return load_module(path, libtvm_ffi=libtvm_ffi, hold_gil=hold_gil, builtins=builtins)
 
 
-pickle_readers["module"] = _restore
+def _import(name: str) -> ModuleType:
+    from importlib import import_module
+
+    return import_module(name)
+
+
+pickle_readers.update(
+    imported=_import,
+    module=_restore,
+    module_with_builtins=lambda path, libtvm_ffi, hold_gil: _restore(
+        path, libtvm_ffi, hold_gil, True
+    ),
+)
+
+
+def has_builtins(module: Module) -> bool:
+    """Whether the module was loaded with `builtins=True`."""
+    return bool(module.__dlbridge_options__[-1])
 
 
 def metadata(module: Module, name: str) -> str:

@@ -118,7 +118,9 @@ def _subclasses(cls: type) -> Iterator[type]:
 
 def locate(cls: type) -> tuple[ModuleType | None, type | str]:
     """A loaded library and the name of `cls` in it, or else None and the class to import."""
-    for module in list(_registry.libraries.values()):  # another thread may load one
+    modules = list(_registry.libraries.values())  # another thread may load one
+    # An imported one comes first, since its name holds in another install and a path does not.
+    for module in sorted(modules, key=lambda module: module.__spec__ is None):
         if vars(module).get(cls.__name__) is cls:
             return module, cls.__name__
     return None, cls

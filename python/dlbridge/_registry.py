@@ -13,8 +13,8 @@ if TYPE_CHECKING:
 
     _F = TypeVar("_F", bound=Callable[..., Any])
 
-libraries: dict[tuple[str, bool], ModuleType] = {}
-"""What `load_module` has returned, by path and `hold_gil`."""
+libraries: dict[tuple[str, bool, bool] | str, ModuleType] = {}
+"""The loaded libraries: by path and options, or by the name under which they were imported."""
 
 pickle_readers: dict[str, Callable[..., Any]] = {}
 """What makes each kind of pickled value that is not native.

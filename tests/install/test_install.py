@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 import sys
 import tarfile
 import zipfile
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from libraries.toolchain import c_library, package
 
+HERE = Path(__file__).parent
 LICENCES = {"LICENSE-APACHE", "LICENSE-MIT"}
 EXTENSION_STEPS = """
     cd euler
@@ -74,11 +76,28 @@ def test_a_git_url_for_pip_and_for_cargo(shell, source):
 
 def test_a_library_that_depends_on_a_path(shell, source, wheel):
     shell.install(wheel)
-    follow(shell, shell(f"dlbridge new --library --path '{source}' my-kernel"))
-    assert "pyo3" not in (shell.home / "my-kernel/Cargo.lock").read_text()
+    instructions = shell(f"dlbridge new --library --path '{source}' my-kernel")
     shell("cd my-kernel; cargo fmt --check")
-    listing = shell("dlbridge inspect $CARGO_TARGET_DIR/debug/libmy_kernel.so")
-    assert listing.startswith("axpy(a: float, x: 1-d float64 tensor of shape (n")
+    # It is added before the first build, so that the crate compiles only once.
+    shell(f"(echo; cat '{HERE}/packaged.rs') >> my-kernel/src/lib.rs")
+    follow(shell, instructions)
+    assert "pyo3" not in (shell.home / "my-kernel/Cargo.lock").read_text()
+    listing = shell("dlbridge inspect $CARGO_TARGET_DIR/release/libmy_kernel.so")
+    assert "\naxpy(a: float, x: 1-d float64 tensor of shape (n" in listing
+
+    # dlbridge is in no registry, so pip needs to be told where its wheel is.
+    shell(f"cd my-kernel; pip wheel --find-links '{wheel.parent}' --wheel-dir ../wheels .")
+    [built] = shell.home.glob("wheels/my_kernel-0.1.0-py3-none-linux_*.whl")
+    auditwheel = Path(sys.executable).with_name("auditwheel")
+    verdict = " ".join(shell(f"'{auditwheel}' show '{built}'").split())
+    assert 'consistent with the following platform tag: "manylinux_' in verdict
+    shutil.copy(HERE / "packaged.py", shell.home / "my-kernel/tests/test_packaged.py")
+    shell(f"pip install --force-reinstall --no-deps '{built}'; cd my-kernel; pytest")
+    assert "build/tvm-ffi01-cpu-" in shell("dlbridge kernels my_kernel --output hub")
+
+    shell("cd my-kernel; pip install --editable .; pytest")
+    (shell.home / "my-kernel/python/my_kernel/mine.py").write_text("from . import ends")
+    assert shell("python -c 'from my_kernel.mine import ends; print(ends([1, 2]))'") == "(1, 2)\n"
 
 
 RAISES = """

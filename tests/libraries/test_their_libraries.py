@@ -36,6 +36,7 @@ def test_listing_docs_and_calls(theirs):
         "call",
         "call_global",
         "call_on_thread",
+        "call_with",
         "describe",
         "fail",
         "increment",

@@ -21,6 +21,7 @@ Tensor Iota(int64_t size, DLDevice device) {
   return out;
 }
 Any Call(Function f) { return f(); }
+Any CallWith(Function f, Any value) { return f(value); }
 Any CallGlobal(String name) { return Function::GetGlobalRequired(name)(); }
 Any CallOnThread(Function f) {
   Any result;
@@ -51,6 +52,7 @@ TVM_FFI_DLL_EXPORT_TYPED_FUNC(fail, Fail);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(increment, Increment);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(iota, Iota);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(call, Call);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(call_with, CallWith);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(call_global, CallGlobal);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(call_on_thread, CallOnThread);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(describe, Describe);

@@ -7,6 +7,7 @@ import multiprocessing
 import operator
 import os
 import sys
+import tempfile
 
 import dlbridge
 import dlbridge_probe as probe
@@ -142,6 +143,27 @@ def cluster():
         expect(dlbridge.PanicError, client.submit(plugin.panic).result)
         error = expect(RuntimeError, client.submit(plugin.fail_with_status, 14).result)
         assert dlbridge.status_of(error) == "UNAVAILABLE"
+
+        with tempfile.TemporaryDirectory() as folder:
+            with_another_install(client, folder)
+
+
+def with_another_install(client, folder):
+    """The workers have a packaged library in another folder, and this process's one is gone."""
+    from installed import install
+
+    ours, theirs = install(f"{folder}/ours"), install(f"{folder}/theirs")
+    sys.path.append(ours)
+    client.run(lambda: sys.path.append(theirs))
+    import packaged
+
+    os.remove(packaged._native.__file__)
+    assert client.submit(packaged.echo, [1, (2,)]).result() == [1, (2,)]
+    ledger = client.submit(packaged.Ledger).result().add(2)
+    assert client.submit(packaged.Ledger.add, ledger, 3).result().total == 5
+    double = dlbridge.op(packaged.double_into, out=lambda x: x)
+    assert client.submit(double, np.ones(2, np.float32)).result().tolist() == [2, 2]
+    assert expect(packaged.Unlisted, client.submit(packaged.fail_unlisted).result).step >= 0
 
 
 if __name__ == "__main__":

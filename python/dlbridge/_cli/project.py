@@ -13,6 +13,8 @@ from string import Template
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
+from .. import __version__
+
 TEMPLATES = Path(__file__).with_name("templates")
 
 _RUST_KEYWORDS = """abstract become box const crate do dyn enum extern false final fn gen impl let
@@ -82,6 +84,7 @@ def create(folder: Path, source: dict[str, str], is_library: bool) -> str:
     fields = {
         "name": name,
         "module": _module_name(name),
+        "version": __version__,
         # A JSON string is also one of TOML.
         "source": ", ".join(
             f"{k} = {json.dumps(v, ensure_ascii=False)}" for k, v in source.items()
@@ -100,8 +103,7 @@ def create(folder: Path, source: dict[str, str], is_library: bool) -> str:
     for path, text in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8")
-    install = "pip install numpy pytest" if is_library else 'pip install ".[test]"'
     return (
         f"Wrote the {kind} {name}. To build and test it:\n\n"
-        f"    cd {shlex.quote(str(folder))}\n    {install}\n    pytest"
+        f'    cd {shlex.quote(str(folder))}\n    pip install ".[test]"\n    pytest'
     )

@@ -319,6 +319,11 @@ pub trait Sink<'a>: Converter + Copy {
     fn guarded(self, tensor: &TensorRef) -> Result<Option<Self::Output>>;
     #[doc(hidden)]
     fn moved(self, value: Value) -> Result<Self::Output>;
+    /// Like `owned`, with the host's own containers for the arrays and maps in `value`.
+    #[doc(hidden)]
+    fn with_builtins(self, value: Value) -> Result<Self::Output> {
+        self.owned(value)
+    }
     #[doc(hidden)]
     fn str(self, text: &str) -> Result<Self::Output>;
     #[doc(hidden)]

@@ -12,7 +12,7 @@ use super::prologue::{Invocation, Options, enter, enter_in};
 use super::{operators, tensor_parameters};
 use crate::call::PythonCallee;
 use crate::classes::is_method;
-use crate::convert::{PySink, Route, to_object};
+use crate::convert::{Outgoing, PySink, Route, to_object};
 use crate::cpython::entry::{Handler, call_directly};
 use crate::cpython::{Arguments, class_of, exact_int};
 use crate::event_loop::{Coroutine, Running};
@@ -26,11 +26,7 @@ impl Handler for CallWrapper {
     type Receiver = PyAny;
 
     fn call<'a>(this: &'a Obj<'a>, arguments: Arguments<'a>) -> Result<Obj<'a>> {
-        let Some(Unpacked::Function(function)) =
-            wrapper::value_of(this).map(|value| value.unpack())
-        else {
-            return Err(Error::type_error("expected a dlbridge.Function"));
-        };
+        let function = function_of(this)?;
         match function.summary() {
             // Only a real method may use the summary's direct entry. A function that wraps a method
             // may share its summary, and the direct entry would bypass that function.
@@ -43,6 +39,30 @@ impl Handler for CallWrapper {
                 call_function(function, Options { tensor_class: None, ..options }, arguments)
             }
         }
+    }
+}
+
+/// Calls a method of a library that was loaded with `builtins=True`.
+#[cfg(feature = "package")]
+pub(crate) enum CallWithBuiltins {}
+
+#[cfg(feature = "package")]
+impl Handler for CallWithBuiltins {
+    type Receiver = PyAny;
+
+    fn call<'a>(this: &'a Obj<'a>, arguments: Arguments<'a>) -> Result<Obj<'a>> {
+        let method = function_of(this)?;
+        let summary = method.summary().ok_or_else(|| Error::type_error("expected a method"))?;
+        call_function(method, Options { builtins: true, ..Options::of(&summary) }, arguments)
+            .or_else(|error| operators::decline(arguments.py, &summary, error))
+    }
+}
+
+#[inline(always)]
+fn function_of<'a>(wrapper: &'a Obj<'_>) -> Result<&'a Function> {
+    match wrapper::value_of(wrapper).map(|value| value.unpack()) {
+        Some(Unpacked::Function(function)) => Ok(function),
+        _ => Err(Error::type_error("expected a dlbridge.Function")),
     }
 }
 
@@ -92,7 +112,11 @@ pub(crate) fn call_function<'a>(
         #[inline(always)]
         |invocation| {
             let result = convert_and_call(invocation, function, options.takes_opaque)?;
-            to_object(invocation.frame.py(), &result, invocation.frame.tensor_class())
+            let (py, class) = (invocation.frame.py(), invocation.frame.tensor_class());
+            if options.builtins && result.as_object().is_some() {
+                return PySink::new(py, class).with_builtins(result);
+            }
+            to_object(py, &result, class)
         },
     )
 }
@@ -104,7 +128,8 @@ fn call_async(function: Function, options: Options, arguments: Arguments<'_>) ->
         let result = convert_and_call(invocation, &function, options.takes_opaque)?;
         let future = RustFuture::from_value(&result)
             .unwrap_or_else(|| RustFuture::new(std::future::ready(Ok(result))));
-        Ok(Running::of(future, invocation.frame.tensor_class(), options.hold_gil))
+        let form = if options.builtins { Outgoing::Builtins } else { Outgoing::Wrapped };
+        Ok(Running::of(future.map(form), invocation.frame.tensor_class(), options.hold_gil))
     };
     Coroutine::of_call(name, arguments, move |arguments| {
         AttachedScratch::with(arguments.py, |scratch| enter_in(scratch, arguments, options, start))

@@ -26,7 +26,7 @@ pub use self::callback::convert_func;
 pub(crate) use self::callback::name_of;
 pub(crate) use self::erased::CallWrapper;
 #[cfg(feature = "package")]
-pub(crate) use self::erased::call_function;
+pub(crate) use self::erased::{CallWithBuiltins, call_function};
 pub(crate) use self::executor_scopes::EXECUTOR_SCOPES;
 pub use self::exported::{Builtin, direct_entry};
 pub(crate) use self::interrupt::{check_interrupt, take_exception};

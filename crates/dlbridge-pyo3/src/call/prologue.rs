@@ -7,7 +7,7 @@ use dlbridge_core::Result;
 use dlbridge_core::for_macros::{NamedClass, Summary};
 use pyo3::prelude::*;
 
-use crate::convert::Frame;
+use crate::convert::{Frame, WrapCallback};
 use crate::cpython::{Arguments, OrError, named_class};
 use crate::error::with_fields_in;
 use crate::runtime::{AttachedScratch, without_gil};
@@ -25,6 +25,10 @@ pub(crate) struct Options {
     pub takes_opaque: bool,
     /// The call returns a coroutine, whose first step converts the arguments.
     pub is_async: bool,
+    /// A type-erased result has Python's own lists, tuples and dicts.
+    pub builtins: bool,
+    /// What a type-erased call does to its callbacks.
+    pub wrap_callback: Option<WrapCallback>,
 }
 
 impl Options {
@@ -35,6 +39,7 @@ impl Options {
             tensor_class: summary.tensor_class(),
             takes_opaque: summary.takes_any_opaque(),
             is_async: summary.is_async(),
+            ..Self::default()
         }
     }
 }
@@ -89,6 +94,9 @@ pub(crate) fn enter_in<R>(
     let frame = &Frame::new(scratch, Some(arguments));
     if let Some(named) = options.tensor_class {
         frame.note_lasting_tensor_class(named_class(frame.py(), named, import_class)?);
+    }
+    if let Some(wrap) = options.wrap_callback {
+        frame.wrap_callbacks(wrap);
     }
     body(Invocation { frame, arguments, hold_gil: options.hold_gil })
         .map_err(|error| with_fields_in(frame.py(), error, frame.tensor_class()))

@@ -35,11 +35,15 @@ pub(crate) struct Frame<'a> {
     rare: Cell<Option<&'a RareState>>,
 }
 
+/// Gives what native code is to call in place of a Python callable.
+pub(crate) type WrapCallback = for<'py> fn(&Obj<'py>) -> Result<Obj<'py>>;
+
 /// What few calls need, and the rest should not pay for.
 #[derive(Default)]
 struct RareState {
     /// Callbacks and unconverted objects that came before the first tensor, and wait for its class.
     waiting: RefCell<Vec<Value>>,
+    wrap_callback: Cell<Option<WrapCallback>>,
     streams: RefCell<Vec<(Device, Stream)>>,
     /// They make those streams current, if the scratch space lasts too long to keep them.
     entered: RefCell<Vec<StreamGuard>>,
@@ -241,6 +245,17 @@ impl<'a> Frame<'a> {
             memory::push(&mut self.rare().waiting.borrow_mut(), function.clone().into())?;
         }
         Ok(function)
+    }
+
+    /// Has each callable among the arguments go through `wrap`.
+    pub fn wrap_callbacks(&self, wrap: WrapCallback) {
+        self.rare().wrap_callback.set(Some(wrap));
+    }
+
+    /// What [`Frame::wrap_callbacks`] has asked to be called in place of `callable`, if anything.
+    pub fn wrapped_callback<'py>(&self, callable: &Obj<'py>) -> Result<Option<Obj<'py>>> {
+        let wrap = self.rare.get().and_then(|rare| rare.wrap_callback.get());
+        wrap.map(|wrap| wrap(callable)).transpose()
     }
 
     /// A value that carries `object` as it is. Its methods get tensors of this call's class.

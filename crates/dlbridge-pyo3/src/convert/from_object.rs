@@ -92,8 +92,11 @@ impl PySource<'_, '_> {
     }
 
     pub(super) fn callable(&self) -> Result<Function> {
-        BuiltinCallee::find(self.object())?
-            .map_or_else(|| self.frame().callback(self.object(), self.object(), None), Ok)
+        let (object, frame) = (self.object(), self.frame());
+        if let Some(exported) = BuiltinCallee::find(object)? {
+            return Ok(exported);
+        }
+        frame.callback(frame.wrapped_callback(object)?.as_ref().unwrap_or(object), object, None)
     }
 
     pub(super) fn wrapped(&self) -> Read<Value> {

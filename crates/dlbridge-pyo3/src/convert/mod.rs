@@ -17,9 +17,10 @@ mod tvm_protocols;
 
 use dlbridge_core::{FromValue, Result};
 
+pub(crate) use self::builtins::Outgoing;
 #[cfg(feature = "package")]
 pub(crate) use self::builtins::is_immutable_container;
-pub(crate) use self::frame::Frame;
+pub(crate) use self::frame::{Frame, WrapCallback};
 pub(crate) use self::from_object::{integer, real};
 pub(crate) use self::iterator::{finalize, guarded};
 pub(crate) use self::lineage::{Lineage, module_of, package_of, type_name};

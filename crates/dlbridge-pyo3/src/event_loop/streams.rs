@@ -8,7 +8,7 @@ use pyo3::types::PyDict;
 
 use super::{Coroutine, running_loop};
 use crate::call::WaitingTask;
-use crate::convert::{finalize, guarded, read_object, to_object};
+use crate::convert::{Outgoing, finalize, guarded, read_object, to_object};
 use crate::cpython::entry::returning_error;
 use crate::cpython::{OrError, call};
 use crate::error::Exception;
@@ -44,13 +44,14 @@ impl<T: IntoValue + Send + 'static> AnyStream for SharedStream<T> {
     }
 }
 
-impl AnyStream for ErasedStream {
+/// A stream, and the form in which its items go out.
+impl AnyStream for (ErasedStream, fn(Value) -> Outgoing) {
     fn next<'py>(&self, py: Python<'py>, class: TensorClass<'_, '_>) -> Result<Obj<'py>> {
-        Coroutine::of(py, NEXT, self.request(false)?, class)
+        Coroutine::of(py, NEXT, self.0.request(false)?.map(self.1), class)
     }
 
     fn close<'py>(&self, py: Python<'py>) -> Result<Obj<'py>> {
-        Coroutine::of(py, CLOSE, self.request(true)?, None)
+        Coroutine::of(py, CLOSE, self.0.request(true)?, None)
     }
 }
 

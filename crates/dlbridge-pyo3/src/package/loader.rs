@@ -2,20 +2,22 @@
 
 use std::path::PathBuf;
 
+use dlbridge_core::for_macros::ClassInfo;
 use dlbridge_core::for_python::{LoadedFunction, Search, memory};
 use dlbridge_core::{Function, Module, Result};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyModule, PyType};
 
-use crate::Obj;
-use crate::call::{Options, call_function, register_builtin};
+use super::with_builtins::wrap_callable;
+use crate::call::{CallWithBuiltins, Options, call_function, register_builtin};
 use crate::classes::builder::leak_text;
 use crate::classes::exception;
-use crate::convert::read_object;
+use crate::convert::{WrapCallback, read_object};
 use crate::cpython::entry::Handler;
-use crate::cpython::{Arguments, FunctionDefinition, OrError};
+use crate::cpython::{Arguments, FunctionDefinition, OrError, optional_attribute};
 use crate::error::Exception;
 use crate::runtime::{runtime, without_gil};
+use crate::{Obj, wrapper};
 
 /// A library that is in the process.
 #[pyclass(frozen, module = "dlbridge._native")]
@@ -53,14 +55,20 @@ impl Library {
         &self,
         module: &Bound<'py, PyModule>,
         hold_gil: bool,
+        builtins: bool,
     ) -> Result<Bound<'py, PyDict>, Exception> {
         let py = module.py();
         let members = PyDict::new(py);
+        let asked = Options { hold_gil, builtins, ..Options::default() };
         for (name, entry) in self.0.entries() {
-            members.set_item(name, builtin(module, name, entry, hold_gil)?)?;
+            members.set_item(name, builtin(module, name, entry, asked)?)?;
         }
         for info in self.0.class_infos() {
-            members.set_item(info.name(), runtime().instance_class(info, module)?)?;
+            let class = runtime().instance_class(info, module)?;
+            if builtins {
+                give_builtins(&class, info)?;
+            }
+            members.set_item(info.name(), class)?;
         }
         Ok(members)
     }
@@ -77,6 +85,21 @@ impl Library {
         }
         Ok(classes)
     }
+}
+
+/// Has the members of `class` return builtins.
+///
+/// A struct has one class in the process, which an earlier load may have made, so they are changed
+/// in place.
+fn give_builtins(class: &Obj<'_>, info: &ClassInfo) -> Result<()> {
+    for summary in info.members().filter_map(|member| (member.function)().summary()) {
+        let Some((_, name)) = summary.name().split_once('.') else { continue };
+        if let Some(member) = optional_attribute(class, name)? {
+            let getter = optional_attribute(&member, "fget")?;
+            wrapper::redirect_method::<CallWithBuiltins>(&getter.unwrap_or(member))?;
+        }
+    }
+    Ok(())
 }
 
 /// The `__self__` of a builtin, which stands for its module.
@@ -110,16 +133,17 @@ fn builtin<'py>(
     module: &Bound<'py, PyModule>,
     name: &str,
     loaded: &'static LoadedFunction,
-    hold_gil: bool,
+    asked: Options,
 ) -> Result<Obj<'py>> {
     let (py, function, summary) = (module.py(), &loaded.function, loaded.function.summary());
     let texts = match summary {
         Some(summary) => summary.c_strings(),
         None => [leak_text(name), leak_text(&format!("{name}(*args)\n--\n\n{}", loaded.doc))],
     };
-    let hold_gil = summary.map_or(hold_gil, |summary| summary.hold_gil());
-    let stated = summary.as_ref().map(Options::of).unwrap_or_default();
-    let options = Options { hold_gil, tensor_class: loaded.tensor_class, ..stated };
+    // A Rust function decides about the GIL, and by its types about its callbacks' arguments.
+    let wrap_callback = asked.builtins.then_some(wrap_callable as WrapCallback);
+    let stated = summary.as_ref().map_or(Options { wrap_callback, ..asked }, Options::of);
+    let options = Options { builtins: asked.builtins, tensor_class: loaded.tensor_class, ..stated };
     let receiver = Bound::new(py, Receiver { function, options, module: module.clone().unbind() })
         .or_error(py)?;
     let definition = Box::leak(Box::new(FunctionDefinition::new::<Receiver>(texts)));

@@ -71,6 +71,12 @@ fn builtin_form(argument: Obj<'_>) -> Result<Obj<'_>> {
     }
 }
 
+/// `callable`, made to take builtins.
+pub(super) fn wrap_callable<'py>(callable: &Obj<'py>) -> Result<Obj<'py>> {
+    let (py, wrapped) = (callable.py(), WithBuiltins::new(callable.clone().unbind()));
+    Bound::new(py, wrapped).map(Bound::into_any).or_error(py)
+}
+
 /// `function`, made to take builtins if it is a Python callable that does not yet.
 pub(super) fn wrap(py: Python<'_>, function: Function) -> Result<Function> {
     let Some(callee) = PythonCallee::of(&function) else { return Ok(function) };
@@ -78,6 +84,10 @@ pub(super) fn wrap(py: Python<'_>, function: Function) -> Result<Function> {
     if runtime().is_py_func(callable) || callable.is_exact_instance_of::<WithBuiltins>() {
         return Ok(function);
     }
-    let wrapped = Bound::new(py, WithBuiltins::new(callable.clone().unbind())).or_error(py)?;
-    PythonCallee::function(&wrapped, None, callee.tensor_class(py), Some(&function))
+    PythonCallee::function(
+        &wrap_callable(callable)?,
+        None,
+        callee.tensor_class(py),
+        Some(&function),
+    )
 }

@@ -179,6 +179,25 @@ pub(crate) fn wrap_method<'py>(class: &TypeObj<'py>, function: Function) -> Resu
     Ok(wrapper)
 }
 
+/// Has `H` take the calls of `method` from now on, if that is a method of a native class.
+#[cfg(feature = "package")]
+pub(crate) fn redirect_method<H>(method: &Obj<'_>) -> Result<()>
+where
+    H: crate::cpython::entry::Handler<Receiver = PyAny>,
+{
+    let entry: ffi::vectorcallfunc = crate::cpython::entry::vectorcall::<H>;
+    if classes::is_method(method)? {
+        // SAFETY: the class of methods, whichever copy made it, gives the offset of an aligned
+        // function pointer in its instances. Python only reads that, and either entry will do.
+        unsafe {
+            let offset = (*class_of(method).as_type_ptr()).tp_vectorcall_offset;
+            let place = method.as_ptr().byte_offset(offset).cast::<*mut ()>();
+            std::sync::atomic::AtomicPtr::from_ptr(place).store(entry as _, Ordering::Relaxed);
+        }
+    }
+    Ok(())
+}
+
 /// Replaces the tensor in a `dlbridge.Tensor` that is the base of a NumPy array, so that both
 /// objects can be reused for another tensor.
 pub(crate) enum TensorHolder {}
