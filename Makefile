@@ -81,9 +81,19 @@ test-rust: $(VENV)/dev.installed
 	$(CARGO_CHECKS) cargo test --quiet $(TEST_FEATURES)
 	$(CARGO_CHECKS) cargo test --quiet -p dlbridge-embed
 
+# The areas that test the probe, which `--library` replaces with its plain library.
+LIBRARY_AREAS := $(addprefix tests/,asynchronous calls classes engine op tensors values)
+LIBRARY_IN_CI := tests/classes $(addprefix tests/values/test_,$(addsuffix .py,classes containers iterators ordinary typed)) \
+	tests/calls/test_export.py tests/asynchronous/test_awaited.py
+
+.PHONY: test-library
+test-library: dev
+	$(BIN)/pytest --quiet --library $(LIBRARY_AREAS)
+
 test-python: dev
 	$(BIN)/pytest --quiet --ignore tests/api --ignore tests/compat --ignore tests/manual
 	DLBRIDGE_PORTABLE=1 $(BIN)/pytest --quiet tests/tensors
+	$(BIN)/pytest --quiet --library $(LIBRARY_IN_CI)
 	DLBRIDGE_PLUGIN=$(CURDIR)/tests/probe/dlbridge_probe/plugin.so $(CARGO_CHECKS) \
 		cargo test --quiet $(TEST_FEATURES) --test late_join -- --ignored
 
@@ -108,7 +118,7 @@ soak: dev
 test-oldest: dev
 	$(BIN)/python scripts/matrix.py oldest
 
-test-matrix: dev
+test-matrix: test-library
 	$(BIN)/python scripts/matrix.py
 	scripts/check-targets
 	scripts/test-arm

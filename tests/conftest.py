@@ -1,6 +1,6 @@
 import os
 
-pytest_plugins = ["absent"]
+pytest_plugins = ["absent", "as_library"]
 
 # Set before any framework is imported.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")

@@ -79,8 +79,8 @@ def load_module(
     `hold_gil` keeps the GIL during calls to C and C++ functions, which suits those that are brief
     and wait for no thread. Rust functions decide that for themselves.
 
-    With `builtins`, results have real lists, tuples and dicts in place of Arrays and Maps, and so
-    do the arguments that C and C++ functions give to their callbacks.
+    With `builtins`, a Rust library takes and returns what it would as an extension. C and C++
+    functions give real lists, tuples and dicts, as results and to their callbacks.
     """
     library = _native.Library(path, libtvm_ffi, _sites())
     key = library.path, hold_gil, builtins

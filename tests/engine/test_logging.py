@@ -1,5 +1,6 @@
 """`tracing` events in Python's `logging`. A subscriber is for good, so each test has a process."""
 
+import os
 import textwrap
 
 import pytest
@@ -23,7 +24,9 @@ def wait_for(count):
     while len(records) < count:
         time.sleep(0.001)
 """
-EXTENSION = 'sys.modules["dlbridge"] = None; import dlbridge_probe as probe'
+EXTENSION = "import dlbridge_probe as probe"
+if "DLBRIDGE_PROBE_LIBRARY" not in os.environ:
+    EXTENSION = f'sys.modules["dlbridge"] = None; {EXTENSION}'
 LIBRARY = (
     "import dlbridge, dlbridge_probe; probe = dlbridge.load_module(dlbridge_probe.PLUGIN_PATH)"
 )

@@ -2,13 +2,12 @@
 
 import asyncio
 import shutil
+from pathlib import Path
 
 import dlbridge
 import dlbridge_probe as probe
 import numpy as np
 import pytest
-
-NESTED = {"sizes": [1, (2, [3])], (4, 5): {}}
 
 
 @pytest.fixture(scope="module")
@@ -20,12 +19,14 @@ def library(tmp_path_factory):
 
 
 def test_results_are_builtins_only_where_that_was_asked_for(library):
-    assert repr(library.echo(NESTED)) == repr(NESTED)
-    assert type(dlbridge.load_module(library.__file__).echo([1])) is dlbridge.Array
+    assert repr(library.as_table({"a": ()})) == "{'a': []}"
+    assert library.as_path("a") == Path("a")
+    assert type(dlbridge.load_module(library.__file__).as_ints([1])) is dlbridge.Array
     assert dlbridge.load_module(library.__file__, builtins=True) is library
 
 
-def test_a_shared_container_stays_one(library):
+def test_a_native_container_stays_one(library):
+    assert type(library.echo([1])) is type(probe.echo([1])) is dlbridge.Array
     shared = dlbridge.List([1])
     assert library.echo([shared])[0] is shared
 
@@ -37,7 +38,6 @@ def test_tensors_inside_are_of_the_callers_kind(library):
 
 def test_methods_and_properties(library):
     assert repr(library.Ledger().add(2).__getstate__()) == "([2],)"
-    assert repr(library.Account("me").while_reading(lambda: NESTED)) == repr(NESTED)
     assert library.Account("me").__iadd__(1) is NotImplemented
 
 
@@ -48,7 +48,7 @@ def test_the_items_of_an_iterator_inside_a_tuple(library):
 
 
 def test_the_value_of_an_async_function(library):
-    assert repr(asyncio.run(library.later(0, NESTED))) == repr(NESTED)
+    assert type(asyncio.run(library.zeros_async(np.ones(2)))) is tuple
 
 
 def test_the_items_of_a_stream(library):

@@ -158,7 +158,7 @@ def with_another_install(client, folder):
     import packaged
 
     os.remove(packaged._native.__file__)
-    assert client.submit(packaged.echo, [1, (2,)]).result() == [1, (2,)]
+    assert client.submit(packaged.as_ints, (1, 2)).result() == [1, 2]
     ledger = client.submit(packaged.Ledger).result().add(2)
     assert client.submit(packaged.Ledger.add, ledger, 3).result().total == 5
     double = dlbridge.op(packaged.double_into, out=lambda x: x)

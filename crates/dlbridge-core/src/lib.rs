@@ -91,8 +91,9 @@ pub mod for_macros {
 pub mod for_python {
     pub use crate::convert::sealed::Converter;
     pub use crate::convert::{
-        Answer, Equivalent, MappingKind, Question, Read, Reader, Segment, SharedItems, Unnameable,
-        array_like, not_the_end, plain_int,
+        Answer, Equivalent, Lender, LentCall, LentEntry, LentObject, Loan, MappingKind,
+        PartVisitor, Question, Read, Reader, Segment, SharedItems, Step, Unnameable, array_like,
+        not_the_end, plain_int,
     };
     pub use crate::error::{Explanation, Reason, catch_panic, memory, set_error_adopter};
     pub use crate::executor::swap_thread_executor;

@@ -11,6 +11,10 @@ mod handle;
 mod hint;
 pub mod hint_kinds;
 mod items;
+#[cfg_attr(not(feature = "library"), allow(dead_code, reason = "a host uses half of it"))]
+mod lent;
+#[cfg(feature = "library")]
+mod lent_source;
 mod mismatch;
 mod number;
 mod packer;
@@ -31,6 +35,9 @@ pub(crate) use self::handle::object_into_value;
 pub use self::hint::Hint;
 pub(crate) use self::items::blame_item;
 pub use self::items::{Items, SharedItems, not_the_end};
+pub use self::lent::{Lender, LentCall, LentEntry, LentObject, Loan, PartVisitor, Step};
+#[cfg(feature = "library")]
+pub(crate) use self::lent_source::LentSource;
 pub use self::mismatch::{Mismatch, Segment};
 pub(crate) use self::number::big_to_float;
 pub use self::number::{Unnameable, plain_int};
@@ -299,6 +306,13 @@ pub enum MappingKind {
     Other,
 }
 
+impl MappingKind {
+    /// What the answer to [`Question::IS_DICT`] stands for.
+    fn of(is_dict: Option<bool>) -> Self {
+        is_dict.map_or(Self::None, |is_dict| if is_dict { Self::Dict } else { Self::Other })
+    }
+}
+
 /// Makes a Python or native value. Only dlbridge implements this.
 ///
 /// Pass it on to another type's [`IntoValue::into_value`].
@@ -319,11 +333,6 @@ pub trait Sink<'a>: Converter + Copy {
     fn guarded(self, tensor: &TensorRef) -> Result<Option<Self::Output>>;
     #[doc(hidden)]
     fn moved(self, value: Value) -> Result<Self::Output>;
-    /// Like `owned`, with the host's own containers for the arrays and maps in `value`.
-    #[doc(hidden)]
-    fn with_builtins(self, value: Value) -> Result<Self::Output> {
-        self.owned(value)
-    }
     #[doc(hidden)]
     fn str(self, text: &str) -> Result<Self::Output>;
     #[doc(hidden)]

@@ -16,17 +16,24 @@ pub struct Packer<'a> {
     /// The function that the values are the arguments of.
     callee: Option<&'a Function>,
     has_builtins: bool,
+    /// The value is a result for the host, which makes its own objects of Rust's collections.
+    is_for_host: bool,
 }
 
 impl<'a> Packer<'a> {
     #[inline]
     pub(crate) fn new() -> Self {
-        Self { callee: None, has_builtins: false }
+        Self { callee: None, has_builtins: false, is_for_host: false }
+    }
+
+    #[inline]
+    pub(crate) fn for_host() -> Self {
+        Self { is_for_host: true, ..Self::new() }
     }
 
     #[inline]
     pub(crate) fn for_call(callee: &'a Function, request: Request) -> Self {
-        Self { callee: Some(callee), has_builtins: request.has_builtins() }
+        Self { callee: Some(callee), has_builtins: request.has_builtins(), ..Self::new() }
     }
 
     #[inline]
@@ -38,15 +45,16 @@ impl<'a> Packer<'a> {
     /// that when it runs, so that packing needs no lock of the host.
     fn makes_builtins(self) -> bool {
         let is_recent = |callee: &Function| callee.as_object().revision() > Some(0);
-        self.has_builtins && self.calls_host() && self.callee.is_some_and(is_recent)
+        self.is_for_host
+            || (self.has_builtins && self.calls_host() && self.callee.is_some_and(is_recent))
     }
 
-    /// `plain`, which is the call ABI's form of something that it has no type for.
-    fn or_builtin(self, role: Role, plain: Packed<'a>) -> Result<Packed<'a>> {
-        if !self.makes_builtins() {
-            return Ok(plain);
-        }
-        self.owned(Array::with_role(role, std::iter::once(plain.into_value()))?.into())
+    fn array(
+        self,
+        role: Role,
+        items: impl Iterator<Item = Result<Packed<'a>>>,
+    ) -> Result<Packed<'a>> {
+        self.owned(Array::with_role(role, items.map(|item| item?.into_value()))?.into())
     }
 }
 
@@ -107,38 +115,49 @@ impl<'a> Sink<'a> for Packer<'a> {
             Some(text) => self.str(text),
             None => self.bytes(path.as_os_str().as_encoded_bytes()),
         };
-        self.or_builtin(Role::PATH, plain?)
+        if self.makes_builtins() { self.array(Role::PATH, [plain].into_iter()) } else { plain }
     }
 
     fn duration(self, duration: Duration) -> Result<Packed<'a>> {
-        self.or_builtin(Role::TIME_SPAN, self.owned(duration.as_secs_f64().into())?)
+        if !self.makes_builtins() {
+            return self.owned(duration.as_secs_f64().into());
+        }
+        let parts = [duration.as_secs(), duration.subsec_nanos().into()];
+        self.array(Role::TIME_SPAN, parts.into_iter().map(|part| part.into_value(self)))
     }
 
     fn list(self, items: impl Iterator<Item = Result<Packed<'a>>>) -> Result<Packed<'a>> {
-        self.owned(Array::from_values(items.map(|item| item?.into_value()))?.into())
+        self.array(if self.is_for_host { Role::HOST_LIST } else { Role::PLAIN }, items)
     }
 
     fn set(self, members: impl Iterator<Item = Result<Packed<'a>>>) -> Result<Packed<'a>> {
-        let role = if self.makes_builtins() { Role::SET } else { Role::PLAIN };
-        self.owned(Array::with_role(role, members.map(|member| member?.into_value()))?.into())
+        self.array(if self.makes_builtins() { Role::SET } else { Role::PLAIN }, members)
     }
 
     fn items<T: IntoValue + Send + 'static>(self, items: Items<T>) -> Result<Packed<'a>> {
-        self.owned(items.into_function().into())
+        self.owned(items.into_function(self.makes_builtins()).into())
     }
 
     fn async_items<T: IntoValue + Send + 'static>(
         self,
         items: ItemStream<T>,
     ) -> Result<Packed<'a>> {
-        self.owned(items.into_function().into())
+        self.owned(items.into_function(self.makes_builtins()).into())
     }
 
     fn tuple<const N: usize>(self, items: [Packed<'a>; N]) -> Result<Packed<'a>> {
-        self.owned(Array::with_role(Role::TUPLE, items.into_iter().map(Packed::into_value))?.into())
+        let role = if self.is_for_host { Role::HOST_TUPLE } else { Role::TUPLE };
+        self.array(role, items.into_iter().map(Ok))
     }
 
     fn map(self, entries: impl Iterator<Item = Result<[Packed<'a>; 2]>>) -> Result<Packed<'a>> {
+        if self.is_for_host {
+            let flat = |entry: Result<[_; 2]>| match entry {
+                Ok([key, value]) => [Some(Ok(key)), Some(Ok(value))],
+                Err(error) => [Some(Err(error)), None],
+            };
+            return self.array(Role::HOST_DICT, entries.flat_map(flat).flatten());
+        }
         let owned = |[key, value]: [Packed<'a>; 2]| Ok((key.into_value()?, value.into_value()?));
         self.owned(Map::from_values(entries.map(|entry| owned(entry?)))?.into())
     }

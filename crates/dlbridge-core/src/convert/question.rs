@@ -60,6 +60,26 @@ impl Question {
     /// What an [adaptable](crate::object::Role::ADAPTABLE) object is to another library.
     pub const FOREIGN_FORM: Self = Self(41);
 
+    // The rest are only for a lent object. Each stands for the `Source` method of its name.
+    /// The object's erased form, lent.
+    pub const VALUE_REF: Self = Self(64);
+    /// A value that holds the object as it is.
+    pub const UNCONVERTED: Self = Self(65);
+    /// The object as a tensor, lent.
+    pub const TENSOR_REF: Self = Self(66);
+    /// The same, but it may be read-only.
+    pub const TENSOR_TO_READ: Self = Self(67);
+    /// The same, but it may be a copy.
+    pub const TENSOR_TO_CONVERT: Self = Self(68);
+    /// The text or bytes of a path.
+    pub const PATH: Self = Self(69);
+    /// The dtype of a scalar class.
+    pub const SCALAR_TYPE: Self = Self(70);
+    /// The length of a sequence.
+    pub const LENGTH: Self = Self(71);
+    /// The element of a sequence whose index is the detail.
+    pub const ELEMENT: Self = Self(72);
+
     /// The answer, or `None` if `object` has no such form or part, or if there is no host.
     #[inline(never)]
     pub(crate) fn ask(self, object: &ValueRef, detail: &ValueRef) -> Read<Option<Value>> {

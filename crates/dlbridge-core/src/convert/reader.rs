@@ -339,11 +339,7 @@ impl<'a> Source<'a> for Reader<'a> {
             Unpacked::Opaque(_) => Question::IS_DICT.ask(self.value.get(), &Value::NONE)?,
             _ => None,
         };
-        Ok(match is_dict.map(|answer| answer.get()).transpose()? {
-            Some(true) => MappingKind::Dict,
-            Some(false) => MappingKind::Other,
-            None => MappingKind::None,
-        })
+        Ok(MappingKind::of(is_dict.map(|answer| answer.get()).transpose()?))
     }
 
     fn entry<T: FromValue<'a>>(&self, name: &str) -> Read<Option<T>> {

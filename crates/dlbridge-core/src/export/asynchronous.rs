@@ -4,12 +4,14 @@
 use std::mem::transmute;
 
 use super::function::{Call, ErasedCall, Export};
+#[cfg(feature = "library")]
+use super::lent::HostCall;
 use super::signature::Signature;
 use crate::error::memory;
 use crate::function::Args;
 use crate::future::{BoxFuture, Lasting, RustFuture, task_of_new_call};
 use crate::process::user_code::run_user_code;
-use crate::sys::scratch::Scratch;
+use crate::sys::scratch::{Kept, Scratch};
 use crate::value::Unpacked;
 use crate::{Device, Error, IntoValue, Result, Stream, Value};
 
@@ -69,7 +71,44 @@ pub(super) fn start_erased<E: Export>(args: Args<'_>) -> Result<Value> {
     };
     // SAFETY: a `Reader` keeps only values and holds on locks, which any thread may drop.
     let (future, kept) = unsafe { Scratch::lasting(start) };
-    let lasting = Lasting::new(future?, kept, streams, task_of_new_call());
+    as_value(future?, kept, streams)
+}
+
+#[cfg(feature = "library")]
+impl<'a> AsyncCall<'a> for HostCall<'a> {
+    type Started = BoxFuture<'a, Value>;
+
+    fn finish_later<F: Future + Send + 'a, R: IntoValue + Send + 'a>(
+        self,
+        future: F,
+        adapt: impl FnOnce(F::Output) -> R + Send + 'a,
+    ) -> Self::Started {
+        Box::pin(async move { Value::for_host(adapt(future.await)) })
+    }
+}
+
+/// Like [`start_erased`], with the objects that the host lends.
+#[cfg(feature = "library")]
+pub(super) fn start_lent<E: Export>(call: HostCall<'_>) -> Result<Value> {
+    let taken = std::cell::RefCell::default();
+    let start = |scratch: &Scratch| -> Result<_> {
+        let future = E::start(call.lasting(scratch, &taken))?;
+        // SAFETY: as in `start_erased`. The sources of a lasting call keep all that they give in the
+        // scratch space, and are themselves not `Send`, so the future holds none of them.
+        Ok(unsafe { transmute::<BoxFuture<'_, Value>, BoxFuture<'static, Value>>(future) })
+    };
+    // SAFETY: those sources keep only bytes, values and holds on locks, which any thread may drop.
+    let (future, kept) = unsafe { Scratch::lasting(start) };
+    let streams = streams_of(&taken.take());
+    as_value(future?, kept, streams)
+}
+
+fn as_value(
+    future: BoxFuture<'static, Value>,
+    kept: Option<Kept>,
+    streams: Vec<(Device, Stream)>,
+) -> Result<Value> {
+    let lasting = Lasting::new(future, kept, streams, task_of_new_call());
     Ok(RustFuture::on_runtime(async { Ok(lasting.await?.0) })?.into_value())
 }
 

@@ -179,7 +179,12 @@ impl Function {
     /// The type-erased form of an exported function.
     #[doc(hidden)]
     pub extern "C" fn from_export<E: Export>() -> Self {
-        let summary = const { &E::SIGNATURE.summary.with_opaque_params(takes_opaque::<E>) };
+        let summary = &const {
+            let summary = E::SIGNATURE.summary.with_opaque_params(takes_opaque::<E>);
+            #[cfg(feature = "library")]
+            let summary = summary.with_lent_entry(super::lent::enter::<E>);
+            summary
+        };
         Self::from_callee(ExportCallee::<E>(PhantomData), Some(summary))
     }
 }

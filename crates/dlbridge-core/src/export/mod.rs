@@ -7,6 +7,8 @@ pub(crate) mod defaulted;
 pub(crate) mod function;
 pub(crate) mod generic;
 pub(crate) mod hint;
+#[cfg(feature = "library")]
+mod lent;
 pub(crate) mod library;
 mod opaque_params;
 pub(crate) mod record;

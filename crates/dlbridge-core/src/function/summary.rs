@@ -7,6 +7,7 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicPtr, Ordering};
 
 use crate::Value;
+use crate::convert::LentEntry;
 use crate::sys::c_types::{StaticStr, StrRef};
 
 /// The name, documentation and options of an exported function.
@@ -23,6 +24,7 @@ pub struct Summary {
     takes_opaque: Option<extern "C" fn(usize, StrRef<'_>) -> bool>,
     is_async: bool,
     is_capturable: bool,
+    lent: Option<LentEntry>,
 }
 
 impl Summary {
@@ -39,6 +41,7 @@ impl Summary {
             takes_opaque: None,
             is_async: false,
             is_capturable: false,
+            lent: None,
         }
     }
 
@@ -73,6 +76,12 @@ impl Summary {
         ask: extern "C" fn(usize, StrRef<'_>) -> bool,
     ) -> Self {
         Self { takes_opaque: Some(ask), ..self }
+    }
+
+    /// Adds the entry behind [`Summary::lent_entry`].
+    #[cfg(feature = "library")]
+    pub(crate) const fn with_lent_entry(self, entry: LentEntry) -> Self {
+        Self { lent: Some(entry), ..self }
     }
 
     /// Copies a summary that was made by a copy of dlbridge of the given `revision`. Fields that
@@ -155,6 +164,12 @@ impl Summary {
     #[inline]
     pub fn direct_entry(&self) -> Option<DirectEntry> {
         self.direct
+    }
+
+    /// For a function of a plain library, the entry through which it reads Python's objects itself.
+    #[inline]
+    pub fn lent_entry(&self) -> Option<LentEntry> {
+        self.lent
     }
 
     /// The Python class that the function's tensors go out as, if its author has named one.

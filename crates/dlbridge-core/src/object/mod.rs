@@ -58,9 +58,9 @@ impl Role {
     pub const VIEWED: Self = Self(18);
     /// A Python object that stands for the instance of a Rust class inside it.
     pub const PROXY: Self = Self(24);
-    /// An array among a callback's arguments that stands for a path, whose text or bytes it holds.
+    /// An array on its way to the host that stands for a path, whose text or bytes it holds.
     pub const PATH: Self = Self(40);
-    /// Likewise for a time span, whose seconds it holds.
+    /// Likewise for a time span, whose seconds and nanoseconds it holds.
     pub const TIME_SPAN: Self = Self(41);
     /// Likewise for a set, whose members it holds.
     pub const SET: Self = Self(42);
@@ -68,6 +68,12 @@ impl Role {
     pub const TASK: Self = Self(43);
     /// An opaque object of the host that has a protocol by which other libraries get another value.
     pub const ADAPTABLE: Self = Self(56);
+    /// An array on its way to the host that stands for a list of the host's own.
+    pub const HOST_LIST: Self = Self(48);
+    /// Likewise for a tuple.
+    pub const HOST_TUPLE: Self = Self(49);
+    /// Likewise for a dict. Each key is followed by its value.
+    pub const HOST_DICT: Self = Self(50);
 }
 
 /// The facts about an object that are fixed when it is made.

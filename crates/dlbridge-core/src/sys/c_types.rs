@@ -67,13 +67,34 @@ impl<T: 'static> StaticSlice<T> {
     }
 }
 
+/// A `&[T]` as an address and a length.
+#[repr(C)]
+pub struct SliceRef<'a, T>(*const T, usize, PhantomData<&'a [T]>);
+
+impl<'a, T> From<&'a [T]> for SliceRef<'a, T> {
+    #[inline]
+    fn from(slice: &'a [T]) -> Self {
+        Self(slice.as_ptr(), slice.len(), PhantomData)
+    }
+}
+
+impl<'a, T> SliceRef<'a, T> {
+    #[inline]
+    pub(crate) fn get(&self) -> &'a [T] {
+        // SAFETY: the fields came from a `&'a [T]`.
+        unsafe { std::slice::from_raw_parts(self.0, self.1) }
+    }
+}
+
 /// A `&str` in the layout of the call ABI's byte array.
 #[repr(transparent)]
 #[derive(Clone, Copy)]
 pub struct StrRef<'a>(ByteArray, PhantomData<&'a str>);
 
 impl<'a> StrRef<'a> {
-    pub(crate) fn new(text: &'a str) -> Self {
+    /// Refers to `text`.
+    #[inline]
+    pub fn new(text: &'a str) -> Self {
         Self(ByteArray { data: text.as_ptr(), size: text.len() }, PhantomData)
     }
 

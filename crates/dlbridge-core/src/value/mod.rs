@@ -150,6 +150,11 @@ impl Value {
         value.into_value(Packer::new())?.into_value()
     }
 
+    /// Like [`Value::new`], for a result that the host turns into its own objects at once.
+    pub(crate) fn for_host(value: impl IntoValue) -> Result<Self> {
+        value.into_value(Packer::for_host())?.into_value()
+    }
+
     /// A value that owns nothing.
     #[inline]
     const fn plain(type_index: i32, payload: Payload) -> Self {

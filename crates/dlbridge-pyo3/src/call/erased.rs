@@ -12,7 +12,7 @@ use super::prologue::{Invocation, Options, enter, enter_in};
 use super::{operators, tensor_parameters};
 use crate::call::PythonCallee;
 use crate::classes::is_method;
-use crate::convert::{Outgoing, PySink, Route, to_object};
+use crate::convert::{PySink, Route, to_object};
 use crate::cpython::entry::{Handler, call_directly};
 use crate::cpython::{Arguments, class_of, exact_int};
 use crate::event_loop::{Coroutine, Running};
@@ -103,6 +103,13 @@ pub(crate) fn call_function<'a>(
     options: Options,
     arguments: Arguments<'a>,
 ) -> Result<Obj<'a>> {
+    #[cfg(feature = "package")]
+    if options.builtins
+        && let Some(summary) = function.summary()
+        && let Some(entry) = summary.lent_entry()
+    {
+        return super::lent::call(&summary, entry, options, arguments);
+    }
     if options.is_async {
         return call_async(function.clone(), options, arguments);
     }
@@ -114,7 +121,7 @@ pub(crate) fn call_function<'a>(
             let result = convert_and_call(invocation, function, options.takes_opaque)?;
             let (py, class) = (invocation.frame.py(), invocation.frame.tensor_class());
             if options.builtins && result.as_object().is_some() {
-                return PySink::new(py, class).with_builtins(result);
+                return PySink::new(py, class).builtins(&result);
             }
             to_object(py, &result, class)
         },
@@ -128,8 +135,7 @@ fn call_async(function: Function, options: Options, arguments: Arguments<'_>) ->
         let result = convert_and_call(invocation, &function, options.takes_opaque)?;
         let future = RustFuture::from_value(&result)
             .unwrap_or_else(|| RustFuture::new(std::future::ready(Ok(result))));
-        let form = if options.builtins { Outgoing::Builtins } else { Outgoing::Wrapped };
-        Ok(Running::of(future.map(form), invocation.frame.tensor_class(), options.hold_gil))
+        Ok(Running::of(future, invocation.frame.tensor_class(), options.hold_gil))
     };
     Coroutine::of_call(name, arguments, move |arguments| {
         AttachedScratch::with(arguments.py, |scratch| enter_in(scratch, arguments, options, start))

@@ -10,6 +10,8 @@ mod erased;
 mod executor_scopes;
 mod exported;
 mod interrupt;
+#[cfg(feature = "package")]
+mod lent;
 mod operators;
 mod prologue;
 pub(crate) mod py_func;

@@ -3,6 +3,7 @@
 use std::ffi::{CStr, CString};
 
 use dlbridge_core::for_macros::MemberKind;
+use dlbridge_core::for_python::Unpacked;
 use dlbridge_core::{Function, Result};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
@@ -10,7 +11,7 @@ use pyo3::types::{PyDict, PyTuple};
 use super::{Definition, as_class, classes, inheritance, state};
 use crate::call::CallWrapper;
 use crate::cpython::entry::Handler;
-use crate::cpython::{Arguments, OrError};
+use crate::cpython::{Arguments, OrError, forward};
 use crate::wrapper::Behaviour;
 use crate::{Obj, TypeObj, wrapper};
 
@@ -108,5 +109,17 @@ fn build<'py>(py: Python<'py>, blueprint: Blueprint<'py>) -> Result<TypeObj<'py>
 /// Calls the native constructor of `class`.
 pub(super) fn construct<'a>(class: &Obj<'a>, arguments: Arguments<'a>) -> Result<Obj<'a>> {
     let constructor = class.getattr(pyo3::intern!(class.py(), CONSTRUCTOR)).or_error(class.py())?;
+    // The loader may have given that of a library another handler.
+    if is_of_library(&constructor) {
+        return forward(&constructor, arguments);
+    }
     Ok(CallWrapper::call(&constructor, arguments)?.unbind().into_bound(class.py()))
+}
+
+#[inline]
+fn is_of_library(method: &Obj<'_>) -> bool {
+    let Some(Unpacked::Function(function)) = wrapper::value_of(method).map(|it| it.unpack()) else {
+        return false;
+    };
+    function.summary().is_some_and(|summary| summary.lent_entry().is_some())
 }

@@ -14,7 +14,7 @@ use crate::cpython::{Arguments, OrError, call, call_method, class_of, optional_a
 use crate::{Obj, TypeObj, wrapper};
 
 /// The attribute by which a class that has a Python base names the class that has its members.
-const NATIVE: &str = "_dlbridge_native";
+pub(crate) const NATIVE: &str = "_dlbridge_native";
 
 pub(super) fn define_construction(class: &Definition<'_>, constructor: &Obj<'_>) -> Result<()> {
     class.constructor(|native, arguments| {

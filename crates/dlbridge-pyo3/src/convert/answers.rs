@@ -54,7 +54,7 @@ pub(crate) extern "C" fn ask(
 }
 
 impl<'a> PySource<'_, 'a> {
-    fn answer(&self, question: Question, detail: &ValueRef) -> Read<Option<Value>> {
+    pub(super) fn answer(&self, question: Question, detail: &ValueRef) -> Read<Option<Value>> {
         let (object, py) = (self.object(), self.frame().py());
         let part = |object: Obj<'_>| self.frame().read(&object).map(|Part(part)| part);
         let text = |text: String| Value::text(text);

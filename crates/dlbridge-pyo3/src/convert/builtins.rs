@@ -1,52 +1,23 @@
 //! Arrays and maps as Python's own lists, tuples and dicts.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
 
 use dlbridge_abi::call::type_index;
 use dlbridge_core::for_python::{Role, Unpacked, memory};
-use dlbridge_core::{IntoValue, Result, Sink, Value, ValueRef};
+use dlbridge_core::{Result, Sink, Value, ValueRef};
 use pyo3::prelude::*;
 
 use super::PySink;
-use super::to_object::function_to_object;
 use crate::Obj;
 use crate::cpython::new_tuple;
 use crate::runtime::check_stack;
-
-/// A value that an iterator or a future will give to Python, and the form that it is to have there.
-pub(crate) enum Outgoing {
-    Wrapped(Value),
-    Builtins(Value),
-}
-
-impl IntoValue for Outgoing {
-    fn into_value<'a, S: Sink<'a>>(self, sink: S) -> Result<S::Output> {
-        match self {
-            Self::Wrapped(value) => sink.owned(value),
-            Self::Builtins(value) => sink.with_builtins(value),
-        }
-    }
-}
 
 /// `value` with a builtin for each immutable container in it, and all else as `sink` makes it.
 ///
 /// A `List` or `Dict` stays one, since writes to a copy would be lost.
 #[inline(always)]
 pub(super) fn to_builtins<'py>(sink: PySink<'_, 'py>, value: &ValueRef) -> Result<Obj<'py>> {
-    if is_immutable_container(value) { convert_container(sink, value) } else { leaf(sink, value) }
-}
-
-/// A function may stand for an iterator or a future, whose values then become builtins in turn.
-#[inline(always)]
-fn leaf<'py>(sink: PySink<'_, 'py>, value: &ValueRef) -> Result<Obj<'py>> {
-    if value.as_raw().type_index == type_index::FUNCTION
-        && let Unpacked::Function(function) = value.unpack()
-    {
-        let (py, class) = (sink.py(), sink.tensor_class());
-        return function_to_object(py, value, function, class, Outgoing::Builtins);
-    }
-    sink.leaf(value)
+    if is_immutable_container(value) { convert_container(sink, value) } else { sink.leaf(value) }
 }
 
 #[inline(always)]
@@ -78,7 +49,7 @@ struct Builder<'c, 'py> {
 impl<'py> Builder<'_, 'py> {
     fn part(&mut self, value: &Value, is_key: bool) -> Result<Obj<'py>> {
         let Some(object) = value.as_object().filter(|_| is_immutable_container(value)) else {
-            return leaf(self.sink, value);
+            return self.sink.leaf(value);
         };
         if object.is_unique() {
             return self.build(value, is_key);
@@ -96,11 +67,8 @@ impl<'py> Builder<'_, 'py> {
         check_stack()?;
         let sink = self.sink;
         match container.unpack() {
-            Unpacked::Array(array) if array.role() == Role::PATH => {
-                sink.path(&array[0].get::<PathBuf>()?)
-            }
-            Unpacked::Array(array) if array.role() == Role::TIME_SPAN => {
-                sink.duration(array[0].get()?)
+            Unpacked::Array(array) if matches!(array.role(), Role::PATH | Role::TIME_SPAN) => {
+                sink.leaf(container)
             }
             Unpacked::Array(array) if array.role() == Role::SET => {
                 sink.set(array.iter().map(|member| self.part(member, true)))

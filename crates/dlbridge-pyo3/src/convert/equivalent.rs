@@ -6,6 +6,7 @@ use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 
+use super::source::Found;
 use super::{Frame, PySource, to_object};
 use crate::Obj;
 use crate::cpython::{
@@ -24,7 +25,7 @@ impl<'a> PySource<'_, 'a> {
         }
     }
 
-    fn find_equivalent(&self, wanted: Equivalent) -> Read<Found<'a>> {
+    pub(super) fn find_equivalent(&self, wanted: Equivalent) -> Read<Found<'a>> {
         let (object, frame) = (self.object(), self.frame());
         frame.anchor_all()?;
         self.check_not_within_itself()?;
@@ -51,12 +52,6 @@ impl<'a> PySource<'_, 'a> {
             Err(refusal) => Err(refusal),
         }
     }
-}
-
-enum Found<'a> {
-    Builtin(Option<Obj<'a>>),
-    /// A tensor, whose elements the core reads.
-    Native(Reader<'a>),
 }
 
 fn equivalent<'py>(object: &Obj<'py>, wanted: Equivalent) -> Result<Option<Obj<'py>>> {

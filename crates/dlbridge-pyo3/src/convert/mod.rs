@@ -8,16 +8,18 @@ pub(crate) mod equivalent;
 mod frame;
 mod from_object;
 mod iterator;
+#[cfg(feature = "package")]
+mod lender;
 mod lineage;
 mod route;
 mod sink;
 mod source;
+mod stand_ins;
 mod to_object;
 mod tvm_protocols;
 
 use dlbridge_core::{FromValue, Result};
 
-pub(crate) use self::builtins::Outgoing;
 #[cfg(feature = "package")]
 pub(crate) use self::builtins::is_immutable_container;
 pub(crate) use self::frame::{Frame, WrapCallback};

@@ -42,10 +42,6 @@ impl<'c, 'py> PySink<'c, 'py> {
         self.py
     }
 
-    pub fn tensor_class(self) -> TensorClass<'c, 'py> {
-        self.class
-    }
-
     /// `value`, with a wrapper if it is a container.
     #[inline(always)]
     pub fn leaf(self, value: &ValueRef) -> Result<Obj<'py>> {
@@ -108,10 +104,6 @@ impl<'a, 'py> Sink<'a> for PySink<'_, 'py> {
 
     fn moved(self, value: Value) -> Result<Obj<'py>> {
         self.owned(value)
-    }
-
-    fn with_builtins(self, value: Value) -> Result<Obj<'py>> {
-        self.builtins(&value)
     }
 
     #[inline]

@@ -45,6 +45,15 @@ struct Outer<'o> {
     next: Option<&'o Outer<'o>>,
 }
 
+/// Where a part of an object is.
+pub(super) enum Found<'a> {
+    Builtin(Option<Obj<'a>>),
+    /// In a native value, which the core reads.
+    Native(Reader<'a>),
+}
+
+pub(super) type DictItems<'a> = SmallVec<[(Obj<'a>, Obj<'a>); 16]>;
+
 impl<'a> PySource<'a, 'a> {
     /// Reads an argument, which its caller keeps alive.
     #[inline(always)]
@@ -93,14 +102,24 @@ impl<'o, 'a> PySource<'o, 'a> {
 
     #[inline(always)]
     pub(super) fn child<T: FromValue<'a>>(&self, object: &Obj<'a>) -> Read<T> {
+        self.with_child(
+            object,
+            #[inline(always)]
+            |child| T::from_value(child),
+        )
+    }
+
+    #[inline(always)]
+    pub(super) fn with_child<R>(
+        &self,
+        object: &Obj<'a>,
+        read: impl FnOnce(&PySource<'_, 'a>) -> Read<R>,
+    ) -> Read<R> {
         if self.depth >= 8 {
             self.check_depth()?;
         }
         let outer = Some(&Outer { address: self.object.as_ptr().addr(), next: self.outer });
-        T::from_value(&PySource {
-            outer,
-            ..PySource::temporary(object, self.frame, self.depth + 1)
-        })
+        read(&PySource { outer, ..PySource::temporary(object, self.frame, self.depth + 1) })
     }
 
     /// The limit on depth would end a cycle too, but only after converting it 256 times over.
@@ -142,11 +161,54 @@ impl<'o, 'a> PySource<'o, 'a> {
 
     #[inline(never)]
     fn native_element<T: FromValue<'a>>(&self, index: usize) -> Read<T> {
-        let shrunk = || Error::value_error("a list shrank while it was being read");
-        self.native()?
-            .filter(|_| !self.object.is_instance_of::<PyList>())
-            .ok_or_else(shrunk)?
-            .element(index)
+        self.native_sequence()?.element(index)
+    }
+
+    /// The reader of a sequence in which Python has not found an element.
+    pub(super) fn native_sequence(&self) -> Read<Reader<'a>> {
+        let shrunk = || Error::value_error("a list shrank while it was being read").into();
+        self.native()?.filter(|_| !self.object.is_instance_of::<PyList>()).ok_or_else(shrunk)
+    }
+
+    /// Lists the entries of `dict`, since reading a value can run Python, which can change the dict.
+    #[inline]
+    pub(super) fn snapshot(&self, dict: &Bound<'a, PyDict>, items: &mut DictItems<'a>) -> Read<()> {
+        let py = self.frame.py();
+        self.check_not_within_itself()?;
+        // A subclass such as `OrderedDict` may keep an order of its own.
+        if dict.is_exact_instance_of::<PyDict>() {
+            reserve(items, dict.len())?;
+            with_critical_section(dict, || dict.iter().for_each(|item| items.push(item)));
+        } else {
+            self.frame.anchor_before_converting(dict)?;
+            let pairs = dict.as_mapping().items().or_error(py)?;
+            reserve(items, pairs.len())?;
+            for item in pairs {
+                items.push(item.extract().or_error(py)?);
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn find_entry(&self, name: &str) -> Read<Option<Obj<'a>>> {
+        let (py, key) = (self.frame.py(), new_str(self.frame.py(), name.as_bytes())?);
+        self.frame.anchor_before_converting(self.object)?;
+        // Asking first keeps a mapping with defaults from making up a value.
+        if !self.object.contains(&key).or_error(py)? {
+            return Ok(None);
+        }
+        Ok(Some(self.object.get_item(key).or_error(py)?))
+    }
+
+    #[inline]
+    pub(super) fn find_field(&self, name: &str) -> Read<Found<'a>> {
+        Ok(match self.object.cast::<PyDict>() {
+            Ok(dict) => Found::Builtin(dict.get_item(name).or_error(self.frame.py())?),
+            Err(_) => match self.native()? {
+                Some(reader) => Found::Native(reader),
+                None => Found::Builtin(optional_attribute(self.object, name)?),
+            },
+        })
     }
 
     #[inline(always)]
@@ -416,25 +478,11 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
         &self,
         mut visit: impl FnMut(K, V) -> Result<()>,
     ) -> Read<bool> {
-        let py = self.frame.py();
         let Ok(dict) = self.object.cast::<PyDict>() else {
             return self.native()?.map_or(Ok(false), |reader| reader.entries(visit));
         };
-        self.check_not_within_itself()?;
-        // A snapshot, since reading a value can run Python, which can change the dict. A subclass
-        // such as `OrderedDict` may keep an order of its own.
-        let mut items = SmallVec::<[(Obj<'a>, Obj<'a>); 16]>::new();
-        if dict.is_exact_instance_of::<PyDict>() {
-            reserve(&mut items, dict.len())?;
-            with_critical_section(dict, || dict.iter().for_each(|item| items.push(item)));
-        } else {
-            self.frame.anchor_before_converting(dict)?;
-            let pairs = dict.as_mapping().items().or_error(py)?;
-            reserve(&mut items, pairs.len())?;
-            for item in pairs {
-                items.push(item.extract().or_error(py)?);
-            }
-        }
+        let mut items = DictItems::new();
+        self.snapshot(dict, &mut items)?;
         for (index, (key, value)) in items.iter().enumerate() {
             memory::pace(index)?;
             visit(
@@ -457,23 +505,13 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
     }
 
     fn entry<T: FromValue<'a>>(&self, name: &str) -> Read<Option<T>> {
-        let (py, key) = (self.frame.py(), new_str(self.frame.py(), name.as_bytes())?);
-        self.frame.anchor_before_converting(self.object)?;
-        // Asking first keeps a mapping with defaults from making up a value.
-        if !self.object.contains(&key).or_error(py)? {
-            return Ok(None);
-        }
-        self.child(&self.object.get_item(key).or_error(py)?).map(Some)
+        self.find_entry(name)?.map(|entry| self.child(&entry)).transpose()
     }
 
     fn field<T: FromValue<'a>>(&self, name: &str) -> Read<Option<T>> {
-        let field = match self.object.cast::<PyDict>() {
-            Ok(dict) => dict.get_item(name).or_error(self.frame.py())?,
-            Err(_) => match self.native()? {
-                Some(reader) => return reader.field(name),
-                None => optional_attribute(self.object, name)?,
-            },
-        };
-        field.map(|field| self.child(&field)).transpose()
+        match self.find_field(name)? {
+            Found::Builtin(field) => field.map(|field| self.child(&field)).transpose(),
+            Found::Native(reader) => reader.field(name),
+        }
     }
 }

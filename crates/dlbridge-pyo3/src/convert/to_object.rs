@@ -2,12 +2,13 @@
 
 use dlbridge_abi::call::type_index;
 use dlbridge_core::for_python::{ErasedStream, RustFuture, Unpacked, memory};
-use dlbridge_core::{Error, FromValue, Function, Items, Result, Tensor, Value, ValueRef};
+use dlbridge_core::{Error, FromValue, Result, Tensor, Value, ValueRef};
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyInt};
 
-use super::Outgoing;
+use super::PySink;
 use super::iterator::RustIterator;
+use super::stand_ins::stood_for;
 use crate::call::{BuiltinCallee, PythonCallee};
 use crate::cpython::{
     OrError, call_with, host_object, new_bytes, new_float, new_int, new_str, new_tuple,
@@ -104,41 +105,28 @@ fn rare_to_object<'py>(
         Unpacked::LentTensor(_) => to_object(py, &*value.to_value()?, class),
         Unpacked::Moved(slot) => to_object(py, &*slot.take()?, class),
         Unpacked::Function(function) => {
-            function_to_object(py, value, function, class, Outgoing::Wrapped)
+            let builtin = || BuiltinCallee::of(function).map(|erased| erased.builtin.bind(py));
+            let callable = PythonCallee::of(function).and_then(|callback| callback.origin(py));
+            if let Some(origin) = callable.or_else(builtin) {
+                Ok(origin.clone())
+            } else if let Some(items) = function.as_items() {
+                RustIterator::create(py, items, class)
+            } else if let Some(future) = RustFuture::from_value(value) {
+                Coroutine::of(py, "<future>", future, class)
+            } else if let Some(stream) = ErasedStream::from_value(value) {
+                RustAsyncIterator::create(py, stream, class)
+            } else {
+                runtime().wrap(py, value, None)
+            }
         }
-        Unpacked::Array(_) | Unpacked::List(_) | Unpacked::Map(_) => {
-            runtime().wrap(py, value, class)
-        }
+        Unpacked::Array(array) => stood_for(PySink::new(py, class), array)?
+            .map_or_else(|| runtime().wrap(py, value, class), Ok),
+        Unpacked::List(_) | Unpacked::Map(_) => runtime().wrap(py, value, class),
         Unpacked::DataType(_) | Unpacked::Device(_) | Unpacked::Object(_) => {
             runtime().wrap(py, value, None)
         }
         Unpacked::Error(error) => Ok(to_exception(py, &Error::from_object(error))?.into_any()),
         Unpacked::Opaque(object) => Ok(host_object(py, object)),
         Unpacked::Unknown(index) => Err(Unpacked::unknown(index)),
-    }
-}
-
-/// The Python form of `function`, which is `value`. If it stands for an iterator, a future or a
-/// stream, their values go out in the given `form`.
-#[inline(never)]
-pub(super) fn function_to_object<'py>(
-    py: Python<'py>,
-    value: &ValueRef,
-    function: &Function,
-    class: TensorClass<'_, 'py>,
-    form: fn(Value) -> Outgoing,
-) -> Result<Obj<'py>> {
-    let builtin = || BuiltinCallee::of(function).map(|erased| erased.builtin.bind(py));
-    let origin = PythonCallee::of(function).and_then(|callback| callback.origin(py));
-    if let Some(origin) = origin.or_else(builtin) {
-        Ok(origin.clone())
-    } else if let Some(items) = function.as_items() {
-        RustIterator::create(py, Items::new(items.map(move |it| it?.map(form))), class)
-    } else if let Some(future) = RustFuture::from_value(value) {
-        Coroutine::of(py, "<future>", future.map(form), class)
-    } else if let Some(stream) = ErasedStream::from_value(value) {
-        RustAsyncIterator::create(py, (stream, form), class)
-    } else {
-        runtime().wrap(py, value, None)
     }
 }

@@ -11,7 +11,7 @@ use pyo3::ffi::{self, PyObject};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use super::{borrowed_slice, new_dict, new_name, new_tuple, owned};
+use super::{Arguments, borrowed_slice, new_dict, new_name, new_tuple, owned};
 use crate::Obj;
 use crate::cpython::OrError;
 
@@ -139,6 +139,15 @@ pub fn call_with<'py>(
         values.for_each(|value| list.push(value.clone()));
         list.pass_to(callable, Some(&names).filter(|names| !names.is_empty()))
     })
+}
+
+/// Calls `callable` with the arguments of another call.
+pub fn forward<'a>(callable: &Obj<'_>, arguments: Arguments<'a>) -> Result<Obj<'a>> {
+    let (args, positional, names) = arguments.into_raw();
+    // SAFETY: these are a vectorcall's arguments, and the result is a new reference or an error.
+    unsafe {
+        owned(arguments.py, ffi::PyObject_Vectorcall(callable.as_ptr(), args, positional, names))
+    }
 }
 
 /// Calls the method `name` without arguments.

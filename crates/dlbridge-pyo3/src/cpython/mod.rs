@@ -23,7 +23,7 @@ pub mod thread_exit {
 }
 
 pub use self::arguments::{Arguments, OwnedArguments, optional, signature};
-pub use self::call::{CallArgs, call, call_method, call_with};
+pub use self::call::{CallArgs, call, call_method, call_with, forward};
 pub use self::coroutines::*;
 pub use self::descriptors::{
     FunctionDefinition, add_property, new_class_method, new_method, new_static_method,

@@ -8,7 +8,7 @@ use pyo3::types::PyDict;
 
 use super::{Coroutine, running_loop};
 use crate::call::WaitingTask;
-use crate::convert::{Outgoing, finalize, guarded, read_object, to_object};
+use crate::convert::{finalize, guarded, read_object, to_object};
 use crate::cpython::entry::returning_error;
 use crate::cpython::{OrError, call};
 use crate::error::Exception;
@@ -44,14 +44,13 @@ impl<T: IntoValue + Send + 'static> AnyStream for SharedStream<T> {
     }
 }
 
-/// A stream, and the form in which its items go out.
-impl AnyStream for (ErasedStream, fn(Value) -> Outgoing) {
+impl AnyStream for ErasedStream {
     fn next<'py>(&self, py: Python<'py>, class: TensorClass<'_, '_>) -> Result<Obj<'py>> {
-        Coroutine::of(py, NEXT, self.0.request(false)?.map(self.1), class)
+        Coroutine::of(py, NEXT, self.request(false)?, class)
     }
 
     fn close<'py>(&self, py: Python<'py>) -> Result<Obj<'py>> {
-        Coroutine::of(py, CLOSE, self.0.request(true)?, None)
+        Coroutine::of(py, CLOSE, self.request(true)?, None)
     }
 }
 

@@ -2,16 +2,16 @@
 
 use std::path::PathBuf;
 
-use dlbridge_core::for_macros::ClassInfo;
 use dlbridge_core::for_python::{LoadedFunction, Search, memory};
 use dlbridge_core::{Function, Module, Result};
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyModule, PyType};
+use pyo3::types::{PyDict, PyMapping, PyModule, PyType};
 
 use super::with_builtins::wrap_callable;
 use crate::call::{CallWithBuiltins, Options, call_function, register_builtin};
 use crate::classes::builder::leak_text;
 use crate::classes::exception;
+use crate::classes::inheritance::NATIVE;
 use crate::convert::{WrapCallback, read_object};
 use crate::cpython::entry::Handler;
 use crate::cpython::{Arguments, FunctionDefinition, OrError, optional_attribute};
@@ -66,7 +66,7 @@ impl Library {
         for info in self.0.class_infos() {
             let class = runtime().instance_class(info, module)?;
             if builtins {
-                give_builtins(&class, info)?;
+                give_builtins(&class)?;
             }
             members.set_item(info.name(), class)?;
         }
@@ -87,16 +87,20 @@ impl Library {
     }
 }
 
-/// Has the members of `class` return builtins.
+/// Has the members of `class` take and return values as an extension's do.
 ///
 /// A struct has one class in the process, which an earlier load may have made, so they are changed
 /// in place.
-fn give_builtins(class: &Obj<'_>, info: &ClassInfo) -> Result<()> {
-    for summary in info.members().filter_map(|member| (member.function)().summary()) {
-        let Some((_, name)) = summary.name().split_once('.') else { continue };
-        if let Some(member) = optional_attribute(class, name)? {
-            let getter = optional_attribute(&member, "fget")?;
-            wrapper::redirect_method::<CallWithBuiltins>(&getter.unwrap_or(member))?;
+fn give_builtins(class: &Obj<'_>) -> Result<()> {
+    let (py, native) = (class.py(), optional_attribute(class, NATIVE)?);
+    let attributes = native.as_ref().unwrap_or(class).getattr("__dict__");
+    for member in attributes.and_then(|all| all.cast::<PyMapping>()?.values()).or_error(py)? {
+        wrapper::redirect_method::<CallWithBuiltins>(&member)?;
+        // A property or a static method holds the methods.
+        for name in ["fget", "fset", "__func__"] {
+            if let Some(method) = optional_attribute(&member, name)? {
+                wrapper::redirect_method::<CallWithBuiltins>(&method)?;
+            }
         }
     }
     Ok(())

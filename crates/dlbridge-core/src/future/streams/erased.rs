@@ -7,7 +7,7 @@
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use super::shared::STOP;
+use super::shared::{NextItem, STOP};
 use super::{ItemStream, SharedStream};
 use crate::function::{Args, Callee, Reply, Summary};
 use crate::future::{RustFuture, task_of_new_call};
@@ -16,11 +16,16 @@ use crate::{Error, Function, IntoValue, Result, Value, ValueRef};
 
 static SUMMARY: Summary = Summary::new(c"<stream>", c"Gives the future of an item.", true);
 
-impl<T: IntoValue + Send + 'static> Callee for SharedStream<T> {
+struct Requests<T> {
+    stream: SharedStream<T>,
+    pack: fn(NextItem<T>) -> Result<Value>,
+}
+
+impl<T: IntoValue + Send + 'static> Callee for Requests<T> {
     fn call(&self, args: Args<'_>, reply: Reply<'_>) -> Result<()> {
         reply.send(match args.values() {
-            [closes] if closes.get()? => Ok(erased(self.close())),
-            [_] => self.next(|| Ok(task_of_new_call())).map(erased),
+            [closes] if closes.get()? => Ok(erased(self.stream.close(), Value::new)),
+            [_] => self.stream.next(|| Ok(task_of_new_call())).map(|item| erased(item, self.pack)),
             _ => Err(Error::type_error(
                 "this is an async stream, and cannot be called; use `async for` on the result of \
                  dlbridge's Python function, or `AsyncItems` in Rust",
@@ -29,13 +34,14 @@ impl<T: IntoValue + Send + 'static> Callee for SharedStream<T> {
     }
 }
 
-fn erased(future: RustFuture<impl IntoValue + 'static>) -> Value {
-    RustFuture::new(async { Value::new(future.await?) }).into_value()
+fn erased<T: 'static>(future: RustFuture<T>, pack: fn(T) -> Result<Value>) -> Value {
+    RustFuture::new(async move { pack(future.await?) }).into_value()
 }
 
 impl<T: IntoValue + Send + 'static> ItemStream<T> {
-    pub(crate) fn into_function(self) -> Function {
-        Function::from_callee(SharedStream::new(self), Some(&SUMMARY))
+    pub(crate) fn into_function(self, is_for_host: bool) -> Function {
+        let pack = if is_for_host { Value::for_host } else { Value::new };
+        Function::from_callee(Requests { stream: SharedStream::new(self), pack }, Some(&SUMMARY))
     }
 }
 
