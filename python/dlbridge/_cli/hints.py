@@ -117,9 +117,9 @@ class Annotator:
             case ["self"]:
                 return self.name("typing_extensions.Self")
             case [("iterator" | "async_iterator") as kind, item] if not taken:
-                for definition in map(self.name, [_ITEM, _CLOSABLE.format(*_ITERATORS[kind])]):
-                    if definition not in self._definitions:
-                        self._definitions.append(definition)
+                for text in map(self.name, [_ITEM, _CLOSABLE.format(*_ITERATORS[kind])]):
+                    if text not in self._definitions:
+                        self._definitions.append(text)
                 return f"_Closable{_ITERATORS[kind][0]}[{self.annotation(item, taken)}]"
             case ["dict", key, value] if taken:
                 # A Mapping's keys must be of just the stated type, which a wide one seldom is.
