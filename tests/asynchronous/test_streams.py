@@ -113,7 +113,7 @@ def test_closing_freeing_and_cancelling_drop_the_stream(module):
 
         async def read(pause):
             async for _ in ticker.ticks(pause):
-                pass
+                time.sleep(0.001)
 
         # Even a stream that is always ready lets the loop run.
         for pause in 0, 100:

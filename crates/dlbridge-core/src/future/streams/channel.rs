@@ -83,6 +83,8 @@ pub(super) struct Pumped<T> {
     state: Arc<Mutex<State<Result<T>>>>,
     batch: VecDeque<Result<T>>,
     batch_taken: Instant,
+    /// Whether a poll has been pending since the latest item.
+    has_paused: bool,
 }
 
 impl<T> Pumped<T> {
@@ -90,7 +92,8 @@ impl<T> Pumped<T> {
         let state = State { items: VecDeque::new(), batch_size: 1, reader: None, writer: None };
         let state = Arc::new(Mutex::new(state));
         let pump = pump(Writer(Arc::downgrade(&state)))?;
-        Ok(Self { pump, failure: None, state, batch: VecDeque::new(), batch_taken: Instant::now() })
+        let (batch, batch_taken) = (VecDeque::new(), Instant::now());
+        Ok(Self { pump, failure: None, state, batch, batch_taken, has_paused: false })
     }
 
     /// Whether the next poll only takes an item that is at hand.
@@ -110,11 +113,19 @@ impl<T> Pumped<T> {
             if !self.pump.is_inherited() {
                 self.take_batch(context.waker());
             }
+            // A reader that never has to wait would keep other tasks, and its own timeout, from running.
+            if !mem::replace(&mut self.has_paused, true) && self.has_item() {
+                context.waker().wake_by_ref();
+                return Poll::Pending;
+            }
         }
         match self.batch.pop_front() {
             None if self.pump.has_ended() => Poll::Ready(self.failure.take().map(Err)),
             None => Poll::Pending,
-            item => Poll::Ready(item),
+            item => {
+                self.has_paused = false;
+                Poll::Ready(item)
+            }
         }
     }
 
