@@ -95,7 +95,10 @@ typedef int (*dlbridge_function)(void *self, const dlbridge_value *args, int32_t
  *   poll    call it with a waker, which is a function without parameters, and false. It returns the
  *           waker while it is pending, and calls that, on any thread, when it should be polled again.
  *   cancel  likewise with true. It returns None once no thread is running the future any more.
- *   drop    release it. */
+ *   drop    release it.
+ *
+ * A stream is a function object named "<stream>". Called with false, it returns the future of its next
+ * item, which fails with StopAsyncIteration at the end. With true, it returns that of its closing. */
 
 /* Every library has these four symbols, named as the types are less "_fn". */
 typedef uint32_t (*dlbridge_abi_version_fn)(void);

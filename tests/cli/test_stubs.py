@@ -14,7 +14,7 @@ from dlbridge._cli import hints, main
 
 # `assert_type` holds each result, and each `ignore` is an error unless it is needed.
 USER = """
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -51,6 +51,8 @@ counts: Iterator[int] = probe.count_up(3)
 assert_type(next(probe.results_of(print, probe.sum_items(x for x in range(3)))), int)
 assert_type(list(plugin.count_up(3)), list[int])
 probe.count_up(3).close()
+ticks: AsyncIterator[int] = plugin.count_up_async(3)
+coroutines = probe.sum_items_async(ticks), probe.count_up_async(3).aclose()
 assert_type(probe.Ledger.__new__(probe.Ledger), probe.Ledger)
 assert_type(next(probe.Countdown(3)), int)
 probe.as_nullable_strings(np.array(["a"]))

@@ -48,7 +48,7 @@ mod manual_blocks {{
 
 def marked(attribute, block):
     """The names of the items that have this attribute."""
-    pattern = rf"#\[(?:\w+::)?{attribute}\b.*?^\s*(?:pub )?(?:fn|impl|mod|struct) (\w+)"
+    pattern = rf"#\[(?:\w+::)?{attribute}\b.*?^\s*(?:pub )?(?:async )?(?:fn|impl|mod|struct) (\w+)"
     return re.findall(pattern, block.code, re.DOTALL | re.MULTILINE)
 
 
@@ -89,7 +89,7 @@ def write_crate(name, files, features, dependencies):
     manifest = MANIFEST.format(
         name=name,
         root=ROOT,
-        features=[*features, "loader", "logging", "ndarray", "rayon"],
+        features=[*features, "loader", "logging", "ndarray", "rayon", "tokio"],
         dependencies="\n".join(dependencies),
     )
     crate = HOME / "crates" / name
