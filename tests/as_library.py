@@ -23,6 +23,12 @@ DIFFERENCES = {
         ),
         "classes/test_state.py::test_an_extensions_instances_need_no_package",
     ],
+    "a library offers every exception class, since it has no list of members": [
+        "calls/test_exception_classes.py::test_a_class_that_is_in_no_module_arrives_as_its_base",
+    ],
+    "help() calls a library's function a method of its module": [
+        "calls/test_export.py::test_signature_and_docs",
+    ],
     "the members of a private module have its package as their __module__": [
         "values/test_classes.py::test_names_docs_and_signatures",
     ],
