@@ -25,8 +25,6 @@ _KINDS = _native.hint_kinds()
 _GIVEN, _TAKEN, _ERASED = (
     {kind: forms[role] for kind, _, forms in _KINDS if forms[role]} for role in range(3)
 )
-# With `builtins=True`, a library's results lack only the types that the call ABI has no form for.
-_WITH_BUILTINS = _GIVEN | {kind: _ERASED[kind] for kind in ("duration", "path", "set")}
 _TVM_KINDS = {name: kind for kind, tvm_names, _ in _KINDS for name in tvm_names}
 _RESULT = re.compile(rf"\b{RESULT}\b")
 _DOTTED = re.compile(r"([a-z_]+(?:\.abc)?)\.(\w+)")
@@ -44,11 +42,9 @@ class _Closable{0}(collections.abc.{0}[_ItemT_co], typing.Protocol[_ItemT_co]):
 class Annotator:
     """Writes the annotations of one stub, and gathers the imports and definitions they need."""
 
-    def __init__(
-        self, members: Collection[str], classes: Collection[str], erased: bool, builtins: bool
-    ) -> None:
+    def __init__(self, members: Collection[str], classes: Collection[str], erased: bool) -> None:
         self._members, self._classes = members, classes
-        self._given = _WITH_BUILTINS if builtins else _ERASED if erased else _GIVEN
+        self._given = _ERASED if erased else _GIVEN
         self._imports: dict[str, set[str]] = {}
         self._names: dict[tuple[str, bool], str] = {}
         self._definitions: list[str] = []

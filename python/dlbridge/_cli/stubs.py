@@ -238,9 +238,8 @@ def stub_of(module: ModuleType) -> str:
         names.update(hints.field_names(("function", routine.signature.return_annotation, *taken)))
     for cls in classes:
         names.update(hints.field_names(("tuple", *cls.attributes.values())))
-    erased = isinstance(module, Module)
-    builtins = isinstance(module, Module) and _module.has_builtins(module)
-    types = Annotator(names, [cls.name for cls in classes], erased, builtins)
+    erased = isinstance(module, Module) and not _module.has_builtins(module)
+    types = Annotator(names, [cls.name for cls in classes], erased)
 
     def write_routine(routine: Routine) -> str:
         qualifier, routine = routine.as_written()
