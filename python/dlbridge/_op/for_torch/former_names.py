@@ -28,7 +28,8 @@ class FormerNames:
         _, out, backward = op.parts
         if out is None or op.options.given():
             return
-        code = b"".join(it.__code__.co_code for it in (out, backward) if hasattr(it, "__code__"))
+        codes = (getattr(rule, "__code__", None) for rule in (out, backward))
+        code = b"".join(it.co_code for it in codes if it)
         if code not in self._rules:
             self._rules[code] = set()
             digest = hashlib.sha256(op.identity + code + self._signature).hexdigest()
