@@ -254,6 +254,23 @@ def test_a_stored_callback_has_its_own_loop_and_the_awaiting_tasks_context(rust,
         dlbridge.remove_global_func("stored")
 
 
+def test_a_coroutine_has_a_task_of_the_loops_factory(rust, run):
+    async def own_task():
+        return [asyncio.current_task()]
+
+    class Special(asyncio.Task):
+        pass
+
+    async def main():
+        (task,) = await rust.await_apply(own_task)
+        assert task is not asyncio.current_task() and task.done() and repr(task)
+        task.get_coro()
+        asyncio.get_running_loop().set_task_factory(lambda loop, it, **_: Special(it, loop=loop))
+        assert type((await rust.await_apply(own_task))[0]) is Special
+
+    run(main)
+
+
 def test_a_coroutine_may_be_made_before_its_loop(rust):
     assert asyncio.run(rust.await_apply(double, 1)) == 2
 
@@ -404,6 +421,49 @@ def error_of(f, *args):
     except BaseException as error:
         return f"{type(error).__name__}: {error}"
 """
+
+
+def test_no_worker_takes_the_gil():
+    """A thread that has taken it keeps its Python state, which only the pool's threads end."""
+    code = """
+import ctypes, numpy as np
+python = ctypes.pythonapi
+for function in python.PyInterpreterState_ThreadHead, python.PyThreadState_Next:
+    function.argtypes, function.restype = [ctypes.c_void_p], ctypes.c_void_p
+python.PyInterpreterState_Get.restype = ctypes.c_void_p
+
+async def main(rust):
+    x, out = np.ones((2, 3), "f4")
+    for f in asyncio.sleep, lambda *args: asyncio.sleep(0), time.sleep:
+        await rust.await_apply(f, 0)
+    await rust.await_giving(lambda *args, **keywords: None, {"a": [1]})
+    await rust.await_lending(np.add, x, out.copy())
+    await rust.await_logits(lambda: {"logits": x})
+    await asyncio.gather(rust.await_apply(divmod, 1, 0), return_exceptions=True)
+
+for rust in both:
+    asyncio.run(main(rust))
+while python.PyThreadState_Next(
+    python.PyInterpreterState_ThreadHead(python.PyInterpreterState_Get())
+):
+    time.sleep(0.2)
+"""
+    run_python(START + code, timeout=30)
+
+
+def test_another_host_cannot_await_python():
+    run_python("""
+        import sys, warnings, dlbridge_probe as probe, pytest
+        sys.modules.update(torch=None)
+        import tvm_ffi
+        warnings.filterwarnings("ignore", "coroutine")
+        async def answer():
+            return 42
+        library = tvm_ffi.load_module(probe.PLUGIN_PATH)
+        assert library.block_on_apply(lambda x: x + 1, 1) == 2
+        with pytest.raises(RuntimeError, match="only dlbridge can await those"):
+            library.block_on_apply(answer)
+    """)
 
 
 def test_a_function_from_no_loop():

@@ -64,9 +64,13 @@ impl Callback {
 
     /// Like [`Callback::call`], for async code. It takes a `def` and an `async def` alike.
     ///
-    /// A coroutine runs as a task on the event loop that the callable came from, in a copy of the
-    /// `contextvars` that it came with. Any other function runs on a thread of dlbridge's, and what it
-    /// returns is awaited if it can be. The thread that awaits this never waits for the GIL.
+    /// A coroutine runs as a task on the event loop that the callable came from. Any other function
+    /// runs on a thread of dlbridge's, and what it returns is awaited on that loop if it can be. A
+    /// runtime's worker that awaits this never waits for the GIL. Do not block the loop's own thread
+    /// on it, since the coroutine could then never run.
+    ///
+    /// The call has a copy of the `contextvars` of the Python task that awaits the exported function.
+    /// In a task that Rust has spawned, it has those that the callable came with.
     ///
     /// The call starts when the future is first polled. Dropping the future cancels the task, but a
     /// plain function that has started runs to its end.

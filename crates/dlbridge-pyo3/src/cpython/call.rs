@@ -9,7 +9,7 @@ use dlbridge_core::Result;
 use dlbridge_core::for_python::memory;
 use pyo3::ffi::{self, PyObject};
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
+use pyo3::types::{PyString, PyTuple};
 
 use super::{Arguments, borrowed_slice, new_dict, new_name, new_tuple, owned};
 use crate::Obj;
@@ -152,5 +152,7 @@ pub fn forward<'a>(callable: &Obj<'_>, arguments: Arguments<'a>) -> Result<Obj<'
 
 /// Calls the method `name` without arguments.
 pub fn call_method<'py>(object: &Obj<'py>, name: &str) -> Result<Obj<'py>> {
-    call(&object.getattr(name).or_error(object.py())?, &[])
+    // A name that is not interned would fill Python's cache of attributes with copies of itself.
+    let name = new_name(object.py(), name)?;
+    call(&object.getattr(name.cast::<PyString>().or_error(name.py())?).or_error(name.py())?, &[])
 }

@@ -234,6 +234,12 @@ pub fn generic_attribute<'py>(object: &Obj<'py>, name: &Bound<'py, PyString>) ->
     found
 }
 
+/// Whether there is such an attribute. A missing one costs no `AttributeError`, as it does in PyO3.
+pub fn has_attribute(object: &Obj<'_>, name: &Bound<'_, PyString>) -> bool {
+    // SAFETY: both objects are alive, and the call leaves no exception.
+    unsafe { ffi::PyObject_HasAttr(object.as_ptr(), name.as_ptr()) != 0 }
+}
+
 /// A new `int`.
 #[inline(always)]
 pub fn new_int(py: Python<'_>, value: i64) -> Result<Obj<'_>> {

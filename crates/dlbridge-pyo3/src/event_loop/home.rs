@@ -8,9 +8,10 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use pyo3::{ffi, intern};
 
+use super::embedded::Embedded;
 use super::{Mailbox, running_loop};
 use crate::Obj;
-use crate::cpython::{OrError, call_method, current_context, new_dict};
+use crate::cpython::{OrError, call, call_method, current_context};
 use crate::error::Exception;
 use crate::runtime::{StrongRef, init, runtime};
 
@@ -113,6 +114,7 @@ fn own_loop(py: Python<'_>) -> Result<Option<Obj<'_>>> {
 /// `Callback::call_async` runs on it the coroutines of functions that came from no loop. It lasts
 /// until Python exits, and calling this again does nothing.
 pub fn start_event_loop(py: Python<'_>) -> PyResult<()> {
+    static RUN_ON_THREAD: Embedded = Embedded::new(include_str!("tasks.py"), "run_on_thread");
     let start = || {
         init(py)?;
         if own_loop(py)?.is_some() {
@@ -123,7 +125,7 @@ pub fn start_event_loop(py: Python<'_>) -> PyResult<()> {
         if !runtime().namespace(py)?.call_method1("setdefault", entry).or_error(py)?.is(&new) {
             return call_method(&new, "close").map(drop);
         }
-        let started = run_on_thread(&new);
+        let started = RUN_ON_THREAD.get(py).and_then(|run| call(run, &[&new])).map(drop);
         if started.is_err() {
             runtime().namespace(py)?.del_item(key_of_own_loop(py)?).or_error(py)?;
             call_method(&new, "close")?;
@@ -131,24 +133,4 @@ pub fn start_event_loop(py: Python<'_>) -> PyResult<()> {
         started
     };
     Ok(start().map_err(|error: Error| Exception::from(error))?)
-}
-
-fn run_on_thread(event_loop: &Obj<'_>) -> Result<()> {
-    const SOURCE: &std::ffi::CStr = cr#"
-import threading
-
-def serve():
-    while not loop.is_closed():
-        # A task's SystemExit or KeyboardInterrupt goes to its caller, and must not stop the others.
-        try:
-            loop.run_forever()
-        except (SystemExit, KeyboardInterrupt):
-            pass
-
-threading.Thread(target=serve, name="dlbridge-loop", daemon=True).start()
-"#;
-    let py = event_loop.py();
-    let globals = new_dict(py)?;
-    globals.set_item("loop", event_loop).or_error(py)?;
-    py.run(SOURCE, Some(&globals), None).or_error(py)
 }

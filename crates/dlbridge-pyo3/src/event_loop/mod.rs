@@ -3,6 +3,7 @@
 mod alarm;
 mod bell;
 mod coroutine;
+mod embedded;
 mod home;
 mod inbox;
 mod mailbox;

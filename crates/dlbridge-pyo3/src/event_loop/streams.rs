@@ -3,9 +3,8 @@
 use dlbridge_core::for_python::{ErasedStream, SharedStream};
 use dlbridge_core::{Error, IntoValue, Result, Value, ValueRef};
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
-use pyo3::types::PyDict;
 
+use super::embedded::Embedded;
 use super::{Coroutine, running_loop};
 use crate::call::WaitingTask;
 use crate::convert::{finalize, guarded, read_object, to_object};
@@ -103,22 +102,11 @@ impl Drop for RustAsyncIterator {
 
 /// Writes the `async def` that feeds Rust the items of `iterable`, if that has any.
 pub(crate) extern "C" fn pump_of(iterable: &ValueRef, pump: &mut Value) -> Option<Error> {
+    static PUMP_OF: Embedded = Embedded::new(include_str!("pump.py"), "pump_of");
     let find = |py: Python<'_>| {
         let event_loop = running_loop(py)?.unwrap_or_else(|| py.None().into_bound(py));
         let args = [&to_object(py, iterable, None)?, &event_loop];
-        read_object(&call(pump_factory(py).or_error(py)?, &args)?, "a stream's pump")
+        read_object(&call(PUMP_OF.get(py)?, &args)?, "a stream's pump")
     };
     returning_error(pump, || check_stack().and_then(|()| with_python(find)))
-}
-
-fn pump_factory(py: Python<'_>) -> PyResult<&Obj<'_>> {
-    static FACTORY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    let define = || {
-        let (builtins, globals) = (py.import("builtins")?, PyDict::new(py));
-        globals.set_item("__name__", "dlbridge")?;
-        let source = (include_str!("pump.py"), "<dlbridge>", "exec");
-        builtins.call_method1("exec", (builtins.call_method1("compile", source)?, &globals))?;
-        globals.as_any().get_item("pump_of").map(Bound::unbind)
-    };
-    Ok(FACTORY.get_or_try_init(py, define)?.bind(py))
 }

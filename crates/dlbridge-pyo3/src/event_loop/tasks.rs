@@ -10,9 +10,10 @@ use pyo3::intern;
 use pyo3::prelude::*;
 
 use super::Mailbox;
+use super::embedded::Embedded;
 use crate::Obj;
 use crate::cpython::thread_exit::guard_attached_thread;
-use crate::cpython::{OrError, call_method, call_with, in_context, is_coroutine};
+use crate::cpython::{OrError, call, call_method, call_with, in_context, is_coroutine};
 use crate::error::{Fallback, is_ordinary};
 use crate::runtime::{StrongRef, runtime};
 
@@ -94,12 +95,17 @@ impl Tasks {
 /// The outcome of `task` if it has one. Otherwise it is stopped, without asyncio's complaints.
 fn end_early<'py>(task: &Obj<'py>) -> Result<Option<Result<Obj<'py>>>> {
     let py = task.py();
-    if call_method(task, "done")?.is_truthy().or_error(py)? {
+    if is_done(task)? {
         return Ok(Some(outcome_of(task)));
     }
     let coroutine = call_method(task, "get_coro")?;
     task.setattr("_log_destroy_pending", false).or_error(py)?;
     call_method(&coroutine, "close").map(|_| None)
+}
+
+fn is_done(task: &Obj<'_>) -> Result<bool> {
+    let py = task.py();
+    task.call_method0(intern!(py, "done")).and_then(|it| it.is_truthy()).or_error(py)
 }
 
 fn outcome_of<'py>(task: &Obj<'py>) -> Result<Obj<'py>> {
@@ -128,13 +134,20 @@ fn start(event_loop: &Obj<'_>, mut waiting: Waiting) -> Result<()> {
     let started = catch_panic(|| {
         in_context(&awaiter.context(py)?, || {
             let task = new_task(event_loop, &awaiter.awaitable(py)?)?;
-            let when_done = (WhenDone(ticket.clone()),);
-            task.call_method1(intern!(py, "add_done_callback"), when_done).or_error(py)?;
-            Ok(task)
+            let is_done = is_done(&task)?;
+            if !is_done {
+                let when_done = (WhenDone(ticket.clone()),);
+                task.call_method1(intern!(py, "add_done_callback"), when_done).or_error(py)?;
+            }
+            Ok((task, is_done))
         })
     });
     match started {
-        Ok(task) => {
+        Ok((task, true)) => {
+            waiting.finish(outcome_of(&task));
+            Ok(())
+        }
+        Ok((task, false)) => {
             ticket.mailbox.tasks().lock(py).insert(ticket.key(), (StrongRef::new(task), waiting));
             Ok(())
         }
@@ -147,10 +160,11 @@ fn start(event_loop: &Obj<'_>, mut waiting: Waiting) -> Result<()> {
 }
 
 fn new_task<'py>(event_loop: &Obj<'py>, awaitable: &Obj<'py>) -> Result<Obj<'py>> {
+    static START: Embedded = Embedded::new(include_str!("tasks.py"), "start");
     let py = event_loop.py();
     if is_coroutine(awaitable)? {
-        let task = event_loop.call_method1(intern!(py, "create_task"), (awaitable,));
-        return task.or_error(py).inspect_err(|_| discard(awaitable));
+        let start = START.get(py).and_then(|start| call(start, &[event_loop, awaitable]));
+        return start.inspect_err(|_| discard(awaitable));
     }
     let wrap = py.import("asyncio").and_then(|it| it.getattr("ensure_future")).or_error(py)?;
     call_with(&wrap, &[awaitable], &[("loop", event_loop.clone())])

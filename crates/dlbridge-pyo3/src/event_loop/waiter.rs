@@ -13,7 +13,7 @@ use pyo3::{PyTraverseError, PyVisit, intern};
 use super::Mailbox;
 use super::alarm::Alarm;
 use crate::Obj;
-use crate::cpython::{OrError, call, call_with, generic_attribute};
+use crate::cpython::{OrError, call, call_with, has_attribute};
 use crate::error::Exception;
 use crate::runtime::runtime;
 
@@ -110,7 +110,7 @@ impl Sleeper {
     fn resume(self, event_loop: &Obj<'_>) -> Result<()> {
         let py = event_loop.py();
         // With `nest_asyncio` the task may run the loop again, which cannot enter the mailbox twice.
-        if generic_attribute(event_loop, intern!(py, "_nest_patched")).is_some() {
+        if has_attribute(event_loop, intern!(py, "_nest_patched")) {
             return self.resume_soon(event_loop);
         }
         let run = self.context.bind(py).getattr(intern!(py, "run")).or_error(py)?;
