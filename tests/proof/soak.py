@@ -1,9 +1,12 @@
-"""Long runs of mixed calls, and many exits with threads in mid-callback. Any fault is an error."""
+"""Long runs of calls and of awaits, and many exits in the middle of them. Any fault is an error."""
 
 import argparse
+import asyncio
 import contextlib
+import contextvars
 import ctypes
 import gc
+import math
 import os
 import random
 import subprocess
@@ -161,12 +164,17 @@ def only_panics_on_stderr():
 
 
 def soak(calls, steps=STEPS):
+    in_rounds(lambda seed, share: work(steps, seed, share), calls, THREADS)
+
+
+def in_rounds(work, total, threads):
+    """Shares `total` among rounds of threads, after which memory must be back where it was."""
     gc.freeze()  # so that a collection need not visit all of torch
-    history, share = [], calls / ROUNDS / THREADS
+    history, share = [], total / ROUNDS / threads
     for round in range(ROUNDS):
-        with only_panics_on_stderr(), ThreadPoolExecutor(THREADS) as pool:
-            seeds = range(round * THREADS, (round + 1) * THREADS)
-            list(pool.map(lambda seed: work(steps, seed, share), seeds))
+        with only_panics_on_stderr(), ThreadPoolExecutor(threads) as pool:
+            seeds = range(round * threads, (round + 1) * threads)
+            list(pool.map(lambda seed: work(seed, share), seeds))
         # An executor's thread lets go of its last task a moment after the result is out.
         for _ in range(100):
             history[round:] = [usage()]
@@ -180,6 +188,108 @@ def soak(calls, steps=STEPS):
         figures = [then[name][0] for then in history]
         growth = min(figures[-2:]) - max(figures[SETTLED : SETTLED + 2])
         assert growth <= noise, f"{name} grew by {growth}"
+
+
+REQUEST = contextvars.ContextVar("request")
+
+
+async def length(x):
+    return len(x)
+
+
+async def length_later(x):
+    await asyncio.sleep(0)
+    return len(x) if REQUEST.get() is x else None
+
+
+async def fail_later(*_):
+    await asyncio.sleep(0)
+    fail()
+
+
+async def numbers(x):
+    for _ in x:
+        await asyncio.sleep(0)
+        yield 1
+
+
+async def count(items):
+    return len([item async for item in items])
+
+
+async def has_length(awaitable):
+    return len(await awaitable)
+
+
+async def injected(awaitable):
+    with contextlib.suppress(Injected):
+        return await awaitable
+    return 4
+
+
+async def given_up(awaitable):
+    with contextlib.suppress(asyncio.TimeoutError):
+        return await asyncio.wait_for(awaitable, 0.001)
+    return 4
+
+
+# How often each comes, and what is awaited, given a module and a tensor. Each must give 4.
+AWAITS = [
+    (20, lambda rust, x: has_length(rust.later(0, x))),
+    (5, lambda rust, x: has_length(rust.later(0.001, x))),
+    (20, lambda rust, x: rust.await_apply(length, x)),
+    (10, lambda rust, x: rust.await_apply(length_later, x)),
+    (10, lambda rust, x: rust.await_apply(watched(lambda x: len(x)), x)),
+    (10, lambda rust, x: rust.await_apply(lambda: length_later(x))),
+    (5, lambda rust, x: rust.await_apply(probe.await_apply, length, x)),
+    (5, lambda rust, x: has_length(rust.await_apply(lambda: library.later(0, x)))),
+    (3, lambda rust, x: injected(rust.await_apply(fail, x))),
+    (3, lambda rust, x: injected(rust.await_apply(fail_later, x))),
+    (2, lambda rust, x: given_up(rust.later(60, x))),
+    (2, lambda rust, x: given_up(rust.await_apply(asyncio.sleep, 60, x))),
+    (3, lambda rust, x: count(rust.count_up_async(len(x)))),
+    (3, lambda rust, x: rust.sum_items_async(numbers(x))),
+]
+IN_FLIGHT = 50
+
+
+async def await_once(rust, step, x):
+    REQUEST.set(x)
+    assert await step(rust, x) == 4, f"the await on line {step.__code__.co_firstlineno} went wrong"
+
+
+async def await_many(dice, count):
+    """A third of the awaits are cancelled, each after a random number of the loop's rounds."""
+    weights = [weight for weight, _ in AWAITS]
+    for _, step in dice.choices(AWAITS, weights, k=count):
+        rust, make = dice.choice([probe, library]), dice.choice([array, array, tensor])
+        task = asyncio.ensure_future(await_once(rust, step, make()))
+        if dice.random() < 1 / 3:
+            for _ in range(dice.randrange(8)):
+                await asyncio.sleep(0)
+            task.cancel()
+            await asyncio.wait([task])
+            assert task.cancelled() or task.result() is None
+        else:
+            await task
+
+
+def awaits(total):
+    import uvloop
+
+    async def main(seed, share):
+        dice, count = random.Random(seed), math.ceil(share / IN_FLIGHT)
+        await asyncio.gather(*(await_many(dice, count) for _ in range(IN_FLIGHT)))
+        # A task that missed its cancellation would sleep for a minute.
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        assert not (others and (await asyncio.wait(others, timeout=30))[1]), others
+
+    def on_a_loop(seed, share):
+        (uvloop.run if seed % 2 else asyncio.run)(main(seed, share))
+
+    in_rounds(on_a_loop, total, 2)
+    assert probe.live_futures() == library.live_futures() == 0
+    print(f"{total} awaits")
 
 
 EXIT = """
@@ -219,9 +329,76 @@ BODIES = [
 ]
 
 
-def exit_once(seed):
-    choose = random.Random(seed).choice
-    code = EXIT.format(
+EXIT_AWAITING = """
+import asyncio, sys, threading, time, dlbridge, dlbridge_probe as probe, {loop}
+library = dlbridge.load_module(probe.PLUGIN_PATH)
+begun = threading.Event()
+
+async def numbers():
+    while True:
+        yield await asyncio.sleep(0, 1)
+
+async def drain(items):
+    async for _ in items:
+        await asyncio.sleep(0)
+
+async def forever(rust, start):
+    while True:
+        await start(rust)
+
+async def main(linger):
+    global tasks
+    starts = [{starts}] * {copies}
+    tasks = [asyncio.ensure_future(forever(rust, it)) for it in starts for rust in ({modules},)]
+    await asyncio.sleep({delay})
+    begun.set()
+    await asyncio.sleep(linger)
+
+def keep(tasks):
+    # asyncio itself complains of the program's own pending tasks, whatever they await.
+    for task in tasks:
+        task._log_destroy_pending = False
+
+{ending}
+print("end")
+sys.exit(7)
+"""
+STARTS = [
+    "rust.later(0, bytearray(9))",
+    "rust.later(0.001, memoryview(bytearray(9)))",
+    "rust.later(60, ValueError())",
+    "rust.await_apply(asyncio.sleep, 0)",
+    "rust.await_apply(asyncio.sleep, 60)",
+    "rust.await_apply(lambda: asyncio.sleep(0.001))",
+    "rust.await_apply(time.sleep, 0.001)",
+    "rust.await_apply(sum, range(9999))",
+    "rust.await_apply(probe.await_apply, lambda: library.later(0, 1))",
+    "rust.sum_items_async(numbers())",
+    "drain(rust.count_up_async(2**62))",
+]
+# The loop cancels its tasks and closes, is only stopped, or is still running.
+ENDINGS = [
+    "{loop}.run(main(0))",
+    "loop = {loop}.new_event_loop(); loop.run_until_complete(main(0)); keep(tasks)",
+    "threading.Thread(target={loop}.run, args=[main(60)], daemon=True).start(); begun.wait()",
+]
+
+
+def with_awaits(dice):
+    loop = dice.choice(["asyncio", "uvloop"])
+    return EXIT_AWAITING.format(
+        loop=loop,
+        starts=", ".join(f"lambda rust: {start}" for start in dice.sample(STARTS, 3)),
+        copies=dice.choice([1, 10]),
+        modules=dice.choice(["probe", "library", "probe, library"]),
+        delay=dice.choice([0, 0.001, 0.005, 0.02]),
+        ending=dice.choice(ENDINGS).format(loop=loop),
+    )
+
+
+def with_callbacks(dice):
+    choose = dice.choice
+    return EXIT.format(
         body=choose(BODIES),
         starter=choose(["probe", "library"]),
         caller=choose(["probe", "library", "twin"]),
@@ -229,6 +406,10 @@ def exit_once(seed):
         daemons=choose([0, 1, 3]),
         delay=choose([0, 0.001, 0.005, 0.02]),
     )
+
+
+def exit_once(program, seed):
+    code = program(random.Random(seed))
     command = sys.executable, "-X", "faulthandler", "-c", code
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
     outcome = done.returncode, done.stdout, done.stderr
@@ -237,9 +418,9 @@ def exit_once(seed):
     )
 
 
-def exits(count):
+def exits(count, program=with_callbacks):
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(exit_once, range(count)))
+        list(pool.map(exit_once, [program] * count, range(count)))
     print(f"{count} clean exits")
 
 
@@ -248,6 +429,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--calls", type=int, default=10_000_000)
     parser.add_argument("--exits", type=int, default=1000)
+    parser.add_argument("--awaits", type=int, default=1_000_000)
     options = parser.parse_args()
     soak(options.calls)
     exits(options.exits)
+    awaits(options.awaits)
+    exits(options.exits, with_awaits)
