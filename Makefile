@@ -68,6 +68,7 @@ endif
 lint: $(VENV)/dev.installed
 	cargo fmt --all --check
 	cargo fmt --manifest-path benches/ext/pyo3/Cargo.toml --check
+	cargo fmt --manifest-path benches/ext/awaits/peers/Cargo.toml --check
 	$(CARGO_CHECKS) cargo clippy --quiet --workspace --all-targets --all-features -- -D warnings
 	$(CARGO_CHECKS) cargo clippy --quiet -p dlbridge-probe --no-default-features --features library -- -D warnings
 	$(CARGO_CHECKS) cargo clippy --quiet --manifest-path benches/ext/pyo3/Cargo.toml -- \
@@ -127,7 +128,7 @@ test-matrix: test-library
 test-install: $(VENV)/dev.installed
 	$(BIN)/pytest --quiet tests/install/test_install.py
 
-BENCH_CHECKS := targets loaded py_func op kernels rms_norm threads footprint
+BENCH_CHECKS := targets loaded py_func op kernels rms_norm awaits threads footprint
 
 bench: $(VENV)/bench.installed dev
 	PYTHON=$(BIN)/python benches/build.sh
@@ -144,6 +145,7 @@ bench-instructions: $(VENV)/dev.installed
 format: $(VENV)/dev.installed
 	cargo fmt --all
 	cargo fmt --manifest-path benches/ext/pyo3/Cargo.toml
+	cargo fmt --manifest-path benches/ext/awaits/peers/Cargo.toml
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 

@@ -3,7 +3,7 @@
 # Usage: [PYTHON=python3] build.sh [TARGET...]   (default: every target)
 set -euo pipefail
 unset CDPATH
-targets=(floor tricks nanobind pybind11 pybind11_torch tvm pyo3 dlbridge kernels)
+targets=(floor tricks nanobind pybind11 pybind11_torch tvm pyo3 dlbridge kernels awaits_peers awaits)
 
 fail() {
   echo "build.sh: $*" >&2
@@ -87,6 +87,13 @@ build_pyo3() {
     cargo_build --manifest-path "$out/pyo3/Cargo.toml" --target-dir "$out/pyo3/target"
   cp "$out/pyo3/target/release/libpb_pyo3.so" "$out/pb_pyo3.so"
 }
+build_awaits_peers() {
+  mkdir -p "$out/awaits/peers"
+  cp -p "$ext/awaits/work.rs" "$out/awaits/"
+  cp -p "$ext/awaits/peers/Cargo.toml" "$ext/awaits/peers/lib.rs" "$out/awaits/peers/"
+  cargo_build --manifest-path "$out/awaits/peers/Cargo.toml" --target-dir "$out/awaits/target"
+  cp "$out/awaits/target/release/libpb_awaits_peers.so" "$out/pb_awaits_peers.so"
+}
 compile_members() {
   local target_dir=$out/dlbridge-target package
   # Cargo and rustup find their settings from the working directory, not from the manifest.
@@ -97,6 +104,7 @@ compile_members() {
 }
 build_dlbridge() { compile_members pb_dlbridge pb_dlbridge_hold; }
 build_kernels() { compile_members pb_kernels; }
+build_awaits() { compile_members pb_awaits; }
 
 (($#)) || set -- "${targets[@]}"
 for target; do
