@@ -207,10 +207,15 @@ pub trait Source<'a>: Converter + Sized {
         None
     }
     /// A shortcut to `tensor_ref`, for a tensor that is likely to have this dtype and rank.
-    /// It comes with the call's scratch space.
+    /// It comes with the call's scratch space, which users must not reach; see [`Source::scratch`].
     #[doc(hidden)]
     #[inline(always)]
-    fn quick_tensor(&self, _: DataType, _: Option<usize>) -> Option<(&'a TensorRef, &'a Scratch)> {
+    fn quick_tensor(
+        &self,
+        _: DataType,
+        _: Option<usize>,
+        _: Unnameable,
+    ) -> Option<(&'a TensorRef, &'a Scratch)> {
         None
     }
     /// A shortcut to the instance of a Rust class, which takes no reference to it.

@@ -4,8 +4,8 @@ use std::fmt::Display;
 
 use super::tensor_hint::TensorHint;
 use super::{
-    FromValue, Hint, Mismatch, Read, Source, array_like, hint_kinds as kinds, into_value,
-    object_into_value,
+    FromValue, Hint, Mismatch, Read, Source, Unnameable, array_like, hint_kinds as kinds,
+    into_value, object_into_value,
 };
 use crate::element::Numeric;
 use crate::function::ResultForm;
@@ -47,7 +47,7 @@ macro_rules! view_parameter {
             #[inline(always)]
             fn read_quickly<S: Source<'a>>(source: &S) -> Option<Self> {
                 let rank = (N != ANY_RANK).then_some(N);
-                let (tensor, scratch) = source.quick_tensor(T::DTYPE, rank)?;
+                let (tensor, scratch) = source.quick_tensor(T::DTYPE, rank, Unnameable)?;
                 Self::try_quickly(tensor, Some(scratch))
             }
 

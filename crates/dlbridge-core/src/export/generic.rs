@@ -6,7 +6,7 @@
 
 use super::function::Call;
 use super::hint::Inferred;
-use crate::convert::{Read, array_like, describe_non_tensor, one_of};
+use crate::convert::{Read, Unnameable, array_like, describe_non_tensor, one_of};
 use crate::element::Numeric;
 use crate::error::memory;
 use crate::layout::Layout;
@@ -162,7 +162,7 @@ macro_rules! typed_view {
 
             #[inline(always)]
             fn open_quickly(source: &impl Source<'a>, dtype: DataType) -> Option<Self::Open> {
-                source.quick_tensor(dtype, None).map(|(tensor, _)| OpenView(Ok(tensor)))
+                source.quick_tensor(dtype, None, Unnameable).map(|(tensor, _)| OpenView(Ok(tensor)))
             }
 
             #[inline(always)]

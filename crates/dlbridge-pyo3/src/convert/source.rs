@@ -305,6 +305,7 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
         &self,
         dtype: DataType,
         rank: Option<usize>,
+        _: Unnameable,
     ) -> Option<(&'a TensorRef, &'a Scratch)> {
         let object = self.kept.get()?;
         let (class, scratch) = (class_of(object), self.frame.scratch());
