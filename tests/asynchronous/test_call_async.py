@@ -5,6 +5,7 @@ import contextvars
 import datetime
 import functools
 import gc
+import glob
 import threading
 import types
 import warnings
@@ -18,6 +19,7 @@ import pytest
 import torch
 import uvloop
 from support import run_python
+from tensors.handmade import StreamProducer
 
 REQUEST = contextvars.ContextVar("request", default=None)
 
@@ -174,6 +176,21 @@ def test_a_view_stays_read_only_until_the_coroutine_ends(rust, run):
             assert out.tolist() == [2, 2]
             with pytest.raises(ValueError, match=refusal):
                 await rust.await_lending(functools.partial(add_to, 0), x, out)
+
+    run(main)
+
+
+@pytest.mark.skipif(bool(glob.glob("/dev/nvidia[0-9]*")), reason="the streams are made up")
+def test_a_result_is_made_ready_on_the_calls_stream(rust, run):
+    def plain(is_nested):
+        return {"logits": StreamProducer(0x6000)} if is_nested else StreamProducer(0x6000)
+
+    async def coroutine(is_nested):
+        return plain(is_nested)
+
+    async def main():
+        for f in plain, coroutine:
+            assert list(await rust.await_on_stream(f, StreamProducer(0x5000))) == [0x5000] * 2
 
     run(main)
 

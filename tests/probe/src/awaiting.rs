@@ -11,7 +11,7 @@ use std::time::Duration;
 use dlbridge::prelude::*;
 
 crate::members! {
-    await_apply, await_giving, await_lending, await_logits, await_stored, block_on_apply, start_awaiting, call_ignoring_result, call_function_ignoring_result,
+    await_apply, await_giving, await_lending, await_logits, await_on_stream, await_stored, block_on_apply, start_awaiting, call_ignoring_result, call_function_ignoring_result,
     start_event_loop,
 }
 
@@ -57,6 +57,15 @@ struct Output {
 async fn await_logits(f: Callback) -> Result<Tensor> {
     move_to_worker().await;
     Ok(f.call_async::<Output>(()).await?.logits)
+}
+
+/// The streams on which two results of `f` are ready, in a call whose stream is that of `_x`.
+#[dlbridge::export]
+async fn await_on_stream(f: Callback, _x: &TensorRef) -> Result<[usize; 2]> {
+    move_to_worker().await;
+    let alone: Tensor = f.call_async((false,)).await?;
+    let Output { logits } = f.call_async((true,)).await?;
+    Ok([alone, logits].map(|result| result.stream().as_raw().addr()))
 }
 
 /// Awaits the global function `name`, in a task of its own if `is_spawned`.

@@ -13,9 +13,11 @@ use crate::process::host;
 use crate::sys::c_types::AtomicRef;
 use crate::sys::fork::{PerProcess, count_forks, generation};
 use crate::sys::pool::Pool;
+use crate::tensor::stream::CallStreams;
 use crate::value::Unpacked;
 use crate::{
-    Array, Error, FromValue, Function, IntoArgs, IntoValue, Result, Status, Value, ValueRef,
+    Array, Error, FromValue, Function, IntoArgs, IntoValue, Result, Status, StreamGuard, Value,
+    ValueRef,
 };
 
 /// How the host runs an awaited call of one of its functions. One copy offers it to plain libraries.
@@ -51,6 +53,7 @@ pub struct OwnedCall {
     pub request: Request,
     /// The host's task that is waiting for the caller, if one is.
     pub task: Option<Function>,
+    streams: CallStreams,
 }
 
 impl OwnedCall {
@@ -70,7 +73,14 @@ impl OwnedCall {
             keywords: keywords.unwrap_or_default(),
             request,
             task: waiting::task(),
+            streams: CallStreams::current()?,
         })
+    }
+
+    /// Makes the caller's streams this thread's, so that a result is made ready on them. They must
+    /// stay so until it has been sent.
+    pub fn enter_streams(&self) -> Result<Vec<StreamGuard>> {
+        self.streams.enter()
     }
 
     /// Lends the arguments to `call`. This may need the host's lock.
@@ -235,7 +245,10 @@ fn start(
     let _ = POOL.get().run(move |starting| {
         drop(starting);
         if wanted.strong_count() != 0 {
-            completion.send(catch_panic(|| call.run_natively()));
+            match call.enter_streams() {
+                Ok(_entered) => completion.send(catch_panic(|| call.run_natively())),
+                Err(error) => completion.send(Err(error)),
+            }
         }
     });
     Ok(Some(Function::holding(is_wanted)))

@@ -122,6 +122,10 @@ impl Call {
     }
 
     fn run_function(mut self, py: Python<'_>, task: &Weak<OnceLock<TaskHandle>>) {
+        let _entered = match self.call.enter_streams() {
+            Ok(entered) => entered,
+            Err(error) => return self.send(Err(error)),
+        };
         let outcome = catch_panic(|| {
             let context = self.new_context(py)?;
             let callee = Self::callee(&self.call);
@@ -196,6 +200,10 @@ impl Awaiter for Call {
     }
 
     fn finish(mut self: Box<Self>, outcome: Result<Obj<'_>>) {
+        let _entered = match self.call.enter_streams() {
+            Ok(entered) => entered,
+            Err(error) => return self.send(Err(error)),
+        };
         let outcome = catch_panic(|| match outcome {
             outcome if self.is_py_func && is_attached() => with_python(|py| finished(py, outcome)),
             outcome => self.convert(&outcome?),

@@ -132,6 +132,13 @@ fn current_entries(entries: &[Entry]) -> Vec<(Subject, u64)> {
     current
 }
 
+/// The devices on which this copy has made a stream current for this thread.
+pub(super) fn devices_with_streams() -> Vec<Device> {
+    let current = if IS_IN_USE.load(Ordering::Relaxed) { remember() } else { None };
+    let device = |(subject, _)| if let Subject::Stream(it) = subject { Some(it) } else { None };
+    current.into_iter().flatten().filter_map(device).collect()
+}
+
 /// Runs `body`, which may switch greenlets, and then makes the same settings current as before.
 #[inline(always)]
 pub fn keeping_streams<R>(body: impl FnOnce() -> R) -> R {

@@ -9,10 +9,10 @@ use std::marker::PhantomData;
 use std::ptr;
 
 use super::cuda::Driver;
-use super::entered::{Entered, Setting};
+use super::entered::{Entered, Setting, devices_with_streams};
 use crate::process::shared::shared;
 use crate::tvm::Api;
-use crate::{Device, Error, Result};
+use crate::{Device, Error, Result, Value};
 
 /// Stands for "none was set", since null is the default stream.
 const UNSET: *mut c_void = ptr::without_provenance_mut(usize::MAX);
@@ -164,6 +164,27 @@ pub struct StreamGuard {
     /// One for each name of the device, since `libtvm_ffi` keeps a stream under each.
     _entered: [Option<Entered>; 2],
     same_thread: PhantomData<*mut ()>,
+}
+
+/// The current streams of a call, for another thread that goes on with it. They are kept as a value,
+/// so that any copy of dlbridge can read them.
+#[repr(transparent)]
+pub(crate) struct CallStreams(Value);
+
+impl CallStreams {
+    pub fn current() -> Result<Self> {
+        let with_stream = |device| (device, Stream::current(device).0);
+        let streams: Vec<_> = devices_with_streams().into_iter().map(with_stream).collect();
+        if streams.is_empty() { Ok(Self(Value::NONE)) } else { Value::new(streams).map(Self) }
+    }
+
+    pub fn enter(&self) -> Result<Vec<StreamGuard>> {
+        if self.0.is_none() {
+            return Ok(Vec::new());
+        }
+        let streams: Vec<(Device, usize)> = self.0.get()?;
+        Ok(streams.into_iter().map(|(device, handle)| Stream(handle).enter(device)).collect())
+    }
 }
 
 /// A tensor's visit to another stream than its own. When the visit ends, its own stream waits for
