@@ -312,6 +312,20 @@ def test_a_cancelled_task_ends_only_when_the_worker_has_stopped_writing(rust):
     run(main())
 
 
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_a_cancellation_that_is_repeated_waits_for_the_worker_too(rust, backend):
+    async def main():
+        out = np.zeros(2)
+        async with anyio.create_task_group() as group:
+            group.start_soon(rust.fill_stubbornly, 0.1, out)
+            while not out[0]:
+                await anyio.sleep(0.001)
+            group.cancel_scope.cancel()
+        return out.tolist()
+
+    assert anyio.run(main, backend=backend) == [2, 2]
+
+
 def test_never_awaited(rust, quick_collections):
     with pytest.warns(RuntimeWarning, match="coroutine 'later' was never awaited"):
         rust.later(0, 1)

@@ -137,8 +137,13 @@ impl Coroutine {
         match input.and_then(|value| trio.as_ref().map_or(Ok(None), |sleep| sleep.send(value))) {
             Ok(Some(object)) => return Ok(Step::Yield(object, Suspended { trio, ..suspended })),
             Ok(None) => {}
-            // Whoever throws a second time does not want to wait.
-            Err(thrown) if suspended.thrown.is_some() || self.alarm.has_sleeper.load(Relaxed) => {
+            // It is not the task that throws, so nobody would resume the wait.
+            Err(thrown) if self.alarm.has_sleeper.load(Relaxed) => {
+                return Err(not_a_return(thrown));
+            }
+            // Whoever throws a second time does not want to wait. But trio and anyio repeat a
+            // cancellation at every step.
+            Err(thrown) if suspended.thrown.is_some() && !is_cancellation(&thrown) => {
                 return Err(not_a_return(thrown));
             }
             Err(thrown) => suspended.thrown = Some(not_a_return(thrown)),
@@ -174,6 +179,10 @@ impl Coroutine {
         let no_loop = || format!("{}() has to wait, and there is no running event loop", self.name);
         Err(suspended.thrown.unwrap_or_else(|| Error::runtime_error(no_loop())))
     }
+}
+
+fn is_cancellation(error: &Error) -> bool {
+    error.is_instance_of("asyncio.CancelledError") || error.is_instance_of("trio.Cancelled")
 }
 
 impl From<Running> for Suspended {
