@@ -362,6 +362,24 @@ def test_awaited_twice_or_closed_meanwhile(rust):
     run(main())
 
 
+def test_a_loop_that_a_traceback_refers_to_still_lets_go_when_it_closes(rust, loop):
+    async def main():
+        loop.create_task(rust.later(LONG, None))
+        stale.append(dlbridge.convert_func(main))
+        await rust.later(0.05, None)
+        raise SystemExit
+
+    stale = []
+    loop.set_exception_handler(lambda *_: None)
+    with pytest.raises(SystemExit) as _keeps_the_traceback:
+        loop.run_until_complete(main())
+    loop.close()
+    gc.collect(1)
+    assert rust.live_futures() == 0
+    with pytest.raises(RuntimeError, match=r"(?i)event loop is closed"):
+        rust.block_on_apply(stale[0])
+
+
 @pytest.mark.parametrize("new_loop", LOOPS)
 def test_a_closed_loop_leaves_nothing_behind(rust, new_loop, quick_collections):
     def abandon():

@@ -9,9 +9,10 @@ use dlbridge_core::Result;
 use pyo3::prelude::*;
 use pyo3::types::PyWeakrefReference;
 
+use super::embedded::Embedded;
 use super::inbox::Signal;
 use crate::Obj;
-use crate::cpython::{OrError, call, call_with, new_float, new_int};
+use crate::cpython::{OrError, call, call_with, new_int};
 use crate::runtime::{StrongRef, with_python};
 
 #[derive(Clone)]
@@ -69,19 +70,20 @@ impl Bell {
 }
 
 impl Wiring {
-    /// Has `event_loop` call `listener` after each ring. The loop becomes the listener's only owner,
-    /// and frees it when it closes. This works on any thread.
+    /// Has `event_loop` call `listener` after each ring. The loop becomes the listener's owner, and
+    /// closes it when it closes itself. This works on any thread.
     pub fn connect<'py>(self, event_loop: &Obj<'py>, listener: &Obj<'py>) -> Result<()> {
+        static CONNECT: Embedded = Embedded::new(include_str!("bell.py"), "connect");
         let py = event_loop.py();
-        let (method, argument) = match self {
-            Self::Descriptor(descriptor) => ("add_reader", new_int(py, descriptor)?),
+        let descriptor = match self {
+            Self::Descriptor(descriptor) => descriptor,
             Self::Relay(rings) => {
                 let listener = PyWeakrefReference::new(listener).or_error(py)?;
                 start_relay(rings, StrongRef::new(listener.into_any()))?;
-                ("call_later", new_float(py, f64::INFINITY)?)
+                -1
             }
         };
-        call_soon(event_loop, &[&event_loop.getattr(method).or_error(py)?, &argument, listener])
+        call_soon(event_loop, &[CONNECT.get(py)?, listener, &new_int(py, descriptor)?])
     }
 }
 

@@ -189,6 +189,13 @@ impl Listener {
         Ok(interrupt?)
     }
 
+    fn close(&self, py: Python<'_>) {
+        guard_attached_thread();
+        mailboxes().retain(|_, known| !Arc::ptr_eq(&known.0, &self.mailbox.0));
+        self.mailbox.close(py);
+        let _sleepers = std::mem::take(&mut *self.mailbox.sleepers(py));
+    }
+
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
         self.mailbox.0.lock_sleepers().values().try_for_each(|it| it.traverse(&visit))?;
         visit.call(&self.event_loop)
@@ -198,10 +205,6 @@ impl Listener {
 impl Drop for Listener {
     fn drop(&mut self) {
         // Python frees objects with the GIL, so this cannot be refused.
-        let _ = with_python_even_at_exit(|py| {
-            mailboxes().retain(|_, known| !Arc::ptr_eq(&known.0, &self.mailbox.0));
-            self.mailbox.close(py);
-            let _sleepers = std::mem::take(&mut *self.mailbox.sleepers(py));
-        });
+        let _ = with_python_even_at_exit(|py| self.close(py));
     }
 }
