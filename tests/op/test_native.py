@@ -17,6 +17,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import CheckpointError, checkpoint
 
 has_shim = _native._route_of(torch.ones(1)) == "C shim"
 needs_shim = pytest.mark.skipif(not has_shim, reason="this torch keeps the path through Python")
@@ -125,6 +126,44 @@ def test_the_lazy_bits_of_a_tensor_are_honoured():
     assert ops.twice(torch.tensor([1j]).conj().imag).tolist() == [-2]
     assert ops.twice(torch._efficientzerotensor(2)).tolist() == [0, 0]
     assert ops.twice(torch.ones(2, device="meta")).is_meta
+
+
+def test_a_lazy_view_is_mutated():
+    total, ones = torch.ones(2), torch.ones(2)
+    assert ops.tally(torch._neg_view(total), 3 * ones).tolist() == [-1, -1]
+    assert total.tolist() == [-2, -2]
+    assert ops.step(torch._neg_view(total), ones) is None
+    assert total.tolist() == [-1, -1]
+
+
+def test_a_lazy_bit_that_the_dispatcher_leaves_is_refused():
+    negated = torch._neg_view(torch.ones(2))
+
+    class Mode(TorchDispatchMode):
+        def __torch_dispatch__(self, f, types, args=(), kwargs=None):
+            return ops.twice(negated)
+
+    with pytest.raises((RuntimeError, ValueError), match="negative bit"), Mode():
+        torch.ones(2)
+
+
+def test_an_async_function_is_no_op():
+    with pytest.raises(TypeError, match=r"fill_stubbornly\(\) is async"):
+        dlbridge.op(probe.fill_stubbornly)
+
+
+def test_a_checkpoint_that_recomputes_other_tensors_gives_no_gradient():
+    weights = iter([torch.ones(2), torch.full((2,), 5, dtype=torch.double)])
+
+    def layer(x):
+        weight = next(weights)
+        return ops.weigh(x.to(weight.dtype), weight)
+
+    ops.twice(torch.ones(1))
+    y = checkpoint(layer, torch.ones(2, requires_grad=True), use_reentrant=False)
+    with pytest.raises(CheckpointError) as caught:
+        y.sum().backward()
+    assert "weigh_into() has saves=" in "".join(getattr(caught.value, "__notes__", ()))
 
 
 def test_gradients_flow_and_mutation_is_noticed():

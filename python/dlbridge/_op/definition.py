@@ -213,6 +213,10 @@ class Definition:
             self.sign_backward(error)
             raise
 
+    def sign_saved(self, error: Exception) -> None:
+        """For the error of a framework that cannot give back what was saved."""
+        add_note(error, f"The op {self.__name__}() has saves={self.options.saves!r}.")
+
     def sign_backward(self, error: Exception) -> None:
         note = f"In the `backward` of the op {self.__name__}()"
         if self.options.saves != "both":

@@ -32,6 +32,8 @@ def call(op: Definition, inputs: Inputs, attributes: Attributes) -> Any:
     if op.mutates:
         if is_transformed:
             mutation.refuse_derivatives(op, inputs)
+        if any(mutation.is_lazy(x) for at, x in enumerate(inputs) if at in op.mutates):
+            return mutation.on_resolved(op, inputs, lambda it: call(op, it, attributes))
     elif is_transformed or gradients.are_wanted(inputs):
         return _Differentiated.apply(_Call(op, attributes), *inputs)
     return _forward(op, inputs, attributes)

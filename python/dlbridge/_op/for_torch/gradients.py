@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..._py_func import Spec
-from ..arguments import Attributes, add_note
+from ..arguments import Attributes
 from ..definition import Definition, Inputs
 from . import autocast
 
@@ -43,8 +43,8 @@ def backward(context: Any, *grads: torch.Tensor) -> tuple[Any, ...]:
     if op.saves_inputs or op.saves_output:
         try:
             saved = context.saved_tensors
-        except RuntimeError as error:
-            add_note(error, f"The op {op.__name__}() has saves={op.options.saves!r}.")
+        except Exception as error:
+            op.sign_saved(error)
             raise
         if op.saves_inputs:
             inputs = saved[: len(kinds)]

@@ -24,6 +24,21 @@ def tracked(op: Definition, inputs: Inputs, run: Callable[[], Any]) -> Any:
     return result
 
 
+def is_lazy(x: torch.Tensor) -> bool:
+    """Whether `x` is a conjugate or negative view, whose memory does not hold its values."""
+    return bool(x.is_conj() or x.is_neg())
+
+
+def on_resolved(op: Definition, inputs: Inputs, run: Callable[[Inputs], Any]) -> Any:
+    """Mutates lazy inputs through copies. torch's own way needs an operator that returns them."""
+    resolved = [x.resolve_conj().resolve_neg() for x in inputs]
+    result = run(resolved)
+    for index in op.mutates:
+        if is_lazy(inputs[index]):
+            inputs[index].copy_(resolved[index])
+    return result
+
+
 def check_no_leaf(op: Definition, inputs: Inputs) -> None:
     for index, x in enumerate(inputs):
         base = x if x._base is None else x._base

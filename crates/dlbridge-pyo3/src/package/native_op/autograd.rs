@@ -14,7 +14,7 @@ use crate::Obj;
 use crate::cpython::{
     Arguments, CallArgs, OrError, call, new_dict, new_method, new_static_method, new_tuple,
 };
-use crate::error::{Exception, Fallback};
+use crate::error::Exception;
 use crate::tensor::frameworks::torch::Eager;
 
 /// The package's functions of the same names.
@@ -129,9 +129,11 @@ fn backward<'a>(context: &'a Obj<'a>, arguments: Arguments<'a>) -> Result<Obj<'a
     let (mut inputs, mut output) = (none.clone(), none.clone());
     let (saves_inputs, saves_output) = saves(op)?;
     if saves_inputs || saves_output {
-        // Python explains why they cannot be had.
-        let saved = context.getattr(intern!(py, "saved_tensors")).or_error(py).unless_failed(py)?;
-        let Some(saved) = saved else { return leave_to_python() };
+        // A failure cannot be left to Python: unpacking runs hooks, and a checkpoint that has
+        // refused its recomputed tensors hands them out when it is asked again.
+        let sign = |exception: &Obj<'a>| op.call_method1("sign_saved", (exception,));
+        let saved = context.getattr(intern!(py, "saved_tensors")).or_error(py);
+        let saved = saved.map_err(|error| signed(py, error, sign))?;
         let mut saved = saved.cast::<PyTuple>().or_error(py)?.as_slice();
         if saves_output && let [rest @ .., last] = saved {
             (saved, output) = (rest, last.clone());

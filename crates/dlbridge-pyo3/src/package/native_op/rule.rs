@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use dlbridge_core::for_python::shapes::{ShapeRule, Spec};
-use dlbridge_core::{DataType, Function, Value};
+use dlbridge_core::{DataType, Error, Function, Value};
 use pyo3::prelude::*;
 
 use crate::call::parameter_names;
@@ -23,6 +23,10 @@ pub(super) fn op_rule(
     mutates: Vec<usize>,
 ) -> Result<Option<Rule>, Exception> {
     let summary = read_object::<Function>(function, "op(): argument 'fn'")?.summary();
+    if let Some(name) = summary.filter(|it| it.is_async()).map(|it| it.name()) {
+        let why = "returns before it has filled its outputs";
+        return Err(Error::type_error(format!("op(): {name}() is async, so it {why}")).into());
+    }
     let Some((summary, hints)) = summary.and_then(|it| Some((it, it.hints()?))) else {
         return Ok(None);
     };

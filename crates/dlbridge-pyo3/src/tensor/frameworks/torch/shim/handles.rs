@@ -13,7 +13,7 @@ use pyo3::prelude::*;
 use super::{Handle, Shim};
 use crate::Obj;
 use crate::cpython::owned;
-use crate::tensor::frameworks::torch::check_storage;
+use crate::tensor::frameworks::torch::{HiddenState, check_storage};
 
 type EmptyStrided =
     unsafe extern "C" fn(i64, *const i64, *const i64, i32, i32, i32, *mut Handle) -> i32;
@@ -118,6 +118,9 @@ impl Owned<'_> {
         let Some(described) = (unsafe { self.handles.shim.describe_handle(self.handle) }) else {
             return Err(Error::type_error("an input must be a dense tensor of a common dtype"));
         };
+        // The dispatcher resolves the lazy bits, except for a call from a `__torch_dispatch__`.
+        let hidden = HiddenState { tracked: false, ..described.hidden };
+        hidden.check().map_err(|mismatch| mismatch.about("an input"))?;
         // SAFETY: the handle keeps the storage. The description is returned only after
         // `check_storage` has found that the memory exists.
         let borrowed = unsafe { TensorRef::borrow(&described.raw, scratch) };
