@@ -559,3 +559,24 @@ loop = asyncio.new_event_loop()
 loop.run_until_complete(leave_running())
 """
     run_python(START + code)
+
+
+def test_the_exit_closes_no_descriptor_that_a_loop_watches():
+    code = """
+class Loop(asyncio.SelectorEventLoop):
+    def add_reader(self, descriptor, callback):
+        witness.descriptor = descriptor
+        super().add_reader(descriptor, callback)
+
+class Witness:
+    def __del__(self, fstat=os.fstat, write=os.write):
+        fstat(self.descriptor), write(1, b"open")
+
+import sys
+witness = sys.witness = Witness()
+loop = Loop()
+threading.Thread(target=loop.run_forever, daemon=True).start()
+asyncio.run_coroutine_threadsafe(probe.await_apply(answer), loop).result()
+del witness
+"""
+    assert run_python(START + code).stdout == "open"

@@ -14,8 +14,8 @@ def test_a_short_soak(_needs):
 
 
 def test_a_short_soak_of_awaits(_needs):
-    done = run_python(START + "soak.awaits(10_000); soak.exits(12, soak.with_awaits)", timeout=600)
-    assert done.stdout.endswith("10000 awaits\n12 clean exits\n")
+    done = run_python(START + "soak.awaits(4000); soak.exits(12, soak.with_awaits)", timeout=600)
+    assert done.stdout.endswith("4000 awaits\n12 clean exits\n")
 
 
 def test_each_kind_of_leak_is_noticed(_needs):

@@ -80,14 +80,17 @@ impl Mailbox {
         count_forks();
         let (bell, wiring) = Bell::for_loop(event_loop)?;
         let shared = Shared {
-            inbox: Inbox::new(bell),
+            inbox: Inbox::new(bell.clone()),
             sleepers: Mutex::default(),
             tasks: Tasks::default(),
             fork_generation: fork_generation(),
         };
         let mailbox = Self(Arc::new(shared));
-        let listener =
-            Listener { event_loop: event_loop.clone().unbind(), mailbox: mailbox.clone() };
+        let listener = Listener {
+            event_loop: event_loop.clone().unbind(),
+            mailbox: mailbox.clone(),
+            _bell: bell,
+        };
         let listener = Bound::new(py, listener).or_error(py)?;
         wiring.connect(event_loop, &listener)?;
         // If two threads get here for one loop, each mailbox works, and the later one is kept.
@@ -165,6 +168,9 @@ struct Listener {
     #[pyo3(get)]
     event_loop: Py<PyAny>,
     mailbox: Mailbox,
+    /// The exit closes the mailbox of a loop that a daemon thread may still run. libuv aborts if a
+    /// descriptor that it is about to watch has been closed.
+    _bell: Bell,
 }
 
 #[pymethods]
