@@ -74,7 +74,11 @@ impl LentKernel {
                 self.mutated().is_empty() || refused_by.is_some()
             }
             // C++ refuses a bare `DLTensor*` for a `Tensor` parameter with this kind and nothing more.
-            Explanation { reason: Reason::UNKNOWN, .. } => error.kind() == "TypeError",
+            // From a Rust function, which has a summary, it may have come after a write.
+            Explanation { reason: Reason::UNKNOWN, .. } => {
+                error.kind() == "TypeError"
+                    && (self.mutated().is_empty() || self.kernel.function.summary().is_none())
+            }
             _ => false,
         })
     }
