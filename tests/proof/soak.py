@@ -345,6 +345,7 @@ async def drain(items):
 async def forever(rust, start):
     while True:
         await start(rust)
+        await asyncio.sleep(0)  # since an await that is ready at once lets no other task run
 
 async def main(linger):
     global tasks
