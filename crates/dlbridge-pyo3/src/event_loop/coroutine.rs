@@ -20,7 +20,7 @@ use crate::convert::{finalize, guarded};
 use crate::cpython::thread_exit::guard_attached_thread;
 use crate::cpython::{Arguments, OrError, OwnedArguments};
 use crate::error::Exception;
-use crate::runtime::check_stack;
+use crate::runtime::{check_stack, runtime};
 use crate::{Obj, TensorClass};
 
 /// What an async function of Rust returns.
@@ -106,7 +106,8 @@ impl Coroutine {
             Err(Exception::from(Error::runtime_error("coroutine is being awaited already")))?;
         }
         let state = self.take_state().map_err(Exception::from)?;
-        let outcome = match guarded(|| self.step(py, state, input)) {
+        let outcome = match guarded(|| self.step(py, state, input).or_else(|it| self.fail(py, it)))
+        {
             Ok(Step::Yield(object, suspended)) => {
                 *self.state() = State::Suspended(suspended);
                 return Ok(object);
@@ -158,6 +159,19 @@ impl Coroutine {
             Poll::Ready(outcome) => outcome.map(Step::Return),
             Poll::Pending => self.sleep(py, suspended),
         }
+    }
+
+    /// Passes `error` on, unless it is the exit that has failed a daemon thread's task. That task sleeps
+    /// for good, as the loop's others do, since asyncio would log its `SystemExit`.
+    #[cold]
+    fn fail<'py>(&self, py: Python<'py>, error: Error) -> Result<Step<'py>> {
+        let is_left_behind = runtime().was_closed_by_another_thread() && error.is_shutdown();
+        if !is_left_behind || running_loop(py)?.is_none() {
+            return Err(error);
+        }
+        self.alarm.reset();
+        let never = RustFuture::<()>::new(std::future::pending());
+        self.sleep(py, Running::of(never, None, false).into())
     }
 
     /// Has the task sleep until the alarm rings.
