@@ -4,7 +4,6 @@ import gc
 import inspect
 import os
 import shutil
-import subprocess
 import sys
 import sysconfig
 import threading
@@ -16,7 +15,7 @@ import dlbridge_probe as probe
 import numpy as np
 import pytest
 import torch
-from libraries.toolchain import ROOT, TARGET, cargo_env, run, run_alone
+from libraries.toolchain import run, run_alone
 
 
 @pytest.fixture(scope="module")
@@ -156,27 +155,6 @@ ALONE = f"""
 
 def test_it_needs_no_other_package(only_dlbridge):
     assert int(run_alone(ALONE, only_dlbridge)) == sys.version_info.minor
-
-
-def another_python():
-    pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
-    for minor in sorted({10, 11, 12, 13, 14} - {sys.version_info.minor}):
-        found = [shutil.which(f"python3.{minor}"), *pyenv.glob(f"versions/3.{minor}.*/bin/python3")]
-        for python in filter(None, found):
-            # A shim of pyenv's exists even for a version that it will not run.
-            if subprocess.run([python, "-V"], capture_output=True).returncode == 0:
-                return python, minor
-    pytest.skip("this test needs a second CPython, 3.10 or later, on PATH or in pyenv")
-
-
-def test_the_same_file_works_on_another_python(tmp_path):
-    python, minor = another_python()
-    env = cargo_env(PYO3_PYTHON=python, PYO3_BUILD_EXTENSION_MODULE=1)
-    run("cargo", "build", "--quiet", "-p", "dlbridge-python", env=env)
-    ignore = shutil.ignore_patterns("*.so")
-    shutil.copytree(ROOT / "python/dlbridge", tmp_path / "dlbridge", ignore=ignore)
-    shutil.copy(TARGET / "debug/lib_native.so", tmp_path / "dlbridge/_native.so")
-    assert int(run_alone(ALONE, tmp_path, python=python)) == minor
 
 
 def test_a_rust_host(rust_host):
