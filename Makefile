@@ -58,11 +58,11 @@ kernel: $(VENV)/tools.installed
 	$(BUILD) .
 	PYTHON=$(BIN)/python examples/kernel/run.sh
 
-test: test-python lint test-rust test-surface test-compat sanitize test-install
+test: test-python lint test-rust test-surface test-compat test-sanitized test-install test-variants
 
 # With --jobs=2, this lets the longest part, test-python, start before these.
 ifneq ($(filter test,$(MAKECMDGOALS)),)
-sanitize test-install: | dev
+test-sanitized test-install: | dev
 endif
 
 lint: $(VENV)/dev.installed
@@ -91,8 +91,14 @@ LIBRARY_IN_CI := tests/classes $(addprefix tests/values/test_,$(addsuffix .py,cl
 test-library: dev
 	$(BIN)/pytest --quiet --library $(LIBRARY_AREAS)
 
+# Each installs or builds an older release of some dependency.
+OLDER_RELEASES := tests/interop/test_releases.py tests/manual/test_ndarray_releases.py tests/op/test_jax_releases.py
+
 test-python: dev
-	$(BIN)/pytest --quiet --ignore tests/api --ignore tests/compat --ignore tests/manual
+	$(BIN)/pytest --quiet $(addprefix --ignore ,tests/api tests/compat tests/manual $(OLDER_RELEASES))
+
+.PHONY: test-variants
+test-variants: dev
 	DLBRIDGE_PORTABLE=1 $(BIN)/pytest --quiet tests/tensors
 	$(BIN)/pytest --quiet --library $(LIBRARY_IN_CI)
 	DLBRIDGE_PLUGIN=$(CURDIR)/tests/probe/dlbridge_probe/plugin.so $(CARGO_CHECKS) \
@@ -101,13 +107,16 @@ test-python: dev
 .PHONY: test-surface
 test-surface: dev
 	$(BIN)/stubtest --mypy-config-file pyproject.toml --allowlist python/stubtest-allowlist.txt dlbridge
-	$(BIN)/pytest --quiet tests/api tests/manual
+	$(BIN)/pytest --quiet tests/api tests/manual $(addprefix --ignore ,$(OLDER_RELEASES))
 
 .PHONY: test-compat
 test-compat: dev
 	$(BIN)/pytest --quiet tests/compat
 
-.PHONY: sanitize soak test-oldest test-matrix
+.PHONY: test-sanitized sanitize soak test-oldest test-matrix
+test-sanitized: $(VENV)/dev.installed
+	scripts/sanitize python threads
+
 sanitize: $(VENV)/dev.installed
 	scripts/sanitize
 
@@ -120,6 +129,7 @@ test-oldest: dev
 	$(BIN)/python scripts/matrix.py oldest
 
 test-matrix: test-library
+	$(BIN)/pytest --quiet $(OLDER_RELEASES)
 	$(BIN)/python scripts/matrix.py
 	scripts/check-targets
 	scripts/test-arm
