@@ -83,6 +83,16 @@ def generator_based(x):
     return 2 * x
 
 
+def test_a_function_is_awaited_as_a_callback_is(rust, run):
+    async def main():
+        for f in double, lambda x: 2 * x, Doubler():
+            assert await rust.await_function(f, 4) == 8, f
+        operation = dlbridge.py_func(double, dlbridge.Spec("float64", (2,)))
+        assert (await rust.await_function(operation, np.ones(2))).tolist() == [2, 2]
+
+    run(main)
+
+
 def test_every_kind_of_callable(rust, run):
     async def main():
         future = asyncio.get_running_loop().create_future()
@@ -438,6 +448,20 @@ def error_of(f, *args):
     except BaseException as error:
         return f"{type(error).__name__}: {error}"
 """
+
+
+def test_an_extension_awaits_a_function_without_the_package():
+    code = """
+        import asyncio, sys
+        sys.modules["dlbridge"] = None
+        import dlbridge_probe as probe
+
+        async def double(x):
+            return 2 * x
+
+        print(asyncio.run(probe.await_function(double, 4)))
+    """
+    assert run_python(code).stdout == "8\n"
 
 
 def test_no_worker_takes_the_gil():

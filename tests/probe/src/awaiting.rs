@@ -11,7 +11,7 @@ use std::time::Duration;
 use dlbridge::prelude::*;
 
 crate::members! {
-    await_apply, await_giving, await_lending, await_logits, await_on_stream, await_stored, block_on_apply, start_awaiting, call_ignoring_result, call_function_ignoring_result,
+    await_apply, await_function, await_giving, await_lending, await_logits, await_on_stream, await_stored, block_on_apply, start_awaiting, call_ignoring_result, call_function_ignoring_result,
     start_event_loop,
 }
 
@@ -20,6 +20,12 @@ crate::members! {
 async fn await_apply(f: Callback, #[rest] args: Vec<Value>) -> Result<Opaque> {
     move_to_worker().await;
     f.call_async(args).await
+}
+
+/// Awaits `f(x)` through a `Function`, starting on the caller's thread.
+#[dlbridge::export]
+async fn await_function(f: Function, x: Value) -> Result<Value> {
+    f.call_async((x,)).await
 }
 
 /// A future's first poll is made by its caller, and the later ones by the runtime.

@@ -1,6 +1,7 @@
 //! Calls that are awaited. The function runs elsewhere, and the awaiting thread never waits for it.
 
 use std::future::poll_fn;
+use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Poll, Waker};
 
@@ -170,6 +171,48 @@ impl<R> Drop for Receiver<R> {
 }
 
 impl Function {
+    /// Calls a function that may be an exported `async fn` or Python's `async def`, and awaits its
+    /// result.
+    ///
+    /// The arguments are converted at once, so the future borrows nothing. Any executor can poll it,
+    /// and dropping it cancels the call. A Python function is called as by `Callback::call_async`.
+    /// Any other that is not async runs before this returns.
+    ///
+    /// ```
+    /// #[dlbridge::export]
+    /// async fn greet(name: &str) -> String {
+    ///     format!("hello, {name}")
+    /// }
+    ///
+    /// async fn main_task() -> dlbridge::Result<String> {
+    ///     dlbridge::function!(greet).call_async(("world",)).await
+    /// }
+    /// ```
+    pub fn call_async<R: for<'a> FromValue<'a> + Send + 'static>(
+        &self,
+        args: impl IntoArgs,
+    ) -> Pin<Box<dyn Future<Output = Result<R>> + Send>> {
+        let request = Request::new(R::RESULT_FORM).awaiting();
+        if self.calls_host() {
+            let call = OwnedCall::new(self, args, None::<()>, request.with_builtins());
+            return Box::pin(async move { run(call?, None).await });
+        }
+        let started = args.lend_with(Packer::for_call(self, request), |values| {
+            self.call_requesting(Args::positional(values), request)
+        });
+        let function = self.clone();
+        Box::pin(
+            async move { function.finish(started.inspect_err(Error::log_if_requested)?).await },
+        )
+    }
+
+    /// The result of a call that has given `started`, which may stand for a future.
+    async fn finish<R: for<'a> FromValue<'a>>(&self, started: Value) -> Result<R> {
+        let future = RustFuture::from_value(&started);
+        let outcome = if let Some(future) = future { future.await } else { Ok(started) };
+        typed_result(outcome, Some(self))
+    }
+
     /// The body of `Callback::call_async`. An extension brings its own way to call Python.
     #[doc(hidden)]
     pub fn call_awaited<R: for<'a> FromValue<'a> + Send + 'static>(
@@ -186,10 +229,7 @@ impl Function {
                 return run(call, own).await;
             }
             let function = call.function.clone();
-            let started: Value = run(call, own).await?;
-            let future = RustFuture::from_value(&started);
-            let outcome = if let Some(future) = future { future.await } else { Ok(started) };
-            typed_result(outcome, Some(&function))
+            function.finish(run(call, own).await?).await
         }
     }
 }
@@ -235,7 +275,7 @@ fn start(
     static POOL: PerProcess<Pool> = PerProcess::new();
     if call.function.calls_host() {
         let calls = own.or_else(host::async_calls).ok_or_else(|| {
-            unsupported("this host cannot await Python; import a newer dlbridge package")
+            unsupported("awaiting Python from here needs a recent dlbridge package; import it")
         })?;
         return Ok((calls.start)(call, completion));
     }

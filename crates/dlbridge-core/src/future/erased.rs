@@ -9,12 +9,11 @@ use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Wake, Waker};
 
 use super::{RustFuture, Steps};
-use crate::convert::Packer;
-use crate::function::{Args, Callee, Reply, Request, Summary, typed_result};
+use crate::function::{Args, Callee, Reply, Summary};
 use crate::object::Object;
 use crate::process::user_code::run_user_code;
 use crate::value::Unpacked;
-use crate::{Error, FromValue, Function, IntoArgs, Result, Value, ValueRef};
+use crate::{Error, Function, IntoArgs, Result, Value, ValueRef};
 
 static SUMMARY: Summary = Summary::new(c"<future>", c"Polls a future.", false);
 
@@ -90,38 +89,5 @@ impl RustFuture<Value> {
         let Unpacked::Function(function) = value.unpack() else { return None };
         function.summary().filter(|summary| summary.name() == SUMMARY.name())?;
         Some(Self::of(Received(function.clone())))
-    }
-}
-
-impl Function {
-    /// Calls a function that may be an exported `async fn`, and awaits its result.
-    ///
-    /// The arguments are converted at once, so the future borrows nothing. Any executor can poll it,
-    /// and dropping it cancels the call. A function that is not async runs before this returns.
-    ///
-    /// ```
-    /// #[dlbridge::export]
-    /// async fn greet(name: &str) -> String {
-    ///     format!("hello, {name}")
-    /// }
-    ///
-    /// async fn main_task() -> dlbridge::Result<String> {
-    ///     dlbridge::function!(greet).call_async(("world",)).await
-    /// }
-    /// ```
-    pub fn call_async<R: for<'a> FromValue<'a> + 'static>(
-        &self,
-        args: impl IntoArgs,
-    ) -> Pin<Box<dyn Future<Output = Result<R>> + Send>> {
-        let request = Request::new(R::RESULT_FORM).awaiting();
-        let started = args.lend_with(Packer::for_call(self, request), |values| {
-            self.call_requesting(Args::positional(values), request)
-        });
-        let function = self.clone();
-        Box::pin(async move {
-            let future = started.as_deref().ok().and_then(RustFuture::from_value);
-            let outcome = if let Some(future) = future { future.await } else { started };
-            typed_result(outcome, Some(&function))
-        })
     }
 }
