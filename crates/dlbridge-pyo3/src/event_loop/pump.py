@@ -4,6 +4,9 @@ import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterator
 from typing import Any
 
+HELD = 2
+"""What `push` says if Rust gets the item only with the next `flush`."""
+
 
 def pump_of(iterable: Any, loop: Any) -> Callable[..., Awaitable[None]] | None:
     if getattr(type(iterable), "__aiter__", None):
@@ -35,13 +38,20 @@ class Pump:
     def __init__(self, items: AsyncIterator[Any], loop: Any) -> None:
         self.items, self.loop, self.has_run = items, loop, False
 
-    async def run(self, room: Callable[[], Awaitable[int]], push: Callable[[Any], bool]) -> None:
-        from asyncio import sleep
+    async def run(
+        self,
+        room: Callable[[], Awaitable[int]],
+        push: Callable[[Any], int],
+        flush: Callable[[], None],
+    ) -> None:
+        from asyncio import get_running_loop, sleep
 
         self.has_run, next_item, loop_is_gone = True, self.items.__anext__, False
         try:
             count = await room()
-            while count and push(await next_item()):
+            while count and (pushed := push(await next_item())):
+                if pushed == HELD:
+                    get_running_loop().call_soon(flush)
                 count = count - 1 or await room()
             # Rust has stopped reading. Its cancellation is on its way, and must not hit the
             # iterator's clean-up. The limit is for an iterator that has swallowed it.

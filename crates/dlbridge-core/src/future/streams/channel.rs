@@ -12,19 +12,41 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
+use crate::error::catch_panic;
 use crate::future::RustFuture;
+use crate::sys::fork::PerProcess;
+use crate::sys::pool::Pool;
 use crate::{Error, Result};
 
 /// The most items in a batch. The reader has one batch, and the writer makes the next.
 const LARGEST_BATCH: usize = 64;
 /// Batches grow while they take less time than this, and shrink otherwise.
 const PACE: Duration = Duration::from_millis(10);
+/// An item is part of a burst if the reader was woken less than this before.
+const BURST: Duration = Duration::from_micros(200);
+/// How long the reader may be left asleep during a burst, if the writer's thread is held up.
+const LONGEST_HOLD: Duration = Duration::from_millis(2);
 
 struct State<T> {
     items: VecDeque<T>,
     batch_size: usize,
     reader: Option<Waker>,
     writer: Option<Waker>,
+    /// When [`Writer::flush`] last woke the reader.
+    flushed: Option<Instant>,
+    /// A thread is going to flush within [`LONGEST_HOLD`].
+    has_backstop: bool,
+}
+
+/// What has become of an item. The host's pump knows the numbers.
+#[derive(Clone, Copy)]
+pub(super) enum Pushed {
+    /// The reader is gone.
+    Unwanted = 0,
+    /// The reader will get it.
+    Sent = 1,
+    /// The reader is still asleep, and the writer must flush once its source has to wait.
+    Held = 2,
 }
 
 fn lock<T>(state: &Mutex<State<T>>) -> MutexGuard<'_, State<T>> {
@@ -75,6 +97,62 @@ impl<T> Writer<T> {
     }
 }
 
+impl<T: Send + 'static> Writer<T> {
+    /// Like [`Writer::push`], for a writer that is slower than its reader. Waking that for each item
+    /// of a burst would cost more than the items do.
+    pub fn push_or_hold(&self, item: T) -> Pushed {
+        let Some(state) = self.0.upgrade() else { return Pushed::Unwanted };
+        let mut state = lock(&state);
+        state.items.push_back(item);
+        if state.reader.is_none() || state.items.len() > 1 {
+            return Pushed::Sent;
+        }
+        let is_burst = state.flushed.is_some_and(|flushed| flushed.elapsed() < BURST);
+        let lacks_backstop = is_burst && !mem::replace(&mut state.has_backstop, true);
+        drop(state);
+        if is_burst && (!lacks_backstop || self.start_backstop()) {
+            return Pushed::Held;
+        }
+        self.flush();
+        Pushed::Sent
+    }
+
+    /// Wakes the reader if it has items to take.
+    pub fn flush(&self) {
+        let Some(state) = self.0.upgrade() else { return };
+        let mut state = lock(&state);
+        if !state.items.is_empty()
+            && let Some(reader) = state.reader.take()
+        {
+            state.flushed = Some(Instant::now());
+            drop(state);
+            reader.wake();
+        }
+    }
+
+    /// A source may compute for long without waiting, or block until the reader has had an item.
+    #[cold]
+    fn start_backstop(&self) -> bool {
+        static POOL: PerProcess<Pool> = PerProcess::new();
+        let writer = self.clone();
+        let started = POOL.get().run(move |starting| {
+            drop(starting);
+            std::thread::sleep(LONGEST_HOLD);
+            writer.end_backstop();
+            // A waker is the user's code.
+            let _ = catch_panic(|| {
+                writer.flush();
+                Ok(())
+            });
+        });
+        started.inspect_err(|_| self.end_backstop()).is_ok()
+    }
+
+    fn end_backstop(&self) {
+        self.0.upgrade().inspect(|state| lock(state).has_backstop = false);
+    }
+}
+
 /// The reader's end, which owns the pump. Its items end when that does, with its error if it has one.
 pub(super) struct Pumped<T> {
     /// It comes first, so that it is cancelled before its writer finds the reader gone.
@@ -89,7 +167,14 @@ pub(super) struct Pumped<T> {
 
 impl<T> Pumped<T> {
     pub fn new(pump: impl FnOnce(Writer<Result<T>>) -> Result<RustFuture<()>>) -> Result<Self> {
-        let state = State { items: VecDeque::new(), batch_size: 1, reader: None, writer: None };
+        let state = State {
+            items: VecDeque::new(),
+            batch_size: 1,
+            reader: None,
+            writer: None,
+            flushed: None,
+            has_backstop: false,
+        };
         let state = Arc::new(Mutex::new(state));
         let pump = pump(Writer(Arc::downgrade(&state)))?;
         let (batch, batch_taken) = (VecDeque::new(), Instant::now());
@@ -150,5 +235,48 @@ impl<T> Pumped<T> {
     pub fn poll_stop(&mut self, context: &mut Context<'_>) -> Poll<()> {
         self.failure = None;
         self.pump.poll_stop(context)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+    use std::task::Wake;
+
+    use super::*;
+
+    struct Bell(mpsc::Sender<Instant>);
+
+    impl Wake for Bell {
+        fn wake(self: Arc<Self>) {
+            let _ = self.0.send(Instant::now());
+        }
+    }
+
+    #[test]
+    fn an_item_that_is_held_reaches_the_reader_even_if_the_writer_never_flushes() -> Result<()> {
+        let (mut writer, (bell, rings)) = (None, mpsc::channel());
+        let mut reader = Pumped::new(|end| {
+            writer = Some(end);
+            Ok(RustFuture::new(std::future::pending()))
+        })?;
+        let (writer, waker) = (writer.expect("it was given"), Waker::from(Arc::new(Bell(bell))));
+        let mut poll = || reader.poll_next(&mut Context::from_waker(&waker));
+
+        assert!(poll().is_pending());
+        assert!(matches!(writer.push_or_hold(Ok(0)), Pushed::Sent));
+        assert!(rings.try_recv().is_ok());
+        for item in 0..2 {
+            assert!(matches!(poll(), Poll::Ready(Some(Ok(found))) if found == item));
+            assert!(poll().is_pending());
+            // However slowly this runs, the next item is then part of a burst.
+            let state = writer.0.upgrade().expect("the reader has it");
+            lock(&state).flushed = Some(Instant::now() + Duration::from_secs(3600));
+            let pushed = Instant::now();
+            assert!(matches!(writer.push_or_hold(Ok(item + 1)), Pushed::Held));
+            let rung = rings.recv_timeout(Duration::from_secs(60)).expect("the backstop rings");
+            assert!(rung - pushed >= LONGEST_HOLD);
+        }
+        Ok(())
     }
 }

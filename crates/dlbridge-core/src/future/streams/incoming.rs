@@ -55,7 +55,7 @@ impl<T> Incoming<T> {
     }
 }
 
-/// Awaits the host's `pump(room, push)`, which are the methods of a [`Writer`].
+/// Awaits the host's `pump(room, push, flush)`, which are the methods of a [`Writer`].
 fn start<T: Send + 'static>(
     pump: Function,
     calls: &'static AsyncCalls,
@@ -67,11 +67,13 @@ fn start<T: Send + 'static>(
     static ROOM: Summary = Summary::new(c"<room>", c"Waits for room in a stream.", true);
     static PUSH: Summary =
         Summary::new(c"<push>", c"Adds an item to a stream.", true).with_opaque_params(always);
+    static FLUSH: Summary = Summary::new(c"<flush>", c"Wakes the reader of a stream.", true);
     Pumped::new(|writer| {
         let room = Function::from_callee(Room(writer.clone()), Some(&ROOM));
+        let flush = Function::from_callee(Flush(writer.clone()), Some(&FLUSH));
         let push = Function::from_callee(Push(writer, reader), Some(&PUSH));
         Ok(RustFuture::new(async move {
-            pump.call_awaited((room, push), None::<()>, Some(calls)).await
+            pump.call_awaited((room, push, flush), None::<()>, Some(calls)).await
         }))
     })
 }
@@ -87,6 +89,17 @@ impl<T: Send + 'static> Callee for Room<T> {
     }
 }
 
+struct Flush<T>(Writer<T>);
+
+impl<T: Send + 'static> Callee for Flush<T> {
+    const DROP_MAY_BLOCK: bool = false;
+
+    fn call(&self, _: Args<'_>, _: Reply<'_>) -> Result<()> {
+        self.0.flush();
+        Ok(())
+    }
+}
+
 struct Push<T>(Writer<Result<T>>, ItemReader<T>);
 
 impl<T: Send + 'static> Callee for Push<T> {
@@ -94,12 +107,12 @@ impl<T: Send + 'static> Callee for Push<T> {
 
     fn call(&self, args: Args<'_>, reply: Reply<'_>) -> Result<()> {
         let [item] = args.values() else { return Err(Error::type_error("push takes one item")) };
-        let is_wanted = run_user_code(|| match self.1.read(item) {
+        let pushed = run_user_code(|| match self.1.read(item) {
             // Ctrl-C during the conversion has to stop the event loop.
             Err(error) if error.is_builtin("KeyboardInterrupt") => Err(error),
-            item => Ok(self.0.push(item)),
+            item => Ok(self.0.push_or_hold(item)),
         });
-        reply.send(is_wanted.map(Value::from))
+        reply.send(pushed.map(|pushed| Value::from(pushed as i64)))
     }
 }
 
