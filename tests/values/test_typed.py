@@ -5,6 +5,7 @@ import ctypes
 import dataclasses
 import enum
 import fractions
+import operator
 import pathlib
 import re
 import types
@@ -194,6 +195,21 @@ def test_a_users_exception_passes_through_a_conversion(through):
 
     with pytest.raises(KeyboardInterrupt):
         through("ints", [Interrupting()])
+
+
+@pytest.mark.parametrize("length", [127, 128, 129, 256, 1000])
+@pytest.mark.parametrize("odd_one", [5, 2**40, True, Index(), np.int16(3)])
+def test_a_long_list_of_ints_arrives_whole(through, length, odd_one):
+    for place in 0, 126, length - 1:
+        items = [*range(place), odd_one, *range(-1, place - length, -1)]
+        assert list(through("ints", items)) == [operator.index(item) for item in items]
+
+
+def test_an_int_that_does_not_fit_is_named_wherever_it_is():
+    for place in 0, 127, 128, 299:
+        sizes = [256 if index == place else 255 for index in range(300)]
+        with pytest.raises(OverflowError, match=rf"'sizes'\[{place}\] is out of the range of u8"):
+            probe.nested_options(1, sizes=sizes, flag=True)
 
 
 def test_a_list_that_shrinks_while_it_is_read_is_an_error():

@@ -91,9 +91,9 @@ pub mod for_macros {
 pub mod for_python {
     pub use crate::convert::sealed::Converter;
     pub use crate::convert::{
-        Answer, Equivalent, Lender, LentCall, LentEntry, LentObject, Loan, MappingKind,
-        PartVisitor, Question, Read, Reader, Segment, SharedItems, Step, Unnameable, array_like,
-        not_the_end, plain_int,
+        Answer, Body, Equivalent, HostSteps, Lender, LentCall, LentEntry, LentObject, Loan,
+        MappingKind, PartVisitor, Question, Read, Reader, Segment, SharedItems, Unnameable,
+        array_like, not_the_end, plain_int,
     };
     pub use crate::error::{Explanation, Reason, catch_panic, memory, set_error_adopter};
     pub use crate::executor::swap_thread_executor;
@@ -125,7 +125,7 @@ pub mod for_python {
     pub use crate::sys::library::SharedLibrary;
     pub use crate::sys::lock::SpinLock;
     pub use crate::sys::pool::{Pool, Starting};
-    pub use crate::sys::scratch::{Kept, Scratch};
+    pub use crate::sys::scratch::{Kept, Scratch, with_mapped};
     pub use crate::tensor::{
         ALLOCATOR, CurrentGpu, DenseLayout, ExportId, Exported, Lending, LentTensor, MAX_RANK,
         Managed, Number, ProducerHooks, RawDescriptor, StreamVisit, keeping_streams,

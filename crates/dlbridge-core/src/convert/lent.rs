@@ -7,13 +7,13 @@
 use std::ffi::c_void;
 use std::marker::PhantomData;
 
-use super::{Mismatch, Question, Read, Source};
+use super::{Mismatch, Question, Read, Source, Unnameable};
 use crate::error::catch_panic;
 use crate::sys::c_types::{SliceRef, StrRef, Task};
-use crate::{Error, Result, TensorRef, Value, ValueRef};
+use crate::{ANY_RANK, DataType, Error, Result, TensorRef, Value, ValueRef};
 
 /// The host's answer about a lent object. What it borrows lasts as long as the call.
-#[repr(C, u32)]
+#[repr(C, usize)]
 pub enum Loan<'a> {
     /// The object has no such form or part.
     Nothing,
@@ -43,17 +43,101 @@ pub trait Lender<'a>: Source<'a> {
         detail: &ValueRef,
         visit: PartVisitor<'_, 'a>,
     ) -> Read<Loan<'a>>;
+
+    /// Fills `room` with the elements of a list from `start` on, while they are plain ints, and says
+    /// how many those are. It is only a shortcut, and may do nothing.
+    fn plain_ints(&self, start: usize, room: &mut [i64]) -> usize;
+}
+
+/// The functions of one type of [`Lender`]. Each takes its address first.
+///
+/// The shortcuts for the commonest arguments cannot fail, and so need no [`Query`].
+#[repr(C)]
+struct Methods {
+    ask: unsafe extern "C" fn(*const c_void, *mut c_void),
+    quick_str: unsafe extern "C" fn(*const c_void, *mut c_void) -> bool,
+    quick_tensor: unsafe extern "C" fn(*const c_void, DataType, usize) -> *const TensorRef,
+    plain_ints: unsafe extern "C" fn(*const c_void, usize, *mut i64, usize) -> usize,
+}
+
+impl Methods {
+    const fn of<'a, L: Lender<'a>>() -> Self {
+        Self {
+            ask: ask::<L>,
+            quick_str: quick_str::<L>,
+            quick_tensor: quick_tensor::<L>,
+            plain_ints: plain_ints::<L>,
+        }
+    }
+}
+
+unsafe extern "C" fn ask<'a, L: Lender<'a>>(lender: *const c_void, query: *mut c_void) {
+    // SAFETY: a `LentObject` passes its borrowed `L`, and a query. The query's lifetime may be
+    // shorter than `'a`, but it is only given what lasts for `'a`.
+    let (lender, query) = unsafe { (&*lender.cast::<L>(), &mut *query.cast::<Query<'_, 'a>>()) };
+    let Query { question, detail, visit, visitor, .. } = *query;
+    // SAFETY: the query pairs the function with its visitor.
+    let mut show = |parts: &[LentObject<'_, 'a>]| unsafe { visit(visitor, parts.into()) };
+    let outcome = catch_panic(|| {
+        lender.lend(question, detail, &mut show).map_err(|mismatch| {
+            query.is_mismatch = !mismatch.is_passed_on();
+            mismatch.about("")
+        })
+    });
+    match outcome {
+        Ok(loan) => query.loan = loan,
+        Err(error) => query.error = Some(error),
+    }
+}
+
+unsafe extern "C" fn quick_str<'a, L: Lender<'a>>(
+    lender: *const c_void,
+    text: *mut c_void,
+) -> bool {
+    // SAFETY: a `LentObject` passes its borrowed `L`, and the place for text that lasts for `'a`.
+    let (lender, text) = unsafe { (&*lender.cast::<L>(), &mut *text.cast::<StrRef<'a>>()) };
+    lender.quick_str().map(|found| *text = StrRef::new(found)).is_some()
+}
+
+unsafe extern "C" fn quick_tensor<'a, L: Lender<'a>>(
+    lender: *const c_void,
+    dtype: DataType,
+    rank: usize,
+) -> *const TensorRef {
+    // SAFETY: a `LentObject` passes its borrowed `L`.
+    let lender = unsafe { &*lender.cast::<L>() };
+    let found = lender.quick_tensor(dtype, (rank != ANY_RANK).then_some(rank), Unnameable);
+    found.map_or(std::ptr::null(), |(tensor, _)| tensor)
+}
+
+unsafe extern "C" fn plain_ints<'a, L: Lender<'a>>(
+    lender: *const c_void,
+    start: usize,
+    room: *mut i64,
+    length: usize,
+) -> usize {
+    // SAFETY: a `LentObject` passes its borrowed `L`, and the parts of a mutable slice.
+    unsafe { (*lender.cast::<L>()).plain_ints(start, std::slice::from_raw_parts_mut(room, length)) }
 }
 
 /// A [`Lender<'a>`] that is borrowed for `'o`.
 #[repr(C)]
 pub struct LentObject<'o, 'a> {
     lender: *const c_void,
-    ask: unsafe extern "C" fn(*const c_void, *mut c_void),
-    /// The object itself if it is none, a bool or a plain number, which saves a question.
-    scalar: Value,
-    is_scalar: bool,
+    methods: &'static Methods,
+    pub(super) scalar: Scalar,
     borrowed: PhantomData<(&'o (), &'a ())>,
+}
+
+/// A lent object itself, if it is none, a bool or a plain number. That saves a question.
+#[repr(C, usize)]
+#[derive(Clone, Copy)]
+pub(super) enum Scalar {
+    Other,
+    None,
+    Bool(bool),
+    Int(i64),
+    Float(f64),
 }
 
 /// A question with the places for its outcome.
@@ -71,43 +155,34 @@ struct Query<'q, 'a> {
 
 impl<'o, 'a> LentObject<'o, 'a> {
     /// Lends `lender`.
-    #[inline]
+    #[inline(always)]
     pub fn new<L: Lender<'a>>(lender: &'o L) -> Self {
-        unsafe extern "C" fn ask<'a, L: Lender<'a>>(lender: *const c_void, query: *mut c_void) {
-            // SAFETY: `new` pairs this function with a borrowed `L`, and `LentObject::ask` passes a
-            // query. Its lifetime may be shorter than `'a`, but it is only given what lasts for `'a`.
-            let (lender, query) =
-                unsafe { (&*lender.cast::<L>(), &mut *query.cast::<Query<'_, 'a>>()) };
-            let Query { question, detail, visit, visitor, .. } = *query;
-            // SAFETY: the query pairs the function with its visitor.
-            let mut show = |parts: &[LentObject<'_, 'a>]| unsafe { visit(visitor, parts.into()) };
-            let outcome = catch_panic(|| {
-                lender.lend(question, detail, &mut show).map_err(|mismatch| {
-                    query.is_mismatch = !mismatch.is_passed_on();
-                    mismatch.about("")
-                })
-            });
-            match outcome {
-                Ok(loan) => query.loan = loan,
-                Err(error) => query.error = Some(error),
-            }
-        }
-        let scalar = (lender.quick_int().map(Value::from))
-            .or_else(|| lender.quick_float().map(Value::from))
-            .or_else(|| lender.quick_bool().map(Value::from))
-            .or_else(|| lender.is_none().then_some(Value::NONE));
-        Self {
-            lender: std::ptr::from_ref(lender).cast(),
-            ask: ask::<L>,
-            is_scalar: scalar.is_some(),
-            scalar: scalar.unwrap_or_default(),
-            borrowed: PhantomData,
-        }
+        let scalar = (lender.quick_int().map(Scalar::Int))
+            .or_else(|| lender.quick_float().map(Scalar::Float))
+            .or_else(|| lender.quick_bool().map(Scalar::Bool))
+            .unwrap_or(if lender.is_none() { Scalar::None } else { Scalar::Other });
+        let (lender, methods) = (std::ptr::from_ref(lender).cast(), &const { Methods::of::<L>() });
+        Self { lender, methods, scalar, borrowed: PhantomData }
     }
 
     #[inline]
-    pub(super) fn scalar(&self) -> Option<&ValueRef> {
-        self.is_scalar.then_some(&self.scalar)
+    pub(super) fn quick_str(&self) -> Option<&'a str> {
+        let mut text = StrRef::new("");
+        // SAFETY: `new` made the methods for this lender, which is still borrowed.
+        unsafe { (self.methods.quick_str)(self.lender, (&raw mut text).cast()) }.then(|| text.get())
+    }
+
+    #[inline]
+    pub(super) fn quick_tensor(&self, dtype: DataType, rank: usize) -> Option<&'a TensorRef> {
+        // SAFETY: as in `quick_str`. The result is null, or a tensor that lasts for `'a`.
+        unsafe { (self.methods.quick_tensor)(self.lender, dtype, rank).as_ref() }
+    }
+
+    #[inline]
+    pub(super) fn plain_ints<'r>(&self, start: usize, room: &'r mut [i64]) -> &'r [i64] {
+        let (place, length) = (room.as_mut_ptr(), room.len());
+        // SAFETY: as in `quick_str`.
+        &room[..unsafe { (self.methods.plain_ints)(self.lender, start, place, length) }]
     }
 
     /// Asks the host. `visit` is shown the parts that the question is for, until it fails.
@@ -140,8 +215,8 @@ impl<'o, 'a> LentObject<'o, 'a> {
             error: None,
             is_mismatch: false,
         };
-        // SAFETY: `new` made the function for this lender, which is still borrowed.
-        unsafe { (self.ask)(self.lender, (&raw mut query).cast()) };
+        // SAFETY: as in `quick_str`.
+        unsafe { (self.methods.ask)(self.lender, (&raw mut query).cast()) };
         match query.error {
             Some(error) if query.is_mismatch => Err(Mismatch::from_wording(&error)),
             Some(error) => Err(error.into()),
@@ -166,12 +241,11 @@ impl Body<'_> {
 }
 
 /// What a library has the host do in the course of a call.
-#[repr(C, u32)]
-pub enum Step<'a> {
-    /// Get ready, since all arguments are read.
-    Prepare,
-    /// Run the body. This cannot fail.
-    Run(Body<'a>),
+pub trait HostSteps {
+    /// Gets ready, since all arguments are read.
+    fn prepare(&self) -> Result<()>;
+    /// Runs the body.
+    fn run(&self, body: Body<'_>);
 }
 
 /// One call from the host, whose lock is held while the arguments are read.
@@ -182,7 +256,8 @@ pub struct LentCall<'a> {
     pub(crate) names: SliceRef<'a, StrRef<'a>>,
     /// The caller only wants to know that the arguments fit the signature.
     pub(crate) only_binds: bool,
-    take: unsafe extern "C" fn(*const c_void, Step<'_>) -> Option<Error>,
+    prepare: unsafe extern "C" fn(*const c_void) -> Option<Error>,
+    run: unsafe extern "C" fn(*const c_void, Body<'_>),
     host: *const c_void,
 }
 
@@ -192,21 +267,27 @@ pub type LentEntry = extern "C" fn(&LentCall<'_>, &mut Value) -> Option<Error>;
 impl<'a> LentCall<'a> {
     /// A call whose steps `host` takes.
     #[inline]
-    pub fn new<F: Fn(Step<'_>) -> Result<()>>(
+    pub fn new<S: HostSteps>(
         arguments: &'a [LentObject<'a, 'a>],
         names: &'a [StrRef<'a>],
-        host: &'a F,
+        host: &'a S,
     ) -> Self {
-        unsafe extern "C" fn take<F: Fn(Step<'_>) -> Result<()>>(
-            host: *const c_void,
-            step: Step<'_>,
-        ) -> Option<Error> {
-            // SAFETY: the call pairs this function with a borrowed `F`.
-            catch_panic(|| unsafe { (*host.cast::<F>())(step) }).err()
+        unsafe extern "C" fn prepare<S: HostSteps>(host: *const c_void) -> Option<Error> {
+            // SAFETY: the call pairs this function with a borrowed `S`.
+            catch_panic(|| unsafe { &*host.cast::<S>() }.prepare()).err()
+        }
+        unsafe extern "C" fn run<S: HostSteps>(host: *const c_void, body: Body<'_>) {
+            // SAFETY: as above.
+            let host = unsafe { &*host.cast::<S>() };
+            // The library notices if its body has not run.
+            let _ = catch_panic(|| {
+                host.run(body);
+                Ok(())
+            });
         }
         let (arguments, names) = (arguments.into(), names.into());
         let host = std::ptr::from_ref(host).cast();
-        Self { arguments, names, only_binds: false, take: take::<F>, host }
+        Self { arguments, names, only_binds: false, prepare: prepare::<S>, run: run::<S>, host }
     }
 
     /// The same, but it ends once the arguments are matched to the parameters.
@@ -222,14 +303,15 @@ impl<'a> LentCall<'a> {
     }
 
     #[inline]
-    pub(crate) fn take(&self, step: Step<'_>) -> Result<()> {
-        // SAFETY: `new` made the function for this closure, which is still borrowed.
-        unsafe { (self.take)(self.host, step) }.map_or(Ok(()), Err)
+    pub(crate) fn prepare(&self) -> Result<()> {
+        // SAFETY: `new` made the function for this host, which is still borrowed.
+        unsafe { (self.prepare)(self.host) }.map_or(Ok(()), Err)
     }
 
     /// Has the host run `body`, which must catch its own panics.
     #[inline]
-    pub(crate) fn run(&self, mut body: &mut (dyn FnMut() + Send)) -> Result<()> {
-        self.take(Step::Run(Body(Task::new(&mut body))))
+    pub(crate) fn run(&self, body: &mut (impl FnMut() + Send)) {
+        // SAFETY: as in `prepare`.
+        unsafe { (self.run)(self.host, Body(Task::new(body))) }
     }
 }

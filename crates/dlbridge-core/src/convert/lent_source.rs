@@ -3,15 +3,15 @@
 use std::cell::{Cell, RefCell};
 use std::path::PathBuf;
 
-use super::lent::{LentObject, Loan};
+use super::lent::{LentObject, Loan, Scalar};
 use super::{
     Equivalent, FromValue, MappingKind, Mismatch, Question, Read, Reader, Segment, Source,
-    Unnameable,
+    Unnameable, plain_int,
 };
 use crate::error::memory;
 use crate::sys::scratch::Scratch;
 use crate::value::Unpacked;
-use crate::{DataType, Error, Function, Result, Tensor, TensorRef, Value, ValueRef};
+use crate::{ANY_RANK, DataType, Error, Function, Result, Tensor, TensorRef, Value, ValueRef};
 
 /// The [`Source`] of an object that is lent for `'o`, in a call that lasts for `'a`.
 pub struct LentSource<'o, 'a> {
@@ -38,11 +38,6 @@ impl<'o, 'a> LentSource<'o, 'a> {
         taken: Option<&'o RefCell<Vec<Value>>>,
     ) -> Self {
         Self { object, scratch, taken, native: Cell::new(None) }
-    }
-
-    #[inline]
-    fn scalar(&self) -> Option<Unpacked<'o>> {
-        self.object.scalar().map(ValueRef::unpack)
     }
 
     #[inline]
@@ -132,25 +127,45 @@ impl<'a> Source<'a> for LentSource<'_, 'a> {
 
     #[inline]
     fn is_none(&self) -> bool {
-        matches!(self.scalar(), Some(Unpacked::None))
+        matches!(self.object.scalar, Scalar::None)
     }
 
     #[inline]
     fn quick_bool(&self) -> Option<bool> {
-        if let Unpacked::Bool(value) = self.scalar()? { Some(value) } else { None }
+        if let Scalar::Bool(value) = self.object.scalar { Some(value) } else { None }
     }
 
     #[inline]
     fn quick_int(&self) -> Option<i64> {
-        if let Unpacked::Int(value) = self.scalar()? { Some(value) } else { None }
+        if let Scalar::Int(value) = self.object.scalar { Some(value) } else { None }
     }
 
     #[inline]
     fn quick_float(&self) -> Option<f64> {
-        if let Unpacked::Float(value) = self.scalar()? { Some(value) } else { None }
+        if let Scalar::Float(value) = self.object.scalar { Some(value) } else { None }
     }
 
+    #[inline(always)]
+    fn quick_str(&self) -> Option<&'a str> {
+        self.taken.is_none().then(|| self.object.quick_str())?
+    }
+
+    #[inline(always)]
+    fn quick_tensor(
+        &self,
+        dtype: DataType,
+        rank: Option<usize>,
+        _: Unnameable,
+    ) -> Option<(&'a TensorRef, &'a Scratch)> {
+        let borrow = || self.object.quick_tensor(dtype, rank.unwrap_or(ANY_RANK));
+        Some((self.taken.is_none().then(borrow)??, self.scratch))
+    }
+
+    #[inline]
     fn str(&self) -> Read<Option<&'a str>> {
+        if let Some(text) = self.quick_str() {
+            return Ok(Some(text));
+        }
         let Loan::Text(text) = self.ask(Question::STR)? else { return Ok(None) };
         match self.taken {
             None => Ok(Some(text.get())),
@@ -195,9 +210,12 @@ impl<'a> Source<'a> for LentSource<'_, 'a> {
     }
 
     fn value(&self) -> Read<Value> {
-        match self.object.scalar() {
-            Some(scalar) => Ok(scalar.to_value()?),
-            None => self.ask_for_value(Question::VALUE)?.ok_or_else(unanswered),
+        match self.object.scalar {
+            Scalar::None => Ok(Value::NONE),
+            Scalar::Bool(value) => Ok(value.into()),
+            Scalar::Int(value) => Ok(value.into()),
+            Scalar::Float(value) => Ok(value.into()),
+            Scalar::Other => self.ask_for_value(Question::VALUE)?.ok_or_else(unanswered),
         }
     }
 
@@ -244,6 +262,22 @@ impl<'a> Source<'a> for LentSource<'_, 'a> {
             Found::Native(reader) => {
                 self.native.set(Some(reader.value_ref()?));
                 reader.element(index)
+            }
+        }
+    }
+
+    #[inline]
+    fn leading_ints<T: FromValue<'a>>(&self, items: &mut Vec<T>) {
+        let mut room = [0; 128];
+        while plain_int::<T>(0).is_some() && items.len() < items.capacity() {
+            let (start, wanted) = (items.len(), room.len().min(items.capacity() - items.len()));
+            let ints = self.object.plain_ints(start, &mut room[..wanted]);
+            // With no way out of the loop, the compiler copies whole vectors.
+            if ints.iter().all(|&int| plain_int::<T>(int).is_some()) {
+                items.extend(ints.iter().map(|&int| plain_int(int).expect("it fits")));
+            }
+            if items.len() - start < wanted {
+                return;
             }
         }
     }

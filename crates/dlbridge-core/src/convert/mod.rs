@@ -35,7 +35,7 @@ pub(crate) use self::handle::object_into_value;
 pub use self::hint::Hint;
 pub(crate) use self::items::blame_item;
 pub use self::items::{Items, SharedItems, not_the_end};
-pub use self::lent::{Lender, LentCall, LentEntry, LentObject, Loan, PartVisitor, Step};
+pub use self::lent::{Body, HostSteps, Lender, LentCall, LentEntry, LentObject, Loan, PartVisitor};
 #[cfg(feature = "library")]
 pub(crate) use self::lent_source::LentSource;
 pub use self::mismatch::{Mismatch, Segment};

@@ -211,6 +211,9 @@ impl<'a> Source<'a> for Reader<'a> {
 
     #[inline]
     fn tensor_ref(&self) -> Read<Option<&'a TensorRef>> {
+        if let Unpacked::Tensor(tensor) = self.value.get().unpack() {
+            return Ok(Some(tensor));
+        }
         Ok(Some(match self.unpack()? {
             Unpacked::Tensor(tensor) => tensor,
             Unpacked::ForeignTensor(_) => {

@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use super::asynchronous::start_lent;
 use super::function::{Call, Export};
 use super::signature::{Binding, Signature};
-use crate::convert::{LentCall, LentSource, Step};
+use crate::convert::{LentCall, LentSource};
 use crate::error::catch_panic;
 use crate::process::user_code::run_user_code;
 use crate::sys::scratch::Scratch;
@@ -54,14 +54,17 @@ impl<'a> Call<'a> for HostCall<'a> {
 
     #[inline]
     fn prepare(&self) -> Result<()> {
-        self.lent.take(Step::Prepare)
+        self.lent.prepare()
     }
 
     #[inline]
     fn run<R: Send>(&self, body: impl FnOnce() -> R + Send) -> R {
+        if self.signature.summary.hold_gil() {
+            return run_user_code(body);
+        }
         // A panic must not cross the host's frames, so it is resumed on this side of them.
         let (mut body, mut outcome) = (Some(body), None);
-        let _ = self.lent.run(&mut || {
+        self.lent.run(&mut || {
             outcome = body.take().map(|it| catch_unwind(AssertUnwindSafe(|| run_user_code(it))));
         });
         outcome.expect("the host runs the body").unwrap_or_else(|panic| resume_unwind(panic))
@@ -78,11 +81,14 @@ fn positional(lent: &LentCall<'_>) -> usize {
     lent.arguments.get().len() - lent.names.get().len()
 }
 
-#[inline]
-fn bind(signature: &Signature, lent: &LentCall<'_>) -> Result<Option<Binding>> {
-    let (given, names) = (positional(lent), lent.names.get());
-    let is_direct = names.is_empty() && signature.binds_directly(given);
-    (!is_direct).then(|| signature.bind(given, names.iter().map(|name| Ok(name.get())))).transpose()
+#[inline(never)]
+fn bind<'a>(
+    signature: &Signature,
+    lent: &LentCall<'_>,
+    scratch: &'a Scratch,
+) -> Result<&'a Binding> {
+    let names = lent.names.get().iter().map(|name| Ok(name.get()));
+    Ok(scratch.keep(signature.bind(positional(lent), names)?))
 }
 
 /// The [`LentEntry`](crate::convert::LentEntry) of `E`.
@@ -91,16 +97,14 @@ pub(super) extern "C" fn enter<E: Export>(
     result: &mut Value,
 ) -> Option<Error> {
     let (signature, is_async) = (E::SIGNATURE, const { E::SIGNATURE.summary.is_async() });
-    let outcome = catch_panic(|| {
-        let binding = bind(signature, lent)?;
-        if lent.only_binds {
-            return Ok(Value::NONE);
+    let enter = |scratch: &Scratch| {
+        let is_direct = lent.names.get().is_empty() && signature.binds_directly(positional(lent));
+        let binding = if is_direct { None } else { Some(&bind(signature, lent, scratch)?[..]) };
+        if !lent.only_binds {
+            let call = HostCall { signature, lent, binding, scratch, taken: None };
+            *result = if is_async { start_lent::<E>(call) } else { E::invoke(call) }?;
         }
-        Scratch::with(|scratch| {
-            let call =
-                HostCall { signature, lent, binding: binding.as_deref(), scratch, taken: None };
-            if is_async { start_lent::<E>(call) } else { E::invoke(call) }
-        })
-    });
-    outcome.map(|value| *result = value).err()
+        Ok(())
+    };
+    catch_panic(|| Scratch::with(enter)).err()
 }

@@ -8,7 +8,7 @@ use std::ffi::{c_int, c_void};
 use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};
 
-use dlbridge_abi::call::{Any, FunctionCell, ObjectHeader, Payload, type_index};
+use dlbridge_abi::call::{Any, FunctionCell, ObjectHeader, type_index};
 
 use super::{Args, Function, Request, ResultForm, Summary};
 use crate::error::catch_panic;
@@ -60,7 +60,7 @@ impl Reply<'_> {
     }
 
     /// Delivers the result, or passes the error on.
-    #[inline]
+    #[inline(always)]
     pub fn send(self, outcome: Result<Value>) -> Result<()> {
         let value = outcome?;
         if let Some(place) = self.0 {
@@ -166,15 +166,10 @@ impl Function {
             unsafe { Value::steal(Any { small_len: request.0, ..Value::NONE.into_raw() }) };
         let needs_place = request != Request::new(ResultForm::Nothing);
         let outcome = self.forward(args, Reply(needs_place.then_some(&mut result)));
-        // The result is copied field by field, as the callee wrote it. One wide load of several
-        // recent narrow stores would stall the processor.
-        // SAFETY: it is the same value. The ABI zeroes the bytes that a type does not use.
-        let result = unsafe {
-            let Any { type_index, small_len, payload: Payload { pointer } } = *result.as_raw();
-            std::mem::forget(result);
-            let small_len = if type_index == type_index::NONE { 0 } else { small_len };
-            Value::steal(Any { type_index, small_len, payload: Payload { pointer } })
-        };
+        // A `None` may still carry the request.
+        if result.as_raw().type_index == type_index::NONE {
+            result = Value::NONE;
+        }
         outcome.map(|()| result)
     }
 
@@ -189,6 +184,7 @@ impl Function {
             .map_or(Ok(()), Err)
     }
 
+    #[inline]
     fn call_foreign(&self, args: Args<'_>) -> Result<Value> {
         if !args.names().is_empty() {
             return Err(Error::type_error("a function of another library takes no keywords"));
@@ -215,10 +211,12 @@ impl Function {
             if safe_call(self.0.as_raw().cast(), values, count, &raw mut result) != 0 {
                 return Err(error_slot::take());
             }
-            if result.type_index < type_index::OBJECT {
-                ValueRef::from_raw(&result).to_value()
-            } else {
-                Ok(Value::steal(result))
+            match result.type_index {
+                type_index::NONE => Ok(Value::NONE),
+                type_index::INT | type_index::FLOAT | type_index::OBJECT.. => {
+                    Ok(Value::steal(result))
+                }
+                _ => ValueRef::from_raw(&result).to_value(),
             }
         }
     }

@@ -89,11 +89,14 @@ impl Summary {
     ///
     /// # Safety
     /// `summary` must point at such a summary.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn read(summary: NonNull<Self>, revision: u32) -> Self {
-        let size = if revision == 0 { offset_of!(Self, tensor_class) } else { size_of::<Self>() };
-        let mut copy = MaybeUninit::<Self>::zeroed();
-        // SAFETY: the summary has at least `size` bytes, and a missing field is `None` when zeroed.
+        if revision != 0 {
+            // SAFETY: the summary has every field.
+            return unsafe { summary.read() };
+        }
+        let (mut copy, size) = (MaybeUninit::<Self>::zeroed(), offset_of!(Self, tensor_class));
+        // SAFETY: the summary has `size` bytes, and a missing field is `None` when zeroed.
         unsafe {
             ptr::copy_nonoverlapping(summary.as_ptr().cast::<u8>(), copy.as_mut_ptr().cast(), size);
             copy.assume_init()

@@ -143,6 +143,28 @@ impl Scratch {
     }
 }
 
+/// Lends `body` what `make` gives for each of `items`, on the stack if they are few.
+///
+/// Collecting a `SmallVec` would copy all of its room, which takes longer than a short call does.
+#[inline(always)]
+pub fn with_mapped<'i, A, T, R>(
+    items: &'i [A],
+    mut make: impl FnMut(&'i A) -> T,
+    body: impl FnOnce(&[T]) -> R,
+) -> R {
+    const { assert!(!mem::needs_drop::<T>()) };
+    let (mut inline, mut heap) = ([const { MaybeUninit::uninit() }; 8], Vec::new());
+    let room = inline.get_mut(..items.len()).unwrap_or_else(|| {
+        heap.reserve_exact(items.len());
+        &mut heap.spare_capacity_mut()[..items.len()]
+    });
+    for (place, item) in room.iter_mut().zip(items) {
+        place.write(make(item));
+    }
+    // SAFETY: the loop has written every place.
+    body(unsafe { &*(ptr::from_mut(room) as *const [T]) })
+}
+
 /// The contents of an arena that has ended.
 pub struct Kept(NonNull<Cleanup>);
 

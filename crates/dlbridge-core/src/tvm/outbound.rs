@@ -169,7 +169,7 @@ impl Translation {
     /// The translated elements, if any of them changes.
     fn elements(&mut self, values: &[Value], depth: usize) -> Result<Option<Vec<Value>>> {
         let mut changed = None;
-        for (index, value) in values.iter().enumerate() {
+        for (index, value) in values.iter().enumerate().filter(|it| may_need_translation(it.1)) {
             if let Some(stand_in) = self.translate(value, depth + 1)? {
                 let mut copy = changed.map_or_else(|| memory::copy(values), Ok)?;
                 copy[index] = stand_in;

@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use std::mem::ManuallyDrop;
 use std::ptr;
 
-use dlbridge_abi::call::{BigIntCell, ByteArray, OpaqueCell, Payload, ShapeCell, type_index};
+use dlbridge_abi::call::{Any, BigIntCell, ByteArray, OpaqueCell, Payload, ShapeCell, type_index};
 
 use crate::error::memory;
 use crate::object::{Object, ObjectInfo, Role};
@@ -34,9 +34,9 @@ impl Value {
         if size <= SMALL_LEN {
             let mut bytes = [0; 8];
             bytes[..size].copy_from_slice(content);
-            let mut value = Self::plain(small_index, Payload { bytes });
-            value.0.0.small_len = size as u32;
-            return value;
+            let (small_len, payload) = (size as u32, Payload { bytes });
+            // SAFETY: this is the ABI's form of such a value, which owns nothing.
+            return unsafe { Self::steal(Any { type_index: small_index, small_len, payload }) };
         }
         // SAFETY: the cell is a `ByteArray` over the tail, which fits the content and the
         // terminator that C callers rely on.

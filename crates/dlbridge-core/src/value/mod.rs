@@ -10,7 +10,7 @@ mod unpack;
 
 use std::ffi::c_void;
 use std::fmt;
-use std::mem::ManuallyDrop;
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ops::Deref;
 
 use dlbridge_abi::call::{Any, Payload, type_index};
@@ -26,7 +26,21 @@ use crate::{Error, FromValue, IntoValue, Result};
 /// It is to [`Value`] what `str` is to `String`. It may also point at memory that its caller
 /// lends only for the length of a call.
 #[repr(transparent)]
-pub struct ValueRef(Any);
+pub struct ValueRef(Words);
+
+/// An [`Any`] as two words, which the compiler keeps in registers. It would copy an `Any` with one
+/// wide load, and that stalls the processor if narrower stores have just written it.
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Words(u64, MaybeUninit<*mut c_void>);
+
+impl Words {
+    #[inline(always)]
+    const fn of(any: Any) -> Self {
+        // SAFETY: the first word is an `Any`'s two integers, and the second may hold anything.
+        unsafe { std::mem::transmute(any) }
+    }
+}
 
 // SAFETY: what a value points at is immutable, or changes atomically or under a lock.
 unsafe impl Send for ValueRef {}
@@ -73,7 +87,7 @@ impl ValueRef {
     #[doc(hidden)]
     #[inline]
     pub unsafe fn from_raw(any: &Any) -> &Self {
-        // SAFETY: the type is transparent.
+        // SAFETY: it has the layout of an `Any`.
         unsafe { &*std::ptr::from_ref(any).cast() }
     }
 
@@ -81,7 +95,7 @@ impl ValueRef {
     /// As for [`ValueRef::from_raw`], for each value.
     #[inline]
     pub(crate) unsafe fn from_raw_slice(values: &[Any]) -> &[Self] {
-        // SAFETY: the type is transparent.
+        // SAFETY: it has the layout of an `Any`.
         unsafe { std::slice::from_raw_parts(values.as_ptr().cast(), values.len()) }
     }
 
@@ -89,26 +103,28 @@ impl ValueRef {
     #[doc(hidden)]
     #[inline]
     pub fn as_raw(&self) -> &Any {
-        &self.0
+        // SAFETY: the words are an `Any`'s.
+        unsafe { &*std::ptr::from_ref(self).cast() }
     }
 
     /// The object, if the value is reference counted.
     #[doc(hidden)]
     #[inline]
     pub fn as_object(&self) -> Option<&Object> {
-        if self.0.type_index < type_index::OBJECT {
+        if self.as_raw().type_index < type_index::OBJECT {
             return None;
         }
         // SAFETY: the payload is a pointer to an object or null, which is how `Option<Object>`
         // is laid out.
-        unsafe { (*(&raw const self.0.payload.object).cast::<Option<Object>>()).as_ref() }
+        unsafe { (*(&raw const self.0.1).cast::<Option<Object>>()).as_ref() }
     }
 
     /// The value's raw fields. Two values have the same ones if they are the same scalar or point
     /// at the same object.
     pub(crate) fn bits(&self) -> (i32, u32, i64) {
+        let any = self.as_raw();
         // SAFETY: the ABI zeroes the bytes that a type does not use.
-        (self.0.type_index, self.0.small_len, unsafe { self.0.payload.int })
+        (any.type_index, any.small_len, unsafe { any.payload.int })
     }
 
     /// Whether this is Python's `None`.
@@ -158,7 +174,7 @@ impl Value {
     /// A value that owns nothing.
     #[inline]
     const fn plain(type_index: i32, payload: Payload) -> Self {
-        Self(ValueRef(Any { type_index, small_len: 0, payload }))
+        Self(ValueRef(Words::of(Any { type_index, small_len: 0, payload })))
     }
 
     /// Takes over a value of the call ABI.
@@ -168,14 +184,14 @@ impl Value {
     #[doc(hidden)]
     #[inline]
     pub unsafe fn steal(any: Any) -> Self {
-        Self(ValueRef(any))
+        Self(ValueRef(Words::of(any)))
     }
 
     /// Gives the value away in the ABI's form.
     #[doc(hidden)]
     #[inline]
     pub fn into_raw(self) -> Any {
-        ManuallyDrop::new(self).0.0
+        *ManuallyDrop::new(self).as_raw()
     }
 
     /// The object, if the value is reference counted.

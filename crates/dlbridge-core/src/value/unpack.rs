@@ -77,7 +77,7 @@ unsafe fn typed<T>(object: &Object) -> &T {
 impl ValueRef {
     /// What the value holds. A null pointer of any type is `None`.
     #[doc(hidden)]
-    #[inline]
+    #[inline(always)]
     pub fn unpack(&self) -> Unpacked<'_> {
         let any = self.as_raw();
         // SAFETY: the type index says which part of the payload is set.
@@ -97,6 +97,7 @@ impl ValueRef {
         }
     }
 
+    #[inline(never)]
     fn unpack_rare(&self) -> Unpacked<'_> {
         let any = self.as_raw();
         let known_object = matches!(

@@ -96,19 +96,16 @@ fn call_callback<'a>(this: &Obj<'a>, arguments: Arguments<'a>) -> Result<Obj<'a>
     })
 }
 
-/// Calls `function` with the arguments as type-erased values.
-#[inline]
+/// Calls `function`, with the arguments as type-erased values unless it can read them itself.
+#[inline(always)]
 pub(crate) fn call_function<'a>(
     function: &Function,
     options: Options,
     arguments: Arguments<'a>,
 ) -> Result<Obj<'a>> {
     #[cfg(feature = "package")]
-    if options.builtins
-        && let Some(summary) = function.summary()
-        && let Some(entry) = summary.lent_entry()
-    {
-        return super::lent::call(&summary, entry, options, arguments);
+    if let Some(entry) = options.lent_entry.filter(|_| options.builtins) {
+        return super::lent::call(function, entry, options, arguments);
     }
     if options.is_async {
         return call_async(function.clone(), options, arguments);
@@ -173,7 +170,10 @@ fn convert_and_call(
     }
     let count = arguments.values().len();
     memory::make_room_for_arguments(count)?;
-    let (mut values, mut moved) = (SmallVec::<[Value; 8]>::with_capacity(count), Vec::new());
+    let (mut values, mut moved) = (SmallVec::<[Value; 8]>::new(), Vec::new());
+    if count > values.inline_size() {
+        values.reserve_exact(count);
+    }
     let tensor_parameters = function.summary().map_or(&[][..], |it| tensor_parameters::of(&it));
     for (index, object) in arguments.values().iter().enumerate() {
         if takes_opaque && is_for_opaque(function, arguments, index)? && !object.is_none() {

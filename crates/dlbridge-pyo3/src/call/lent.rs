@@ -1,10 +1,9 @@
 //! Calls from Python to a Rust library that reads the Python objects itself, as an extension does.
 
-use dlbridge_core::for_macros::Summary;
 use dlbridge_core::for_python::{
-    LentCall, LentEntry, LentObject, RustFuture, Step, StrRef, memory,
+    Body, HostSteps, LentCall, LentEntry, LentObject, RustFuture, StrRef, memory, with_mapped,
 };
-use dlbridge_core::{Error, Result, Value};
+use dlbridge_core::{Error, Function, Result, Value};
 use smallvec::SmallVec;
 
 use super::prologue::{Invocation, Options, enter, enter_in};
@@ -14,27 +13,41 @@ use crate::cpython::Arguments;
 use crate::event_loop::{Coroutine, Running};
 use crate::runtime::{AttachedScratch, check_stack};
 
-/// Calls a function through the `entry` of its `summary`.
-#[inline]
+/// Calls `function` through the `entry` of its summary.
 pub(super) fn call<'a>(
-    summary: &Summary,
+    function: &Function,
     entry: LentEntry,
     options: Options,
     arguments: Arguments<'a>,
 ) -> Result<Obj<'a>> {
     if options.is_async {
-        return call_async(summary.name(), entry, options, arguments);
+        return call_async(function, entry, options, arguments);
     }
-    enter(arguments, options, |invocation| {
-        let result = lend(invocation, |call| call.enter(entry))?;
-        into_object(invocation.frame.py(), result, invocation.frame.tensor_class())
-    })
+    call_lent(entry, options, arguments)
+}
+
+/// Like [`call`], for a function that is not async.
+#[inline(always)]
+pub(crate) fn call_lent(
+    entry: LentEntry,
+    options: Options,
+    arguments: Arguments<'_>,
+) -> Result<Obj<'_>> {
+    enter(
+        arguments,
+        options,
+        #[inline(always)]
+        |invocation| {
+            let result = lend(invocation, |call| call.enter(entry))?;
+            into_object(invocation.frame.py(), result, invocation.frame.tensor_class())
+        },
+    )
 }
 
 /// The coroutine of a call. Arguments that do not fit the signature are refused at once.
 #[inline(never)]
 fn call_async<'a>(
-    name: &'static str,
+    function: &Function,
     entry: LentEntry,
     options: Options,
     arguments: Arguments<'a>,
@@ -49,12 +62,13 @@ fn call_async<'a>(
             .ok_or_else(|| Error::runtime_error("an async function gave no future"))?;
         Ok(Running::of(future, invocation.frame.tensor_class(), options.hold_gil))
     };
+    let name = function.summary().map_or("", |summary| summary.name());
     Coroutine::of_call(name, arguments, move |arguments| {
         AttachedScratch::with(arguments.py, |scratch| enter_in(scratch, arguments, options, start))
     })
 }
 
-#[inline]
+#[inline(always)]
 fn lend(
     invocation: Invocation<'_>,
     enter: impl FnOnce(LentCall<'_>) -> Result<Value>,
@@ -64,17 +78,36 @@ fn lend(
     let objects = arguments.values();
     // A source and its lent form take the room of two arguments.
     memory::make_room_for_arguments(2 * objects.len())?;
-    let sources: SmallVec<[_; 6]> =
-        objects.iter().map(|it| PySource::argument(it, frame)).collect();
-    let lent: SmallVec<[_; 6]> = sources.iter().map(LentObject::new).collect();
-    let names = arguments.name_texts().map(|name| name.map(StrRef::new));
-    let names = names.collect::<Result<SmallVec<[_; 4]>>>()?;
-    let take = |step: Step<'_>| match step {
-        Step::Prepare => frame.hand_over(),
-        Step::Run(body) => {
-            invocation.run(|| body.run());
-            Ok(())
-        }
-    };
-    enter(LentCall::new(&lent, &names, &take))
+    let mut names = SmallVec::<[_; 4]>::new();
+    for name in arguments.name_texts() {
+        names.push(StrRef::new(name?));
+    }
+    with_mapped(
+        objects,
+        |it| PySource::argument(it, frame),
+        #[inline(always)]
+        |sources| {
+            #[expect(clippy::redundant_closure, reason = "only a closure is sure to be inlined")]
+            with_mapped(
+                sources,
+                #[inline(always)]
+                |it| LentObject::new(it),
+                #[inline(always)]
+                |lent| enter(LentCall::new(lent, &names, &invocation)),
+            )
+        },
+    )
+}
+
+impl HostSteps for Invocation<'_> {
+    #[inline(always)]
+    fn prepare(&self) -> Result<()> {
+        self.frame.list_for_callbacks();
+        self.frame.hand_over()
+    }
+
+    #[inline(always)]
+    fn run(&self, body: Body<'_>) {
+        Invocation::run(*self, || body.run());
+    }
 }

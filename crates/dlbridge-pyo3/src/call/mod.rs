@@ -18,7 +18,6 @@ pub(crate) mod py_func;
 mod shared_layouts;
 mod tensor_parameters;
 
-#[cfg(feature = "loader")]
 pub(crate) use self::async_callback::ASYNC_CALLS;
 pub use self::async_callback::async_calls;
 pub(crate) use self::builtins::BUILTINS;
@@ -32,6 +31,8 @@ pub(crate) use self::erased::{CallWithBuiltins, call_function};
 pub(crate) use self::executor_scopes::EXECUTOR_SCOPES;
 pub use self::exported::{Builtin, direct_entry};
 pub(crate) use self::interrupt::{check_interrupt, take_exception};
+#[cfg(feature = "package")]
+pub(crate) use self::lent::call_lent;
 #[cfg(feature = "package")]
 pub(crate) use self::prologue::Options;
 pub(crate) use self::shared_layouts::{BuiltinCallee, Caller, PythonCallee, WaitingTask};

@@ -27,6 +27,9 @@ pub(crate) struct Options {
     pub is_async: bool,
     /// A type-erased result has Python's own lists, tuples and dicts.
     pub builtins: bool,
+    /// How a Rust library reads the arguments itself, which it does for `builtins`.
+    #[cfg(feature = "package")]
+    pub lent_entry: Option<dlbridge_core::for_python::LentEntry>,
     /// What a type-erased call does to its callbacks.
     pub wrap_callback: Option<WrapCallback>,
 }
@@ -39,6 +42,8 @@ impl Options {
             tensor_class: summary.tensor_class(),
             takes_opaque: summary.takes_any_opaque(),
             is_async: summary.is_async(),
+            #[cfg(feature = "package")]
+            lent_entry: summary.lent_entry(),
             ..Self::default()
         }
     }

@@ -9,7 +9,7 @@ use super::tvm_protocols::Protocol;
 use super::{PySource, Route};
 use crate::call::{BuiltinCallee, PythonCallee};
 use crate::classes::moved;
-use crate::cpython::{OrError, class_of, exact_int};
+use crate::cpython::{OrError, class_of, exact_int, item};
 use crate::error::{Fallback, is_refusal};
 use crate::event_loop::running_loop;
 use crate::runtime::StrongRef;
@@ -152,14 +152,21 @@ impl PySource<'_, '_> {
 
     fn sequence(&self) -> Read<Value> {
         let length = self.length()?.unwrap_or(0);
+        let role =
+            if self.object().is_instance_of::<PyTuple>() { Role::TUPLE } else { Role::PLAIN };
+        if item(self.object(), 0).is_some_and(|first| exact_int(&first).is_some()) {
+            let mut ints = memory::with_capacity::<i64>(length)?;
+            self.leading_ints(&mut ints);
+            if ints.len() == length {
+                return Ok(Array::with_role(role, ints.iter().map(|&it| Ok(it.into())))?.into());
+            }
+        }
         let mut failure = None;
         let elements = (0..length).map_while(|index| {
             self.element::<Value>(index)
                 .map_err(|mismatch| failure = Some(mismatch.at(Segment::from(index))))
                 .ok()
         });
-        let role =
-            if self.object().is_instance_of::<PyTuple>() { Role::TUPLE } else { Role::PLAIN };
         let array = Array::with_role(role, elements.map(Ok));
         failure.map_or_else(|| Ok(array?.into()), Err)
     }

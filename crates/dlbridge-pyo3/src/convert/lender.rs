@@ -8,7 +8,7 @@ use pyo3::types::PyDict;
 
 use super::PySource;
 use super::source::{DictItems, Found};
-use crate::cpython::item;
+use crate::cpython::{fill_with_ints, item};
 
 impl<'a> Lender<'a> for PySource<'_, 'a> {
     fn lend(
@@ -43,6 +43,11 @@ impl<'a> Lender<'a> for PySource<'_, 'a> {
             }
             _ => owned(self.answer(question, detail)?),
         })
+    }
+
+    #[inline]
+    fn plain_ints(&self, start: usize, room: &mut [i64]) -> usize {
+        fill_with_ints(self.object(), start, room)
     }
 }
 

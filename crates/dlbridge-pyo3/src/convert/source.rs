@@ -11,6 +11,7 @@ use dlbridge_core::{
     DataType, Error, FromValue, Function, Mismatch, Result, Source, Tensor, TensorRef, Value,
     ValueRef,
 };
+use pyo3::PyTypeInfo;
 use pyo3::prelude::*;
 use pyo3::sync::critical_section::with_critical_section;
 use pyo3::types::{PyBool, PyByteArray, PyBytes, PyDict, PyFloat, PyList, PyString, PyTuple};
@@ -251,6 +252,12 @@ impl<'o, 'a> PySource<'o, 'a> {
     }
 }
 
+/// A cast that fails makes an error, which takes a reference to the class.
+#[inline(always)]
+fn exactly<'o, 'a, T: PyTypeInfo>(object: &'o Obj<'a>) -> Option<&'o Bound<'a, T>> {
+    object.is_exact_instance_of::<T>().then(|| object.cast_exact().ok())?
+}
+
 fn reserve<A: smallvec::Array>(items: &mut SmallVec<A>, count: usize) -> Result<()> {
     memory::make_room_for::<A::Item>(count).map(|()| items.reserve_exact(count))
 }
@@ -280,7 +287,7 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
 
     #[inline(always)]
     fn quick_bool(&self) -> Option<bool> {
-        self.object.cast_exact::<PyBool>().ok().map(PyBoolMethods::is_true)
+        exactly::<PyBool>(self.object).map(PyBoolMethods::is_true)
     }
 
     #[inline(always)]
@@ -290,7 +297,7 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
 
     #[inline(always)]
     fn quick_float(&self) -> Option<f64> {
-        self.object.cast_exact::<PyFloat>().ok().map(PyFloatMethods::value)
+        exactly::<PyFloat>(self.object).map(PyFloatMethods::value)
     }
 
     #[inline(always)]

@@ -185,25 +185,41 @@ pub fn item<'py>(sequence: &Obj<'py>, index: usize) -> Option<Obj<'py>> {
 /// `convert` must not run Python, since this holds no references to the elements.
 #[inline(always)]
 pub fn extend_with_ints<T>(list: &Obj<'_>, items: &mut Vec<T>, convert: impl Fn(i64) -> Option<T>) {
-    // Without a GIL, another thread could free an element while it is being read.
-    let Some(list) = list.cast::<PyList>().ok().filter(|_| cfg!(not(Py_GIL_DISABLED))) else {
-        return;
-    };
     let mut filled = items.len();
-    // SAFETY: the GIL is held and no Python runs, so the list does not change. The first `filled`
-    // items were there before or have just been written.
+    // SAFETY: no Python runs. The first `filled` items were there before or have just been written.
     unsafe {
-        let elements = borrowed_slice(
-            list.py(),
-            (*list.as_ptr().cast::<ffi::PyListObject>()).ob_item,
-            list.len(),
-        );
-        for (place, element) in items.spare_capacity_mut().iter_mut().zip(elements) {
+        for (place, element) in items.spare_capacity_mut().iter_mut().zip(steady_elements(list)) {
             let Some(item) = exact_int(element).and_then(&convert) else { break };
             place.write(item);
             filled += 1;
         }
         items.set_len(filled);
+    }
+}
+
+/// Like [`extend_with_ints`], from the element at `start` on. It says how many it has written.
+#[cfg(feature = "package")]
+#[inline(always)]
+pub fn fill_with_ints(list: &Obj<'_>, start: usize, room: &mut [i64]) -> usize {
+    // SAFETY: no Python runs.
+    let elements = unsafe { steady_elements(list) }.get(start..).unwrap_or_default();
+    let places = room.iter_mut().zip(elements);
+    places.map_while(|(place, element)| exact_int(element).map(|int| *place = int)).count()
+}
+
+/// The elements of a list, with no references taken, and nothing for any other object.
+///
+/// # Safety
+/// No Python may run while they are in use.
+#[inline(always)]
+unsafe fn steady_elements<'a, 'py>(list: &'a Obj<'py>) -> &'a [Obj<'py>] {
+    // Without a GIL, another thread could free an element while it is being read.
+    let Some(list) = list.cast::<PyList>().ok().filter(|_| cfg!(not(Py_GIL_DISABLED))) else {
+        return &[];
+    };
+    // SAFETY: the GIL is held and no Python runs, so the list does not change.
+    unsafe {
+        borrowed_slice(list.py(), (*list.as_ptr().cast::<ffi::PyListObject>()).ob_item, list.len())
     }
 }
 

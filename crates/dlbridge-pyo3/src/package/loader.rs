@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyMapping, PyModule, PyType};
 
 use super::with_builtins::wrap_callable;
-use crate::call::{CallWithBuiltins, Options, call_function, register_builtin};
+use crate::call::{CallWithBuiltins, Options, call_function, call_lent, register_builtin};
 use crate::classes::builder::leak_text;
 use crate::classes::exception;
 use crate::classes::inheritance::NATIVE;
@@ -133,6 +133,20 @@ impl Handler for Receiver {
     }
 }
 
+/// The commonest case of a [`Receiver`]. Alone in its handler, it keeps a call's state in registers.
+enum Lending {}
+
+impl Handler for Lending {
+    type Receiver = Receiver;
+
+    #[inline(always)]
+    fn call<'a>(this: &'a Bound<'a, Receiver>, arguments: Arguments<'a>) -> Result<Obj<'a>> {
+        let Options { hold_gil, tensor_class, lent_entry, .. } = this.get().options;
+        let entry = lent_entry.expect("only a function with this entry gets this handler");
+        call_lent(entry, Options { hold_gil, tensor_class, ..Options::default() }, arguments)
+    }
+}
+
 fn builtin<'py>(
     module: &Bound<'py, PyModule>,
     name: &str,
@@ -150,7 +164,11 @@ fn builtin<'py>(
     let options = Options { builtins: asked.builtins, tensor_class: loaded.tensor_class, ..stated };
     let receiver = Bound::new(py, Receiver { function, options, module: module.clone().unbind() })
         .or_error(py)?;
-    let definition = Box::leak(Box::new(FunctionDefinition::new::<Receiver>(texts)));
+    let definition = match options.builtins && options.lent_entry.is_some() && !options.is_async {
+        true => FunctionDefinition::new::<Lending>(texts),
+        false => FunctionDefinition::new::<Receiver>(texts),
+    };
+    let definition = Box::leak(Box::new(definition));
     let builtin = definition.bind(&receiver, Some(module.name().or_error(py)?.as_any()))?;
     register_builtin(&builtin, function.clone())?;
     Ok(builtin)

@@ -63,11 +63,13 @@ impl Buffer {
         }
     }
 
+    #[inline]
     pub fn reserve(&mut self, more: usize) -> Result<()> {
         let needed = self.len().saturating_add(more);
-        if needed <= self.0.capacity as usize {
-            return Ok(());
-        }
+        if needed <= self.0.capacity as usize { Ok(()) } else { self.grow(needed) }
+    }
+
+    fn grow(&mut self, needed: usize) -> Result<()> {
         let capacity = needed.max(2 * self.len());
         memory::make_room_for::<Value>(capacity)?;
         // SAFETY: the values move to a new block that fits them, and the old block is freed in
@@ -87,13 +89,14 @@ impl Buffer {
     }
 
     /// There must be room; see [`Buffer::reserve`].
+    #[inline]
     pub fn insert(&mut self, index: usize, value: Value) {
         assert!(index <= self.len() && self.0.size < self.0.capacity);
         // SAFETY: the assertion keeps the shifted values within the block.
         unsafe {
             let place = self.0.data.add(index);
             ptr::copy(place, place.add(1), self.len() - index);
-            place.write(value.into_raw());
+            place.cast::<Value>().write(value);
         }
         self.0.size += 1;
     }
