@@ -3,7 +3,7 @@
 # Usage: [PYTHON=python3] build.sh [TARGET...]   (default: every target)
 set -euo pipefail
 unset CDPATH
-targets=(floor tricks nanobind pybind11 pybind11_torch tvm pyo3 dlbridge kernels awaits_peers awaits)
+targets=(floor tricks nanobind pybind11 pybind11_torch tvm pyo3 dlbridge library kernels awaits_peers awaits)
 
 fail() {
   echo "build.sh: $*" >&2
@@ -103,6 +103,13 @@ compile_members() {
   done
 }
 build_dlbridge() { compile_members pb_dlbridge pb_dlbridge_hold; }
+build_library() {
+  local target_dir=$out/library-target
+  (cd "$root" && cargo_build --package=pb_dlbridge --package=pb_dlbridge_hold \
+    --no-default-features --features library --target-dir "$target_dir")
+  cp "$target_dir/release/libpb_dlbridge.so" "$out/pb_library.so"
+  cp "$target_dir/release/libpb_dlbridge_hold.so" "$out/pb_library_hold.so"
+}
 build_kernels() { compile_members pb_kernels; }
 build_awaits() { compile_members pb_awaits; }
 

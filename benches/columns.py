@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
+from inspect import isbuiltin
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,9 @@ import torch
 Function = Callable[..., Any]
 
 DLBRIDGE_MODULES = {"dlbridge": "pb_dlbridge", "dlbridge-hold": "pb_dlbridge_hold"}
+LIBRARIES = {"library": "pb_library.so", "library-hold": "pb_library_hold.so"}
 LOADED = {"loaded": False, "loaded-hold": True}  # tvm.cc through dlbridge: whether the GIL is kept
-NOT_PEERS = {"floor", *DLBRIDGE_MODULES, *LOADED}  # left out of "best peer"
+NOT_PEERS = {"floor", *DLBRIDGE_MODULES, *LIBRARIES, *LOADED}  # left out of "best peer"
 
 
 @dataclass
@@ -44,6 +46,16 @@ def extension(*names: str) -> Column:
             module.setup(torch.Tensor)
         impls |= {name: Impl(fn) for name, fn in vars(module).items() if callable(fn)}
     return impls
+
+
+def library(path: Path) -> Column:
+    """The source of dlbridge's extensions as a plain library, loaded as a packaged one is."""
+    import dlbridge
+
+    module = dlbridge.load_module(path, builtins=True)
+    impls = {name: Impl(fn) for name, fn in vars(module).items() if isbuiltin(fn)}
+    impls |= {f"in_{kind}": impls["in_own"] for kind in ("numpy", "torch", "jax")}
+    return impls | {"cb_ret_torch": impls["cb_ret_numpy"]}
 
 
 def tvm_library_rows(impl: Callable[..., Impl], release_gil: bool) -> Column:
@@ -115,6 +127,8 @@ def load(out: Path) -> dict[str, Column]:
         name: extension(module) for name, module in DLBRIDGE_MODULES.items() if find_spec(module)
     }
     if find_spec("dlbridge"):
+        files = {name: out / file for name, file in LIBRARIES.items()}
+        ours |= {name: library(file) for name, file in files.items() if file.exists()}
         ours |= {name: loaded(out, hold_gil) for name, hold_gil in LOADED.items()}
     return ours | {
         "floor": extension("pb_floor"),

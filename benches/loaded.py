@@ -13,15 +13,7 @@ LEAST_MEAN = 2
 
 
 def compare(times: dict[str, dict[str, float]], ours: str, theirs: str) -> bool:
-    rows = {row: cells for row, cells in times.items() if theirs in cells}
-    if not rows or not all(ours in cells for cells in rows.values()):
-        sys.exit(f"the last run lacks the column {ours} or {theirs}")
-    print(f"\n| row | {ours}, ns | {theirs}, ns | speed-up |\n| --- | --- | --- | --- |")
-    speedups = []
-    for row, cells in rows.items():
-        speedups.append(cells[theirs] / cells[ours])
-        print(f"| {row} | {cells[ours]:,.0f} | {cells[theirs]:,.0f} | {speedups[-1]:.2f} |")
-    print(f"| geometric mean | | | {geometric_mean(speedups):.2f} |")
+    speedups = results.print_ratios(times, theirs, ours)
     return min(speedups) > 1 and geometric_mean(speedups) >= LEAST_MEAN
 
 

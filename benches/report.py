@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 CHART = Path(__file__).parents[1] / "docs/performance.svg"
 HEADINGS = {
     "dlbridge": "dlbridge",
+    "library": "library",
     "loaded": "loaded",
     "tvm": "tvm-ffi",
     "dlbridge-hold": "`hold_gil`",

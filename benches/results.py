@@ -2,9 +2,10 @@
 
 import json
 import os
+import sys
 from collections import defaultdict
 from pathlib import Path
-from statistics import median
+from statistics import geometric_mean, median
 from typing import TypedDict
 
 Key = tuple[str, str, str]  # row, column, variant
@@ -74,3 +75,16 @@ def best_times(runs: list[Run]) -> dict[str, dict[str, float]]:
 def best_peer(times: dict[str, float], not_peers: list[str]) -> str | None:
     """The fastest peer among one row's {column: time}."""
     return min(times.keys() - not_peers, key=times.__getitem__, default=None)
+
+
+def print_ratios(times: dict[str, dict[str, float]], column: str, base: str) -> list[float]:
+    """Prints and returns the time of `column` over that of `base`, for each row that they have."""
+    rows = {row: cells for row, cells in times.items() if column in cells}
+    if not rows or not all(base in cells for cells in rows.values()):
+        sys.exit(f"the last run lacks the column {column} or {base}")
+    ratios = [cells[column] / cells[base] for cells in rows.values()]
+    print(f"\n| row | {column}, ns | {base}, ns | ratio |\n| --- | ---: | ---: | ---: |")
+    for (row, cells), ratio in zip(rows.items(), ratios, strict=True):
+        print(f"| {row} | {cells[column]:,.0f} | {cells[base]:,.0f} | {ratio:.2f} |")
+    print(f"| geometric mean | | | {geometric_mean(ratios):.2f} |")
+    return ratios

@@ -7,6 +7,7 @@ macro_rules! rows {
         use std::sync::LazyLock;
 
         use dlbridge::prelude::*;
+        #[cfg(feature = "python")]
         use pyo3::prelude::*;
 
         type Floats<'a> = TensorView<'a, f32, 1>;
@@ -117,6 +118,7 @@ macro_rules! rows {
             (0..n).filter(|_| f.call::<()>(()).is_err_and(|e| e.kind() == "ValueError")).count()
         }
 
+        #[cfg(feature = "python")]
         fn add_rows(module: &Bound<'_, PyModule>) -> PyResult<()> {
             dlbridge::add_to_module!(
                 module, nop, add, str_arg, int_list, error, in_own, new_own, new_numpy, new_torch,

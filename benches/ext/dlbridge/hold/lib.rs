@@ -5,6 +5,7 @@ mod rows;
 
 rows::rows!(hold_gil);
 
+#[cfg(feature = "python")]
 #[pymodule(gil_used = false)]
 fn pb_dlbridge_hold(module: &Bound<'_, PyModule>) -> PyResult<()> {
     add_rows(module)

@@ -17,6 +17,7 @@ fn run_operation(operation: Function, n: i64) -> Result<i64> {
     (0..n).map(|_| Ok(read(&operation.call::<Tensor>((&input,))?.view()?))).sum()
 }
 
+#[cfg(feature = "python")]
 #[pymodule(gil_used = false)]
 fn pb_dlbridge(module: &Bound<'_, PyModule>) -> PyResult<()> {
     add_rows(module)?;
