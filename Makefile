@@ -85,7 +85,7 @@ test-rust: $(VENV)/dev.installed
 # The areas that test the probe, which `--library` replaces with its plain library.
 LIBRARY_AREAS := $(addprefix tests/,asynchronous calls classes engine op tensors values)
 LIBRARY_IN_CI := tests/classes $(addprefix tests/values/test_,$(addsuffix .py,classes containers iterators ordinary typed)) \
-	tests/calls/test_export.py tests/asynchronous/test_awaited.py
+	tests/calls/test_export.py tests/asynchronous/test_awaited.py tests/tensors/test_anchors.py
 
 .PHONY: test-library
 test-library: dev

@@ -21,8 +21,9 @@ NOT_SHARED = re.compile(
 PROTOCOLS = "error::logging", "executor::server", "tensor::borrow"
 
 STRUCT = re.compile(
-    r"#\[repr\((?:C|transparent)\b.*?\bstruct (\w+)(<.*?>)? ?[{(](.*?)(?:\}|\);)", re.S
+    r"#\[repr\((?:C(?!, [ui])|transparent)\b.*?\bstruct (\w+)(<.*?>)? ?[{(](.*?)(?:\}|\);)", re.S
 )
+ENUM = re.compile(r"#\[repr\(C, (\w+)\)\][^{]*\benum (\w+)[^{]*\{([^}]*)\}")
 NUMBER = re.compile(
     r"^\s*(?:pub\S* )?const (\w*VERSION|REVISION|KEY|\w+(?=: Self = Self\(\d+\))):.* = (.*);", re.M
 )
@@ -95,6 +96,9 @@ def rust_side(crate):
         if module.startswith(PROTOCOLS):
             numbers += ANY_NUMBER.findall(code)
         yield from (f"{module}::{name} = {one_line(value)}" for name, value in numbers)
+        for tag, name, body in ENUM.findall(code):
+            yield f"enum {module}::{name}, tagged by {tag}"
+            yield from (f"{number:>8} {variant}" for number, variant in fields_of(body))
         for name, generics, body in STRUCT.findall(code):
             name = f"{module}::{name}"
             if NOT_SHARED.search(name) or re.search(r"\b[A-Z]", generics) or "$" in body:

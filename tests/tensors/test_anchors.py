@@ -165,6 +165,11 @@ def test_a_later_argument_cannot_free_an_array():
             disturb()
             return 0
 
+    class Iterable:
+        def __iter__(self):
+            disturb()
+            return iter(())
+
     class Refilling:
         def __index__(self):
             x.__setstate__(np.ones(SIZE, "f").__reduce__()[2])
@@ -175,6 +180,8 @@ def test_a_later_argument_cannot_free_an_array():
         lambda x: probe.read_before_int(x, Disturbing()),
         lambda x: probe.read_before_items(first, [], x, [Disturbing()]),
         lambda x: probe.read_before_items(first, [], x, UserList([Disturbing()])),
+        lambda x: probe.read_before_iterables(x, Iterable(), None),
+        lambda x: probe.read_before_iterables(x, None, Iterable()),
         # The array is anchored too early here, and has other memory by the time that it is read.
         lambda x: probe.read_before_items(first, [Refilling()], x, [Disturbing()]),
     ):

@@ -39,7 +39,6 @@ impl Services for ThisCopy {
         runtime::borrowed::join(py)?;
         dlbridge_core::for_python::set_error_adopter(adopt_error);
         HOOKS.complete_installed();
-        #[cfg(feature = "loader")]
         crate::call::ASYNC_CALLS.offer();
         runtime::watch_fork();
         runtime::find_main_thread(py);

@@ -11,6 +11,7 @@ crate::members!(
     read_around_drop,
     read_before_int,
     read_before_items,
+    read_before_iterables,
     hold_after,
     write_around,
     write_between,
@@ -67,6 +68,16 @@ fn read_before_items(
     _between: Vec<i64>,
     x: TensorView<'_, f32>,
     _later: Vec<i64>,
+) -> Result<Vec<f32>> {
+    x.to_vec()
+}
+
+/// Like `read_before_int`, for arguments whose `__iter__` runs while they are converted.
+#[dlbridge::export]
+fn read_before_iterables(
+    x: TensorView<'_, f32>,
+    _items: Option<dlbridge::Items<i64>>,
+    _stream: Option<dlbridge::AsyncItems<i64>>,
 ) -> Result<Vec<f32>> {
     x.to_vec()
 }

@@ -275,7 +275,7 @@ fn start(
     static POOL: PerProcess<Pool> = PerProcess::new();
     if call.function.calls_host() {
         let calls = own.or_else(host::async_calls).ok_or_else(|| {
-            unsupported("awaiting Python from here needs a recent dlbridge package; import it")
+            unsupported("this host cannot await Python; import a newer dlbridge package")
         })?;
         return Ok((calls.start)(call, completion));
     }

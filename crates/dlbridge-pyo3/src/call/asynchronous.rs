@@ -7,7 +7,6 @@ use dlbridge_core::for_macros::{AsyncCall, Export};
 use dlbridge_core::for_python::{BoxFuture, Lasting, RustFuture};
 use dlbridge_core::{IntoValue, Result};
 
-use super::ASYNC_CALLS;
 use super::exported::PyCall;
 use super::prologue::{Options, enter_in};
 use super::shared_layouts::WaitingTask;
@@ -39,8 +38,6 @@ pub(super) fn call<E: Export>(arguments: Arguments<'_>) -> Result<Obj<'_>> {
 }
 
 fn start<E: Export>(arguments: Arguments<'_>) -> Result<Running> {
-    // Doing this here keeps the code out of an extension that has nothing async.
-    ASYNC_CALLS.offer();
     let options = Options::of(&E::SIGNATURE.summary);
     let (started, kept) = AttachedScratch::lasting(arguments.py, |scratch| {
         enter_in(scratch, arguments, options, |invocation| {

@@ -122,7 +122,7 @@ impl<'a> Frame<'a> {
     /// Keeps the memory that `tensor` has now alive through any Python that runs in this frame.
     #[inline]
     pub fn keep_memory<F: Anchorable>(&self, tensor: &'a Obj<'a>) -> Result<()> {
-        borrowed::list::<F>(tensor, self.scratch)
+        borrowed::list::<F>([tensor], self.scratch)
     }
 
     /// Notes that an argument was borrowed without [`Frame::keep_memory`], to save its cost.
@@ -144,7 +144,14 @@ impl<'a> Frame<'a> {
     #[inline(never)]
     fn list_unlisted(&self) -> Result<()> {
         let arguments = self.arguments.filter(|_| self.has_unlisted.take());
-        arguments.map_or(Ok(()), |arguments| fast_path::keep_arrays(arguments.values(), self))
+        arguments
+            .map_or(Ok(()), |arguments| fast_path::keep_arrays(arguments.values(), self.scratch))
+    }
+
+    /// Precedes handing Rust a Python object, which it may call while it still reads its arguments.
+    #[inline]
+    pub fn list_before_lending(&self) -> Result<()> {
+        if self.has_unlisted.get() { self.list_unlisted() } else { Ok(()) }
     }
 
     /// Anchors the tensors that were read so far. This must precede any Python that a conversion runs.
@@ -239,6 +246,7 @@ impl<'a> Frame<'a> {
         origin: &Obj<'_>,
         replaces: Option<&Function>,
     ) -> Result<Function> {
+        self.list_before_lending()?;
         let function =
             PythonCallee::function(callable, Some(origin), self.tensor_class(), replaces)?;
         if self.tensor_class().is_none() {
@@ -260,6 +268,7 @@ impl<'a> Frame<'a> {
 
     /// A value that carries `object` as it is. Its methods get tensors of this call's class.
     pub fn unconverted(&self, object: &Obj<'_>) -> Result<Value> {
+        self.list_before_lending()?;
         let value = HeldObject::unconverted(object.clone());
         match self.tensor_class() {
             None if self.continues_call() => {}

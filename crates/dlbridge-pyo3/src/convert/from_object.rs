@@ -47,6 +47,7 @@ pub(crate) fn real(object: &Obj<'_>) -> Result<Value> {
 impl PySource<'_, '_> {
     pub(super) fn convert(&self) -> Read<Value> {
         let (object, frame) = (self.object(), self.frame());
+        frame.list_before_lending()?;
         let route = self.route()?;
         if frame.is_for_foreign()
             && let Some(value) = self.by_protocol()?

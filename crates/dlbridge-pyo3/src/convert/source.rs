@@ -316,8 +316,7 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
     ) -> Option<(&'a TensorRef, &'a Scratch)> {
         let object = self.kept.get()?;
         let (class, scratch) = (class_of(object), self.frame.scratch());
-        let tensor = fast_path::borrow_quickly(object, scratch, dtype, rank)?;
-        self.frame.note_unlisted();
+        let tensor = fast_path::borrow_quickly(object, self.frame, dtype, rank)?;
         self.frame.note_lasting_tensor_class(class);
         Some((tensor, scratch))
     }

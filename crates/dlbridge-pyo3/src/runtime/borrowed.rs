@@ -73,23 +73,27 @@ pub(crate) fn join(py: Python<'_>) -> Result<()> {
     Ok(())
 }
 
-/// Keeps the memory of `tensor` alive through any Python that runs until `scratch` ends.
+/// Keeps the memory of `tensors` alive through any Python that runs until `scratch` ends.
 #[inline]
 pub(crate) fn list<'a, F: Anchorable>(
-    tensor: &'a Obj<'a>,
+    tensors: impl IntoIterator<Item = &'a Obj<'a>>,
     scratch: AttachedScratch<'a>,
 ) -> Result<()> {
-    let list = LIST.load();
-    let index = list.free.get().trailing_zeros();
-    let Some(entry) = list.entries.get(index as usize) else {
-        return anchor_now(F::anchor, tensor, scratch);
-    };
-    entry.tensor.set(tensor.as_ptr());
-    entry.make_anchor.set(Some(make_anchor::<F>));
-    list.free.update(|free| free & !(1 << index));
-    list.unanchored.update(|unanchored| unanchored | 1 << index);
-    scratch.scratch().keep(Listed(list, index));
-    Ok(())
+    let (list, mut tensors) = (LIST.load(), tensors.into_iter());
+    let mut free = list.free.get();
+    while let Some(entry) = list.entries.get(free.trailing_zeros() as usize)
+        && let Some(tensor) = tensors.next()
+    {
+        entry.tensor.set(tensor.as_ptr());
+        entry.make_anchor.set(Some(make_anchor::<F>));
+        free &= free - 1;
+    }
+    let taken = list.free.replace(free) & !free;
+    if taken != 0 {
+        list.unanchored.update(|unanchored| unanchored | taken);
+        scratch.scratch().keep(Listed(list, taken));
+    }
+    tensors.try_for_each(|tensor| anchor_now(F::anchor, tensor, scratch))
 }
 
 #[cold]
@@ -113,18 +117,21 @@ unsafe extern "C" fn make_anchor<F: Anchorable>(
     returning_error(anchor, || make().map(Some))
 }
 
-/// Frees an entry. It lives in an [`AttachedScratch`], and so is dropped with the GIL.
-struct Listed(&'static BorrowedTensors, u32);
+/// Frees the entries of a mask. It lives in an [`AttachedScratch`], and so is dropped with the GIL.
+struct Listed(&'static BorrowedTensors, u64);
 
 impl Drop for Listed {
     #[inline]
     fn drop(&mut self) {
-        let Self(list, index) = *self;
-        let entry = &list.entries[index as usize % list.entries.len()];
-        entry.tensor.set(ptr::null_mut());
-        list.unanchored.update(|unanchored| unanchored & !(1 << index));
-        list.free.update(|free| free | 1 << index);
-        drop(entry.anchor.take());
+        let Self(list, mut left) = *self;
+        while let Some(entry) = list.entries.get(left.trailing_zeros() as usize) {
+            entry.tensor.set(ptr::null_mut());
+            let bit = left & left.wrapping_neg();
+            list.unanchored.update(|unanchored| unanchored & !bit);
+            list.free.update(|free| free | bit);
+            left &= !bit;
+            drop(entry.anchor.take());
+        }
     }
 }
 

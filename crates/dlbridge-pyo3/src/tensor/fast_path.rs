@@ -4,13 +4,13 @@
 //! as reading the array does. Other classes go through that table, and so does a framework's first
 //! tensor, since its class is not known here until then.
 
-use dlbridge_core::for_python::{Read, Scratch};
+use dlbridge_core::for_python::Read;
 use dlbridge_core::{DataType, Result, Tensor, TensorRef, ValueRef};
 
 use super::frameworks::{jax, numpy, torch};
 use crate::convert::Frame;
 use crate::cpython::{CallArgs, class_of};
-use crate::runtime::is_native_tensor_class;
+use crate::runtime::{AttachedScratch, borrowed, is_native_tensor_class};
 use crate::{Obj, TypeObj, wrapper};
 
 /// An inlined form of [`borrow`] for plain tensors. A NumPy array must also have the expected dtype
@@ -18,20 +18,27 @@ use crate::{Obj, TypeObj, wrapper};
 #[inline(always)]
 pub(crate) fn borrow_quickly<'a>(
     object: &'a Obj<'a>,
-    scratch: &'a Scratch,
+    frame: &Frame<'a>,
     dtype: DataType,
     rank: Option<usize>,
 ) -> Option<&'a TensorRef> {
     match wrapper::tensor_of(object) {
         Some(tensor) => tensor.is_plain().then_some(tensor),
-        None => numpy::Readable::exact(object)?.borrow_plain(scratch, dtype, rank),
+        None => {
+            let array = numpy::Readable::exact(object)?;
+            array.borrow_plain(frame.scratch(), dtype, rank).inspect(|_| frame.note_unlisted())
+        }
     }
 }
 
 /// Makes up for [`borrow_quickly`], which takes no care of an array's memory.
-pub(crate) fn keep_arrays<'a>(arguments: &'a [Obj<'a>], frame: &Frame<'a>) -> Result<()> {
-    let mut arrays = arguments.iter().filter(|it| numpy::Readable::exact(it).is_some());
-    arrays.try_for_each(|array| frame.keep_memory::<numpy::Arrays>(array))
+#[inline(always)]
+pub(crate) fn keep_arrays<'a>(
+    arguments: &'a [Obj<'a>],
+    scratch: AttachedScratch<'a>,
+) -> Result<()> {
+    let arrays = arguments.iter().filter(|it| numpy::Readable::exact(it).is_some());
+    borrowed::list::<numpy::Arrays>(arrays, scratch)
 }
 
 /// Describes `object` without allocating. If this succeeds, the object's class is one that is never

@@ -138,9 +138,9 @@ impl<T: Send + 'static> Writer<T> {
         let started = POOL.get().run(move |starting| {
             drop(starting);
             std::thread::sleep(LONGEST_HOLD);
-            writer.end_backstop();
-            // A waker is the user's code.
+            // A waker is the user's code, and so are the items' destructors.
             let _ = catch_panic(|| {
+                writer.end_backstop();
                 writer.flush();
                 Ok(())
             });

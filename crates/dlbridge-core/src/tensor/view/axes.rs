@@ -1,4 +1,8 @@
 //! A view's own copy of what indexing needs.
+#![allow(unsafe_code)]
+
+use std::mem::MaybeUninit;
+use std::slice;
 
 use crate::TensorRef;
 
@@ -11,18 +15,22 @@ const MOST: usize = 6;
 /// write to an element could change them there, so a loop would load them again for each element,
 /// and would not be vectorised. The same goes for this copy if its address is ever passed on.
 pub(super) struct Axes<const N: usize> {
-    shape: [usize; MOST],
-    strides: [isize; MOST],
+    /// Only the first `N` are written, and none if there are more than fit.
+    shape: [MaybeUninit<usize>; MOST],
+    strides: [MaybeUninit<isize>; MOST],
 }
 
 impl<const N: usize> Axes<N> {
     /// `tensor` must have rank `N`.
     #[inline(always)]
     pub fn of(tensor: &TensorRef) -> Self {
-        let mut axes = Self { shape: [0; MOST], strides: [0; MOST] };
+        let (shape, strides) = ([MaybeUninit::uninit(); MOST], [MaybeUninit::uninit(); MOST]);
+        let mut axes = Self { shape, strides };
         if N <= MOST {
-            axes.shape[..N].copy_from_slice(tensor.shape());
-            axes.strides[..N].copy_from_slice(tensor.strides());
+            for axis in 0..N {
+                axes.shape[axis].write(tensor.shape()[axis]);
+                axes.strides[axis].write(tensor.strides()[axis]);
+            }
         }
         axes
     }
@@ -31,6 +39,11 @@ impl<const N: usize> Axes<N> {
     #[inline(always)]
     pub fn get(&self) -> Option<(&[usize], &[isize])> {
         // `Option::zip` is not marked `#[inline]`. It would be inlined too late for a loop's sake.
-        if N <= MOST { Some((&self.shape[..N], &self.strides[..N])) } else { None }
+        if N > MOST {
+            return None;
+        }
+        let (shape, strides) = (self.shape.as_ptr().cast(), self.strides.as_ptr().cast());
+        // SAFETY: `of` has written the first `N` of each.
+        unsafe { Some((slice::from_raw_parts(shape, N), slice::from_raw_parts(strides, N))) }
     }
 }
