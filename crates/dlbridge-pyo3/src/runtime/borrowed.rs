@@ -123,15 +123,19 @@ struct Listed(&'static BorrowedTensors, u64);
 impl Drop for Listed {
     #[inline]
     fn drop(&mut self) {
-        let Self(list, mut left) = *self;
+        let Self(list, mask) = *self;
+        let mut left = mask;
         while let Some(entry) = list.entries.get(left.trailing_zeros() as usize) {
             entry.tensor.set(ptr::null_mut());
-            let bit = left & left.wrapping_neg();
-            list.unanchored.update(|unanchored| unanchored & !bit);
-            list.free.update(|free| free | bit);
-            left &= !bit;
-            drop(entry.anchor.take());
+            left &= left - 1;
+            if let Some(anchor) = entry.anchor.take() {
+                // Dropping it can run Python, which must not anchor the entries that are empty now.
+                list.unanchored.update(|unanchored| unanchored & !(mask & !left));
+                drop(anchor);
+            }
         }
+        list.unanchored.update(|unanchored| unanchored & !mask);
+        list.free.update(|free| free | mask);
     }
 }
 
