@@ -19,7 +19,13 @@ WORK = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "matrix"
 UV = Path(sys.executable).with_name("uv")
 BUILDS = {"CARGO_TARGET_DIR": WORK / "cargo", "CARGO_PROFILE_DEV_DEBUG": 0}
 
-ALWAYS = "pytest==9.2.0", "cloudpickle==3.1.3", "setuptools==84.2.1"
+ALWAYS = (
+    "pytest==9.2.0",
+    "cloudpickle==3.1.3",
+    "setuptools==84.2.1",
+    "anyio==4.17.0",
+    "trio==0.35.0",
+)
 TVM_FFI = "apache-tvm-ffi==0.1.16"
 OLD_DTYPES = "ml-dtypes==0.5.3"
 OLDEST = "numpy==1.26.4", "torch==2.4.1", OLD_DTYPES
@@ -82,7 +88,7 @@ ROWS = {
     "3.13": Row("3.13", ("numpy==2.2.6", OLD_DTYPES)),
     "3.14": Row("3.14", (*NEWEST, TVM_FFI)),
     "3.14t": Row("3.14t", (*NEWEST, TVM_FFI)),
-    "3.15": Row("3.15", (NEWEST[0],)),
+    "3.15": Row("3.15", (NEWEST[0], NEWEST[2])),
 }
 ROWS |= {
     f"wheel-{python}": Row(python, ROWS[python].packages[:1])
@@ -187,6 +193,9 @@ def check(name: str, row: Row) -> None:
     without = [name for name in OPTIONAL if not succeeds(python, "-c", has, name)]
     suites = [suite for suite in row.suites if suite != "interop" or "tvm_ffi" not in without]
     pytest = python, "-m", "pytest", "-qrfE", f"--without={','.join(without)}", "-k", LEFT_OUT
+    if "torch" in without:
+        # It lists torch's methods as it is imported.
+        pytest += ("--ignore=tests/proof/test_stateful.py",)
     # torch imports modules that would turn the GIL on.
     env = {"PYTHONPATH": site, "PYTHON_GIL": "0" if name.endswith("t") else ""}
     run(*pytest, *(f"tests/{suite}" for suite in suites), **env)
