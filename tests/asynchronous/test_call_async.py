@@ -533,6 +533,21 @@ running = [rust.start_awaiting(asyncio.sleep, 60) for rust in both]
     run_python(START + code)
 
 
+def test_awaiting_imports_nothing_that_a_fork_could_interrupt():
+    code = """
+        import asyncio, sys, dlbridge_probe as probe
+
+        async def items():
+            yield await probe.await_apply(asyncio.sleep, 0.001, 3)
+
+        asyncio.run(asyncio.sleep(0))
+        before = set(sys.modules)
+        assert asyncio.run(probe.sum_items_async(items())) == 3
+        print(sorted(set(sys.modules) - before))
+    """
+    assert run_python(code).stdout == "[]\n"
+
+
 def test_a_fork():
     code = """
 async def main(rust):

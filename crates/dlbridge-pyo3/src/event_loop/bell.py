@@ -2,7 +2,12 @@
 
 import math
 import weakref
-from typing import Any
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+else:
+    Any = object
 
 
 class Tether(int):

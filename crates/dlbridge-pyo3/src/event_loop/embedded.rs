@@ -9,6 +9,9 @@ use crate::Obj;
 use crate::cpython::OrError;
 
 /// A function of a module that is run when it is first needed.
+///
+/// That may be on a thread of ours while the program forks, and the child would wait for ever for any
+/// lock held then. So no lock is held, and the module imports only what `asyncio` has imported.
 pub(super) struct Embedded {
     source: &'static str,
     name: &'static str,
@@ -28,6 +31,10 @@ impl Embedded {
             builtins.call_method1("exec", (code, &globals))?;
             globals.as_any().get_item(self.name).map(Bound::unbind)
         };
-        Ok(self.function.get_or_try_init(py, define).or_error(py)?.bind(py))
+        let function = match self.function.get(py) {
+            Some(function) => function,
+            None => define().map(|new| self.function.get_or_init(py, || new)).or_error(py)?,
+        };
+        Ok(function.bind(py))
     }
 }

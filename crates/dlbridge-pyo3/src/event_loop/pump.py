@@ -2,7 +2,12 @@
 
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterator
-from typing import Any
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+else:
+    Any = object
 
 HELD = 2
 """What `push` says if Rust gets the item only with the next `flush`."""

@@ -5,7 +5,12 @@ import contextlib
 import sys
 import threading
 from collections.abc import Coroutine
-from typing import Any
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+else:
+    Any = object
 
 Task: Any = asyncio.Task
 
