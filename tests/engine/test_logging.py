@@ -68,7 +68,8 @@ def test_events_become_records_and_levels_apply_at_once(load):
     )
 
 
-def test_each_threads_events_are_all_delivered_in_order():
+@pytest.mark.parametrize("load", [EXTENSION, LIBRARY], ids=["extension", "library"])
+def test_each_threads_events_are_all_delivered_in_order(load):
     run(
         """
         probe.log_many(1500, 3)
@@ -76,7 +77,8 @@ def test_each_threads_events_are_all_delivered_in_order():
         for index in range(3):
             own = [it.fields["n"] for it in records if it.threadName == f"worker {index}"]
             assert own == list(range(1500))
-        """
+        """,
+        load,
     )
 
 

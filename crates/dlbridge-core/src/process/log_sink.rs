@@ -32,6 +32,8 @@ pub struct LogEvent<'a> {
     pub message: StrRef<'a>,
     /// The fields other than the message, by name.
     pub fields: &'a Map,
+    /// The thread's name, or nothing. Only the copy of `std` that started a thread knows it.
+    pub thread_name: StrRef<'a>,
 }
 
 impl LogSink {

@@ -2,6 +2,7 @@
 
 use std::fmt::{Debug, Write};
 use std::sync::OnceLock;
+use std::thread;
 
 use tracing::field::{Field, Visit};
 use tracing::span::{Attributes, Id, Record};
@@ -69,6 +70,7 @@ impl Subscriber for Forwarder {
             file: StrRef::new(metadata.file().unwrap_or_default()),
             message: StrRef::new(&message),
             fields: &fields,
+            thread_name: StrRef::new(thread::current().name().unwrap_or_default()),
         });
     }
 

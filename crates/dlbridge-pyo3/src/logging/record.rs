@@ -1,6 +1,6 @@
 //! One event, on its way to becoming a `logging.LogRecord`.
 
-use std::thread::{self, Thread};
+use std::thread::{self, ThreadId};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use dlbridge_core::for_python::LogEvent;
@@ -21,7 +21,8 @@ pub(super) struct Record {
     message: String,
     fields: Value,
     created: SystemTime,
-    thread: Thread,
+    thread: ThreadId,
+    thread_name: String,
     thread_ident: Option<usize>,
 }
 
@@ -36,7 +37,8 @@ impl Record {
             message: event.message.get().into(),
             fields: event.fields.clone().into(),
             created: SystemTime::now(),
-            thread: thread::current(),
+            thread: thread::current().id(),
+            thread_name: event.thread_name.get().into(),
             thread_ident: thread_ident(),
         }
     }
@@ -82,13 +84,13 @@ impl Record {
 
     /// A new record has the thread that delivers it.
     fn set_thread(&self, record: &Obj<'_>) -> PyResult<()> {
-        if self.thread.id() == thread::current().id() {
+        if self.thread == thread::current().id() {
             return Ok(());
         }
         record.setattr("thread", self.thread_ident)?;
         record.setattr("taskName", record.py().None())?;
-        if let Some(name) = self.thread.name() {
-            return record.setattr("threadName", name);
+        if !self.thread_name.is_empty() {
+            return record.setattr("threadName", &self.thread_name);
         }
         for known in record.py().import("threading")?.call_method0("enumerate")?.try_iter()? {
             let known = known?;
@@ -96,6 +98,6 @@ impl Record {
                 return record.setattr("threadName", known.getattr("name")?);
             }
         }
-        record.setattr("threadName", format!("{:?}", self.thread.id()))
+        record.setattr("threadName", format!("{:?}", self.thread))
     }
 }
