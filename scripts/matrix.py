@@ -23,7 +23,7 @@ ALWAYS = (
     "pytest==9.2.0",
     "cloudpickle==3.1.3",
     "setuptools==84.2.1",
-    "anyio==4.17.0",
+    "anyio==4.16.0",
     "trio==0.35.0",
 )
 TVM_FFI = "apache-tvm-ffi==0.1.16"

@@ -137,8 +137,9 @@ def test_a_thread_releases_what_it_dropped_itself():
 def test_dropping_an_object_of_tvm_ffi_never_waits_for_the_gil(wrap):
     pytest.importorskip("tvm_ffi")
     run_python(f"""
-        import weakref, dlbridge_probe as probe, tvm_ffi
-        holder = [lambda: 0]
+        import functools, weakref, dlbridge_probe as probe, tvm_ffi
+        # Free-threaded Python would leave a module's own function to the collector.
+        holder = [functools.partial(int)]
         alive = weakref.ref(holder[0])
         shape = dict(convert=lambda f: f, Array=lambda f: [f], Map=lambda f: dict(f=f))["{wrap}"]
         probe.drop_on_thread_held(lambda: tvm_ffi.{wrap}(shape(holder.pop())))

@@ -81,6 +81,8 @@ class Table(c.Structure):
 
 # Never freed, so that a second deleter call is counted instead of crashing the run.
 _immortal = []
+# Not even by the exit's last collection, in which a tensor may still call its deleter.
+_incref(_immortal)
 
 
 def _words(values):

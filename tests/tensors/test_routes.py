@@ -23,10 +23,14 @@ def test_only_the_portable_route_calls_torchs_methods(monkeypatch):
 
 def test_only_the_portable_route_exports_a_numpy_array():
     x, counts = np.ones(2), []
-    for argument in np.ones(2), x:
-        probe.stream_around(argument, lambda: counts.append(sys.getrefcount(x)))
-    # The loop and the call refer to it anyway. An export adds two references.
-    assert (counts[1] - counts[0] > 2) == PORTABLE
+
+    def count():
+        counts.append(sys.getrefcount(x))
+
+    # How often an argument is referred to depends on the Python, so a built-in shows it.
+    next(iter(count, None), x)
+    probe.stream_around(x, count)
+    assert (counts[1] > counts[0]) == PORTABLE
 
 
 def test_the_route_is_named():
