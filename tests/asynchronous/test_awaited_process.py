@@ -138,8 +138,9 @@ def test_the_exit_with_awaits_in_flight(module):
     )
 
 
-def test_an_await_after_the_exit_has_begun_fails():
-    done = run_python("""
+@pytest.mark.parametrize("before", ["last.loop.run_until_complete(probe.later(0.01, None))", ""])
+def test_an_await_after_the_exit_has_begun_fails(before):
+    done = run_python(f"""
         import asyncio, dlbridge_probe as probe
 
         class Last:
@@ -153,7 +154,7 @@ def test_an_await_after_the_exit_has_begun_fails():
                 self.loop.close()
 
         last = Last()
-        last.loop.run_until_complete(probe.soon(None))
+        {before}
     """)
     assert "shut" in done.stdout
 

@@ -169,3 +169,19 @@ def test_a_subinterpreter_is_refused_and_does_no_harm(module, main_is_first):
     """).stdout
     assert output.splitlines()[0] == "dlbridge works only in the main interpreter"
     assert output.splitlines()[1].endswith("False")
+
+
+def test_a_first_callback_from_the_last_destructors_is_told_of_the_exit():
+    done = run_python("""
+        import dlbridge_probe as probe
+
+        class Last:
+            def __del__(self, apply=probe.apply, print=print):
+                try:
+                    apply(int)
+                except RuntimeError as error:
+                    print(error)
+
+        last = Last()
+    """)
+    assert done.stdout == "ShutdownError: Python is shutting down\n"

@@ -14,6 +14,7 @@ import pytest
 import torch
 from dlbridge import Spec, py_func
 from tensors.handmade import CUDA, Producer, Source
+from tensors.kinds import OLD_NUMPY
 
 MODES = pytest.mark.parametrize("mode", ["numpy", "eager"])
 F32 = Spec("float32")
@@ -214,7 +215,7 @@ def test_strings_and_bytes_cross_whole(mode):
         ([["a"]], TEXTS, ["a"]),
         ([], TEXTS, []),
         (np.array([b"a\0\0", b"\0"], object), Spec(bytes, (2,)), [b"a\0\0", b"\0"]),
-        (np.array(["a\0"], "T"), TEXTS, ["a\0"]),
+        (np.array(["a\0"], object if OLD_NUMPY else "T"), TEXTS, ["a\0"]),
         (np.array([["a", "bcd"]]), Spec(np.str_, (None, 2)), [["a", "bcd"]]),
         ([["a", "b"]], Spec(str, (1, 2)), [["a", "b"]]),
         ([np.array(["a"]), ("b",)], Spec(str, (None, None)), [["a"], ["b"]]),

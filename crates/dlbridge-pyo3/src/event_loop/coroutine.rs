@@ -185,6 +185,9 @@ impl Coroutine {
             };
             return Ok(Step::Yield(object, suspended));
         }
+        if runtime().is_closed() && !runtime().was_closed_by_another_thread() {
+            return Err(Error::shutdown());
+        }
         if let Some(sleep) = trio::Sleep::new(py, &self.alarm)?
             && let Some(object) = sleep.send(&none)?
         {

@@ -31,6 +31,7 @@ pub(crate) use self::streams::{RustAsyncIterator, pump_of};
 pub(crate) use self::tasks::{Awaiter, TaskHandle, discard};
 use crate::Obj;
 use crate::cpython::{OrError, call};
+use crate::runtime::runtime;
 
 /// The asyncio loop that is running on this thread, if any. It does not import asyncio.
 #[inline]
@@ -39,8 +40,12 @@ pub(crate) fn running_loop(py: Python<'_>) -> Result<Option<Obj<'_>>> {
     static MODULES: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
     static GETTER: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     if GETTER.get(py).is_none() {
+        let modules = match MODULES.import(py, "sys", "modules") {
+            // Late in the exit nothing can be imported, but destructors still pass callables.
+            Err(_) if runtime().is_closed() => return Ok(None),
+            modules => modules.or_error(py)?,
+        };
         // Unlike `asyncio`, this module has its functions as soon as it is listed.
-        let modules = MODULES.import(py, "sys", "modules").or_error(py)?;
         let module = modules.get_item(intern!(py, "_asyncio")).or_error(py)?;
         let Some(module) = module.filter(|module| !module.is_none()) else { return Ok(None) };
         let _ = GETTER.set(py, module.getattr("_get_running_loop").or_error(py)?.unbind());
