@@ -254,5 +254,5 @@ def test_an_autodiff_that_ops_cannot_reach_is_warned_of(watched, plain):
 
     with pytest.warns(RuntimeWarning, match=r"double_into\(\) cannot be diff.* for constants"):
         ops.double(Foreign(watched))
-    assert np.from_dlpack(ops.double(Foreign(plain))).tolist() == [2, 2]
-    assert np.from_dlpack(ops.argmax(Foreign(watched))) == 1
+    assert ops.double(Foreign(plain)).tolist() == [2, 2]
+    assert ops.argmax(Foreign(watched)).item() == 1

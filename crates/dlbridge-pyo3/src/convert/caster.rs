@@ -11,6 +11,7 @@ use dlbridge_core::layout::{Layout, Strided};
 use dlbridge_core::place::{Host, Place};
 use dlbridge_core::{ANY_RANK, Element, FromValue, IntoValue, Tensor, TensorMut, TensorView};
 use pyo3::Borrowed;
+use pyo3::exceptions::PyImportError;
 use pyo3::prelude::*;
 
 use crate::convert::{Frame, PySink, PySource};
@@ -50,7 +51,11 @@ fn read<T>(
 /// happened must call this first. Calling it again does nothing. In a subinterpreter it is an
 /// `ImportError`.
 pub fn initialize(py: Python<'_>) -> PyResult<()> {
-    Ok(check_main_interpreter(py).and_then(|()| init(py)).map_err(Exception::from)?)
+    // Converting an `Exception` attaches. Before 3.12 a thread that runs a subinterpreter looks
+    // detached, and would wait for its own GIL.
+    check_main_interpreter(py)
+        .map_err(|error| PyImportError::new_err(error.message().to_owned()))?;
+    Ok(init(py).map_err(Exception::from)?)
 }
 
 /// Converts a Python object to any owned type that an exported function could take.
