@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 
 import dlbridge
@@ -74,8 +74,7 @@ def test_readers_share_and_a_writer_waits_its_turn(probe):
         with in_use(account.while_reading):
             assert account.while_reading(lambda: account.owner) == "a"
             change = pool.submit(account.while_changing, int)
-            with pytest.raises(TimeoutError):
-                change.result(0.05)
+            assert wait([change], 0.05).not_done
             assert probe.apply_on_thread(lambda: account.balance) == 0
         change.result(30)
     assert account.balance == 1

@@ -21,6 +21,7 @@ import pyarrow as pa
 import pytest
 import tensorflow as tf
 import torch
+from tensors.kinds import skip_if
 
 
 @pytest.fixture(params=["extension", "library"])
@@ -128,9 +129,14 @@ def test_a_tensor_that_is_read_as_a_vec_does_not_decide_the_results_kind():
     assert type(probe.zeros_shaped(np.array([2]), torch.ones(1))) is torch.Tensor
 
 
+def string_dtype(texts):
+    skip_if(not hasattr(np.dtypes, "StringDType"))
+    return np.array(texts, np.dtypes.StringDType(na_object=None))
+
+
 TEXT_COLUMNS = {
     "objects": lambda texts: np.array(texts, object),
-    "StringDType": lambda texts: np.array(texts, np.dtypes.StringDType(na_object=None)),
+    "StringDType": string_dtype,
     "arrow": pa.array,
     "arrow view": lambda texts: pa.array(texts, pa.string_view()),
     "arrow slice": lambda texts: pa.array(["x", *texts], pa.large_string())[1:],
