@@ -185,7 +185,7 @@ impl Coroutine {
             };
             return Ok(Step::Yield(object, suspended));
         }
-        if runtime().is_closed() && !runtime().was_closed_by_another_thread() {
+        if runtime().was_closed_by_this_thread() {
             return Err(Error::shutdown());
         }
         if let Some(sleep) = trio::Sleep::new(py, &self.alarm)?

@@ -35,7 +35,7 @@ pub(super) struct Sleeper {
 impl Waiter {
     pub fn create<'py>(event_loop: Obj<'py>, alarm: &Arc<Alarm>) -> Result<Obj<'py>> {
         // Nothing would wake the task. That suits a daemon thread, but not the one that is exiting.
-        if runtime().is_closed() && !runtime().was_closed_by_another_thread() {
+        if runtime().was_closed_by_this_thread() {
             return Err(Error::shutdown());
         }
         let (py, mailbox) = (event_loop.py(), Mailbox::of(&event_loop)?);

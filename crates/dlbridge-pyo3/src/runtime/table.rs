@@ -180,8 +180,12 @@ impl Runtime {
         self.closed_by.load(Ordering::Relaxed) != 0
     }
 
+    pub fn was_closed_by_this_thread(&self) -> bool {
+        self.closed_by.load(Ordering::Relaxed) == this_thread()
+    }
+
     pub fn was_closed_by_another_thread(&self) -> bool {
-        self.is_closed() && self.closed_by.load(Ordering::Relaxed) != this_thread()
+        self.is_closed() && !self.was_closed_by_this_thread()
     }
 
     pub fn mark_closed(&self) {
