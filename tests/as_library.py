@@ -22,7 +22,8 @@ DIFFERENCES = {
             for order in ["dlbridge_probe-dlbridge_twin", "dlbridge_twin-dlbridge_probe"]
         ),
         "classes/test_state.py::test_an_extensions_instances_need_no_package",
-        "asynchronous/test_call_async.py::test_an_extension_awaits_a_function_without_the_package",
+        "asynchronous/test_call_async_process.py::"
+        "test_an_extension_awaits_a_function_without_the_package",
     ],
     "a library offers every exception class, since it has no list of members": [
         "calls/test_exception_classes.py::test_a_class_that_is_in_no_module_arrives_as_its_base",
