@@ -15,12 +15,6 @@ import numpy as np
 import pytest
 import torch
 from support import run_python
-from tensors.kinds import OLD_NUMPY
-
-lost_by_python = pytest.mark.xfail(
-    sys.version_info < (3, 11) and OLD_NUMPY,
-    reason="Python drops an interrupt that comes while NumPy words its refusal of `max_version`",
-)
 
 
 def interrupt(*_):
@@ -46,7 +40,7 @@ def call_with_a_signal_pending(f, *args):
         (probe.as_device, [torch.device("cpu")]),
         (probe.as_dtype, [torch.float32]),
         (probe.as_table, [{"key": None}]),
-        pytest.param(probe.sum_f32, [np.array(["text"])], marks=lost_by_python),
+        (probe.sum_f32, [np.array(["text"])]),
         (probe.sum_f32, [torch.eye(2).to_sparse()]),
         (dlbridge.DataType("int8").__repr__, []),
         (dlbridge.DataType("int8").__eq__, [torch.int8]),

@@ -32,12 +32,17 @@ type NewFromDescr = unsafe extern "C" fn(
     *mut PyObject,
 ) -> *mut PyObject;
 
+/// What `PyArray_GetNDArrayCFeatureVersion` gives in NumPy 2.1.
+const FEATURES_OF_2_1: c_uint = 0x13;
+
 pub(super) struct Api {
     pub array_class: StrongRef,
     /// NumPy's builtin dtype objects, indexed by type number.
     descriptors: [Option<StrongRef>; TYPE_COUNT],
     new_from_descr: NewFromDescr,
     set_base_object: unsafe extern "C" fn(*mut PyObject, *mut PyObject) -> c_int,
+    /// Whether `__dlpack__` takes `max_version`, as it does from NumPy 2.1 on.
+    pub has_versioned_capsules: bool,
     /// Whether reading the struct has been seen to agree with the buffer protocol.
     pub struct_is_known: bool,
     /// Whether a reused array has been seen to equal a new one.
@@ -72,10 +77,9 @@ impl Api {
         // SAFETY: the table starts with its ABI version, which fixes the other entries' places.
         let mut api = unsafe {
             let entry = |index| table.cast::<*const ()>().add(index).read();
-            if !matches!(
-                transmute::<*const (), unsafe extern "C" fn() -> c_uint>(entry(0))() >> 24,
-                1 | 2
-            ) {
+            let version =
+                |index| transmute::<*const (), unsafe extern "C" fn() -> c_uint>(entry(index))();
+            if !matches!(version(0) >> 24, 1 | 2) {
                 return Err(unknown());
             }
             let descr_from_type =
@@ -92,6 +96,7 @@ impl Api {
                 set_base_object: transmute::<*const (), unsafe extern "C" fn(_, _) -> _>(entry(
                     282,
                 )),
+                has_versioned_capsules: version(211) >= FEATURES_OF_2_1,
                 struct_is_known: false,
                 reuses_arrays: false,
             }

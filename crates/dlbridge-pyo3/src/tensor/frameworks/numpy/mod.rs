@@ -17,7 +17,7 @@ pub(in crate::tensor) use self::api::zeros;
 pub(in crate::tensor) use self::fields::Readable;
 use super::{lookup, masks};
 use crate::convert::{Frame, Lineage, Route, Rule, integer, real};
-use crate::cpython::{CallArgs, OrError, class_of, text_of};
+use crate::cpython::{CallArgs, OrError, call_method, class_of, text_of};
 use crate::error::{Fallback, is_ordinary};
 use crate::runtime::StrongRef;
 use crate::tensor::{Adapter, buffer, capsule, dunder, unfit_for};
@@ -136,7 +136,14 @@ fn anchor(array: &Obj<'_>, exported: Tensor) -> Read<Tensor> {
 
 fn import_by_protocols(array: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
     let py = array.py();
-    let refusal = match dunder::request_on(array, None) {
+    // Python 3.10 would drop a Ctrl-C that comes while an older NumPy words its refusal of a keyword.
+    let exported = match Api::get(py)?.has_versioned_capsules {
+        true => dunder::request_on(array, None),
+        false => call_method(array, "__dlpack__")
+            .map_err(Mismatch::from)
+            .and_then(|it| capsule::take(&it)),
+    };
+    let refusal = match exported {
         Ok(managed) => return capsule::adopt(managed, frame, Some(array), |_| {}),
         Err(mismatch) => mismatch.about("the array"),
     };
