@@ -172,7 +172,7 @@ unsafe fn for_each_run(
     let result_size = dtype.width() as usize / 8;
     let sides = [(tensor.strides(), size), (results.strides(), result_size)];
     let sides = sides.map(|(strides, size)| Spacing { strides, size });
-    let mut buffer = [MaybeUninit::<u64>::uninit(); 512];
+    let mut buffer = [const { MaybeUninit::<u64>::uninit() }; 512];
     let (room, buffer) = (size_of_val(&buffer) / size, buffer.as_mut_ptr().cast::<u8>());
     let (mut is_lossy, at) = (false, <*mut u8>::wrapping_offset);
     Plan::led_by(tensor.shape(), &sides, &sides[1..]).for_each_block(&mut |block| {

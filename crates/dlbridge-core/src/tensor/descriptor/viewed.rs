@@ -3,7 +3,7 @@
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
-use std::ptr;
+use std::{ptr, slice};
 
 use dlbridge_abi::dlpack::DLTensor;
 
@@ -11,15 +11,35 @@ use super::{ProducerHooks, RawDescriptor, TensorRef};
 use crate::tensor::borrow::BorrowGuard;
 use crate::tensor::cut::Cut;
 use crate::tensor::redescribe::about_the_part;
-use crate::{Device, Error, Result, Tensor};
+use crate::{ANY_RANK, Device, Error, Result, Tensor};
 
+/// The highest rank whose shape and strides a view holds itself.
+const MOST_AXES: usize = 6;
+const WORDS: usize = 2 + size_of::<TensorRef>() / size_of::<usize>();
+const _: () = assert!(2 * MOST_AXES <= WORDS && align_of::<TensorRef>() == align_of::<usize>());
+
+/// The tensor of a view of rank `N`.
+///
 /// Only a whole tensor is in the borrow table. Its parts are covered by that entry, and the
 /// compiler keeps them apart.
-pub(in crate::tensor) struct Viewed<'a> {
+///
+/// The descriptor has the address, shape and strides too, but behind a pointer. For all that the
+/// compiler knows, a write to an element could change them there, so a loop would load them again
+/// for each element, and would not be vectorised. The same goes for this copy of them if its address
+/// is ever passed on.
+pub(in crate::tensor) struct Viewed<'a, const N: usize> {
     borrow: BorrowGuard<'a>,
-    /// Stands in for the guard's tensor. A row is too small a thing to allocate for.
-    row: Option<TensorRef>,
+    data: *mut c_void,
+    is_row: bool,
+    /// `N` sizes and then `N` strides, unless there are more than fit. In a row its descriptor
+    /// follows, since a row is too small a thing to allocate for. Sharing the room keeps views small.
+    words: [MaybeUninit<usize>; WORDS],
 }
+
+// SAFETY: it stands for a guard and a `TensorRef`, which are both `Send`.
+unsafe impl<const N: usize> Send for Viewed<'_, N> {}
+// SAFETY: as for `Send`.
+unsafe impl<const N: usize> Sync for Viewed<'_, N> {}
 
 /// The hooks of a part. Its `origin` is not a Python object, but the whole tensor's descriptor.
 ///
@@ -55,28 +75,73 @@ impl TensorRef {
     }
 }
 
-impl<'a> Viewed<'a> {
+impl<'a, const N: usize> Viewed<'a, N> {
+    /// # Safety
+    /// The tensor must have rank `N`, unless that is [`ANY_RANK`].
     #[inline(always)]
-    pub fn new(borrow: BorrowGuard<'a>) -> Self {
-        Self { borrow, row: None }
+    pub unsafe fn new(borrow: BorrowGuard<'a>) -> Self {
+        let (data, words) = (borrow.tensor().data_ptr(), [const { MaybeUninit::uninit() }; WORDS]);
+        let mut this = Self { borrow, data, is_row: false, words };
+        if N <= MOST_AXES {
+            let DLTensor { shape, strides, .. } = this.borrow.tensor().dl;
+            for axis in 0..N {
+                // SAFETY: the caller's promise. A descriptor has a size and a stride for each axis.
+                unsafe {
+                    this.words[axis].write(shape.add(axis).read() as usize);
+                    this.words[N + axis].write(strides.add(axis).read() as usize);
+                }
+            }
+        }
+        this
     }
 
-    /// The tensor of a view of rank `N`.
+    /// The descriptor.
     ///
     /// A row's is inside the view. Once such an address is passed on, the compiler must expect any
     /// write to change the view, so the other ranks do not look there.
     #[inline(always)]
-    pub fn tensor<const N: usize>(&self) -> &TensorRef {
-        match &self.row {
-            Some(row) if N == 1 => row,
-            _ => self.borrow.tensor(),
+    pub fn tensor(&self) -> &TensorRef {
+        // SAFETY: only `row` sets the flag, and it writes a descriptor of rank 1 there. `new` was
+        // promised the rank.
+        unsafe {
+            let is_row = N == 1 && self.is_row;
+            let tensor =
+                if is_row { &*self.words.as_ptr().add(2).cast() } else { self.borrow.tensor() };
+            std::hint::assert_unchecked(N == ANY_RANK || TensorRef::rank(tensor) == N);
+            tensor
         }
     }
 
-    /// The part that `cut` takes.
-    pub fn cut(self, cut: Cut<'_>) -> Result<Self> {
-        let parent = self.tensor::<1>();
-        let (window, (origin, hooks)) = (cut.apply(parent)?, parent.link_from_parts());
+    #[inline(always)]
+    pub fn data(&self) -> *mut c_void {
+        self.data
+    }
+
+    /// The shape and strides. They must not be passed to a function that is not inlined.
+    #[inline(always)]
+    pub fn geometry(&self) -> (&[usize], &[isize]) {
+        if N > MOST_AXES {
+            return (self.tensor().shape(), self.tensor().strides());
+        }
+        let shape = self.words.as_ptr();
+        // SAFETY: both constructors write the first `2 * N` words.
+        unsafe {
+            (slice::from_raw_parts(shape.cast(), N), slice::from_raw_parts(shape.add(N).cast(), N))
+        }
+    }
+
+    /// The guard of the part that `cut` takes.
+    #[inline]
+    pub fn cut(self, cut: Cut<'_>) -> Result<BorrowGuard<'a>> {
+        let (description, dims) = self.tensor().describe_part(cut)?;
+        Ok(self.borrow.into_part(description, dims))
+    }
+}
+
+impl TensorRef {
+    /// The description points into the vector, and is valid only while `self` stays borrowed.
+    fn describe_part(&self, cut: Cut<'_>) -> Result<(Self, Vec<i64>)> {
+        let (window, (origin, hooks)) = (cut.apply(self)?, self.link_from_parts());
         let raw = RawDescriptor { origin, hooks, ..window.raw()? };
         let rank = raw.rank().map_err(about_the_part)?;
         let (mut place, mut dims) = (MaybeUninit::uninit(), vec![0; 2 * rank]);
@@ -87,16 +152,17 @@ impl<'a> Viewed<'a> {
                 .map_err(about_the_part)?;
             place.assume_init()
         };
-        drop(window);
-        Ok(Self::new(self.borrow.into_part(description, dims)))
+        Ok((description, dims))
     }
+}
 
+impl<'a> Viewed<'a, 1> {
     /// The row of `parent` that starts `offset` elements of `T` from its first. This is a short way
     /// to what [`Viewed::cut`] would make, and the compiler drops the fields that go unused.
     ///
     /// # Safety
     /// `offset` must be that of a row, and `T` the element type. `has_addresses` may be true only
-    /// if the device has them. The result must go into a view of rank 1.
+    /// if the device has them.
     #[inline(always)]
     pub unsafe fn row<T>(parent: &'a TensorRef, offset: isize, has_addresses: bool) -> Self {
         let size = parent.shape().last().unwrap_or(&1);
@@ -136,6 +202,12 @@ impl<'a> Viewed<'a> {
             owns_memory: false,
             origin_references: 0,
         };
-        Self { borrow: BorrowGuard::covered(parent), row: Some(row) }
+        let mut words = [const { MaybeUninit::uninit() }; WORDS];
+        (words[0], words[1]) = (MaybeUninit::new(len), MaybeUninit::new(*stride as usize));
+        let mut this =
+            Self { borrow: BorrowGuard::covered(parent), data: dl.data, is_row: true, words };
+        // SAFETY: the rest of the words has the size and the alignment of a descriptor.
+        unsafe { this.words.as_mut_ptr().add(2).cast::<TensorRef>().write(row) };
+        this
     }
 }

@@ -30,7 +30,7 @@ impl<T: Element, const N: usize, L: Layout> TensorView<'_, T, N, L> {
         }
         // SAFETY: the index is within the shape, so the tensor is not empty. Validation then found
         // that the address is not null, and that no element's offset overflows.
-        Some(unsafe { NonNull::new_unchecked(self.data.0.cast::<T>()).offset(offset) })
+        Some(unsafe { NonNull::new_unchecked(self.viewed.data().cast::<T>()).offset(offset) })
     }
 
     /// The element at `index`, or `None` if that is out of range or of another rank.

@@ -1,7 +1,6 @@
 //! Typed views, the only way to a tensor's elements.
 #![allow(unsafe_code)]
 
-mod axes;
 mod indexing;
 pub(super) mod iter;
 pub mod layout;
@@ -21,7 +20,6 @@ use crate::sys::scratch::Scratch;
 use crate::tensor::borrow::BorrowGuard;
 use crate::tensor::cut::{row_count, row_offset};
 use crate::tensor::descriptor::Viewed;
-use crate::tensor::view::axes::Axes;
 use crate::tensor::view::layout::{Dense, Layout, Strided};
 use crate::tensor::view::place::{Host, Place};
 use crate::tensor::view::requirements::{Refusal, Requirements};
@@ -44,19 +42,9 @@ pub const ANY_RANK: usize = usize::MAX;
 /// # Result::<()>::Ok(())
 /// ```
 pub struct TensorView<'a, T, const N: usize = ANY_RANK, L = Strided, P = Host> {
-    viewed: Viewed<'a>,
-    /// A copy of the tensor's `data`, for the reason that [`Axes`] gives.
-    data: Address,
-    axes: Axes<N>,
+    viewed: Viewed<'a, N>,
     marker: Marker<(T, L, P)>,
 }
-
-struct Address(*mut std::ffi::c_void);
-
-// SAFETY: as for the `TensorRef` that it comes from.
-unsafe impl Send for Address {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for Address {}
 
 type Marker<T> = PhantomData<fn() -> T>;
 
@@ -147,26 +135,19 @@ impl<'a, T: Element, const N: usize, L: Layout, P: Place> TensorView<'a, T, N, L
     /// The fast path, for a plain tensor. If it returns `None`, call `try_new`, which decides.
     #[inline(always)]
     pub(crate) fn try_quickly(tensor: &'a TensorRef, call: Option<&Scratch>) -> Option<Self> {
-        if Self::has_type(tensor) {
-            BorrowGuard::read_plain(tensor, call).map(Self::on)
-        } else {
-            None
+        if !(Self::has_type(tensor) && tensor.is_plain()) {
+            return None;
         }
-    }
-
-    #[inline(always)]
-    fn on(borrow: BorrowGuard<'a>) -> Self {
-        Self::of(Viewed::new(borrow))
+        let borrow =
+            BorrowGuard::read_plain(tensor, call).or_else(|| BorrowGuard::take(tensor, false));
+        borrow.map(Self::on)
     }
 
     /// The tensor must have this view's type.
     #[inline(always)]
-    fn of(viewed: Viewed<'a>) -> Self {
-        let tensor = viewed.tensor::<N>();
+    fn on(borrow: BorrowGuard<'a>) -> Self {
         // SAFETY: each caller has checked the rank, or has worked it out from the parent's.
-        unsafe { std::hint::assert_unchecked(N == ANY_RANK || tensor.rank() == N) };
-        let (data, axes) = (Address(tensor.data_ptr()), Axes::of(tensor));
-        Self { viewed, data, axes, marker: PhantomData }
+        Self { viewed: unsafe { Viewed::new(borrow) }, marker: PhantomData }
     }
 
     /// Whether the tensor has this view's type, supposing that it is on the CPU.
@@ -188,16 +169,13 @@ impl<'a, T: Element, const N: usize, L: Layout, P: Place> TensorView<'a, T, N, L
         let is_usable = |first: &NonNull<T>| {
             first.is_aligned() || !(P::HAS_ADDRESSES || self.tensor().device().has_addresses())
         };
-        NonNull::new(self.data.0.cast()).filter(is_usable).unwrap_or(NonNull::dangling())
+        NonNull::new(self.viewed.data().cast()).filter(is_usable).unwrap_or(NonNull::dangling())
     }
 
     /// The tensor that is viewed, with all of its metadata.
     #[inline]
     pub fn tensor(&self) -> &TensorRef {
-        let tensor = self.viewed.tensor::<N>();
-        // SAFETY: the rank was checked when the view was made, or worked out from the parent's.
-        unsafe { std::hint::assert_unchecked(N == ANY_RANK || tensor.rank() == N) };
-        tensor
+        self.viewed.tensor()
     }
 
     /// The size of each axis.
@@ -206,14 +184,10 @@ impl<'a, T: Element, const N: usize, L: Layout, P: Place> TensorView<'a, T, N, L
         self.tensor().shape()
     }
 
-    /// The shape and strides, from the view's own copy if it has one. They must not be passed to a
-    /// function that is not inlined, for the reason that [`Axes`] gives.
+    /// See [`Viewed::geometry`].
     #[inline(always)]
     fn geometry(&self) -> (&[usize], &[isize]) {
-        match self.axes.get() {
-            Some(own) => own,
-            None => (self.shape(), self.strides()),
-        }
+        self.viewed.geometry()
     }
 
     /// The size of each axis, for a view whose rank is fixed: `let [height, width] = x.dims()`.
@@ -279,7 +253,8 @@ impl<'a, T: Element, const N: usize, L: Layout, P: Place> TensorView<'a, T, N, L
             move |index| {
                 let offset = row_offset(shape, strides, index);
                 // SAFETY: the index is that of a row, and the tensor has this view's type.
-                TensorView::of(unsafe { Viewed::row::<T>(tensor, offset, P::HAS_ADDRESSES) })
+                let viewed = unsafe { Viewed::row::<T>(tensor, offset, P::HAS_ADDRESSES) };
+                TensorView { viewed, marker: PhantomData }
             },
         )
     }

@@ -72,7 +72,7 @@ impl<'a, T: Element, const N: usize, L: Layout, P: Place> TensorView<'a, T, N, L
     /// The cut must lead to rank `M` and layout `K`.
     #[inline]
     fn cut<const M: usize, K: Layout>(self, cut: Cut<'_>) -> Result<TensorView<'a, T, M, K, P>> {
-        self.viewed.cut(cut).map(TensorView::of)
+        self.viewed.cut(cut).map(TensorView::on)
     }
 
     /// Like `cut`, for one that is known to be in range. No view has packed elements.
