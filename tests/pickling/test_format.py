@@ -59,12 +59,21 @@ CASES = {
     "member": (probe.Tally.parse, id),
     "module": (PLUGIN, id),
     "op": (dlbridge.op(probe.copy_owned_into, probe.echo), lambda op: op(MATRIX).tolist()),
+    "op_with_options": (
+        dlbridge.op(probe.cdist_into, saves="none", autocast="float32"),
+        lambda op: (op(np.eye(2), np.ones((1, 2))).tolist(), op.options),
+    ),
     "panic_error": (panic_error(), lambda error: (repr(error), vars(error))),
     "py_func": (
         dlbridge.py_func(operator.neg, dlbridge.Spec("int16", (2, None))),
         lambda negate: (negate(MATRIX).tolist(), probe.status_of(lambda: negate(MATRIX.T))),
     ),
+    "py_func_of_texts": (
+        dlbridge.py_func(bytes.split, dlbridge.Spec(bytes, (2,))),
+        lambda split: (split(b"a b"), probe.status_of(lambda: split(b"a"))),
+    ),
     "spec": (dlbridge.Spec("float32", (None, 3)), repr),
+    "spec_of_texts": (dlbridge.Spec(str, (None, 2)), repr),
     "subclass_instance": (tagged_ledger(), lambda ledger: (of_ledger(ledger), vars(ledger))),
     "tensor": (dlbridge.from_dlpack(MATRIX), of_tensor),
     "tensor_read_only": (probe.read_only_alias(dlbridge.from_dlpack(MATRIX.T)), of_tensor),
