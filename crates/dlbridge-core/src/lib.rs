@@ -121,7 +121,9 @@ pub mod for_python {
     pub use crate::process::shared::{Shared, code_of_each_copy, join, set_detach, shared};
     pub use crate::process::user_code::LockRecord;
     pub use crate::sys::c_types::{AtomicRef, StrRef, Task, Work};
-    pub use crate::sys::fork::{PerProcess, at_fork, count_forks, generation as fork_generation};
+    pub use crate::sys::fork::{
+        PerProcess, at_fork, count_forks, generation as fork_generation, is_initial_thread,
+    };
     pub use crate::sys::library::SharedLibrary;
     pub use crate::sys::lock::SpinLock;
     pub use crate::sys::pool::{Pool, Starting};

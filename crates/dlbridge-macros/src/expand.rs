@@ -105,6 +105,7 @@ fn signature(function: &Function, marker: &TokenStream) -> TokenStream {
         .is_member
         .then(|| quote!(.with_direct_entry(::dlbridge::__private::direct_entry::<#marker>())));
     let asynchronous = function.is_async.then(|| quote!(.asynchronous()));
+    let below = function.hold_gil_below.as_ref().map(|size| quote!(.holding_gil_below(#size)));
     let capturable = function.capturable.then(|| quote!(.capturable()));
     let tensor_class = function.tensor_class.as_ref().map(|path| {
         let path = python_text::docstring(path, &[]);
@@ -123,6 +124,7 @@ fn signature(function: &Function, marker: &TokenStream) -> TokenStream {
                 .with_hints(::dlbridge::__private::encoded_hints::<#marker>)
                 #direct
                 #asynchronous
+                #below
                 #capturable
                 #tensor_class,
             params: &[#(#params),*],

@@ -19,6 +19,7 @@ pub struct Function {
     /// What callers see; for a method, `Class.method`.
     pub name: String,
     pub hold_gil: bool,
+    pub hold_gil_below: Option<Expr>,
     pub is_async: bool,
     pub capturable: bool,
     pub tensor_class: Option<String>,
@@ -112,6 +113,7 @@ impl Function {
         Self {
             name,
             hold_gil: false,
+            hold_gil_below: None,
             is_async: sig.asyncness.is_some(),
             capturable: false,
             tensor_class: None,
@@ -133,6 +135,8 @@ impl Function {
                     .push(TypeList::parse(option.path.require_ident()?.clone(), option.input)?);
             } else if option.path.is_ident("hold_gil") {
                 self.hold_gil = true;
+            } else if option.path.is_ident("hold_gil_below") {
+                self.hold_gil_below = Some(option.value()?.parse()?);
             } else if option.path.is_ident("capturable") {
                 self.capturable = true;
             } else if option.path.is_ident("name") {
@@ -145,12 +149,19 @@ impl Function {
                 self.tensor_class = Some(class_path(&option, "numpy.ndarray")?);
             } else {
                 return Err(option.error(
-                    "unknown option; there are `capturable`, `hold_gil`, `name`, `tensor_cls` and `T in […]`",
+                    "unknown option; there are `capturable`, `hold_gil`, `hold_gil_below`, `name`, `tensor_cls` and `T in […]`",
                 ));
             }
             Ok(())
         });
-        parser.parse2(options)
+        parser.parse2(options)?;
+        match &self.hold_gil_below {
+            Some(size) if self.hold_gil => Err(syn::Error::new_spanned(
+                size,
+                "`hold_gil` keeps the GIL at every size; use it or `hold_gil_below`",
+            )),
+            _ => Ok(()),
+        }
     }
 
     /// The parameters that have a `#[shape]`, each with its place among all parameters.

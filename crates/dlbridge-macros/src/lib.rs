@@ -27,6 +27,7 @@ use proc_macro::TokenStream;
 /// | option | effect |
 /// | --- | --- |
 /// | `#[export(hold_gil)]` | keeps the GIL, for functions that take less than a microsecond |
+/// | `#[export(hold_gil_below = 1000)]` | keeps the GIL if the call's tensors have fewer elements than that in all |
 /// | `#[export(capturable)]` | promises that its work on a GPU can be recorded and replayed, so that XLA may put its op in a command buffer |
 /// | `#[export(name = "other")]` | the name that callers see |
 /// | `#[export(tensor_cls = "numpy.ndarray")]` | the class that tensors always go out as |

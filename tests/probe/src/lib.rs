@@ -12,6 +12,7 @@ mod caster;
 mod devices;
 mod engine;
 mod errors;
+mod gil;
 mod holding;
 mod interop;
 mod logging;
@@ -37,6 +38,7 @@ fn _probe(module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()>
     devices::add_to(module)?;
     engine::add_to(module)?;
     errors::add_to(module)?;
+    gil::add_to(module)?;
     holding::add_to(module)?;
     interop::add_to(module)?;
     logging::add_to(module)?;

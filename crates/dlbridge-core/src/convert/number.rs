@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use super::{FromValue, Mismatch, Read, Source, into_value};
+use super::{FromValue, Mismatch, Read, Sink, Source, into_value};
 use crate::convert::{Hint, hint_kinds as kinds};
 use crate::element::Bool;
 use crate::function::ResultForm;
@@ -121,19 +121,23 @@ macro_rules! integers {
         }
 
         into_value! {
-            [] $type => kinds::INT.hint(), |value, sink| sink.owned(match i64::try_from(value) {
-                Ok(small) => small.into(),
-                Err(_) => {
-                    let (wide, sign) = (value as u128, if value > 0 { 0 } else { -1 });
-                    Value::integer(&[wide as i64, (wide >> 64) as i64, sign])
-                }
-            });
+            [] $type => kinds::INT.hint(), |value, sink| match i64::try_from(value) {
+                Ok(small) => sink.owned(small.into()),
+                Err(_) => write_wide(value as u128, value < 1, sink),
+            };
             [] &$type => kinds::INT.hint(), |value, sink| (*value).into_value(sink);
         }
     )*};
 }
 
 integers!(i8 i16 i32 i64 i128 isize u8 u16 u32 u64 u128 usize);
+
+/// An integer that does not fit an `i64`, given in two's complement.
+#[cold]
+#[inline(never)]
+fn write_wide<'a, S: Sink<'a>>(wide: u128, is_negative: bool, sink: S) -> Result<S::Output> {
+    sink.owned(Value::integer(&[wide as i64, (wide >> 64) as i64, -i64::from(is_negative)]))
+}
 
 /// The nearest float to a big integer, or an infinity.
 pub(crate) fn big_to_float(words: &[i64]) -> f64 {

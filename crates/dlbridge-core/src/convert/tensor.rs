@@ -54,6 +54,10 @@ macro_rules! view_parameter {
             #[inline(always)]
             fn from_value<S: Source<'a>>(source: &S) -> Read<Self> {
                 let find = || {
+                    let rank = (N != ANY_RANK).then_some(N);
+                    if let Some((tensor, _)) = source.quick_tensor(T::DTYPE, rank, Unnameable) {
+                        return Ok(tensor);
+                    }
                     let found =
                         if $writable { source.tensor_ref() } else { source.tensor_to_read() };
                     let requirements = &const { Requirements::of::<T, N, L, P>($writable) };

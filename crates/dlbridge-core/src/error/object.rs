@@ -197,14 +197,20 @@ impl Error {
 
     /// What went wrong. For a Python exception, the first call takes the GIL to format it.
     pub fn message(&self) -> &str {
-        // SAFETY: rendered text is a `str` that the error keeps unchanged.
-        unsafe { self.str((self.head().text)(self).message) }
+        self.message_and_traceback().0
     }
 
     /// The frames of a Python exception or a foreign error, one per line and innermost first.
     pub fn traceback(&self) -> &str {
-        // SAFETY: as in `message`.
-        unsafe { self.str((self.head().text)(self).backtrace) }
+        self.message_and_traceback().1
+    }
+
+    #[doc(hidden)]
+    #[inline]
+    pub fn message_and_traceback(&self) -> (&str, &str) {
+        let Rendered { message, backtrace } = (self.head().text)(self);
+        // SAFETY: rendered text is a `str` that the error keeps unchanged.
+        unsafe { (self.str(message), self.str(backtrace)) }
     }
 
     /// # Safety

@@ -25,6 +25,8 @@ pub struct Summary {
     is_async: bool,
     is_capturable: bool,
     lent: Option<LentEntry>,
+    /// Added in revision 2.
+    hold_gil_below: usize,
 }
 
 impl Summary {
@@ -42,6 +44,7 @@ impl Summary {
             is_async: false,
             is_capturable: false,
             lent: None,
+            hold_gil_below: 0,
         }
     }
 
@@ -70,6 +73,11 @@ impl Summary {
         Self { is_capturable: true, ..self }
     }
 
+    /// Has the function keep the GIL while its tensors have fewer than so many `elements` in all.
+    pub const fn holding_gil_below(self, elements: usize) -> Self {
+        Self { hold_gil_below: elements, ..self }
+    }
+
     /// Adds the function behind [`Summary::takes_opaque`].
     pub(crate) const fn with_opaque_params(
         self,
@@ -85,18 +93,20 @@ impl Summary {
     }
 
     /// Copies a summary that was made by a copy of dlbridge of the given `revision`. Fields that
-    /// this revision lacks are `None` in the result.
+    /// this revision lacks are zero in the result.
     ///
     /// # Safety
     /// `summary` must point at such a summary.
     #[inline(always)]
     pub(super) unsafe fn read(summary: NonNull<Self>, revision: u32) -> Self {
-        if revision != 0 {
+        let size = match revision {
+            0 => offset_of!(Self, tensor_class),
+            1 => offset_of!(Self, hold_gil_below),
             // SAFETY: the summary has every field.
-            return unsafe { summary.read() };
-        }
-        let (mut copy, size) = (MaybeUninit::<Self>::zeroed(), offset_of!(Self, tensor_class));
-        // SAFETY: the summary has `size` bytes, and a missing field is `None` when zeroed.
+            _ => return unsafe { summary.read() },
+        };
+        let mut copy = MaybeUninit::<Self>::zeroed();
+        // SAFETY: the summary has `size` bytes, and zero is valid for each missing field.
         unsafe {
             ptr::copy_nonoverlapping(summary.as_ptr().cast::<u8>(), copy.as_mut_ptr().cast(), size);
             copy.assume_init()
@@ -123,6 +133,12 @@ impl Summary {
     #[inline]
     pub const fn hold_gil(&self) -> bool {
         self.hold_gil
+    }
+
+    /// What was given to [`Summary::holding_gil_below`], or 0.
+    #[inline]
+    pub const fn hold_gil_below(&self) -> usize {
+        self.hold_gil_below
     }
 
     /// Whether the function is an `async fn`.

@@ -411,7 +411,8 @@ impl Clone for Object {
 }
 
 impl Drop for Object {
-    #[inline]
+    // Nearly every way out of a function drops an error or a value, so inlining this is costly.
+    #[inline(never)]
     fn drop(&mut self) {
         let Some(before) = self.count_down() else { return };
         // SAFETY: that was the last strong reference.

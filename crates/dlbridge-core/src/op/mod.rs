@@ -4,6 +4,9 @@ pub mod lent;
 pub mod shapes;
 pub mod xla;
 
+use std::collections::BTreeMap;
+use std::sync::{Mutex, PoisonError};
+
 use smallvec::SmallVec;
 
 use crate::error::{Explanation, Reason};
@@ -19,6 +22,14 @@ use crate::{Error, Function, IntoArgs, Result, Tensor, TensorRef, Value, ValueRe
 pub struct Kernel {
     function: Function,
     mutated: Box<[usize]>,
+}
+
+/// A summary that says nothing but when the GIL is kept. Each is made once, and never freed.
+fn summary_for(holds_gil: bool, below: usize) -> &'static Summary {
+    static MADE: Mutex<BTreeMap<(bool, usize), &Summary>> = Mutex::new(BTreeMap::new());
+    let new = || Summary::new(c"kernel", c"", holds_gil).holding_gil_below(below);
+    let mut made = MADE.lock().unwrap_or_else(PoisonError::into_inner);
+    made.entry((holds_gil, below)).or_insert_with(|| Box::leak(Box::new(new())))
 }
 
 impl Kernel {
@@ -40,10 +51,10 @@ impl Kernel {
     pub fn into_function(self) -> Function {
         // The function's own summary is not used, because Python would call its direct entry and
         // bypass the kernel.
-        static HOLDS_GIL: Summary = Summary::new(c"kernel", c"", true);
-        let holds_gil =
-            self.is_callback() || self.function.summary().is_some_and(|it| it.hold_gil());
-        Function::from_callee(self, holds_gil.then_some(&HOLDS_GIL))
+        let own = self.function.summary();
+        let holds_gil = self.is_callback() || own.is_some_and(|it| it.hold_gil());
+        let below = own.map_or(0, |it| it.hold_gil_below());
+        Function::from_callee(self, (holds_gil || below > 0).then(|| summary_for(holds_gil, below)))
     }
 
     fn is_callback(&self) -> bool {

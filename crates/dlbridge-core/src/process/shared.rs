@@ -25,8 +25,8 @@ const VERSION: u32 = 1;
 /// Counts the releases that have appended fields to shared structs.
 ///
 /// Revision 1 added the fields of an error's `DiagnosedHead`, and a function summary's
-/// `tensor_class`.
-pub(crate) const REVISION: u32 = 1;
+/// `tensor_class`. Revision 2 added a summary's `hold_gil_below`.
+pub(crate) const REVISION: u32 = 2;
 
 /// The shared C table. Fields are only appended; a reader checks `size` before using a later one.
 #[repr(C)]
@@ -164,6 +164,7 @@ fn copies() -> impl Iterator<Item = &'static LinkedCopy> {
 }
 
 /// The copy whose objects have this deleter.
+#[inline(never)]
 pub(crate) fn copy_with(deleter: Deleter) -> Option<&'static LinkedCopy> {
     copies().find(|copy| ptr::fn_addr_eq(copy.deleter, deleter))
 }

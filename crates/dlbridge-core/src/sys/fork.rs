@@ -21,6 +21,15 @@ pub fn at_fork(before: Handler, in_parent: Handler, in_child: Handler) {
     let _ = (before, in_parent, in_child);
 }
 
+/// Whether the process began with this thread, by a fork or otherwise. Only Linux ever says so.
+pub fn is_initial_thread() -> bool {
+    #[cfg(target_os = "linux")]
+    // SAFETY: neither call takes an argument or can fail.
+    return unsafe { libc::syscall(libc::SYS_gettid) == libc::getpid().into() };
+    #[cfg(not(target_os = "linux"))]
+    false
+}
+
 static GENERATION: AtomicU16 = AtomicU16::new(0);
 
 /// Makes [`generation`] count the forks from now on.

@@ -37,7 +37,7 @@ pub trait IntoElement: Sealed + Copy + Send + Sync + 'static {
     /// bytes mean the same in both.
     type Element: Element;
 
-    /// The value as an element.
+    #[doc(hidden)]
     fn into_element(self) -> Self::Element;
 }
 

@@ -23,7 +23,7 @@ use crate::runtime::{
     StrongRef, has_joined, is_attached, is_in_call_from_python, run_when_attached, runtime,
     with_python,
 };
-use crate::tensor::ViewGuard;
+use crate::tensor::PassedTensors;
 
 pub(crate) static ASYNC_CALLS: AsyncCalls = AsyncCalls { start, this_task, pump_of };
 
@@ -44,7 +44,7 @@ extern "C" fn start(mut call: OwnedCall, completion: Completion) -> Option<Funct
         call.task = call.task.take().or_else(|| this_task());
         let call = Call {
             call,
-            guard: ViewGuard::new(true),
+            passed: PassedTensors::new(true),
             returned: None,
             is_py_func: false,
             completion,
@@ -65,7 +65,7 @@ extern "C" fn start(mut call: OwnedCall, completion: Completion) -> Option<Funct
 /// One call, from its start until its outcome is sent.
 struct Call {
     call: OwnedCall,
-    guard: ViewGuard,
+    passed: PassedTensors,
     /// What a plain function has returned to be awaited, and the context that it ran in.
     returned: Option<(Unawaited, StrongRef)>,
     is_py_func: bool,
@@ -161,7 +161,7 @@ impl Call {
         let callee = Self::callee(&self.call);
         self.call.lend(|args| {
             let (callable, class) = (callee.callable(py), callee.tensor_class(py));
-            call_python(callable, class, &self.guard, args.values().len(), |list, sink| {
+            call_python(callable, class, &self.passed, args.values().len(), |list, sink| {
                 push_arguments(list, sink, args, |value| sink.builtins(value))
             })
         })
@@ -169,7 +169,7 @@ impl Call {
 
     fn convert(&mut self, result: &Obj<'_>) -> Result<Value> {
         let (py, callee) = (result.py(), Self::callee(&self.call));
-        self.guard.check(py, || name_of(callee.callable(py)))?;
+        self.passed.finish(py, || name_of(callee.callable(py)))?;
         match self.call.request.form() {
             ResultForm::Nothing => Ok(Value::NONE),
             form => callee.convert_result(result, form),
@@ -178,8 +178,8 @@ impl Call {
 
     /// The caller finds the arguments released.
     fn send(self, outcome: Result<Value>) {
-        let Self { call, guard, returned, completion, .. } = self;
-        drop((call, guard, returned));
+        let Self { call, passed, returned, completion, .. } = self;
+        drop((call, passed, returned));
         completion.send(outcome);
     }
 }

@@ -55,11 +55,12 @@ fn start<E: Export>(arguments: Arguments<'_>) -> Result<Running> {
                 streams,
                 task,
                 invocation.frame.tensor_class().map(|it| it.to_owned().unbind()),
+                invocation.holds_gil(),
             ))
         })
     });
-    let (future, streams, task, class) = started?;
+    let (future, streams, task, class, holds_gil) = started?;
     let class = class.map(|class| class.into_bound(arguments.py));
     let future = RustFuture::on_runtime(Lasting::new(future, kept, streams, task))?;
-    Ok(Running::new(future, class.as_ref().map(|it| it.as_borrowed()), options.hold_gil))
+    Ok(Running::new(future, class.as_ref().map(|it| it.as_borrowed()), holds_gil))
 }

@@ -24,7 +24,7 @@ use crate::error::{Exception, Fallback};
 use crate::event_loop::{discard, running_loop};
 use crate::runtime::borrowed::callbacks;
 use crate::runtime::{OnceClass, StrongRef, check_stack, init, runtime, with_python};
-use crate::tensor::{ViewGuard, check_producible, fast_path};
+use crate::tensor::{PassedTensors, check_producible, fast_path};
 use crate::{Obj, TensorClass, wrapper};
 
 /// The most arguments that `call_with_numbers` handles.
@@ -219,11 +219,11 @@ pub(crate) fn invoke<'py, R>(
     Lending::during(
         #[inline(always)]
         |lending| {
-            let (count, guard) = (args.values().len(), &mut ViewGuard::new(builtins));
+            let (count, passed) = (args.values().len(), &mut PassedTensors::new(builtins));
             let outcome = call_python(
                 callable,
                 class,
-                guard,
+                passed,
                 count,
                 #[inline(always)]
                 |list, sink| {
@@ -240,7 +240,10 @@ pub(crate) fn invoke<'py, R>(
                     )
                 },
             );
-            finish(outcome.and_then(|it| guard.check(it.py(), || name_of(callable)).map(|()| it)))
+            finish(outcome.and_then(
+                #[inline(always)]
+                |it| passed.finish(it.py(), || name_of(callable)).map(|()| it),
+            ))
         },
     )
 }
@@ -263,12 +266,12 @@ pub(super) fn push_arguments<'a, 'py>(
     (names.len() != 0).then(|| name_tuple(sink.py(), names)).transpose()
 }
 
-/// Calls `callable` with the `count` arguments that `fill` makes. The caller checks `guard`.
+/// Calls `callable` with the `count` arguments that `fill` makes. The caller finishes `passed`.
 #[inline(always)]
 pub(super) fn call_python<'py>(
     callable: &Obj<'py>,
     class: TensorClass<'_, 'py>,
-    guard: &ViewGuard,
+    passed: &PassedTensors,
     count: usize,
     fill: impl FnOnce(&mut CallArgs<'_, 'py>, PySink<'_, 'py>) -> Result<Names<'py>>,
 ) -> Result<Obj<'py>> {
@@ -278,12 +281,16 @@ pub(super) fn call_python<'py>(
         count,
         #[inline(always)]
         |list| {
-            let names = fill(list, PySink::new(py, class).for_callback(guard))?;
+            let names = fill(list, PySink::new(py, class).for_callback(passed))?;
             let outcome = keeping_streams(
                 #[inline(always)]
                 || list.pass_to(callable, names.as_ref()),
             );
-            class.inspect(|class| fast_path::recycle(list, class));
+            if count > 0
+                && let Some(class) = class
+            {
+                fast_path::recycle(list, &class);
+            }
             outcome
         },
     )

@@ -16,14 +16,32 @@ use super::callback::{call_python, name_of, name_tuple};
 use super::interrupt::check_before_calling;
 use crate::Obj;
 use crate::convert::{Frame, PySink};
-use crate::runtime::{check_stack, has_joined, is_attached, runtime, with_python, without_gil};
-use crate::tensor::{ViewGuard, fast_path};
+use crate::runtime::{check_stack, has_joined, runtime, visit_python, with_python, without_gil};
+use crate::tensor::{PassedTensors, fast_path};
 
 /// The callee of `function`, if this copy of dlbridge can call it without the core.
 #[inline(always)]
 fn python_callee(function: &Function) -> Option<&PythonCallee> {
     // An extension that was loaded as a plain library has not started.
     PythonCallee::of(function).filter(|_| has_joined())
+}
+
+/// The arguments come as a new pair, so that only this path needs them to be in memory.
+#[inline(never)]
+fn call_erased<R: for<'a> FromValue<'a>>(
+    function: &Function,
+    (args, keywords): (impl IntoArgs, Option<impl IntoValue>),
+) -> Result<R> {
+    function.call_with_builtins(args, keywords)
+}
+
+/// Like [`call_erased`], for [`call_and_view`].
+#[inline(never)]
+fn view_erased<T: Element, const N: usize, L: Layout, P: Place, R>(
+    function: &Function,
+    (args, read): (impl IntoArgs, impl FnOnce(TensorView<'_, T, N, L, P>) -> Result<R>),
+) -> Result<R> {
+    function.call_and_view(args, read)
 }
 
 /// The body of `Callback::call` and `Callback::call_with_keywords`.
@@ -34,14 +52,14 @@ pub fn call<R: for<'a> FromValue<'a>>(
     keywords: Option<impl IntoValue>,
 ) -> Result<R> {
     let Some(callee) = python_callee(function) else {
-        return function.call_with_builtins(args, keywords);
+        return call_erased(function, (args, keywords));
     };
     check_stack()?;
     with_python(
         #[inline(always)]
         |py| {
             if runtime().is_py_func(callee.callable(py)) {
-                return function.call_with_builtins(args, keywords);
+                return call_erased(function, (args, keywords));
             }
             let result = callee.call_directly(py, args, keywords)?;
             callee.read(&result).map_err(|mismatch| callee.blame(py, mismatch))
@@ -56,24 +74,30 @@ pub fn call_and_view<T: Element, const N: usize, L: Layout, P: Place, R: Send>(
     args: impl IntoArgs,
     read: impl FnOnce(TensorView<'_, T, N, L, P>) -> Result<R> + Send,
 ) -> Result<R> {
-    let Some(callee) = python_callee(function) else { return function.call_and_view(args, read) };
+    let Some(callee) = python_callee(function) else { return view_erased(function, (args, read)) };
     check_stack()?;
-    let holds_gil = is_attached();
-    with_python(
+    visit_python(
         #[inline(always)]
-        |py| {
+        |py, holds_gil| {
             let result = match runtime().is_py_func(callee.callable(py)) {
                 true => {
-                    let output: Value = function.call_with_builtins(args, None::<()>)?;
+                    let output: Value = call_erased(function, (args, None::<()>))?;
                     PySink::new(py, None).leaf(&output)?
                 }
                 false => callee.call_directly(py, args, None::<()>)?,
             };
-            Frame::for_result(py, None, |frame| {
-                let view = frame.read(&result).map_err(|mismatch| callee.blame(py, mismatch))?;
-                // `read` may be slow, or wait for a thread that needs the GIL.
-                if holds_gil { read(view) } else { without_gil(py, || read(view)) }
-            })
+            Frame::for_result(
+                py,
+                None,
+                #[inline(always)]
+                |frame| {
+                    let view = frame
+                        .read_quickly(&result)
+                        .map_err(|mismatch| callee.blame(py, mismatch))?;
+                    // `read` may be slow, or wait for a thread that needs the GIL.
+                    if holds_gil { read(view) } else { without_gil(py, || read(view)) }
+                },
+            )
         },
     )
 }
@@ -88,14 +112,14 @@ impl PythonCallee {
     ) -> Result<Obj<'py>> {
         let (callable, class) = (self.callable(py), self.tensor_class(py));
         check_before_calling(callable)?;
-        let mut guard = ViewGuard::new(true);
-        let sink = PySink::new(py, class).for_callback(&guard);
+        let mut passed = PassedTensors::new(true);
+        let sink = PySink::new(py, class).for_callback(&passed);
         let keywords = keywords.map(|keywords| split(&keywords.into_value(sink)?)).transpose()?;
         let count = args.argument_count() + keywords.as_ref().map_or(0, |it| it.names.len());
         let outcome = call_python(
             callable,
             class,
-            &guard,
+            &passed,
             count,
             #[inline(always)]
             |list, sink| {
@@ -114,8 +138,9 @@ impl PythonCallee {
                 name_tuple(py, names.iter().map(|name| &**name)).map(Some)
             },
         );
-        let outcome = outcome.and_then(|it| guard.check(py, || name_of(callable)).map(|()| it));
-        outcome.inspect_err(Error::log_if_requested)
+        let result = outcome.inspect_err(Error::log_if_requested)?;
+        passed.finish(py, || name_of(callable))?;
+        Ok(result)
     }
 
     #[inline(always)]

@@ -132,7 +132,7 @@ fn call_async(function: Function, options: Options, arguments: Arguments<'_>) ->
         let result = convert_and_call(invocation, &function, options.takes_opaque)?;
         let future = RustFuture::from_value(&result)
             .unwrap_or_else(|| RustFuture::new(std::future::ready(Ok(result))));
-        Ok(Running::of(future, invocation.frame.tensor_class(), options.hold_gil))
+        Ok(Running::of(future, invocation.frame.tensor_class(), invocation.holds_gil()))
     };
     Coroutine::of_call(name, arguments, move |arguments| {
         AttachedScratch::with(arguments.py, |scratch| enter_in(scratch, arguments, options, start))
@@ -183,6 +183,7 @@ fn convert_and_call(
         // A plain tensor is on the CPU, so there is no stream to agree on.
         if let Some(tensor) = wrapper::tensor_of(object).filter(|tensor| tensor.is_plain()) {
             frame.note_tensor_class(Some(class_of(object)));
+            frame.count(tensor);
             values.push(tensor.clone().into());
             continue;
         }
@@ -254,7 +255,7 @@ fn run(
     body: impl FnOnce() -> Result<Value> + Send,
 ) -> Result<Value> {
     invocation.frame.hand_over()?;
-    if invocation.hold_gil || function.as_object().makers_detach().is_none() {
+    if invocation.holds_gil() || function.as_object().makers_detach().is_none() {
         return invocation.run(body);
     }
     without_gil_for(invocation.frame.py(), function.as_object().clone(), |_| body())

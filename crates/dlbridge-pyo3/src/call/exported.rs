@@ -102,7 +102,8 @@ impl<'a, E: Export> PyCall<'a, E> {
         if const { E::SIGNATURE.summary.is_async() } {
             PySource::temporary(argument, self.invocation.frame, 0)
         } else {
-            PySource::argument(argument, self.invocation.frame)
+            let size_matters = const { E::SIGNATURE.summary.hold_gil_below() > 0 };
+            PySource::argument(argument, self.invocation.frame, size_matters)
         }
     }
 }

@@ -60,7 +60,7 @@ fn call_async<'a>(
         let started = lend(invocation, |call| call.enter(entry))?;
         let future = RustFuture::from_value(&started)
             .ok_or_else(|| Error::runtime_error("an async function gave no future"))?;
-        Ok(Running::of(future, invocation.frame.tensor_class(), options.hold_gil))
+        Ok(Running::of(future, invocation.frame.tensor_class(), invocation.holds_gil()))
     };
     let name = function.summary().map_or("", |summary| summary.name());
     Coroutine::of_call(name, arguments, move |arguments| {
@@ -84,7 +84,7 @@ fn lend(
     }
     with_mapped(
         objects,
-        |it| PySource::argument(it, frame),
+        |it| PySource::argument(it, frame, true),
         #[inline(always)]
         |sources| {
             #[expect(clippy::redundant_closure, reason = "only a closure is sure to be inlined")]

@@ -19,6 +19,8 @@ use crate::{Obj, TypeObj};
 pub(crate) struct Options {
     /// The function keeps the GIL.
     pub hold_gil: bool,
+    /// It keeps the GIL while its tensors have fewer elements than this.
+    pub hold_gil_below: usize,
     /// The class that its tensors go out as, whatever came in.
     pub tensor_class: Option<&'static NamedClass>,
     /// A type-erased call must leave some of its arguments unconverted.
@@ -39,6 +41,7 @@ impl Options {
     pub fn of(summary: &Summary) -> Self {
         Self {
             hold_gil: summary.hold_gil(),
+            hold_gil_below: summary.hold_gil_below(),
             tensor_class: summary.tensor_class(),
             takes_opaque: summary.takes_any_opaque(),
             is_async: summary.is_async(),
@@ -54,14 +57,21 @@ impl Options {
 pub(crate) struct Invocation<'a> {
     pub frame: &'a Frame<'a>,
     pub arguments: Arguments<'a>,
-    pub hold_gil: bool,
+    hold_gil: bool,
+    hold_gil_below: usize,
 }
 
 impl Invocation<'_> {
+    /// Whether the function keeps the GIL. That is known once all its arguments are converted.
+    #[inline(always)]
+    pub fn holds_gil(self) -> bool {
+        self.hold_gil || self.frame.has_fewer_elements_than(self.hold_gil_below)
+    }
+
     /// Runs the function, once all its arguments are converted and handed over.
     #[inline(always)]
     pub fn run<R: Send>(self, body: impl FnOnce() -> R + Send) -> R {
-        if self.hold_gil { body() } else { without_gil(self.frame.py(), body) }
+        if self.holds_gil() { body() } else { without_gil(self.frame.py(), body) }
     }
 }
 
@@ -103,7 +113,8 @@ pub(crate) fn enter_in<R>(
     if let Some(wrap) = options.wrap_callback {
         frame.wrap_callbacks(wrap);
     }
-    body(Invocation { frame, arguments, hold_gil: options.hold_gil })
+    let Options { hold_gil, hold_gil_below, .. } = options;
+    body(Invocation { frame, arguments, hold_gil, hold_gil_below })
         .map_err(|error| with_fields_in(frame.py(), error, frame.tensor_class()))
 }
 

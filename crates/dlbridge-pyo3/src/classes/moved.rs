@@ -36,5 +36,6 @@ pub(crate) fn take(moved: &Obj<'_>, frame: &Frame<'_>) -> Result<Value> {
         frame.guard_moved(&value);
     }
     frame.note_tensor_class(wrapper::tensor_class_of(moved));
+    frame.lose_count();
     tensor::order_before_call(value, frame).map_err(|mismatch| mismatch.about("a moved tensor"))
 }

@@ -4,7 +4,9 @@ use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 
 use dlbridge_core::for_python::{CurrentGpu, Read, Scratch, Unpacked, memory};
-use dlbridge_core::{Device, FromValue, Function, Result, Stream, StreamGuard, Value, ValueRef};
+use dlbridge_core::{
+    Device, FromValue, Function, Result, Stream, StreamGuard, TensorRef, Value, ValueRef,
+};
 use pyo3::Borrowed;
 use pyo3::prelude::*;
 use pyo3::types::PyType;
@@ -12,7 +14,7 @@ use pyo3::types::PyType;
 use super::PySource;
 use crate::call::PythonCallee;
 use crate::cpython::Arguments;
-use crate::runtime::borrowed::{self, Anchorable};
+use crate::runtime::borrowed::{self, Anchorable, Listing};
 use crate::runtime::{
     AttachedScratch, HeldObject, StrongRef, release_value, with_python_even_at_exit,
 };
@@ -25,13 +27,16 @@ pub(crate) struct Frame<'a> {
     /// The class of the first tensor.
     tensor_class: Cell<TensorClass<'a, 'a>>,
     /// The frame reads a callback's result, so the streams of the enclosing call still apply.
-    continues_call: Cell<bool>,
+    continues_call: bool,
     /// The values are for another library, so `tvm_ffi`'s conversion protocols apply.
     is_for_foreign: Cell<bool>,
     /// Those of a call from Python.
     arguments: Option<Arguments<'a>>,
     /// One of them may be an array that was borrowed with no care for its memory.
     has_unlisted: Cell<bool>,
+    listing: Listing,
+    /// The elements of the tensors that were read so far.
+    elements: Cell<usize>,
     rare: Cell<Option<&'a RareState>>,
 }
 
@@ -73,13 +78,14 @@ impl<'a> Frame<'a> {
         class: TensorClass<'_, '_>,
         body: impl for<'f> FnOnce(&'f Frame<'f>) -> R,
     ) -> R {
-        Self::with(
+        crate::cpython::thread_exit::guard_attached_thread();
+        AttachedScratch::with(
             py,
             #[inline(always)]
-            |frame| {
-                frame.continue_call();
+            |scratch| {
+                let frame = Frame { continues_call: true, ..Frame::new(scratch, None) };
                 frame.note_tensor_class(class);
-                body(frame)
+                body(&frame)
             },
         )
     }
@@ -89,10 +95,12 @@ impl<'a> Frame<'a> {
         Self {
             scratch,
             tensor_class: Cell::new(None),
-            continues_call: Cell::new(false),
+            continues_call: false,
             is_for_foreign: Cell::new(false),
             arguments,
             has_unlisted: Cell::new(false),
+            listing: Listing::new(scratch),
+            elements: Cell::new(0),
             rare: Cell::new(None),
         }
     }
@@ -110,7 +118,21 @@ impl<'a> Frame<'a> {
     /// Converts `object` to an owned Rust type.
     #[inline]
     pub fn read<T: FromValue<'a>>(&'a self, object: &Obj<'_>) -> Read<T> {
-        T::from_value(&PySource::temporary(object.as_unbound().bind(self.py()), self, 0))
+        T::from_value(&self.source_of(object))
+    }
+
+    /// Like [`Frame::read`], with the type's fast path inlined.
+    #[inline(always)]
+    pub fn read_quickly<T: FromValue<'a>>(&'a self, object: &Obj<'_>) -> Read<T> {
+        match T::read_quickly(&self.source_of(object)) {
+            Some(value) => Ok(value),
+            None => self.read(object),
+        }
+    }
+
+    #[inline(always)]
+    fn source_of<'o>(&'a self, object: &'o Obj<'_>) -> PySource<'o, 'a> {
+        PySource::temporary(object.as_unbound().bind(self.py()), self, 0)
     }
 
     /// Keeps `object` alive until the frame ends.
@@ -122,7 +144,30 @@ impl<'a> Frame<'a> {
     /// Keeps the memory that `tensor` has now alive through any Python that runs in this frame.
     #[inline]
     pub fn keep_memory<F: Anchorable>(&self, tensor: &'a Obj<'a>) -> Result<()> {
-        borrowed::list::<F>([tensor], self.scratch)
+        self.listing.add::<F>(tensor, self.scratch)
+    }
+
+    /// Keeps both `tensor` and its memory, if that can be done without running Python.
+    #[inline(always)]
+    pub fn try_list<F: Anchorable>(&self, tensor: &Obj<'_>) -> bool {
+        !self.scratch().is_lasting() && self.listing.try_add::<F>(tensor)
+    }
+
+    /// Adds the size of a tensor that was read.
+    #[inline(always)]
+    pub fn count(&self, tensor: &TensorRef) {
+        self.elements.update(|so_far| so_far.saturating_add(tensor.len()));
+    }
+
+    /// Notes a value that may have tensors of any size.
+    pub fn lose_count(&self) {
+        self.elements.set(usize::MAX);
+    }
+
+    /// Whether the tensors that were read have fewer than `limit` elements in all.
+    #[inline(always)]
+    pub fn has_fewer_elements_than(&self, limit: usize) -> bool {
+        self.elements.get() < limit
     }
 
     /// Notes that an argument was borrowed without [`Frame::keep_memory`], to save its cost.
@@ -144,8 +189,7 @@ impl<'a> Frame<'a> {
     #[inline(never)]
     fn list_unlisted(&self) -> Result<()> {
         let arguments = self.arguments.filter(|_| self.has_unlisted.take());
-        arguments
-            .map_or(Ok(()), |arguments| fast_path::keep_arrays(arguments.values(), self.scratch))
+        arguments.map_or(Ok(()), |arguments| fast_path::keep_arrays(arguments.values(), self))
     }
 
     /// Precedes handing Rust a Python object, which it may call while it still reads its arguments.
@@ -221,14 +265,8 @@ impl<'a> Frame<'a> {
         }
     }
 
-    /// Marks this as the frame of a callback's result, which keeps using the caller's streams.
-    #[inline]
-    pub fn continue_call(&self) {
-        self.continues_call.set(true);
-    }
-
     pub fn continues_call(&self) -> bool {
-        self.continues_call.get()
+        self.continues_call
     }
 
     pub fn convert_for_foreign(&self) {
@@ -284,7 +322,7 @@ impl<'a> Frame<'a> {
     pub fn agree_on_stream(&self, device: Device, proposed: Stream) -> Stream {
         let rare = self.rare();
         let agreed = rare.streams.borrow().iter().find(|it| it.0.is_with(device)).map(|it| it.1);
-        let inherited = || Stream::entered(device).filter(|_| self.continues_call.get());
+        let inherited = || Stream::entered(device).filter(|_| self.continues_call);
         agreed.or_else(inherited).unwrap_or_else(|| {
             rare.streams.borrow_mut().push((device, proposed));
             match self.scratch().is_lasting() {

@@ -55,7 +55,11 @@ impl PySource<'_, '_> {
             return Ok(value);
         }
         Ok(match route {
-            Route::Leaf(convert) | Route::Foreign(convert) => convert(object)?,
+            Route::Leaf(convert) => convert(object)?,
+            Route::Foreign(convert) => {
+                frame.lose_count();
+                convert(object)?
+            }
             Route::Bytes => match object.cast::<PyByteArray>() {
                 Ok(mutable) => {
                     memory::make_room(mutable.len())?;
@@ -109,8 +113,9 @@ impl PySource<'_, '_> {
             );
         };
         match value.unpack() {
-            Unpacked::Tensor(_) => {
+            Unpacked::Tensor(tensor) => {
                 frame.note_tensor_class(Some(class_of(object)));
+                frame.count(tensor);
                 return tensor::order_before_call(value.clone(), frame);
             }
             Unpacked::Function(function) => {
@@ -130,6 +135,7 @@ impl PySource<'_, '_> {
             Unpacked::Array(_) | Unpacked::List(_) | Unpacked::Map(_)
                 if value.as_object().is_some_and(Object::may_hold_tensors) =>
             {
+                frame.lose_count();
                 // A tensor class of `object` means no particular class, so later arguments decide.
                 let any = frame.py().get_type::<PyAny>();
                 frame.note_tensor_class(wrapper::tensor_class_of(object).filter(|it| !it.is(&any)));

@@ -4,7 +4,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use dlbridge_core::for_python::{ItemStream, Object, SharedStream, Unpacked, memory};
-use dlbridge_core::{IntoValue, Items, Result, Sink, TensorRef, Value, ValueRef};
+use dlbridge_core::{
+    FromValue, IntoValue, Items, Result, Sink, Tensor, TensorRef, Value, ValueRef,
+};
 use pyo3::prelude::*;
 use pyo3::types::PySet;
 
@@ -13,7 +15,7 @@ use super::iterator::RustIterator;
 use super::{into_object, to_object};
 use crate::cpython::{OrError, new_bytes, new_dict, new_list, new_str, new_tuple};
 use crate::event_loop::RustAsyncIterator;
-use crate::tensor::{self, ViewGuard};
+use crate::tensor::PassedTensors;
 use crate::{Obj, TensorClass};
 
 /// The [`Sink`] for Python objects. Rust's collections become Python's own.
@@ -22,19 +24,19 @@ pub(crate) struct PySink<'c, 'py> {
     py: Python<'py>,
     class: TensorClass<'c, 'py>,
     /// It is set if the objects are a callback's arguments.
-    guard: Option<&'c ViewGuard>,
+    passed: Option<&'c PassedTensors>,
 }
 
 impl<'c, 'py> PySink<'c, 'py> {
     #[inline(always)]
     pub fn new(py: Python<'py>, class: TensorClass<'c, 'py>) -> Self {
-        Self { py, class, guard: None }
+        Self { py, class, passed: None }
     }
 
     /// The same sink for a callback's arguments, among which arrays and maps become builtins too.
     #[inline(always)]
-    pub fn for_callback(self, guard: &'c ViewGuard) -> Self {
-        Self { guard: Some(guard), ..self }
+    pub fn for_callback(self, passed: &'c PassedTensors) -> Self {
+        Self { passed: Some(passed), ..self }
     }
 
     #[inline(always)]
@@ -45,12 +47,12 @@ impl<'c, 'py> PySink<'c, 'py> {
     /// `value`, with a wrapper if it is a container.
     #[inline(always)]
     pub fn leaf(self, value: &ValueRef) -> Result<Obj<'py>> {
-        if let Some(guard) = self.guard
+        if let Some(passed) = self.passed
             && let Unpacked::Tensor(tensor) = value.unpack()
         {
             return match tensor.is_viewed() {
-                true => guard.export(self.py, tensor.clone(), self.class),
-                false => tensor::export(self.py, tensor.clone(), self.class),
+                true => passed.export_viewed(self.py, tensor.clone(), self.class),
+                false => passed.export(self.py, tensor.clone(), self.class),
             };
         }
         to_object(self.py, value, self.class)
@@ -68,18 +70,20 @@ impl<'a, 'py> Sink<'a> for PySink<'_, 'py> {
 
     #[inline(always)]
     fn owned(self, value: Value) -> Result<Obj<'py>> {
-        if self.guard.is_some() && is_immutable_container(&value) {
-            return self.builtins(&value);
+        let Some(passed) = self.passed else { return into_object(self.py, value, self.class) };
+        match Tensor::take(value) {
+            Ok(tensor) => passed.export(self.py, tensor, self.class),
+            Err(value) => self.borrowed(&value),
         }
-        into_object(self.py, value, self.class)
     }
 
     #[inline(always)]
     fn borrowed(self, value: &ValueRef) -> Result<Obj<'py>> {
-        if self.guard.is_some() && is_immutable_container(value) {
-            return self.builtins(value);
+        match (self.passed, value.unpack()) {
+            (Some(passed), Unpacked::Tensor(it)) => passed.export(self.py, it.clone(), self.class),
+            (Some(_), _) if is_immutable_container(value) => self.builtins(value),
+            _ => to_object(self.py, value, self.class),
         }
-        to_object(self.py, value, self.class)
     }
 
     #[inline(always)]
@@ -96,10 +100,10 @@ impl<'a, 'py> Sink<'a> for PySink<'_, 'py> {
 
     #[inline]
     fn guarded(self, tensor: &TensorRef) -> Result<Option<Obj<'py>>> {
-        let Some(guard) = self.guard else { return Ok(None) };
+        let Some(passed) = self.passed else { return Ok(None) };
         // Python may keep its arguments, so it gets a copy of memory that is only lent.
         let owned = if tensor.is_lent() { tensor.copy() } else { tensor.share() };
-        guard.export(self.py, owned?, self.class).map(Some)
+        passed.export_viewed(self.py, owned?, self.class).map(Some)
     }
 
     fn moved(self, value: Value) -> Result<Obj<'py>> {

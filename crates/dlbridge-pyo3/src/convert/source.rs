@@ -38,6 +38,9 @@ pub(crate) struct PySource<'o, 'a> {
     /// What the object was found in.
     outer: Option<&'o Outer<'o>>,
     depth: usize,
+    is_argument: bool,
+    /// The call may keep the GIL for small tensors. If not, the fast path saves counting them.
+    size_matters: bool,
 }
 
 /// One of the objects on the way from an argument to a part of it.
@@ -58,8 +61,13 @@ pub(super) type DictItems<'a> = SmallVec<[(Obj<'a>, Obj<'a>); 16]>;
 impl<'a> PySource<'a, 'a> {
     /// Reads an argument, which its caller keeps alive.
     #[inline(always)]
-    pub fn argument(object: &'a Obj<'a>, frame: &'a Frame<'a>) -> Self {
-        Self { kept: Cell::new(Some(object)), ..Self::temporary(object, frame, 0) }
+    pub fn argument(object: &'a Obj<'a>, frame: &'a Frame<'a>, size_matters: bool) -> Self {
+        Self {
+            kept: Cell::new(Some(object)),
+            is_argument: true,
+            size_matters,
+            ..Self::temporary(object, frame, 0)
+        }
     }
 }
 
@@ -67,7 +75,17 @@ impl<'o, 'a> PySource<'o, 'a> {
     /// Reads an object that may go away, such as an element of a list that another thread changes.
     #[inline(always)]
     pub fn temporary(object: &'o Obj<'a>, frame: &'a Frame<'a>, depth: usize) -> Self {
-        Self { object, kept: Cell::new(None), erased: Cell::new(None), frame, outer: None, depth }
+        let (kept, erased) = Default::default();
+        Self {
+            object,
+            kept,
+            erased,
+            frame,
+            outer: None,
+            depth,
+            is_argument: false,
+            size_matters: true,
+        }
     }
 
     pub(super) fn object(&self) -> &'o Obj<'a> {
@@ -106,7 +124,10 @@ impl<'o, 'a> PySource<'o, 'a> {
         self.with_child(
             object,
             #[inline(always)]
-            |child| T::from_value(child),
+            |child| match T::read_quickly(child) {
+                Some(value) => Ok(value),
+                None => T::from_value(child),
+            },
         )
     }
 
@@ -222,6 +243,7 @@ impl<'o, 'a> PySource<'o, 'a> {
             return self.tensor_ref_by_route(only_reads);
         };
         self.frame.note_lasting_tensor_class(class_of(object));
+        self.frame.count(tensor);
         Ok(Some(tensor))
     }
 
@@ -234,6 +256,7 @@ impl<'o, 'a> PySource<'o, 'a> {
             && let Some(tensor) = (adapter.borrow)(self.kept(), self.frame)?
         {
             self.frame.note_tensor_class(Some(class_of(self.object)));
+            self.frame.count(tensor);
             return Ok(Some(tensor));
         }
         match route.adapter() {
@@ -302,9 +325,8 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
 
     #[inline(always)]
     fn quick_str(&self) -> Option<&'a str> {
-        self.object
-            .is_exact_instance_of::<PyString>()
-            .then(|| utf8(self.kept().cast().ok()?).ok())?
+        exactly::<PyString>(self.object)?;
+        utf8(exactly(self.kept())?).ok()
     }
 
     #[inline(always)]
@@ -314,11 +336,17 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
         rank: Option<usize>,
         _: Unnameable,
     ) -> Option<(&'a TensorRef, &'a Scratch)> {
-        let object = self.kept.get()?;
-        let (class, scratch) = (class_of(object), self.frame.scratch());
-        let tensor = fast_path::borrow_quickly(object, self.frame, dtype, rank)?;
+        let argument = self.kept.get().filter(|_| self.is_argument);
+        if argument.is_none() && self.frame.scratch().is_lasting() {
+            return None;
+        }
+        let (tensor, class) =
+            fast_path::borrow_quickly(self.object, argument, self.frame, dtype, rank)?;
         self.frame.note_lasting_tensor_class(class);
-        Some((tensor, scratch))
+        if self.size_matters {
+            self.frame.count(tensor);
+        }
+        Some((tensor, self.frame.scratch()))
     }
 
     #[inline]
@@ -385,7 +413,16 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
             },
             None => match self.native()? {
                 Some(reader) if !route.may_be_array_like() => return reader.tensor_ref(),
-                _ => array_likes::convert(object, route, frame)?,
+                _ => {
+                    let converted = array_likes::convert(object, route, frame)?;
+                    match &converted {
+                        Some(tensor) => frame.count(tensor),
+                        // The caller makes a tensor of a sequence, perhaps in another library.
+                        None if !matches!(route, Route::Leaf(_)) => frame.lose_count(),
+                        None => {}
+                    }
+                    converted
+                }
             },
         };
         Ok(converted.map(|tensor| self.keep_tensor(tensor)))

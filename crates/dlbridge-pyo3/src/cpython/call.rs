@@ -29,7 +29,7 @@ impl<'py> CallArgs<'_, 'py> {
     /// Lends `body` an empty list with room for `capacity` arguments, on the stack if they are few.
     #[inline(always)]
     pub fn with<R>(capacity: usize, body: impl FnOnce(&mut CallArgs<'_, 'py>) -> R) -> R {
-        let (mut inline, mut heap) = ([MaybeUninit::uninit(); 16], Vec::new());
+        let (mut inline, mut heap) = ([const { MaybeUninit::uninit() }; 16], Vec::new());
         let room = if capacity < inline.len() {
             &mut inline[..]
         } else {
@@ -116,7 +116,7 @@ fn call_with_tuple<'py>(
 }
 
 /// Calls `callable` with positional `args`.
-#[inline]
+#[inline(never)]
 pub fn call<'py>(callable: &Obj<'py>, args: &[&Obj<'py>]) -> Result<Obj<'py>> {
     CallArgs::with(args.len(), |list| {
         args.iter().for_each(|&argument| list.push(argument.clone()));

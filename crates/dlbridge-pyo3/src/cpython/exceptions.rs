@@ -8,7 +8,7 @@ use dlbridge_core::{Error, Result};
 use pyo3::ffi;
 use pyo3::prelude::*;
 
-use super::{new_dict, owned};
+use super::{new_dict, new_tuple, owned};
 use crate::{Obj, TypeObj};
 
 /// Converts between errors and the exception that Python is raising.
@@ -30,7 +30,12 @@ pub trait OrError<T> {
 impl<T, E: Into<PyErr>> OrError<T> for Result<T, E> {
     #[inline]
     fn or_error(self, py: Python<'_>) -> Result<T> {
-        self.map_err(|error| from_pyerr(py, || error.into()))
+        #[cold]
+        #[inline(never)]
+        fn convert(py: Python<'_>, error: impl Into<PyErr>) -> Error {
+            from_pyerr(py, || error.into())
+        }
+        self.map_err(|error| convert(py, error))
     }
 }
 
@@ -99,6 +104,31 @@ pub fn sparing_exception<R>(py: Python<'_>, body: impl FnOnce() -> R) -> R {
 pub fn set_exception(class: &TypeObj<'_>, value: &Obj<'_>) {
     // SAFETY: both are alive, and Python itself checks that `class` is an exception class.
     unsafe { ffi::PyErr_SetObject(class.as_ptr(), value.as_ptr()) }
+}
+
+/// The commonest exceptions. Neither has a field beyond those of `BaseException`.
+pub enum PlainException {
+    Value,
+    Type,
+}
+
+impl PlainException {
+    /// Raises it. This skips `__init__`, which would only repeat what `__new__` does.
+    #[inline]
+    pub fn raise(self, message: Obj<'_>) -> Result<()> {
+        let (py, arguments) = (message.py(), new_tuple(message.py(), &[message])?);
+        // SAFETY: both classes are alive, and have a `tp_new` that takes a tuple and no keywords.
+        unsafe {
+            let class = match self {
+                Self::Value => ffi::PyExc_ValueError,
+                Self::Type => ffi::PyExc_TypeError,
+            };
+            let new = (*class.cast::<ffi::PyTypeObject>()).tp_new.unwrap_unchecked();
+            let exception = owned(py, new(class.cast(), arguments.as_ptr(), ptr::null_mut()))?;
+            ffi::PyErr_SetObject(class, exception.as_ptr());
+        }
+        Ok(())
+    }
 }
 
 /// A frame that runs nothing, and stands for a place in native code.

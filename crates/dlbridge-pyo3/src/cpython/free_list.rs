@@ -44,4 +44,27 @@ impl<T, const N: usize> FreeList<T, N> {
         self.count.set(top);
         item
     }
+
+    /// Removes the newest item that `is_wanted`, which must not use the list.
+    #[inline]
+    pub fn take_newest(
+        &self,
+        _: Python<'_>,
+        is_wanted: impl Fn(NonNull<T>) -> bool,
+    ) -> Option<NonNull<T>> {
+        let items = &self.items[..self.count.get()];
+        self.take_at(items.iter().rposition(|item| item.get().is_some_and(&is_wanted))?)
+    }
+
+    pub fn take_oldest(&self, _: Python<'_>) -> Option<NonNull<T>> {
+        self.take_at(0)
+    }
+
+    #[inline]
+    fn take_at(&self, index: usize) -> Option<NonNull<T>> {
+        let top = self.count.get().checked_sub(1)?;
+        self.count.set(top);
+        (index..top).for_each(|at| self.items[at].swap(&self.items[at + 1]));
+        self.items[top].take()
+    }
 }

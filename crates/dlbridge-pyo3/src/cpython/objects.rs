@@ -99,6 +99,10 @@ pub fn exact_int(object: &Obj<'_>) -> Option<i64> {
         #[cfg(all(Py_3_12, not(Py_3_15)))]
         {
             let tag = object.as_ptr().add(1).cast::<usize>();
+            // Most ints have one digit and no sign. The third bit does not bear on the value.
+            if *tag & !4 == 1 << 3 {
+                return Some(i64::from(*tag.add(1).cast::<u32>()));
+            }
             if *tag < 2 << 3 {
                 return Some((1 - (*tag & 3) as i64) * i64::from(*tag.add(1).cast::<u32>()));
             }
@@ -110,8 +114,22 @@ pub fn exact_int(object: &Obj<'_>) -> Option<i64> {
 }
 
 /// The text of a `str`, which fails for a lone surrogate.
-#[inline]
+#[inline(always)]
 pub fn utf8<'a>(text: &'a Bound<'_, PyString>) -> Result<&'a str> {
+    #[cfg(not(Py_3_14))]
+    // SAFETY: the characters of such a string are ASCII, and last unchanged as long as it does.
+    unsafe {
+        if ffi::PyUnicode_IS_COMPACT_ASCII(text.as_ptr()) != 0 {
+            let start = text.as_ptr().cast::<ffi::PyASCIIObject>().add(1).cast();
+            let length = ffi::PyUnicode_GET_LENGTH(text.as_ptr()) as usize;
+            return Ok(str::from_utf8_unchecked(std::slice::from_raw_parts(start, length)));
+        }
+    }
+    encoded(text)
+}
+
+#[inline(never)]
+fn encoded<'a>(text: &'a Bound<'_, PyString>) -> Result<&'a str> {
     text.to_str().or_error(text.py())
 }
 

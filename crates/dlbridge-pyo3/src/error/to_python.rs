@@ -11,8 +11,8 @@ use super::{
     exception_in, frames, status_of,
 };
 use crate::cpython::{
-    OrError, class_of, new_str, optional_attribute, restore_exception, set_exception,
-    set_memory_error,
+    OrError, PlainException, class_of, new_str, optional_attribute, restore_exception,
+    set_exception, set_memory_error,
 };
 use crate::runtime::{init, runtime};
 use crate::{Obj, TensorClass, TypeObj};
@@ -108,32 +108,30 @@ fn without_cause<'py>(
     Ok(exception)
 }
 
-/// The class for a `ValueError` or `TypeError` that has nothing but a message. These are the
-/// commonest errors, and can be raised without [`to_exception`].
+/// Raises a `ValueError` or `TypeError` that has nothing but a message. These are the commonest
+/// errors, and need no [`to_exception`]. `None` for any other.
 #[inline]
-fn plain_class<'py>(py: Python<'py>, error: &Error) -> Option<TypeObj<'py>> {
+fn raise_plain(py: Python<'_>, error: &Error) -> Option<Result<()>> {
     let is_plain = error.payload().is_none()
         && error.stated_cause().is_none()
         && error.declaration().is_none()
         && error.status() == Status::InvalidArgument
-        && !error.has_been_logged()
-        && error.traceback().is_empty();
-    match error.kind() {
-        "ValueError" if is_plain => Some(py.get_type::<builtin::PyValueError>()),
-        "TypeError" if is_plain => Some(py.get_type::<builtin::PyTypeError>()),
-        _ => None,
-    }
+        && !error.has_been_logged();
+    let (message, "") = is_plain.then(|| error.message_and_traceback())? else { return None };
+    let class = match error.kind() {
+        "ValueError" => PlainException::Value,
+        "TypeError" => PlainException::Type,
+        _ => return None,
+    };
+    Some(new_str(py, message.as_bytes()).and_then(|message| class.raise(message)))
 }
 
 /// Raises `error` in Python. The tensors among its fields come out as `tensors`.
 #[cold]
 pub(super) fn raise<'py>(py: Python<'py>, error: Error, tensors: TensorClass<'_, 'py>) {
     let error = check_postponed().err().unwrap_or(error);
-    if let Some(class) = plain_class(py, &error) {
-        return match new_str(py, error.message().as_bytes()) {
-            Ok(message) => set_exception(&class, &message),
-            Err(_) => set_memory_error(py),
-        };
+    if let Some(outcome) = raise_plain(py, &error) {
+        return outcome.unwrap_or_else(|_| set_memory_error(py));
     }
     // If the exception cannot be made, the reason for that is raised instead.
     let (exception, error) = match with_causes(py, &error, tensors) {

@@ -141,9 +141,13 @@ impl Handler for Lending {
 
     #[inline(always)]
     fn call<'a>(this: &'a Bound<'a, Receiver>, arguments: Arguments<'a>) -> Result<Obj<'a>> {
-        let Options { hold_gil, tensor_class, lent_entry, .. } = this.get().options;
+        let Options { hold_gil, hold_gil_below, tensor_class, lent_entry, .. } = this.get().options;
         let entry = lent_entry.expect("only a function with this entry gets this handler");
-        call_lent(entry, Options { hold_gil, tensor_class, ..Options::default() }, arguments)
+        call_lent(
+            entry,
+            Options { hold_gil, hold_gil_below, tensor_class, ..Options::default() },
+            arguments,
+        )
     }
 }
 

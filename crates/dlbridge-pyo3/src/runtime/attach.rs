@@ -145,6 +145,17 @@ pub(crate) extern "C" fn leave_gate(attachment: Attachment) {
 /// Runs `body` with the GIL, unless Python is shutting down.
 #[inline(always)]
 pub(crate) fn with_python<R>(body: impl for<'py> FnOnce(Python<'py>) -> Result<R>) -> Result<R> {
+    visit_python(
+        #[inline(always)]
+        |py, _| body(py),
+    )
+}
+
+/// Like [`with_python`]. `body` is also told whether the thread had the GIL before.
+#[inline(always)]
+pub(crate) fn visit_python<R>(
+    body: impl for<'py> FnOnce(Python<'py>, bool) -> Result<R>,
+) -> Result<R> {
     /// Remembers the table that attached the thread, since this copy may switch to another copy's
     /// table before the guard is dropped.
     struct Attached(Attachment, &'static Runtime);
@@ -169,7 +180,7 @@ pub(crate) fn with_python<R>(body: impl for<'py> FnOnce(Python<'py>) -> Result<R
     let py = unsafe { attached(|py| py) };
     borrowed::anchor_all(py)?;
     release::drain_if_pending(py, runtime);
-    body(py)
+    body(py, was_attached)
 }
 
 /// Like [`with_python`], but a thread that has the GIL is not refused during the exit.

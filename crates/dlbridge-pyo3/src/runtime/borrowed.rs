@@ -8,6 +8,7 @@
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
+use std::marker::PhantomData;
 use std::ptr;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -73,27 +74,46 @@ pub(crate) fn join(py: Python<'_>) -> Result<()> {
     Ok(())
 }
 
-/// Keeps the memory of `tensors` alive through any Python that runs until `scratch` ends.
-#[inline]
-pub(crate) fn list<'a, F: Anchorable>(
-    tensors: impl IntoIterator<Item = &'a Obj<'a>>,
-    scratch: AttachedScratch<'a>,
-) -> Result<()> {
-    let (list, mut tensors) = (LIST.load(), tensors.into_iter());
-    let mut free = list.free.get();
-    while let Some(entry) = list.entries.get(free.trailing_zeros() as usize)
-        && let Some(tensor) = tensors.next()
-    {
-        entry.tensor.set(tensor.as_ptr());
+/// The entries of one call, as a mask. It has a reference to each of their tensors.
+///
+/// It lives in a frame, and so is dropped with the GIL.
+pub(crate) struct Listing(Cell<u64>, PhantomData<*const ()>);
+
+impl Listing {
+    #[inline(always)]
+    pub fn new(_: AttachedScratch<'_>) -> Self {
+        Self(Cell::new(0), PhantomData)
+    }
+
+    /// Keeps `tensor` and its memory alive through any Python that runs, unless the list is full.
+    #[inline(always)]
+    pub fn try_add<F: Anchorable>(&self, tensor: &Obj<'_>) -> bool {
+        let list = LIST.load();
+        let free = list.free.get();
+        let Some(entry) = list.entries.get(free.trailing_zeros() as usize) else { return false };
+        entry.tensor.set(tensor.clone().into_ptr());
         entry.make_anchor.set(Some(make_anchor::<F>));
-        free &= free - 1;
-    }
-    let taken = list.free.replace(free) & !free;
-    if taken != 0 {
+        let taken = free & free.wrapping_neg();
+        list.free.set(free ^ taken);
         list.unanchored.update(|unanchored| unanchored | taken);
-        scratch.scratch().keep(Listed(list, taken));
+        self.0.update(|own| own | taken);
+        true
     }
-    tensors.try_for_each(|tensor| anchor_now(F::anchor, tensor, scratch))
+
+    /// Like [`Listing::try_add`], but anchors the memory in `scratch` if the list is full.
+    #[inline(always)]
+    pub fn add<F: Anchorable>(&self, tensor: &Obj<'_>, scratch: AttachedScratch<'_>) -> Result<()> {
+        if self.try_add::<F>(tensor) { Ok(()) } else { anchor_now(F::anchor, tensor, scratch) }
+    }
+}
+
+impl Drop for Listing {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.0.get() != 0 {
+            LIST.load().remove(self.0.get());
+        }
+    }
 }
 
 #[cold]
@@ -115,28 +135,6 @@ unsafe extern "C" fn make_anchor<F: Anchorable>(
     // SAFETY: the caller's promise.
     let make = || unsafe { attached(|py| F::anchor(argument(py, &tensor))) };
     returning_error(anchor, || make().map(Some))
-}
-
-/// Frees the entries of a mask. It lives in an [`AttachedScratch`], and so is dropped with the GIL.
-struct Listed(&'static BorrowedTensors, u64);
-
-impl Drop for Listed {
-    #[inline]
-    fn drop(&mut self) {
-        let Self(list, mask) = *self;
-        let mut left = mask;
-        while let Some(entry) = list.entries.get(left.trailing_zeros() as usize) {
-            entry.tensor.set(ptr::null_mut());
-            left &= left - 1;
-            if let Some(anchor) = entry.anchor.take() {
-                // Dropping it can run Python, which must not anchor the entries that are empty now.
-                list.unanchored.update(|unanchored| unanchored & !(mask & !left));
-                drop(anchor);
-            }
-        }
-        list.unanchored.update(|unanchored| unanchored & !mask);
-        list.free.update(|free| free | mask);
-    }
 }
 
 /// Anchors every listed tensor. This must precede any Python that runs during a call.
@@ -168,6 +166,21 @@ pub(crate) fn has_python_methods(object: &Obj<'_>) -> bool {
 }
 
 impl BorrowedTensors {
+    /// Frees the entries of a [`Listing`]. Each is free before its references end, which can run Python.
+    #[inline]
+    fn remove(&self, mut mask: u64) {
+        while let Some(entry) = self.entries.get(mask.trailing_zeros() as usize) {
+            let (tensor, anchor) = (entry.tensor.replace(ptr::null_mut()), entry.anchor.take());
+            let bit = mask & mask.wrapping_neg();
+            self.unanchored.update(|unanchored| unanchored & !bit);
+            self.free.update(|free| free | bit);
+            mask ^= bit;
+            drop(anchor);
+            // SAFETY: the listing had this reference, and is dropped with the GIL.
+            unsafe { ffi::Py_DECREF(tensor) };
+        }
+    }
+
     #[cold]
     fn anchor_all(&self, py: Python<'_>) -> Result<()> {
         while let index = self.unanchored.get().trailing_zeros()

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
+use std::mem::ManuallyDrop;
 
 use dlbridge_core::for_python::{Object, Task, Work, set_detach};
 use dlbridge_core::{Error, Value};
@@ -14,9 +15,20 @@ use crate::cpython::entry::attached;
 use crate::cpython::sparing_exception;
 
 /// Runs `body` without the GIL, and then runs the releases that were deferred meanwhile.
-#[inline]
+#[inline(always)]
 pub(crate) fn without_gil<R: Send>(py: Python<'_>, body: impl FnOnce() -> R + Send) -> R {
-    draining_after(py, || py.detach(body))
+    // Nothing unwinds before `body` runs. To provide for that, the compiler would copy all its views.
+    let body = ManuallyDrop::new(body);
+    draining_after(
+        py,
+        #[inline(always)]
+        || {
+            py.detach(
+                #[inline(always)]
+                || ManuallyDrop::into_inner(body)(),
+            )
+        },
+    )
 }
 
 /// Lets other copies of dlbridge release the GIL through this one; see [`without_gil_for`].

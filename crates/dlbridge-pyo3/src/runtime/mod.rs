@@ -22,7 +22,8 @@ use std::sync::atomic;
 
 use self::attach::Attachment;
 pub(crate) use self::attach::{
-    is_attached, is_callback_thread, is_python_thread, with_python, with_python_even_at_exit,
+    is_attached, is_callback_thread, is_python_thread, visit_python, with_python,
+    with_python_even_at_exit,
 };
 pub(crate) use self::detach::{
     lend_detach, release_foreign, release_unlocked, release_value, run_detached, without_gil,

@@ -2,7 +2,10 @@
 
 use std::cell::Cell;
 use std::mem::MaybeUninit;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
+use dlbridge_core::for_python::is_initial_thread;
 use dlbridge_core::{Error, Result};
 
 const RESERVE: usize = 48 << 10;
@@ -12,11 +15,19 @@ thread_local! {
     static SAFE_RANGE: Cell<(usize, usize)> = const { Cell::new((0, 0)) };
 }
 
+/// The top of the initial thread's range, since a shared library reaches a thread-local only by a
+/// call. That stack is never freed, so no other thread's addresses come to lie there.
+static INITIAL_RANGE: [AtomicUsize; 2] = [const { AtomicUsize::new(0) }; 2];
+
 #[inline(always)]
 pub(crate) fn check_stack() -> Result<()> {
     let local = MaybeUninit::<u8>::uninit();
-    let (start, length) = SAFE_RANGE.get();
-    if (&raw const local).addr().wrapping_sub(start) < length { Ok(()) } else { measure() }
+    let is_safe = |(start, length)| (&raw const local).addr().wrapping_sub(start) < length;
+    let [start, length] = &INITIAL_RANGE;
+    if is_safe((start.load(Relaxed), length.load(Relaxed))) || is_safe(SAFE_RANGE.get()) {
+        return Ok(());
+    }
+    measure()
 }
 
 #[cold]
@@ -33,6 +44,12 @@ fn measure() -> Result<()> {
         Some(remaining @ RESERVE..) => {
             let (here, room) = (psm::stack_pointer().addr(), remaining - RESERVE);
             SAFE_RANGE.set((here.saturating_sub(room), room + FRAMES));
+            if is_initial_thread() {
+                // A stack without a limit is said to reach down over memory that others may get.
+                let room = room.min(1 << 20);
+                INITIAL_RANGE[0].store(here.saturating_sub(room), Relaxed);
+                INITIAL_RANGE[1].store(room + FRAMES, Relaxed);
+            }
         }
         _ => {}
     }

@@ -31,6 +31,7 @@ pub(crate) fn share(object: &Obj<'_>, frame: &Frame<'_>) -> Read<Option<Tensor>>
         return Err(unshared(object));
     }
     note_numpy(frame)?;
+    frame.count(&tensor);
     // pandas hands out some writable arrays, though its indexes are immutable and its columns are
     // shared until one is written to.
     let is_fixed = is_scalar || lineage.derives_from_package("pandas");

@@ -6,39 +6,42 @@
 
 use dlbridge_core::for_python::Read;
 use dlbridge_core::{DataType, Result, Tensor, TensorRef, ValueRef};
+use pyo3::Borrowed;
+use pyo3::prelude::*;
+use pyo3::types::PyType;
 
 use super::frameworks::{jax, numpy, torch};
 use crate::convert::Frame;
 use crate::cpython::{CallArgs, class_of};
-use crate::runtime::{AttachedScratch, borrowed, is_native_tensor_class};
+use crate::runtime::is_native_tensor_class;
 use crate::{Obj, TypeObj, wrapper};
 
-/// An inlined form of [`borrow`] for plain tensors. A NumPy array must also have the expected dtype
-/// and rank.
+/// An inlined form of [`borrow`] for plain tensors, which runs no Python. A NumPy array must also have
+/// the expected dtype and rank. `argument` is the object again, if it is an argument of the call.
 #[inline(always)]
 pub(crate) fn borrow_quickly<'a>(
-    object: &'a Obj<'a>,
-    frame: &Frame<'a>,
+    object: &Obj<'a>,
+    argument: Option<&'a Obj<'a>>,
+    frame: &'a Frame<'a>,
     dtype: DataType,
     rank: Option<usize>,
-) -> Option<&'a TensorRef> {
-    match wrapper::tensor_of(object) {
-        Some(tensor) => tensor.is_plain().then_some(tensor),
-        None => {
-            let array = numpy::Readable::exact(object)?;
-            array.borrow_plain(frame.scratch(), dtype, rank).inspect(|_| frame.note_unlisted())
-        }
+) -> Option<(&'a TensorRef, Borrowed<'a, 'a, PyType>)> {
+    if let Some(array) = numpy::Readable::exact(object) {
+        return Some((array.borrow_plain(frame, argument.is_some(), dtype, rank)?, array.class()));
     }
+    if is_native_tensor_class(&class_of(object)) {
+        let object = argument.unwrap_or_else(|| frame.keep(object));
+        return Some((wrapper::tensor_of(object).filter(|it| it.is_plain())?, class_of(object)));
+    }
+    let class = torch::tensor_class(frame.py()).filter(|it| it.is(class_of(object)))?;
+    Some((torch::borrow_plain(object, frame)?, class))
 }
 
-/// Makes up for [`borrow_quickly`], which takes no care of an array's memory.
+/// Makes up for [`borrow_quickly`], which takes no care of the memory of an array that is an argument.
 #[inline(always)]
-pub(crate) fn keep_arrays<'a>(
-    arguments: &'a [Obj<'a>],
-    scratch: AttachedScratch<'a>,
-) -> Result<()> {
-    let arrays = arguments.iter().filter(|it| numpy::Readable::exact(it).is_some());
-    borrowed::list::<numpy::Arrays>(arrays, scratch)
+pub(crate) fn keep_arrays<'a>(arguments: &'a [Obj<'a>], frame: &Frame<'a>) -> Result<()> {
+    let mut arrays = arguments.iter().filter(|it| numpy::Readable::exact(it).is_some());
+    arrays.try_for_each(|array| frame.keep_memory::<numpy::Arrays>(array))
 }
 
 /// Describes `object` without allocating. If this succeeds, the object's class is one that is never
@@ -97,7 +100,5 @@ pub(crate) fn export_foreign<'py>(
 /// After a callback has returned, keeps those of its arguments that the next one can reuse.
 #[inline(always)]
 pub(crate) fn recycle<'py>(arguments: &mut CallArgs<'_, 'py>, class: &TypeObj<'py>) {
-    if numpy::is_array_class(class) {
-        numpy::recycle(class.py(), arguments);
-    }
+    numpy::recycle(arguments, class);
 }

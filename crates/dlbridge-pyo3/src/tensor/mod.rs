@@ -7,10 +7,10 @@ mod eager;
 pub(crate) mod fast_path;
 mod flags;
 pub(crate) mod frameworks;
+mod passed;
 pub(crate) mod protocols;
 mod streams;
 mod trusted;
-mod view_guard;
 
 use std::sync::OnceLock;
 
@@ -22,10 +22,10 @@ use self::allocation::Wanted;
 #[cfg(feature = "package")]
 pub(crate) use self::eager::{EagerFramework, fits_an_op};
 pub(crate) use self::flags::caller_ignores_flags;
+pub(crate) use self::passed::{PassedTensors, Protection};
 pub(crate) use self::protocols::{buffer, capsule, dunder, exchange, own_table};
 pub(crate) use self::streams::order_before_call;
 pub(crate) use self::trusted::{anchored, origin, share_with, stream_named_by, tvm_object_in};
-pub(crate) use self::view_guard::{Protection, ViewGuard};
 use crate::convert::{Frame, Route, type_name};
 use crate::cpython::{OrError, class_of};
 use crate::runtime::runtime;
@@ -92,6 +92,7 @@ pub(crate) fn tuned_routes_allowed() -> bool {
 pub(crate) fn import(adapter: &Adapter, object: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {
     let tensor = (adapter.import)(object, frame)?;
     frame.note_tensor_class(Some(class_of(object)));
+    frame.count(&tensor);
     Ok(tensor)
 }
 
@@ -108,7 +109,7 @@ pub(crate) fn as_native<'py>(py: Python<'py>, tensor: &Tensor) -> Result<Obj<'py
 
 /// `tensor` as `class`: the object that it came from, if that is of this kind and still has its
 /// elements, or else a new one.
-#[inline]
+#[inline(always)]
 pub(crate) fn export<'py>(
     py: Python<'py>,
     tensor: Tensor,

@@ -28,4 +28,7 @@ impl Counter {
     fn method(&self) {}
 }
 
+#[dlbridge::export(hold_gil, hold_gil_below = 100)]
+fn both_gil_options() {}
+
 fn main() {}

@@ -182,6 +182,26 @@ impl Exported {
         id
     }
 
+    /// Makes the consumer hold `tensor`, and returns what it held. If its hold has ended, nothing
+    /// changes and the result is `None`.
+    ///
+    /// # Safety
+    /// The consumer must not end its hold meanwhile, must not read the descriptor again, and must
+    /// use no memory but that of `tensor` from now on. Only a `Tensor` may have been exported.
+    #[inline]
+    pub unsafe fn swap(&mut self, tensor: Option<Tensor>) -> Option<Tensor> {
+        // SAFETY: our own hold keeps the export alive, and the caller promises that the consumer
+        // leaves it alone. The field is null or a reference, which the consumer's hold owns.
+        unsafe {
+            let export = self.0.as_ptr();
+            if (*export).holders.load(Ordering::Acquire) & CONSUMER == 0 {
+                return None;
+            }
+            let new = tensor.map_or(ptr::null_mut(), |tensor| tensor.0.into_raw());
+            Object::steal(ptr::replace(&raw mut (*export).tensor, new)).map(Tensor)
+        }
+    }
+
     /// Releases the export, unless the consumer has.
     ///
     /// # Safety

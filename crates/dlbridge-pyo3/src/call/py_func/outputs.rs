@@ -17,6 +17,7 @@ use crate::Obj;
 use crate::convert::{Frame, Lineage, Route, type_name};
 use crate::cpython::{OrError, class_of, item, optional_attribute};
 use crate::error::is_ordinary;
+use crate::tensor::fast_path;
 
 /// What a `dlbridge.Spec` declares.
 pub(super) enum Output {
@@ -107,8 +108,7 @@ pub(super) fn check(token: &str, outputs: &[Output], result: &Obj<'_>) -> Result
             "{token}: declared {declared} output{s} but got {count}; {fault}"
         )));
     }
-    Frame::with(py, |frame| {
-        frame.continue_call();
+    Frame::for_result(py, None, |frame| {
         let convert = |(index, output): (usize, &Output)| {
             let object = length.map_or_else(|| Some(result.clone()), |_| item(result, index));
             let object = object.ok_or_else(|| Error::value_error("the list of results shrank"))?;
@@ -144,12 +144,11 @@ impl Output {
             Self::Text(text) => return text.convert(object, frame),
             Self::Tensor { dtype, shape } => (*dtype, shape),
         };
-        let tensor: Tensor = match Route::of(object)? {
-            Route::Tensor(_) | Route::Buffer | Route::Wrapper | Route::Moved => {
-                frame.read(object)?
-            }
-            _ => self.literal(object, dtype, frame)?,
+        let by_route = || match Route::of(object)? {
+            Route::Tensor(_) | Route::Buffer | Route::Wrapper | Route::Moved => frame.read(object),
+            _ => self.literal(object, dtype, frame),
         };
+        let tensor = fast_path::import(object)?.map_or_else(by_route, Ok)?;
         if tensor.dtype() != dtype {
             return Err(Mismatch::wrong_type(
                 self,

@@ -62,11 +62,23 @@ fn force_read_only(raw: &mut RawDescriptor) {
 
 /// The contents of `cell`, which `load` fills at first use. `load` runs outside the cell's lock,
 /// since it runs Python code that may call dlbridge again.
-#[inline]
+#[inline(always)]
 fn get_or_load<T>(
     py: Python<'_>,
     cell: &'static PyOnceLock<T>,
     load: fn(Python<'_>) -> Result<T>,
 ) -> Result<&'static T> {
-    cell.get(py).map_or_else(|| load(py).map(|loaded| cell.get_or_init(py, || loaded)), Ok)
+    #[cold]
+    #[inline(never)]
+    fn fill<T>(
+        py: Python<'_>,
+        cell: &'static PyOnceLock<T>,
+        load: fn(Python<'_>) -> Result<T>,
+    ) -> Result<&'static T> {
+        load(py).map(|loaded| cell.get_or_init(py, || loaded))
+    }
+    match cell.get(py) {
+        Some(loaded) => Ok(loaded),
+        None => fill(py, cell, load),
+    }
 }

@@ -81,11 +81,12 @@ pub(crate) fn take(capsule: &Obj<'_>) -> Read<Managed> {
 /// A tensor that owns `managed` and came from `origin`. It counts as ready on the call's stream.
 ///
 /// `amend` may add flags and hooks, or give elements of the same width another dtype.
+#[inline(never)]
 pub(crate) fn adopt(
     managed: Managed,
     frame: &Frame<'_>,
     origin: Option<&Obj<'_>>,
-    amend: impl FnOnce(&mut RawDescriptor),
+    amend: fn(&mut RawDescriptor),
 ) -> Read<Tensor> {
     adopt_keeping(managed, (), frame, origin, amend)
 }

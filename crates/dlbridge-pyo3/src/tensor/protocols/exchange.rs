@@ -166,14 +166,24 @@ impl Table {
 
     /// Makes an instance of the table's class from a new export.
     #[inline(always)]
-    pub fn hand_over(self, py: Python<'_>, (exported, managed): NewExport) -> Result<Obj<'_>> {
+    pub fn hand_over(self, py: Python<'_>, export: NewExport) -> Result<Obj<'_>> {
+        self.make_from(py, export).map(|(object, _)| object)
+    }
+
+    /// Like [`Table::hand_over`], but the caller keeps its hold on the export.
+    #[inline(always)]
+    pub fn make_from(
+        self,
+        py: Python<'_>,
+        (exported, managed): NewExport,
+    ) -> Result<(Obj<'_>, Exported)> {
         let mut object = ptr::null_mut();
         // SAFETY: the function takes the tensor over and gives a new reference, or else raises and
         // has no more use for the tensor.
         unsafe {
             let error = match self.0.managed_tensor_to_py_object_no_sync {
                 Some(import) if import(managed.as_ptr(), &raw mut object) == 0 => {
-                    return owned(py, object.cast());
+                    return Ok((owned(py, object.cast())?, exported));
                 }
                 Some(_) => Error::fetch(py),
                 None => Error::type_error("the exchange table cannot make tensors"),

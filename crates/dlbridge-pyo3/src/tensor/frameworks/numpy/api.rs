@@ -132,7 +132,7 @@ impl Api {
     #[inline]
     pub fn new_array<'py>(&self, tensor: Tensor, descriptor: &Obj<'py>) -> Result<Obj<'py>> {
         let py = descriptor.py();
-        let mut room = [MaybeUninit::uninit(); MAX_RANK];
+        let mut room = [const { MaybeUninit::uninit() }; MAX_RANK];
         // NumPy is quicker to fill in the strides of C order than to examine ours.
         let strides = if tensor.is_plain() {
             ptr::null()

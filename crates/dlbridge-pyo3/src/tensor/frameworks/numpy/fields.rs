@@ -6,10 +6,11 @@ use std::ptr;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
 use dlbridge_abi::dlpack::{DLTensor, FLAG_READ_ONLY};
-use dlbridge_core::for_python::{MAX_RANK, ProducerHooks, RawDescriptor, Read, Scratch};
+use dlbridge_core::for_python::{MAX_RANK, ProducerHooks, RawDescriptor, Read};
 use dlbridge_core::{DataType, Device, Error, Result, Tensor, TensorRef};
 use pyo3::ffi::PyTypeObject;
 use pyo3::prelude::*;
+use pyo3::types::PyType;
 
 use super::anchor::bases_have;
 use super::layout::{Array, C_CONTIGUOUS, DTYPES, WARNS_ON_WRITE, WRITEABLE, type_number};
@@ -99,20 +100,31 @@ impl<'a, 'py> Readable<'a, 'py> {
         if fields.flags & C_CONTIGUOUS != 0 {
             return build(self.raw(dtype, ptr::null_mut())).map(Some);
         }
-        let mut strides = [MaybeUninit::uninit(); MAX_RANK];
+        let mut strides = [const { MaybeUninit::uninit() }; MAX_RANK];
         // SAFETY: the fields are an array's.
         let strides = unsafe { element_strides(fields, dtype, &mut strides) };
         strides.map(|strides| build(self.raw(dtype, strides))).transpose()
+    }
+
+    /// `numpy.ndarray`.
+    #[inline(always)]
+    pub fn class(self) -> Borrowed<'py, 'py, PyType> {
+        // SAFETY: an array is readable only once this has been set, to a class that `Api` keeps.
+        unsafe {
+            let class = ARRAY_CLASS.load(Ordering::Relaxed).cast();
+            Borrowed::from_ptr_or_opt(self.0.py(), class).unwrap_unchecked().cast_unchecked()
+        }
     }
 
     /// Like [`Readable::borrow`], for a plain array of this dtype and rank.
     #[inline(always)]
     pub fn borrow_plain(
         self,
-        scratch: &'a Scratch,
+        frame: &'py Frame<'py>,
+        is_argument: bool,
         dtype: DataType,
         rank: Option<usize>,
-    ) -> Option<&'a TensorRef> {
+    ) -> Option<&'py TensorRef> {
         let fields = self.fields();
         // SAFETY: an array keeps its descriptor alive.
         let descriptor = unsafe { &*fields.descriptor };
@@ -123,9 +135,14 @@ impl<'a, 'py> Readable<'a, 'py> {
         if !is_expected {
             return None;
         }
-        // SAFETY: the array is borrowed for `'a`, and keeps its memory alive. Before a callback or
-        // a later argument can give it other memory, the frame has listed it.
-        unsafe { TensorRef::borrow_plain(&self.raw(dtype, ptr::null_mut()), scratch) }
+        // SAFETY: the description is returned only if the frame has listed the array, or if that is
+        // an argument. The frame lists those before a callback or a later argument can change them.
+        let tensor =
+            unsafe { TensorRef::borrow_plain(&self.raw(dtype, ptr::null_mut()), frame.scratch()) }?;
+        if is_argument {
+            frame.note_unlisted();
+        }
+        (is_argument || frame.try_list::<Arrays>(self.0)).then_some(tensor)
     }
 
     /// Describes the array without allocating. `None` leaves it to the protocols.

@@ -184,9 +184,12 @@ pub(in crate::tensor) fn to_array(py: Python<'_>, tensor: Tensor) -> Result<Obj<
 }
 
 /// Drops the arguments of a finished callback, except for the arrays that can be reused.
+///
+/// It does nothing unless the callback's tensor `class` is NumPy's.
 #[inline(always)]
-pub(in crate::tensor) fn recycle<'py>(py: Python<'py>, arguments: &mut CallArgs<'_, 'py>) {
-    let Ok(api) = Api::get(py) else { return };
+pub(in crate::tensor) fn recycle<'py>(arguments: &mut CallArgs<'_, 'py>, class: &TypeObj<'py>) {
+    let py = class.py();
+    let Some(api) = Api::of_class(py, class.as_type_ptr()) else { return };
     while let Some(argument) = arguments.pop(py) {
         spares::recycle(api, argument);
     }

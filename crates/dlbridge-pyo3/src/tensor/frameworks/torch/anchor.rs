@@ -18,12 +18,12 @@ use dlbridge_core::{Result, Tensor, TensorRef};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::critical_section::with_critical_section;
-use pyo3::types::PySlice;
+use pyo3::types::{PyByteArray, PySlice};
 
 use super::{Torch, hooks};
 use crate::Obj;
 use crate::cpython::entry::attached;
-use crate::cpython::{OrError, call_method, optional_attribute, sparing_exception};
+use crate::cpython::{OrError, call_method, call_with, optional_attribute, sparing_exception};
 use crate::runtime::borrowed::Anchorable;
 use crate::runtime::{Anchor, runtime};
 use crate::tensor::frameworks::lookup;
@@ -33,7 +33,7 @@ use crate::tensor::{anchored, given_other_memory};
 #[repr(C)]
 pub(super) struct Storage {
     header: [usize; 2],
-    data: *mut c_void,
+    pub data: *mut c_void,
     /// A `std::unique_ptr` of the deleter's argument. Which of the two is first depends on the C++
     /// library.
     deleter_and_context: [AtomicPtr<c_void>; 2],
@@ -41,6 +41,16 @@ pub(super) struct Storage {
     size: i64,
     is_size_symbolic: bool,
     is_resizable: bool,
+    /// These ask for a copy, a warning or an error before the memory is used.
+    cautions: [u8; 6],
+}
+
+impl Storage {
+    /// The address and size of the memory, if torch hands that out with no further steps.
+    #[inline(always)]
+    pub fn plain_memory(&self) -> Option<(*mut c_void, i64)> {
+        (!self.is_size_symbolic && self.cautions == [0; 6]).then_some((self.data, self.size))
+    }
 }
 
 const CPU: i8 = 0;
@@ -49,6 +59,8 @@ const CPU: i8 = 0;
 pub(super) struct Anchoring {
     /// Where the context is in [`Storage::deleter_and_context`].
     context_at: usize,
+    /// The address of the deleter of memory that torch was lent, as by `from_numpy` or DLPack.
+    lent_deleter: usize,
     counting: &'static CountingDeleter,
 }
 
@@ -102,7 +114,7 @@ fn address_of(storage: &Obj<'_>) -> Result<*mut Storage> {
 }
 
 impl Anchoring {
-    /// `None` if two sample storages do not look as expected.
+    /// `None` if some sample storages do not look as expected.
     pub fn load(py: Python<'_>) -> Result<Option<Self>> {
         const SIZE: usize = 24;
         let class = lookup(py, "torch", "UntypedStorage")?;
@@ -110,7 +122,11 @@ impl Anchoring {
         // A slice of a storage cannot be resized.
         let slice = sample.get_item(PySlice::new(py, 0, 8, 1)).or_error(py)?;
         let data = call_method(&sample, "data_ptr")?.extract::<usize>().or_error(py)?;
-        let (storage, fixed) = (address_of(&sample)?, address_of(&slice)?);
+        let (bytes, dtype) = (PyByteArray::new(py, &[0]).into_any(), lookup(py, "torch", "uint8")?);
+        let lent = call_with(&lookup(py, "torch", "frombuffer")?, &[&bytes], &[("dtype", dtype)])?;
+        let lent = call_method(&lent, "untyped_storage")?;
+        let (storage, fixed, on_loan) =
+            (address_of(&sample)?, address_of(&slice)?, address_of(&lent)?);
         // SAFETY: every `StorageImpl` is larger than `Storage`. Only plain words and bytes are
         // read, and none is followed. The snapshot of the ABI keeps `CountingDeleter` as it is.
         unsafe {
@@ -123,7 +139,11 @@ impl Anchoring {
             let is_context = |word: &AtomicPtr<c_void>| word.load(Ordering::Relaxed).addr() == data;
             let context_at = (*storage).deleter_and_context.iter().position(is_context);
             let counting = runtime().agree_on(py, c"dlbridge.torch_deleter", &COUNTING)?;
-            Ok(context_at.filter(|_| agrees).map(|context_at| Self { context_at, counting }))
+            Ok(context_at.filter(|_| agrees).map(|context_at| {
+                let lent_deleter =
+                    (*on_loan).deleter_and_context[1 - context_at].load(Ordering::Relaxed);
+                Self { context_at, lent_deleter: lent_deleter.addr(), counting }
+            }))
         }
     }
 
@@ -136,10 +156,11 @@ impl Anchoring {
         // SAFETY: the caller's promise. Memory that is its own context is the default allocator's.
         unsafe {
             let Storage { data, deleter_and_context: words, device_type, .. } = storage.as_ref();
-            let is_counted = words[1 - self.context_at].load(Ordering::Acquire).cast_const()
-                == self.counting.delete as *const c_void;
-            let is_ordinary = || words[self.context_at].load(Ordering::Relaxed) == *data;
-            (*device_type == CPU && (is_counted || is_ordinary())).then(|| self.count(words))
+            let deleter = words[1 - self.context_at].load(Ordering::Acquire).addr();
+            let is_ordinary = deleter == self.counting.delete as usize
+                || deleter == self.lent_deleter
+                || words[self.context_at].load(Ordering::Relaxed) == *data;
+            (*device_type == CPU && is_ordinary).then(|| self.count(words))
         }
     }
 

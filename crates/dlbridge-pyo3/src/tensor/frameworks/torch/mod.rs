@@ -16,7 +16,8 @@ use pyo3::types::PyBool;
 use self::anchor::Anchoring;
 pub(in crate::tensor) use self::anchor::{Tensors, storage_has};
 use self::shim::Shim;
-pub(in crate::tensor) use self::shim::{borrow, import as import_directly};
+pub(in crate::tensor) use self::shim::spares::Loans;
+pub(in crate::tensor) use self::shim::{borrow, borrow_plain, import as import_directly};
 #[cfg(feature = "package")]
 pub(crate) use self::shim::{
     dispatcher::{Operator, Scalar},
@@ -24,7 +25,7 @@ pub(crate) use self::shim::{
 };
 pub(in crate::tensor) use self::version::{copy, fills_its_storage, version, with_own_version};
 use self::watching::Watchers;
-use super::{get_or_load, lookup, masks};
+use super::{get_or_load, lookup, masks, within};
 use crate::convert::{Frame, Lineage, Route, Rule};
 use crate::cpython::{OrError, call, call_method, class_of, text_of};
 use crate::error::Fallback;
@@ -34,7 +35,7 @@ use crate::tensor::{
     Adapter, Protection, capsule, copy_unless, dunder, has_negative_stride, is_aligned,
     is_laid_out, tuned_routes_allowed, unpinned,
 };
-use crate::{Obj, TypeObj};
+use crate::{Obj, TensorClass, TypeObj};
 
 pub(crate) static TENSOR: Rule = Rule {
     claims: |class| {
@@ -110,6 +111,12 @@ pub(in crate::tensor) fn is_tensor_class(class: &TypeObj<'_>) -> bool {
     TORCH.get(class.py()).is_some_and(|torch| torch.tensor_class.as_ptr() == class.as_ptr())
 }
 
+/// `torch.Tensor`, once torch has been used.
+#[inline(always)]
+pub(in crate::tensor) fn tensor_class(py: Python<'_>) -> TensorClass<'_, '_> {
+    TORCH.get(py)?.tensor_class.bind(py).cast().ok().map(Bound::as_borrowed)
+}
+
 impl Torch {
     #[inline]
     fn get(py: Python<'_>) -> Result<&'static Self> {
@@ -156,19 +163,14 @@ impl Torch {
     }
 }
 
-/// Runs `body` where no tracer sees its tensors, and where they have version counters.
+/// Runs `body` where no tracer or transform sees its tensors, and where they have version counters.
 fn with_plain_torch<R>(py: Python<'_>, body: impl FnOnce() -> Result<R>) -> Result<R> {
-    fn within<R>(context: Result<Obj<'_>>, body: impl FnOnce() -> Result<R>) -> Result<R> {
-        let (context, none) = (context?, None::<bool>);
-        call_method(&context, "__enter__")?;
-        let result = body();
-        context.call_method1("__exit__", (none, none, none)).or_error(context.py())?;
-        result
-    }
     let new = |name| call(&lookup(py, "torch", name)?, &[]);
-    within(lookup(py, "torch", "inference_mode")?.call1((false,)).or_error(py), || {
-        within(new("_C.DisableTorchFunction"), || within(new("_C._DisableTorchDispatch"), body))
-    })
+    let without_modes = || {
+        within(&new("_C.DisableTorchFunction")?, || within(&new("_C._DisableTorchDispatch")?, body))
+    };
+    let normal_mode = lookup(py, "torch", "inference_mode")?.call1((false,)).or_error(py)?;
+    within(&normal_mode, || within(&new("_C._DisableFuncTorch")?, without_modes))
 }
 
 /// Whether `object` is a torch tensor. This does not import torch.
@@ -222,14 +224,18 @@ impl HiddenState {
 /// Fake, zero and freed tensors still export an address, which is null plus their storage offset.
 #[inline]
 fn check_storage(tensor: &TensorRef, offset: i64, storage_size: i64) -> Read<()> {
-    let offset = offset.saturating_mul(i64::from(tensor.pitch() / 8));
-    let has_memory = tensor.data_ptr().addr() as i64 != offset
-        && offset.saturating_add(tensor.byte_span().end) <= storage_size;
-    if has_memory || tensor.is_empty() {
+    if has_memory(tensor, offset, storage_size) || tensor.is_empty() {
         Ok(())
     } else {
         Err(Mismatch::new("ValueError", "has elements but no memory"))
     }
+}
+
+#[inline(always)]
+fn has_memory(tensor: &TensorRef, offset: i64, storage_size: i64) -> bool {
+    let offset = offset.saturating_mul(i64::from(tensor.pitch() / 8));
+    tensor.data_ptr().addr() as i64 != offset
+        && offset.saturating_add(tensor.byte_span().end) <= storage_size
 }
 
 fn import(tensor: &Obj<'_>, frame: &Frame<'_>) -> Read<Tensor> {

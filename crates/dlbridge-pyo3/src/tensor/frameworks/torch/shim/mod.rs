@@ -9,44 +9,31 @@
 pub(super) mod dispatcher;
 #[cfg(feature = "package")]
 pub(super) mod eager;
+mod fields;
 #[cfg(feature = "package")]
 mod handles;
+pub(super) mod spares;
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::ops::Range;
-use std::ptr::NonNull;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::Ordering;
 
 use dlbridge_abi::dlpack::DLTensor;
 use dlbridge_core::for_python::{RawDescriptor, Read, SharedLibrary};
 use dlbridge_core::{DataType, Device, Result, Tensor, TensorRef};
 use pyo3::prelude::*;
 
-use super::anchor::{Storage, Tensors};
-use super::{HiddenState, Torch, check_storage, hooks};
+use self::fields::{Ordinary, TensorImpl};
+use super::anchor::Tensors;
+use super::{HiddenState, TORCH, Torch, check_storage, has_memory, hooks};
 use crate::Obj;
 use crate::convert::Frame;
 use crate::cpython::OrError;
+use crate::error::Fallback;
 use crate::runtime::Anchor;
 use crate::runtime::borrowed::Anchorable;
 use crate::tensor::{anchored, is_laid_out};
-
-/// The start of a `c10::TensorImpl`.
-#[repr(C)]
-struct TensorImpl {
-    header: [usize; 2],
-    storage: Option<NonNull<Storage>>,
-    autograd_and_extras: [usize; 2],
-    /// An inference tensor has none.
-    version: Option<NonNull<VersionCounter>>,
-}
-
-#[repr(C)]
-struct VersionCounter {
-    header: [usize; 2],
-    version: AtomicU32,
-}
 
 /// An `at::Tensor*`, which points at a `TensorImpl*`.
 #[repr(transparent)]
@@ -109,6 +96,7 @@ pub(super) struct Shim {
     cpu: i32,
     /// Indexed by torch's number for the dtype.
     dtypes: [Option<DataType>; 64],
+    ordinary: Option<Ordinary>,
 }
 
 struct Described {
@@ -122,7 +110,12 @@ impl Shim {
     /// `None` if this torch lacks a function or fails the check.
     pub fn load(py: Python<'_>) -> Result<Option<Self>> {
         let Some(shim) = Self::link() else { return Ok(None) };
-        Ok(shim.agrees_with_python(py).or_error(py)?.then_some(shim))
+        if !shim.agrees_with_python(py).or_error(py)? {
+            return Ok(None);
+        }
+        // SAFETY: the shim has just proved its layout.
+        let ordinary = unsafe { Ordinary::load(py, &shim) }.unless_failed(py)?.flatten();
+        Ok(Some(Self { ordinary, ..shim }))
     }
 
     fn link() -> Option<Self> {
@@ -152,6 +145,7 @@ impl Shim {
                 grad_mode: library.symbol("aoti_torch_grad_mode_is_enabled")?,
                 cpu: constant("aoti_torch_device_type_cpu")?,
                 dtypes,
+                ordinary: None,
             })
         }
     }
@@ -207,6 +201,30 @@ impl Shim {
     unsafe fn describe_handle(&self, handle: Handle) -> Option<Described> {
         // SAFETY: the caller's promise.
         unsafe {
+            let read = self.ordinary.as_ref().and_then(
+                #[inline(always)]
+                |ordinary| ordinary.describe(self, handle),
+            );
+            if read.is_some() { read } else { self.ask_about(handle) }
+        }
+    }
+
+    /// Whether autograd would record what is done with the tensor.
+    ///
+    /// # Safety
+    /// The handle must be that of a live tensor.
+    #[inline(always)]
+    unsafe fn is_tracked(&self, handle: Handle) -> bool {
+        // SAFETY: the caller's promise.
+        unsafe { (self.requires_grad)(*handle.0) && (self.grad_mode)() }
+    }
+
+    /// # Safety
+    /// The handle must be that of a live tensor.
+    #[inline(never)]
+    unsafe fn ask_about(&self, handle: Handle) -> Option<Described> {
+        // SAFETY: the caller's promise.
+        unsafe {
             if !handle.get(self.has_storage)? || handle.get(self.device_type)? != self.cpu {
                 return None;
             }
@@ -224,7 +242,7 @@ impl Shim {
                 hidden: HiddenState {
                     conjugate: handle.get(self.is_conj)?,
                     negative: handle.get(self.is_neg)?,
-                    tracked: (self.requires_grad)(*handle.0) && (self.grad_mode)(),
+                    tracked: self.is_tracked(handle),
                 },
                 storage_offset: handle.get(self.storage_offset)?,
                 storage_size: handle.get(self.storage_size)?,
@@ -240,7 +258,7 @@ impl Shim {
 unsafe fn has_known_fields(sample: &Obj<'_>) -> PyResult<bool> {
     let storage = sample.call_method0("untyped_storage")?.getattr("_cdata")?.extract::<usize>()?;
     let (alias, other) = (sample.call_method0("detach")?, sample.getattr("data")?);
-    // SAFETY: every `TensorImpl` is larger than our struct. The counter is followed only once it is
+    // SAFETY: no `TensorImpl` is smaller than our struct. The counter is followed only once it is
     // known to be one: `detach` shares it, `.data` does not, and nothing else differs in that way.
     unsafe {
         let [own, alias, other] = [sample, &alias, &other].map(|it| &**Handle::of(it).0);
@@ -299,6 +317,24 @@ pub(super) fn still_has(torch: &Torch, object: &Obj<'_>, tensor: &TensorRef) -> 
 #[cfg(feature = "package")]
 pub(super) fn can_read(tensor: &Obj<'_>) -> Result<bool> {
     Ok(describe(Torch::get(tensor.py())?, tensor).is_some())
+}
+
+/// The commonest case of [`borrow`], which runs no Python: a plain tensor that is acceptable.
+#[inline(never)]
+pub(in crate::tensor) fn borrow_plain<'a>(
+    tensor: &Obj<'a>,
+    frame: &'a Frame<'a>,
+) -> Option<&'a TensorRef> {
+    let torch = TORCH.get(tensor.py()).filter(|it| !it.watchers.may_be_active(tensor.py()))?;
+    let shim = shim_for(torch, tensor)?;
+    // SAFETY: see `shim_for`.
+    let described = unsafe { shim.ordinary.as_ref()?.describe(shim, Handle::of(tensor)) }?;
+    let Described { raw, hidden, storage_offset, storage_size } = described;
+    let raw = RawDescriptor { origin: tensor.as_ptr().cast(), hooks: Some(&hooks::HOOKS), ..raw };
+    // SAFETY: the description is returned only if the memory exists, and the frame has listed it.
+    let borrowed = unsafe { TensorRef::borrow_plain(&raw, frame.scratch()) }?;
+    let is_fit = !hidden.tracked && has_memory(borrowed, storage_offset, storage_size);
+    (is_fit && frame.try_list::<Tensors>(tensor)).then_some(borrowed)
 }
 
 #[inline(never)]

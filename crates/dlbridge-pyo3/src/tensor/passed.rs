@@ -1,12 +1,14 @@
-//! Keeps a callback from writing, unnoticed, to a tensor that Rust has a read-only view of.
+//! The tensors that are passed to one callback.
+//!
+//! It must not write, unnoticed, to one that Rust has a read-only view of.
 
-use std::cell::RefCell;
+use std::cell::Cell;
 
 use dlbridge_core::{Error, Result, Tensor};
 use pyo3::prelude::*;
 
-use super::export;
 use super::frameworks::{numpy, torch};
+use super::origin;
 use crate::convert::Route;
 use crate::runtime::{StrongRef, is_native_tensor_class};
 use crate::{Obj, TensorClass};
@@ -22,11 +24,18 @@ pub(crate) enum Protection {
     Counted,
 }
 
-/// Guards the read-only views among the arguments of one callback.
-pub(crate) struct ViewGuard {
+/// Makes the tensors among the arguments of one callback, and looks at them again when it has ended.
+pub(crate) struct PassedTensors {
     /// The callback may get another object than the one that a tensor came from.
     may_substitute: bool,
-    watched: RefCell<Vec<Watched>>,
+    /// Most callbacks need none, and then pay only for this word.
+    notes: Cell<Option<Box<Notes>>>,
+}
+
+#[derive(Default)]
+struct Notes {
+    watched: Vec<Watched>,
+    loans: torch::Loans,
 }
 
 struct Watched {
@@ -35,15 +44,50 @@ struct Watched {
     version: i64,
 }
 
-impl ViewGuard {
+impl PassedTensors {
     #[inline(always)]
     pub fn new(may_substitute: bool) -> Self {
-        Self { may_substitute, watched: RefCell::default() }
+        Self { may_substitute, notes: Cell::new(None) }
+    }
+
+    fn with_notes<R>(&self, write: impl FnOnce(&mut Notes) -> R) -> R {
+        let mut notes = self.notes.take().unwrap_or_default();
+        let result = write(&mut notes);
+        self.notes.set(Some(notes));
+        result
     }
 
     /// `tensor` as the argument of a callback whose tensors are of `class`.
-    #[inline(never)]
+    #[inline(always)]
     pub fn export<'py>(
+        &self,
+        py: Python<'py>,
+        tensor: Tensor,
+        class: TensorClass<'_, 'py>,
+    ) -> Result<Obj<'py>> {
+        if class.is_some_and(|class| torch::is_tensor_class(&class)) {
+            return self.export_to_torch(py, tensor, class);
+        }
+        super::export(py, tensor, class)
+    }
+
+    #[inline(never)]
+    fn export_to_torch<'py>(
+        &self,
+        py: Python<'py>,
+        tensor: Tensor,
+        class: TensorClass<'_, 'py>,
+    ) -> Result<Obj<'py>> {
+        // One that came from torch goes back as the same object.
+        if origin(py, &tensor).map_or(Ok(false), |origin| torch::is_tensor(&origin))? {
+            return super::export(py, tensor, class);
+        }
+        self.with_notes(|notes| notes.loans.lend(py, tensor))
+    }
+
+    /// Like [`PassedTensors::export`], for a tensor that Rust has a read-only view of.
+    #[inline(never)]
+    pub fn export_viewed<'py>(
         &self,
         py: Python<'py>,
         tensor: Tensor,
@@ -59,15 +103,15 @@ impl ViewGuard {
         match protection {
             // torch gets a copy of memory that is read-only already.
             Protection::Counted if !tensor.is_read_only() => {
-                self.watch(export(py, tensor.clone(), class)?, tensor)
+                self.watch(self.export(py, tensor.clone(), class)?, tensor)
             }
             // Off the host, a framework would refuse or copy a read-only tensor.
             Protection::ReadOnly
                 if self.may_substitute && (foreign.is_none() || tensor.device().is_host()) =>
             {
-                export(py, tensor.to_read_only()?, class)
+                self.export(py, tensor.to_read_only()?, class)
             }
-            _ => export(py, tensor, class),
+            _ => self.export(py, tensor, class),
         }
     }
 
@@ -82,7 +126,7 @@ impl ViewGuard {
         match torch::version(&object)? {
             Some(version) => {
                 let watched = Watched { tensor, object: StrongRef::new(object.clone()), version };
-                self.watched.borrow_mut().push(watched);
+                self.with_notes(|notes| notes.watched.push(watched));
                 Ok(object)
             }
             None if self.may_substitute => torch::copy(&object),
@@ -90,22 +134,39 @@ impl ViewGuard {
         }
     }
 
-    /// Fails if the callback, which `name` names, has written to a view.
+    /// Follows the callback, which `name` names. It fails if that has written to a view.
     #[inline(always)]
-    pub fn check(&mut self, py: Python<'_>, name: impl FnOnce() -> String) -> Result<()> {
-        if self.watched.get_mut().is_empty() {
-            return Ok(());
+    pub fn finish(&mut self, py: Python<'_>, name: impl FnOnce() -> String) -> Result<()> {
+        match self.notes.take() {
+            None => Ok(()),
+            Some(notes) => notes.settle(py)?.map_or(Ok(()), |it| Err(was_written(&name(), &it))),
         }
-        self.first_written(py)?.map_or(Ok(()), |tensor| Err(was_written(&name(), &tensor)))
     }
+}
 
+impl Drop for PassedTensors {
+    #[inline(always)]
+    fn drop(&mut self) {
+        #[cold]
+        #[inline(never)]
+        fn forget(_: Box<Notes>) {}
+        if let Some(notes) = self.notes.take() {
+            forget(notes);
+        }
+    }
+}
+
+impl Notes {
+    /// The first view that was written. If there is none, torch's tensors are kept for reuse.
     #[inline(never)]
-    fn first_written(&self, py: Python<'_>) -> Result<Option<Tensor>> {
-        for Watched { tensor, object, version } in self.watched.take() {
+    #[expect(clippy::boxed_local, reason = "the box is freed here, and not in every caller")]
+    fn settle(mut self: Box<Self>, py: Python<'_>) -> Result<Option<Tensor>> {
+        for Watched { tensor, object, version } in self.watched.drain(..) {
             if torch::version(object.bind(py))? != Some(version) {
                 return Ok(Some(tensor));
             }
         }
+        self.loans.recycle(py);
         Ok(None)
     }
 }
