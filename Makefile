@@ -138,7 +138,7 @@ test-matrix: test-library
 test-install: $(VENV)/dev.installed
 	$(BIN)/pytest --quiet tests/install/test_install.py
 
-BENCH_CHECKS := targets library loaded py_func op kernels rms_norm awaits threads footprint
+BENCH_CHECKS := targets library loaded py_func op contended kernels rms_norm awaits threads footprint
 
 bench: $(VENV)/bench.installed dev
 	PYTHON=$(BIN)/python benches/build.sh
