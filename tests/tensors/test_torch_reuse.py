@@ -40,6 +40,7 @@ def is_reused(pass_on, tensor):
 
 @pytest.fixture(scope="module", autouse=True)
 def these_tests_reach_the_reuse():
+    call(len, floats())  # torch's first tensor goes the long way
     assert is_reused(lambda f, x: f(x), floats()) == REUSES
 
 
@@ -244,7 +245,12 @@ def test_the_collector_cannot_reach_a_spare():
 def test_a_cycle_through_a_refilled_tensor_is_collected():
     call(len, floats())
     references = []
-    call(lambda x: (setattr(x, "me", x), references.append(weakref.ref(x))) and None, floats())
+
+    def tie(x):
+        x.me = x
+        references.append(weakref.ref(x))
+
+    call(tie, floats())
     gc.collect()
     assert references[0]() is None
 
