@@ -75,7 +75,9 @@ impl Ordinary {
         let keys = lookup(py, "torch", "_C._dispatch_keys")?.call1((&samples[0],)).or_error(py)?;
         let keys: u64 = call_method(&keys, "raw_repr")?.extract().or_error(py)?;
         let lazy_clone = call_method(&new()?, "_lazy_clone")?;
-        let tracked = call_method(&call_method(&new()?, "float")?, "requires_grad_")?;
+        let tracked = call_method(&new()?, "float")?;
+        // Unlike the method, the attribute works inside `torch.func` too.
+        tracked.setattr("requires_grad", true).or_error(py)?;
         // SAFETY: the caller's promise. Until the descriptions agree, only plain words are read, of
         // the tensor and of its storage, and the arrays that they point at lie within the tensor.
         unsafe {

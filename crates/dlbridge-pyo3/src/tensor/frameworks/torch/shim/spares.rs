@@ -265,14 +265,17 @@ impl Reuse {
             let kind = self.kind_of(&tensor).expect("a new tensor is simple");
             self.make(py, tensor, kind)
         };
+        fn set<'py>(tensor: &Obj<'py>, name: &str) -> Result<Obj<'py>> {
+            tensor.setattr(name, true).or_error(tensor.py())?;
+            call_method(tensor, "dim")
+        }
+        // Each gives what is to be kept meanwhile, which must not be the tensor itself.
         let changes: [for<'py> fn(&Obj<'py>) -> Result<Obj<'py>>; 5] = [
-            |it| {
-                it.setattr("name_of_mine", true).and_then(|()| it.getattr("ndim")).or_error(it.py())
-            },
+            |it| set(it, "some_attribute"),
+            |it| set(it, "requires_grad"),
             |it| PyWeakrefReference::new(it).map(Bound::into_any).or_error(it.py()),
             |it| call_method(it, "detach"),
-            |it| call_method(it, "t_").and_then(|it| call_method(&it, "dim")),
-            |it| call_method(it, "requires_grad_").and_then(|it| call_method(&it, "dim")),
+            |it| call_method(&call_method(it, "t_")?, "dim"),
         ];
         for change in changes {
             let mut lent = sample()?;
