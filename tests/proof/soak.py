@@ -83,6 +83,10 @@ def echoed(x):
     return probe.echo(x) is x
 
 
+# The tensors of the first serve again, and those of the second cannot.
+sum_in_torch = dlbridge.convert_func(lambda x: x.sum().item(), torch.Tensor)
+watch_in_torch = dlbridge.convert_func(lambda x: len(watched(x)), torch.Tensor)
+
 # How often each step comes, how many calls and callbacks it makes, and whether it went right.
 STEPS = [
     (20, 1, lambda: probe.sum_f32(array()) == 4),
@@ -97,6 +101,8 @@ STEPS = [
     (10, 2, lambda: watched(twin.make_scaler(2))(2) == 4),
     (20, 2, lambda: probe.lend(lambda x: watched(x).shape) == (4,)),
     (20, 2, lambda: probe.lend_as_numpy(lambda x: len(watched(x)))[0] == 2),
+    (10, 2, lambda: probe.apply(sum_in_torch, watched(np.ones(random.randint(1, 40)))) > 0),
+    (5, 2, lambda: probe.apply(watch_in_torch, array()) == 4),
     (10, 2, lambda: probe.while_writing(tensor(), len) == 4),
     (10, 4, lambda: twin.apply(lambda x: library.apply(len, x), array()) == 4),
     (10, 9, lambda: twin.call_with_ints(watched(lambda i, _: i), 8) == 28),

@@ -106,7 +106,15 @@ def test_torch():
     for answer, names in getters.items():
         types |= dict.fromkeys(names.split(), f"int32_t(AtenTensorHandle, {answer} *)")
     facts = [f"std::is_same_v<decltype({it}), {types[it]}>" for it in types]
-    assert not complaints(["type_traits", stable], facts, include)
+    fields = {"autograd_meta_": 24, "extra_meta_": 32, "sizes_and_strides_": 56, "numel_": 152}
+    fields |= {"storage_offset_": 144, "data_type_": 160, "key_set_": 168}
+    facts += [f"offsetof(c10::TensorImpl, {field}) == {at}" for field, at in fields.items()]
+    facts += [
+        "sizeof(c10::TensorImpl) == 176 && sizeof(c10::StorageImpl) == 96",
+        "offsetof(c10::StorageImpl, warn_deprecated_on_mutable_data_ptr_) == 63",
+        "C10_SIZES_AND_STRIDES_MAX_INLINE_SIZE == 5",
+    ]
+    assert not complaints(["type_traits", stable, "c10/core/TensorImpl.h"], facts, include)
 
     variable = (include / "torch/csrc/autograd/python_variable.h").read_text()
     assert re.search(
