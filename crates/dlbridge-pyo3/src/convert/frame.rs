@@ -150,7 +150,7 @@ impl<'a> Frame<'a> {
     /// Keeps both `tensor` and its memory, if that can be done without running Python.
     #[inline(always)]
     pub fn try_list<F: Anchorable>(&self, tensor: &Obj<'_>) -> bool {
-        !self.scratch().is_lasting() && self.listing.try_add::<F>(tensor)
+        !self.scratch().is_lasting() && self.listing.try_keep::<F>(tensor)
     }
 
     /// Adds the size of a tensor that was read.

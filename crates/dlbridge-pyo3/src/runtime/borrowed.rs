@@ -74,44 +74,61 @@ pub(crate) fn join(py: Python<'_>) -> Result<()> {
     Ok(())
 }
 
-/// The entries of one call, as a mask. It has a reference to each of their tensors.
-///
-/// It lives in a frame, and so is dropped with the GIL.
-pub(crate) struct Listing(Cell<u64>, PhantomData<*const ()>);
+/// The entries of one call, as masks. It lives in a frame, and so is dropped with the GIL, before
+/// the frame's scratch space.
+pub(crate) struct Listing {
+    all: Cell<u64>,
+    /// Those whose tensor it has a reference to.
+    owned: Cell<u64>,
+    not_send: PhantomData<*const ()>,
+}
 
 impl Listing {
     #[inline(always)]
     pub fn new(_: AttachedScratch<'_>) -> Self {
-        Self(Cell::new(0), PhantomData)
+        Self { all: Cell::new(0), owned: Cell::new(0), not_send: PhantomData }
     }
 
-    /// Keeps `tensor` and its memory alive through any Python that runs, unless the list is full.
+    /// Keeps the memory of `tensor` alive through any Python that runs.
     #[inline(always)]
-    pub fn try_add<F: Anchorable>(&self, tensor: &Obj<'_>) -> bool {
-        let list = LIST.load();
-        let free = list.free.get();
-        let Some(entry) = list.entries.get(free.trailing_zeros() as usize) else { return false };
-        entry.tensor.set(tensor.clone().into_ptr());
-        entry.make_anchor.set(Some(make_anchor::<F>));
-        let taken = free & free.wrapping_neg();
-        list.free.set(free ^ taken);
-        list.unanchored.update(|unanchored| unanchored | taken);
-        self.0.update(|own| own | taken);
+    pub fn add<'a, F: Anchorable>(
+        &self,
+        tensor: &'a Obj<'a>,
+        scratch: AttachedScratch<'a>,
+    ) -> Result<()> {
+        self.take_entry::<F>(tensor)
+            .map_or_else(|| anchor_now(F::anchor, tensor, scratch), |_| Ok(()))
+    }
+
+    /// Keeps both `tensor` and its memory alive, unless the list is full. It runs no Python.
+    #[inline(always)]
+    pub fn try_keep<F: Anchorable>(&self, tensor: &Obj<'_>) -> bool {
+        let Some(bit) = self.take_entry::<F>(tensor) else { return false };
+        std::mem::forget(tensor.clone());
+        self.owned.update(|owned| owned | bit);
         true
     }
 
-    /// Like [`Listing::try_add`], but anchors the memory in `scratch` if the list is full.
     #[inline(always)]
-    pub fn add<F: Anchorable>(&self, tensor: &Obj<'_>, scratch: AttachedScratch<'_>) -> Result<()> {
-        if self.try_add::<F>(tensor) { Ok(()) } else { anchor_now(F::anchor, tensor, scratch) }
+    fn take_entry<F: Anchorable>(&self, tensor: &Obj<'_>) -> Option<u64> {
+        let list = LIST.load();
+        let free = list.free.get();
+        let entry = list.entries.get(free.trailing_zeros() as usize)?;
+        entry.tensor.set(tensor.as_ptr());
+        entry.make_anchor.set(Some(make_anchor::<F>));
+        let bit = free & free.wrapping_neg();
+        list.free.set(free ^ bit);
+        list.unanchored.update(|unanchored| unanchored | bit);
+        self.all.update(|all| all | bit);
+        Some(bit)
     }
 }
 
 impl Drop for Listing {
     #[inline(always)]
     fn drop(&mut self) {
-        if self.0.get() != 0 {
-            LIST.load().remove(self.0.get());
+        if self.all.get() != 0 {
+            LIST.load().remove(self.all.get(), self.owned.get());
         }
     }
 }
@@ -168,7 +185,7 @@ pub(crate) fn has_python_methods(object: &Obj<'_>) -> bool {
 impl BorrowedTensors {
     /// Frees the entries of a [`Listing`]. Each is free before its references end, which can run Python.
     #[inline]
-    fn remove(&self, mut mask: u64) {
+    fn remove(&self, mut mask: u64, owned: u64) {
         while let Some(entry) = self.entries.get(mask.trailing_zeros() as usize) {
             let (tensor, anchor) = (entry.tensor.replace(ptr::null_mut()), entry.anchor.take());
             let bit = mask & mask.wrapping_neg();
@@ -176,8 +193,10 @@ impl BorrowedTensors {
             self.free.update(|free| free | bit);
             mask ^= bit;
             drop(anchor);
-            // SAFETY: the listing had this reference, and is dropped with the GIL.
-            unsafe { ffi::Py_DECREF(tensor) };
+            if owned & bit != 0 {
+                // SAFETY: the listing had this reference, and is dropped with the GIL.
+                unsafe { ffi::Py_DECREF(tensor) };
+            }
         }
     }
 
