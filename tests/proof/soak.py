@@ -85,6 +85,7 @@ def echoed(x):
 
 # The tensors of the first serve again, and those of the second cannot.
 sum_in_torch = dlbridge.convert_func(lambda x: x.sum().item(), torch.Tensor)
+same_in_torch = dlbridge.convert_func(lambda x: x.mul_(1), torch.Tensor)
 watch_in_torch = dlbridge.convert_func(lambda x: len(watched(x)), torch.Tensor)
 
 # How often each step comes, how many calls and callbacks it makes, and whether it went right.
@@ -102,6 +103,7 @@ STEPS = [
     (20, 2, lambda: probe.lend(lambda x: watched(x).shape) == (4,)),
     (20, 2, lambda: probe.lend_as_numpy(lambda x: len(watched(x)))[0] == 2),
     (10, 2, lambda: probe.apply(sum_in_torch, watched(np.ones(random.randint(1, 40)))) > 0),
+    (5, 2, lambda: probe.apply(same_in_torch, array()).shape == (4,)),
     (5, 2, lambda: probe.apply(watch_in_torch, array()) == 4),
     (10, 2, lambda: probe.while_writing(tensor(), len) == 4),
     (10, 4, lambda: twin.apply(lambda x: library.apply(len, x), array()) == 4),

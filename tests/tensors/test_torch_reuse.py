@@ -13,27 +13,40 @@ import numpy as np
 import pytest
 import torch
 from support import run_python
+from tensors.kinds import OLD_TORCH
 from tensors.test_reuse import MORE_THAN_ARE_KEPT, REUSES, native
 from torch.multiprocessing.reductions import StorageWeakRef
 
+needs_reuse = pytest.mark.skipif(OLD_TORCH or not REUSES, reason="no tensor is reused here")
+
 
 def call(f, *args):
-    return dlbridge.convert_func(f, tensor_cls=torch.Tensor)(*args)
+    return for_torch(f)(*args)
 
 
 def floats(value=0, shape=(2, 3)):
     return native(np.full(shape, value, "f4"))
 
 
-def is_reused(pass_on, tensor):
+def for_torch(f):
+    return dlbridge.convert_func(f, tensor_cls=torch.Tensor)
+
+
+def as_operation(f, outputs=1):
+    specs = [dlbridge.Spec("float32")] * outputs
+    return dlbridge.py_func(f, specs, mode="eager", tensor_cls=torch.Tensor)
+
+
+def is_reused(pass_on, tensor, wrap=for_torch, result=lambda x: None):
     def note(x):
         x = x[0] if isinstance(x, list) else x
         addresses.add(x._cdata)
         x.mul(2)
+        return result(x)
 
     addresses, others = set(), []
     for _ in range(MORE_THAN_ARE_KEPT):
-        pass_on(dlbridge.convert_func(note, tensor_cls=torch.Tensor), tensor)
+        pass_on(wrap(note), tensor)
         others.extend(torch.ones(2) for _ in range(100))  # these would take a freed one's place
     return len(addresses) == 1
 
@@ -41,7 +54,7 @@ def is_reused(pass_on, tensor):
 @pytest.fixture(scope="module", autouse=True)
 def these_tests_reach_the_reuse():
     call(len, floats())  # torch's first tensor goes the long way
-    assert is_reused(lambda f, x: f(x), floats()) == REUSES
+    assert OLD_TORCH or not REUSES or is_reused(lambda f, x: f(x), floats())
 
 
 def state(x):
@@ -278,7 +291,7 @@ def test_threads_get_tensors_of_their_own_mode():
 
         with torch.inference_mode(is_inference):
             for _ in range(2000):
-                probe.apply(dlbridge.convert_func(check, tensor_cls=torch.Tensor), tensor)
+                probe.apply(for_torch(check), tensor)
 
     threads = [threading.Thread(target=work, args=(value,)) for value in range(4)]
     for thread in threads:
@@ -290,7 +303,7 @@ def test_threads_get_tensors_of_their_own_mode():
 
 def test_a_write_to_a_view_is_noticed_in_a_refilled_tensor():
     def lend(f):
-        probe.lend_views(dlbridge.convert_func(f, tensor_cls=torch.Tensor), floats(), floats())
+        probe.lend_views(for_torch(f), floats(), floats())
 
     for _ in range(3):
         lend(lambda xs, out, also: out.copy_(also).dim())
@@ -306,13 +319,79 @@ PASSING = {
 }
 
 
+@needs_reuse
 @pytest.mark.parametrize("pass_on", PASSING.values(), ids=PASSING)
-def test_tensors_are_reused_only_on_the_tuned_route(pass_on):
+def test_tensors_are_reused_however_they_are_passed(pass_on):
     for size in range(1, 2 * MORE_THAN_ARE_KEPT):
         call(len, floats(0, size))  # spares of other shapes must make way
-    assert is_reused(pass_on, floats()) == REUSES
+    assert is_reused(pass_on, floats())
 
 
+@needs_reuse
+@pytest.mark.parametrize("wrap", [for_torch, as_operation])
+@pytest.mark.parametrize("pass_on", [PASSING["Function"], PASSING["view"]], ids=["owned", "view"])
+def test_a_tensor_that_is_returned_is_reused_once_it_is_dropped(pass_on, wrap):
+    assert is_reused(pass_on, floats(), wrap, result=lambda x: x.mul_(2))
+
+
+def returned(tensor):
+    """The result of an operation that returns its argument, and the address of that argument."""
+    addresses = []
+    result = probe.apply(as_operation(lambda x: addresses.append(id(x)) or x), tensor)
+    assert type(result) is dlbridge.Tensor
+    return result, addresses[0]
+
+
+def test_returned_tensors_keep_their_values_and_their_objects():
+    results = [returned(floats(value, 2)) for value in range(MORE_THAN_ARE_KEPT)]
+    for value, (result, address) in enumerate(results):
+        assert call(lambda x: (id(x), x.tolist()[0]), result) == (address, value)
+
+
+@pytest.mark.parametrize("meddle", MEDDLING.values(), ids=MEDDLING)
+def test_a_returned_tensor_may_be_meddled_with(meddle):
+    later, memory = floats(7), np.ones((2, 3), "f4")
+    expected, is_alive = state_when_new(later), weakref.ref(memory)
+    result, _ = returned(native(memory))
+    del memory
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        call(lambda x: meddle(x) is x, result)
+    assert np.from_dlpack(result).tolist() == is_alive().tolist()
+    del result
+    assert seen_by_callback(later) == expected
+    gc.collect()
+    probe.echo(None)  # torch frees a tensor without the GIL, which defers the release
+    assert is_alive() is None
+
+
+def test_a_tensor_that_is_changed_and_returned_has_its_new_layout():
+    transposed = probe.apply(as_operation(lambda x: x.t_()), floats())
+    assert transposed.shape == (3, 2)
+    with pytest.raises(ValueError, match="requires grad"):
+        probe.apply(as_operation(lambda x: x.requires_grad_()), floats())
+
+
+def test_a_tensor_may_be_returned_twice():
+    for value in 1, 2:
+        both = probe.apply(as_operation(lambda x: (x, x), outputs=2), floats(value, 1))
+        first, second = both
+        del both, first
+        call(len, floats(0, 1))
+        assert np.from_dlpack(second).tolist() == [value]
+
+
+@needs_reuse
+def test_a_cycle_through_a_returned_tensor_is_collected():
+    result, _ = returned(floats())
+    references = []
+    call(lambda x, held=result: references.append(weakref.ref(x)) or setattr(x, "me", held), result)
+    del result
+    gc.collect()
+    assert references[0]() is None
+
+
+@needs_reuse
 def test_a_first_use_inside_a_transform_does_not_end_the_reuse():
     code = """
         import dlbridge, numpy as np, torch
@@ -322,4 +401,4 @@ def test_a_first_use_inside_a_transform_does_not_end_the_reuse():
         first, others = note(native), [torch.ones(2) for _ in range(100)]
         print(first == note(native))
     """
-    assert run_python(code).stdout.strip() == str(REUSES)
+    assert run_python(code).stdout.strip() == "True"

@@ -61,7 +61,8 @@ pub fn call<R: for<'a> FromValue<'a>>(
             if runtime().is_py_func(callee.callable(py)) {
                 return call_erased(function, (args, keywords));
             }
-            let result = callee.call_directly(py, args, keywords)?;
+            let passed = &mut PassedTensors::new(true);
+            let result = callee.call_directly(py, passed, args, keywords)?;
             callee.read(&result).map_err(|mismatch| callee.blame(py, mismatch))
         },
     )
@@ -79,12 +80,13 @@ pub fn call_and_view<T: Element, const N: usize, L: Layout, P: Place, R: Send>(
     visit_python(
         #[inline(always)]
         |py, holds_gil| {
+            let passed = &mut PassedTensors::new(true);
             let result = match runtime().is_py_func(callee.callable(py)) {
                 true => {
                     let output: Value = call_erased(function, (args, None::<()>))?;
                     PySink::new(py, None).leaf(&output)?
                 }
-                false => callee.call_directly(py, args, None::<()>)?,
+                false => callee.call_directly(py, passed, args, None::<()>)?,
             };
             Frame::for_result(
                 py,
@@ -107,19 +109,19 @@ impl PythonCallee {
     fn call_directly<'py>(
         &self,
         py: Python<'py>,
+        passed: &mut PassedTensors,
         args: impl IntoArgs,
         keywords: Option<impl IntoValue>,
     ) -> Result<Obj<'py>> {
         let (callable, class) = (self.callable(py), self.tensor_class(py));
         check_before_calling(callable)?;
-        let mut passed = PassedTensors::new(true);
-        let sink = PySink::new(py, class).for_callback(&passed);
+        let sink = PySink::new(py, class).for_callback(passed);
         let keywords = keywords.map(|keywords| split(&keywords.into_value(sink)?)).transpose()?;
         let count = args.argument_count() + keywords.as_ref().map_or(0, |it| it.names.len());
         let outcome = call_python(
             callable,
             class,
-            &passed,
+            passed,
             count,
             #[inline(always)]
             |list, sink| {

@@ -25,6 +25,8 @@ pub(crate) enum Protection {
 }
 
 /// Makes the tensors among the arguments of one callback, and looks at them again when it has ended.
+///
+/// Dropping it keeps torch's tensors for reuse. It should outlive the result, which may be one of them.
 pub(crate) struct PassedTensors {
     /// The callback may get another object than the one that a tensor came from.
     may_substitute: bool,
@@ -137,36 +139,31 @@ impl PassedTensors {
     /// Follows the callback, which `name` names. It fails if that has written to a view.
     #[inline(always)]
     pub fn finish(&mut self, py: Python<'_>, name: impl FnOnce() -> String) -> Result<()> {
-        match self.notes.take() {
-            None => Ok(()),
-            Some(notes) => notes.settle(py)?.map_or(Ok(()), |it| Err(was_written(&name(), &it))),
-        }
+        let Some(notes) = self.notes.get_mut() else { return Ok(()) };
+        notes.first_written(py)?.map_or(Ok(()), |it| Err(was_written(&name(), &it)))
     }
 }
 
 impl Drop for PassedTensors {
     #[inline(always)]
     fn drop(&mut self) {
-        #[cold]
         #[inline(never)]
-        fn forget(_: Box<Notes>) {}
+        fn end(_: Box<Notes>) {}
         if let Some(notes) = self.notes.take() {
-            forget(notes);
+            end(notes);
         }
     }
 }
 
 impl Notes {
-    /// The first view that was written. If there is none, torch's tensors are kept for reuse.
+    /// The first view that was written.
     #[inline(never)]
-    #[expect(clippy::boxed_local, reason = "the box is freed here, and not in every caller")]
-    fn settle(mut self: Box<Self>, py: Python<'_>) -> Result<Option<Tensor>> {
+    fn first_written(&mut self, py: Python<'_>) -> Result<Option<Tensor>> {
         for Watched { tensor, object, version } in self.watched.drain(..) {
             if torch::version(object.bind(py))? != Some(version) {
                 return Ok(Some(tensor));
             }
         }
-        self.loans.recycle(py);
         Ok(None)
     }
 }

@@ -16,7 +16,7 @@ use pyo3::types::PyBool;
 use self::anchor::Anchoring;
 pub(in crate::tensor) use self::anchor::{Tensors, storage_has};
 use self::shim::Shim;
-pub(in crate::tensor) use self::shim::spares::Loans;
+pub(in crate::tensor) use self::shim::loans::Loans;
 pub(in crate::tensor) use self::shim::{borrow, borrow_plain, import as import_directly};
 #[cfg(feature = "package")]
 pub(crate) use self::shim::{

@@ -12,7 +12,8 @@ pub(super) mod eager;
 mod fields;
 #[cfg(feature = "package")]
 mod handles;
-pub(super) mod spares;
+pub(super) mod loans;
+mod spares;
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
@@ -25,6 +26,7 @@ use dlbridge_core::{DataType, Device, Result, Tensor, TensorRef};
 use pyo3::prelude::*;
 
 use self::fields::{Ordinary, TensorImpl};
+use self::loans::TakenOver;
 use super::anchor::Tensors;
 use super::{HiddenState, TORCH, Torch, check_storage, has_memory, hooks};
 use crate::Obj;
@@ -356,6 +358,12 @@ pub(in crate::tensor) fn borrow<'a>(
 pub(in crate::tensor) fn import(tensor: &Obj<'_>) -> Read<Option<Tensor>> {
     let torch = Torch::get(tensor.py())?;
     let Some(described) = describe(torch, tensor) else { return Ok(None) };
+    if let Some(owner) = TakenOver::of(tensor) {
+        let raw = RawDescriptor { origin_references: 1, ..described.raw };
+        // SAFETY: the tensor is as it was made, so it lies in the memory that the owner keeps. That
+        // also has the one reference to the origin.
+        return unsafe { Tensor::wrap(raw, owner) }.map(Some);
+    }
     let (anchor, described) = match anchor(torch, tensor) {
         Some(anchor) => (anchor, Some(described)),
         // This may run Python, which could change the tensor.

@@ -17,7 +17,6 @@ use pyo3::ffi::{self, PyObject};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyWeakrefReference;
-use smallvec::SmallVec;
 
 use super::Handle;
 use super::fields::{MOST_AXES, TensorImpl};
@@ -34,14 +33,14 @@ use crate::tensor::frameworks::torch::{
 const TENSOR_WORDS: usize = size_of::<TensorImpl>() / size_of::<usize>();
 /// The words of a `StorageImpl`, whose last but one is its Python object.
 const STORAGE_WORDS: usize = 12;
-const MOST_SPARES: usize = 16;
+pub(super) const MOST_SPARES: usize = 16;
 
 /// Nothing refers to these, and the garbage collector does not list them. They have no memory.
 static SPARES: FreeList<Reusable, MOST_SPARES> = FreeList::new();
 
 /// A torch tensor that was made for a callback.
-struct Reusable {
-    object: StrongRef,
+pub(super) struct Reusable {
+    pub object: StrongRef,
     /// It holds the tensor whose memory the object has.
     export: Exported,
     kind: Kind,
@@ -79,50 +78,49 @@ struct Reuse {
 
 static REUSE: PyOnceLock<Option<Reuse>> = PyOnceLock::new();
 
-/// The reusable tensors among the arguments of one callback.
-#[derive(Default)]
-pub(in crate::tensor) struct Loans(SmallVec<[Box<Reusable>; 8]>);
-
-impl Loans {
-    /// `tensor` as a `torch.Tensor`.
+impl Reusable {
+    /// A spare that has been given `tensor`, or a new one. `Err` returns a tensor that none can take.
     #[inline]
-    pub fn lend<'py>(&mut self, py: Python<'py>, tensor: Tensor) -> Result<Obj<'py>> {
+    pub fn of(py: Python<'_>, tensor: Tensor) -> Result<Result<Box<Self>, Tensor>> {
         let reuse = get_or_load(py, &REUSE, Reuse::load)?.as_ref();
-        // Only as many are recorded as could become spares.
-        let reuse = reuse.filter(|_| self.0.len() < MOST_SPARES);
         let Some((reuse, kind)) = reuse.and_then(|it| Some((it, it.kind_of(&tensor)?))) else {
-            return to_tensor(py, tensor);
+            return Ok(Err(tensor));
         };
         // SAFETY: the list owns its boxes, and has only spares.
-        let lent = unsafe {
+        unsafe {
             match SPARES.take_newest(py, |spare| spare.as_ref().kind == kind) {
-                Some(spare) => Box::from_raw(spare.as_ptr()).filled(py, tensor),
-                None => reuse.make(py, tensor, kind)?,
+                Some(spare) => Ok(Ok(Box::from_raw(spare.as_ptr()).filled(py, tensor))),
+                None => reuse.make(py, tensor, kind).map(Ok),
             }
-        };
-        let object = lent.object.bind(py).clone();
-        self.0.push(lent);
-        Ok(object)
-    }
-
-    /// Once the callback has ended, keeps the tensors that are as new.
-    #[inline]
-    pub fn recycle(&mut self, py: Python<'_>) {
-        let Some(Some(reuse)) = REUSE.get(py) else { return };
-        while let Some(mut lent) = self.0.pop() {
-            let Some(tensor) = reuse.empty(py, &mut lent) else { continue };
-            let oldest = (!SPARES.has_room(py)).then(|| SPARES.take_oldest(py)).flatten();
-            SPARES.push(py, NonNull::from(Box::leak(lent)));
-            // Both drops can let the GIL go, and others could fill the list, so they follow `push`.
-            // SAFETY: the list owned the box. No Python sees that spare die, since `empty` has just
-            // found that the class has no `__del__`.
-            drop(oldest.map(|it| unsafe { Box::from_raw(it.as_ptr()) }));
-            drop(tensor);
         }
     }
-}
 
-impl Reusable {
+    /// Keeps it as a spare if it is as new.
+    #[inline]
+    pub fn recycle(mut self: Box<Self>, py: Python<'_>) {
+        let Some(Some(reuse)) = REUSE.get(py) else { return };
+        let Some(tensor) = reuse.empty(py, &mut self) else { return };
+        let oldest = (!SPARES.has_room(py)).then(|| SPARES.take_oldest(py)).flatten();
+        SPARES.push(py, NonNull::from(Box::leak(self)));
+        // Both drops can let the GIL go, and others could fill the list, so they follow `push`.
+        // SAFETY: the list owned the box. No Python sees that spare die, since `empty` has just
+        // found that the class has no `__del__`.
+        drop(oldest.map(|it| unsafe { Box::from_raw(it.as_ptr()) }));
+        drop(tensor);
+    }
+
+    /// The tensor that it was made of, if it still has that one's layout and memory.
+    pub fn source(&mut self, py: Python<'_>) -> Option<Tensor> {
+        // SAFETY: it is a torch tensor, and `REUSE` proves the layout. Its storage is then alive
+        // and unchanged, and holds the same tensor again before anything else can run.
+        unsafe {
+            let source = self.when_new.is_that_of(self.object.bind(py));
+            let source = source.then(|| self.export.swap(None))??;
+            self.export.swap(Some(source.clone()));
+            Some(source)
+        }
+    }
+
     /// # Safety
     /// It must be a spare, of the kind of `tensor`.
     unsafe fn filled(mut self: Box<Self>, py: Python<'_>, tensor: Tensor) -> Box<Self> {
