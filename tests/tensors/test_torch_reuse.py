@@ -381,6 +381,36 @@ def test_a_tensor_may_be_returned_twice():
         assert np.from_dlpack(second).tolist() == [value]
 
 
+def test_an_argument_is_released_before_another_result_is_read():
+    assert probe.is_unique_while_viewing(for_torch(lambda x: x + 1))
+    assert not probe.is_unique_while_viewing(for_torch(lambda x: x.add_(1)))
+
+
+@needs_reuse
+def test_callbacks_in_progress_do_not_end_the_reuse():
+    def check(*_):
+        assert is_reused(probe.apply, floats())
+
+    call(check, *(floats() for _ in range(MORE_THAN_ARE_KEPT)))
+
+
+@pytest.mark.parametrize("step", ["dlbridge.from_dlpack(x)", "probe.apply(same, x)"])
+def test_a_long_chain_of_tensors_is_freed_without_ending_the_stack(step):
+    run_python(f"""
+        import threading, weakref, dlbridge, dlbridge_probe as probe, numpy as np, torch
+
+        same = dlbridge.py_func(
+            lambda x: x, [dlbridge.Spec("float64")], mode="eager", tensor_cls=torch.Tensor
+        )
+        x, freed = np.ones(2), threading.Event()
+        weakref.finalize(x, freed.set)
+        for _ in range(50_000):
+            x = np.from_dlpack({step})
+        del x
+        assert freed.wait(60)
+    """)
+
+
 @needs_reuse
 def test_a_cycle_through_a_returned_tensor_is_collected():
     result, _ = returned(floats())

@@ -9,8 +9,8 @@ use dlbridge::{FromValue, IntoValue};
 
 crate::members! {
     give, give_others, give_as_function, give_keywords, call_back, call_with_mapping, logits_of,
-    logits_of_function, loss_of_function, scores_of, same_callback, lend_views, lend_view_to_function, total_of_result,
-    nested_total, encode_texts,
+    logits_of_function, loss_of_function, scores_of, same_callback, lend_views, lend_view_to_function,
+    total_of_result, is_unique_while_viewing, nested_total, encode_texts,
 }
 
 #[derive(IntoValue)]
@@ -124,6 +124,13 @@ fn lend_view_to_function(x: TensorView<'_, f32>, f: Function) -> Result<()> {
 #[dlbridge::export(hold_gil)]
 fn total_of_result(f: Callback) -> Result<f32> {
     f.call_and_view((), |x: TensorView<'_, f32, 1>| Ok(x.iter().sum()))
+}
+
+/// Whether a new tensor that `f` was given has no other owner while the result is read.
+#[dlbridge::export]
+fn is_unique_while_viewing(f: Callback) -> Result<bool> {
+    let state = Tensor::zeros::<f32>([2])?;
+    f.call_and_view((&state,), |_: TensorView<'_, f32, 1>| Ok(state.is_unique()))
 }
 
 /// Like `total_of_result`, but another thread calls `meanwhile` before the view is read.

@@ -56,8 +56,11 @@ impl<T, const N: usize> FreeList<T, N> {
         self.take_at(items.iter().rposition(|item| item.get().is_some_and(&is_wanted))?)
     }
 
-    pub fn take_oldest(&self, _: Python<'_>) -> Option<NonNull<T>> {
-        self.take_at(0)
+    /// Adds `item`, and returns the oldest one if that had to make room.
+    #[inline]
+    pub fn push_out(&self, py: Python<'_>, item: NonNull<T>) -> Option<NonNull<T>> {
+        let oldest = (!self.has_room(py)).then(|| self.take_at(0)).flatten();
+        if self.push(py, item) { oldest } else { Some(item) }
     }
 
     #[inline]

@@ -34,7 +34,9 @@ pub(crate) use self::exit::{
 };
 #[cfg(feature = "logging")]
 pub(crate) use self::release::run_soon;
-pub(crate) use self::release::{drain_releases, find_main_thread, is_in_call_from_python};
+pub(crate) use self::release::{
+    drain_releases, find_main_thread, is_in_call_from_python, when_attached,
+};
 pub(crate) use self::services::{Services, ThisCopy, init};
 pub(crate) use self::stack::check_stack;
 pub(crate) use self::strong_ref::{

@@ -14,7 +14,7 @@ use dlbridge_core::for_python::Work;
 use pyo3::{Python, ffi};
 
 use super::queue::Queue;
-use super::{borrowed, is_attached, is_python_thread, sweeper};
+use super::{borrowed, check_stack, is_attached, is_python_thread, sweeper};
 use crate::cpython::entry::attached;
 use crate::runtime::{Runtime, runtime};
 
@@ -36,9 +36,11 @@ impl Deferred {
     }
 
     /// Does the work with the GIL: now if the thread has it, else soon, and after the exit never.
+    ///
+    /// One release can lead to the next, so a long chain of them is cut before it ends the stack.
     #[inline]
     pub(super) fn run_when_attached(self) {
-        if is_attached() {
+        if is_attached() && check_stack().is_ok() {
             // SAFETY: the thread is attached.
             return self.run(unsafe { Python::assume_attached() });
         }

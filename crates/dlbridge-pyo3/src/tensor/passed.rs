@@ -26,7 +26,7 @@ pub(crate) enum Protection {
 
 /// Makes the tensors among the arguments of one callback, and looks at them again when it has ended.
 ///
-/// Dropping it keeps torch's tensors for reuse. It should outlive the result, which may be one of them.
+/// It should outlive the result, which may be one of torch's tensors that can then be reused.
 pub(crate) struct PassedTensors {
     /// The callback may get another object than the one that a tensor came from.
     may_substitute: bool,
@@ -140,7 +140,7 @@ impl PassedTensors {
     #[inline(always)]
     pub fn finish(&mut self, py: Python<'_>, name: impl FnOnce() -> String) -> Result<()> {
         let Some(notes) = self.notes.get_mut() else { return Ok(()) };
-        notes.first_written(py)?.map_or(Ok(()), |it| Err(was_written(&name(), &it)))
+        notes.settle(py)?.map_or(Ok(()), |it| Err(was_written(&name(), &it)))
     }
 }
 
@@ -156,14 +156,15 @@ impl Drop for PassedTensors {
 }
 
 impl Notes {
-    /// The first view that was written.
+    /// The first view that was written. If there is none, torch's unused tensors are kept for reuse.
     #[inline(never)]
-    fn first_written(&mut self, py: Python<'_>) -> Result<Option<Tensor>> {
+    fn settle(&mut self, py: Python<'_>) -> Result<Option<Tensor>> {
         for Watched { tensor, object, version } in self.watched.drain(..) {
             if torch::version(object.bind(py))? != Some(version) {
                 return Ok(Some(tensor));
             }
         }
+        self.loans.end_unused(py);
         Ok(None)
     }
 }

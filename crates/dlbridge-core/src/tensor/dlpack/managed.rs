@@ -1,7 +1,7 @@
 //! DLPack's managed tensors, in and out.
 #![allow(unsafe_code)]
 
-use std::mem::offset_of;
+use std::mem::{ManuallyDrop, offset_of};
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicU8, Ordering};
 
@@ -180,6 +180,17 @@ impl Exported {
         // SAFETY: our own hold keeps the export alive, and nobody else can reach it.
         unsafe { (*self.0.as_ptr()).id = Some(id) };
         id
+    }
+
+    /// The tensor that the consumer holds.
+    ///
+    /// # Safety
+    /// The consumer's hold must last through the call. Only a `Tensor` may have been exported.
+    #[inline]
+    pub unsafe fn tensor(&self) -> Option<Tensor> {
+        // SAFETY: the field is null or a reference, which is only borrowed from the consumer's hold.
+        let held = ManuallyDrop::new(unsafe { Object::steal((*self.0.as_ptr()).tensor) });
+        Option::clone(&held).map(Tensor)
     }
 
     /// Makes the consumer hold `tensor`, and returns what it held. If its hold has ended, nothing

@@ -1,11 +1,12 @@
 //! Decides when a callback is done with a tensor, so that it can become a [spare](super::spares).
 //!
-//! That is usually once its result has been read. But an in-place function returns its argument. If
-//! Rust keeps such a result, it takes the loan over, and ends it when it drops the tensor.
+//! That is usually when it returns. But an in-place function returns its argument, and that loan
+//! lasts until the result has been read. If Rust keeps such a result, it takes the loan over, and
+//! ends it when it drops the tensor.
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
-use std::ptr::NonNull;
+use std::ptr;
 
 use dlbridge_core::{Result, Tensor};
 use pyo3::prelude::*;
@@ -13,55 +14,71 @@ use smallvec::SmallVec;
 
 use super::spares::{MOST_SPARES, Reusable};
 use crate::Obj;
-use crate::cpython::FreeList;
 use crate::cpython::entry::attached;
-use crate::runtime::{Anchor, run_when_attached};
+use crate::cpython::{FreeList, is_sole_reference};
+use crate::runtime::{run_when_attached, when_attached};
 use crate::tensor::frameworks::torch::to_tensor;
 
-/// What the callbacks in progress have been lent. Only as many are listed as could become spares.
+/// What callbacks have been lent most recently. Only as many are listed as could become spares.
 static LENT: FreeList<Reusable, MOST_SPARES> = FreeList::new();
 
-/// The reusable tensors among the arguments of one callback. Dropping this ends the loans.
+/// The addresses of the reusable tensors among one callback's arguments. Dropping this ends the loans.
+///
+/// One that has left [`LENT`] may be another callback's tensor by now. That does no harm, since a
+/// tensor that is in use is not recycled.
 #[derive(Default)]
-pub(in crate::tensor) struct Loans(SmallVec<[Anchor; 8]>);
+pub(in crate::tensor) struct Loans(SmallVec<[usize; 8]>);
 
 impl Loans {
     /// `tensor` as a `torch.Tensor`.
     #[inline]
     pub fn lend<'py>(&mut self, py: Python<'py>, tensor: Tensor) -> Result<Obj<'py>> {
-        let lent = if LENT.has_room(py) { Reusable::of(py, tensor)? } else { Err(tensor) };
+        let lent = if self.0.len() < MOST_SPARES { Reusable::of(py, tensor)? } else { Err(tensor) };
         let lent = match lent {
             Ok(lent) => lent,
             Err(tensor) => return to_tensor(py, tensor),
         };
         let object = lent.object.bind(py).clone();
-        // Making a tensor can let the GIL go, and others could fill the list.
-        if LENT.has_room(py) {
-            LENT.push(py, NonNull::from(Box::leak(lent)));
-            // SAFETY: `end_loan` only compares the address.
-            self.0.push(unsafe { Anchor::new(end_loan, object.as_ptr().cast()) });
-        }
+        self.0.push(object.as_ptr().addr());
+        // SAFETY: the list owned the box.
+        drop(
+            LENT.push_out(py, Box::leak(lent).into())
+                .map(|it| unsafe { Box::from_raw(it.as_ptr()) }),
+        );
         Ok(object)
     }
-}
 
-#[inline]
-fn take(py: Python<'_>, address: *mut c_void) -> Option<Box<Reusable>> {
-    // SAFETY: the list owns its boxes.
-    unsafe {
-        let found = LENT.take_newest(py, |it| it.as_ref().object.as_ptr().cast() == address)?;
-        Some(Box::from_raw(found.as_ptr()))
+    /// Ends the loans of the tensors that nothing refers to any more.
+    #[inline]
+    pub fn end_unused(&mut self, py: Python<'_>) {
+        self.0.retain(|&mut address| {
+            take(py, address, is_sole_reference).map(|lent| lent.recycle(py)).is_none()
+        });
     }
 }
 
-/// If the loan was taken over, the address may be another callback's tensor by now. That does no
-/// harm, since a tensor that is in use is not recycled.
-///
-/// # Safety
-/// The thread must be attached.
-unsafe extern "C" fn end_loan(address: *mut c_void) {
-    // SAFETY: the caller's promise.
-    unsafe { attached(|py| take(py, address).map_or((), |lent| lent.recycle(py))) }
+impl Drop for Loans {
+    fn drop(&mut self) {
+        unsafe extern "C" fn end(address: *mut c_void) {
+            // SAFETY: `when_attached` runs this on an attached thread.
+            unsafe { attached(|py| take(py, address.addr(), |_| true).map(|it| it.recycle(py))) };
+        }
+        for &address in &self.0 {
+            // SAFETY: `end` only compares the address.
+            unsafe { when_attached(end, ptr::without_provenance_mut(address)) };
+        }
+    }
+}
+
+/// Takes the tensor at `address` off the list, if it is there and `is_wanted`.
+#[inline]
+fn take(py: Python<'_>, address: usize, is_wanted: fn(&Obj<'_>) -> bool) -> Option<Box<Reusable>> {
+    let is_it = |object: &Obj<'_>| object.as_ptr().addr() == address && is_wanted(object);
+    // SAFETY: the list owns its boxes.
+    unsafe {
+        let found = LENT.take_newest(py, |lent| is_it(lent.as_ref().object.bind(py)))?;
+        Some(Box::from_raw(found.as_ptr()))
+    }
 }
 
 /// A loan that Rust has taken over. It owns the tensor's memory, and one reference to its object.
@@ -74,7 +91,7 @@ impl TakenOver {
     /// `None` unless `tensor` is on loan, and has the memory, layout and flags that it was lent with.
     #[inline]
     pub fn of(tensor: &Obj<'_>) -> Option<Self> {
-        let mut lent = take(tensor.py(), tensor.as_ptr().cast())?;
+        let lent = take(tensor.py(), tensor.as_ptr().addr(), |_| true)?;
         let memory = lent.source(tensor.py())?;
         Some(Self(Some((lent, memory))))
     }

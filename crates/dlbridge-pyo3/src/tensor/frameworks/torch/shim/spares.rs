@@ -8,7 +8,6 @@
 
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
-use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
 
 use dlbridge_core::for_python::{Exported, SharedLibrary};
@@ -100,9 +99,7 @@ impl Reusable {
     pub fn recycle(mut self: Box<Self>, py: Python<'_>) {
         let Some(Some(reuse)) = REUSE.get(py) else { return };
         let Some(tensor) = reuse.empty(py, &mut self) else { return };
-        let oldest = (!SPARES.has_room(py)).then(|| SPARES.take_oldest(py)).flatten();
-        SPARES.push(py, NonNull::from(Box::leak(self)));
-        // Both drops can let the GIL go, and others could fill the list, so they follow `push`.
+        let oldest = SPARES.push_out(py, Box::leak(self).into());
         // SAFETY: the list owned the box. No Python sees that spare die, since `empty` has just
         // found that the class has no `__del__`.
         drop(oldest.map(|it| unsafe { Box::from_raw(it.as_ptr()) }));
@@ -110,15 +107,10 @@ impl Reusable {
     }
 
     /// The tensor that it was made of, if it still has that one's layout and memory.
-    pub fn source(&mut self, py: Python<'_>) -> Option<Tensor> {
-        // SAFETY: it is a torch tensor, and `REUSE` proves the layout. Its storage is then alive
-        // and unchanged, and holds the same tensor again before anything else can run.
-        unsafe {
-            let source = self.when_new.is_that_of(self.object.bind(py));
-            let source = source.then(|| self.export.swap(None))??;
-            self.export.swap(Some(source.clone()));
-            Some(source)
-        }
+    pub fn source(&self, py: Python<'_>) -> Option<Tensor> {
+        // SAFETY: it is a torch tensor, and `REUSE` proves the layout. A storage that is unchanged
+        // still holds the export.
+        unsafe { self.when_new.is_that_of(self.object.bind(py)).then(|| self.export.tensor())? }
     }
 
     /// # Safety
