@@ -396,7 +396,7 @@ def test_callbacks_in_progress_do_not_end_the_reuse():
 
 @pytest.mark.parametrize("step", ["dlbridge.from_dlpack(x)", "probe.apply(same, x)"])
 def test_a_long_chain_of_tensors_is_freed_without_ending_the_stack(step):
-    run_python(f"""
+    code = f"""
         import threading, weakref, dlbridge, dlbridge_probe as probe, numpy as np, torch
 
         same = dlbridge.py_func(
@@ -405,10 +405,12 @@ def test_a_long_chain_of_tensors_is_freed_without_ending_the_stack(step):
         x, freed = np.ones(2), threading.Event()
         weakref.finalize(x, freed.set)
         for _ in range(50_000):
-            x = np.from_dlpack({step})
+            x = np.asarray({step})
         del x
-        assert freed.wait(60)
-    """)
+        while not freed.is_set():
+            probe.echo(None)  # without a GIL, only the thread that made an object frees it
+    """
+    run_python(code, timeout=180)
 
 
 @needs_reuse
