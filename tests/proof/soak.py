@@ -143,9 +143,11 @@ class HeapInfo(ctypes.Structure):
 def usage():
     """What is in use, each with the growth that noise can explain."""
     gc.collect()
-    mallinfo2 = ctypes.CDLL(None).mallinfo2
-    mallinfo2.restype = HeapInfo
-    heap, (allocated, freed) = mallinfo2().counts, twin.allocations()
+    libc = ctypes.CDLL(None)
+    # Each arena of malloc keeps the pages that it has freed, and new threads take other arenas.
+    libc.malloc_trim(0)
+    libc.mallinfo2.restype = HeapInfo
+    heap, (allocated, freed) = libc.mallinfo2().counts, twin.allocations()
     with open("/proc/self/statm") as pages:
         resident = int(pages.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     return {

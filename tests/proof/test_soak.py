@@ -20,12 +20,13 @@ def test_a_short_soak_of_awaits(_needs):
 
 def test_each_kind_of_leak_is_noticed(_needs):
     code = """
-import ctypes
+import ctypes, mmap
 malloc, kept = ctypes.CDLL(None).malloc, []
 for leak in [
     lambda: kept.append(soak.array()),
     lambda: malloc(999) and None,
     lambda: kept.append(object()),
+    lambda: kept.append(mmap.mmap(-1, 16384, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)),
 ]:
     try:
         soak.soak(1, [(1, 1, lambda: leak() is None)])
@@ -34,4 +35,5 @@ for leak in [
     kept.clear()
 """
     said = run_python(START + code, timeout=600, check=False).stderr.splitlines()
-    assert [line[:10] for line in said] == ["left alive", "malloc KiB", "Python blo"], said
+    noticed = ["left alive", "malloc KiB", "Python blo", "resident K"]
+    assert [line[:10] for line in said] == noticed, said
