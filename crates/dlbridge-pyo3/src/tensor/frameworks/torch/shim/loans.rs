@@ -40,11 +40,9 @@ impl Loans {
         };
         let object = lent.object.bind(py).clone();
         self.0.push(object.as_ptr().addr());
+        let oldest = LENT.push_out(py, Box::leak(lent).into());
         // SAFETY: the list owned the box.
-        drop(
-            LENT.push_out(py, Box::leak(lent).into())
-                .map(|it| unsafe { Box::from_raw(it.as_ptr()) }),
-        );
+        drop(oldest.map(|it| unsafe { Box::from_raw(it.as_ptr()) }));
         Ok(object)
     }
 
@@ -59,6 +57,7 @@ impl Loans {
 
 impl Drop for Loans {
     fn drop(&mut self) {
+        // A closure would be boxed, in every callback that returns its argument.
         unsafe extern "C" fn end(address: *mut c_void) {
             // SAFETY: `when_attached` runs this on an attached thread.
             unsafe { attached(|py| take(py, address.addr(), |_| true).map(|it| it.recycle(py))) };
