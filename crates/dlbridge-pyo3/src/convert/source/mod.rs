@@ -1,31 +1,31 @@
 //! Reads Python objects straight into Rust types.
 
+mod containers;
+mod tensors;
+
 use std::cell::Cell;
 use std::path::PathBuf;
 
 use dlbridge_core::for_python::{
-    Equivalent, LentInstance, MAX_DEPTH, MappingKind, Read, Reader, Scratch, Segment, Unnameable,
+    Equivalent, LentInstance, MAX_DEPTH, MappingKind, Read, Reader, Scratch, Unnameable,
     lend_instance, memory, too_deep,
 };
 use dlbridge_core::{
-    DataType, Error, FromValue, Function, Mismatch, Result, Source, Tensor, TensorRef, Value,
-    ValueRef,
+    DataType, FromValue, Function, Result, Source, Tensor, TensorRef, Value, ValueRef,
 };
 use pyo3::PyTypeInfo;
 use pyo3::prelude::*;
-use pyo3::sync::critical_section::with_critical_section;
-use pyo3::types::{PyBool, PyByteArray, PyBytes, PyDict, PyFloat, PyList, PyString, PyTuple};
-use smallvec::SmallVec;
+use pyo3::types::{PyBool, PyByteArray, PyBytes, PyFloat, PyString};
 
-use super::equivalent::is_mapping;
+#[cfg(feature = "package")]
+pub(super) use self::containers::DictItems;
+pub(super) use self::containers::Found;
 use super::{Frame, Route, type_name};
 use crate::classes::inheritance;
-use crate::cpython::{OrError, class_of, exact_int, new_str, optional_attribute, text_of, utf8};
-use crate::error::Fallback;
+use crate::cpython::{OrError, class_of, exact_int, optional_attribute, utf8};
 use crate::runtime::check_stack;
 use crate::tensor::frameworks::{dtypes, torch};
-use crate::tensor::{Adapter, array_likes, fast_path};
-use crate::{Obj, tensor, wrapper};
+use crate::{Obj, wrapper};
 
 /// The [`Source`] of a Python object that lives for `'o`, in a frame that lives for `'a`.
 pub(crate) struct PySource<'o, 'a> {
@@ -48,15 +48,6 @@ struct Outer<'o> {
     address: usize,
     next: Option<&'o Outer<'o>>,
 }
-
-/// Where a part of an object is.
-pub(super) enum Found<'a> {
-    Builtin(Option<Obj<'a>>),
-    /// In a native value, which the core reads.
-    Native(Reader<'a>),
-}
-
-pub(super) type DictItems<'a> = SmallVec<[(Obj<'a>, Obj<'a>); 16]>;
 
 impl<'a> PySource<'a, 'a> {
     /// Reads an argument, which its caller keeps alive.
@@ -175,126 +166,12 @@ impl<'o, 'a> PySource<'o, 'a> {
     fn native_str(&self) -> Read<Option<&'a str>> {
         self.native()?.map_or(Ok(None), |reader| reader.str())
     }
-
-    #[inline(never)]
-    fn native_length(&self) -> Read<Option<usize>> {
-        self.native()?.map_or(Ok(None), |reader| reader.length())
-    }
-
-    #[inline(never)]
-    fn native_element<T: FromValue<'a>>(&self, index: usize) -> Read<T> {
-        self.native_sequence()?.element(index)
-    }
-
-    /// The reader of a sequence in which Python has not found an element.
-    pub(super) fn native_sequence(&self) -> Read<Reader<'a>> {
-        let shrunk = || Error::value_error("a list shrank while it was being read").into();
-        self.native()?.filter(|_| !self.object.is_instance_of::<PyList>()).ok_or_else(shrunk)
-    }
-
-    /// Lists the entries of `dict`, since reading a value can run Python, which can change the dict.
-    #[inline]
-    pub(super) fn snapshot(&self, dict: &Bound<'a, PyDict>, items: &mut DictItems<'a>) -> Read<()> {
-        let py = self.frame.py();
-        self.check_not_within_itself()?;
-        // A subclass such as `OrderedDict` may keep an order of its own.
-        if dict.is_exact_instance_of::<PyDict>() {
-            reserve(items, dict.len())?;
-            with_critical_section(dict, || dict.iter().for_each(|item| items.push(item)));
-        } else {
-            self.frame.anchor_before_converting(dict)?;
-            let pairs = dict.as_mapping().items().or_error(py)?;
-            reserve(items, pairs.len())?;
-            for item in pairs {
-                items.push(item.extract().or_error(py)?);
-            }
-        }
-        Ok(())
-    }
-
-    pub(super) fn find_entry(&self, name: &str) -> Read<Option<Obj<'a>>> {
-        let (py, key) = (self.frame.py(), new_str(self.frame.py(), name.as_bytes())?);
-        self.frame.anchor_before_converting(self.object)?;
-        // Asking first keeps a mapping with defaults from making up a value.
-        if !self.object.contains(&key).or_error(py)? {
-            return Ok(None);
-        }
-        Ok(Some(self.object.get_item(key).or_error(py)?))
-    }
-
-    #[inline]
-    pub(super) fn find_field(&self, name: &str) -> Read<Found<'a>> {
-        Ok(match self.object.cast::<PyDict>() {
-            Ok(dict) => Found::Builtin(dict.get_item(name).or_error(self.frame.py())?),
-            Err(_) => match self.native()? {
-                Some(reader) => Found::Native(reader),
-                None => Found::Builtin(optional_attribute(self.object, name)?),
-            },
-        })
-    }
-
-    #[inline(always)]
-    fn borrow_tensor(&self, only_reads: bool) -> Read<Option<&'a TensorRef>> {
-        if self.frame.scratch().is_lasting() {
-            return self.tensor_ref_by_route(only_reads);
-        }
-        let object = self.kept();
-        let Some(tensor) = fast_path::borrow(object, self.frame)? else {
-            return self.tensor_ref_by_route(only_reads);
-        };
-        self.frame.note_lasting_tensor_class(class_of(object));
-        self.frame.count(tensor);
-        Ok(Some(tensor))
-    }
-
-    #[inline(never)]
-    fn tensor_ref_by_route(&self, only_reads: bool) -> Read<Option<&'a TensorRef>> {
-        let route = self.route()?;
-        // Python runs while an async function does, so that needs a share in the memory.
-        if let Route::Tensor(adapter) = route
-            && !self.frame.scratch().is_lasting()
-            && let Some(tensor) = (adapter.borrow)(self.kept(), self.frame)?
-        {
-            self.frame.note_tensor_class(Some(class_of(self.object)));
-            self.frame.count(tensor);
-            return Ok(Some(tensor));
-        }
-        match route.adapter() {
-            Some(adapter) if self.erased.get().is_none() => {
-                let import =
-                    adapter.import_to_read.filter(|_| only_reads).unwrap_or(adapter.import);
-                let adapter = &Adapter { import, ..*adapter };
-                let tensor = tensor::import(adapter, self.object, self.frame)?;
-                Ok(Some(self.frame.scratch().keep::<Tensor>(tensor)))
-            }
-            None if route.may_be_array_like() => {
-                Ok(array_likes::share(self.object, self.frame)?.map(|it| self.keep_tensor(it)))
-            }
-            _ => self.native()?.map_or(Ok(None), |reader| reader.tensor_ref()),
-        }
-    }
 }
 
 /// A cast that fails makes an error, which takes a reference to the class.
 #[inline(always)]
 fn exactly<'o, 'a, T: PyTypeInfo>(object: &'o Obj<'a>) -> Option<&'o Bound<'a, T>> {
     object.is_exact_instance_of::<T>().then(|| object.cast_exact().ok())?
-}
-
-fn reserve<A: smallvec::Array>(items: &mut SmallVec<A>, count: usize) -> Result<()> {
-    memory::make_room_for::<A::Item>(count).map(|()| items.reserve_exact(count))
-}
-
-/// Records that the value of `mismatch` lies under `key`.
-#[cold]
-fn at_key(mismatch: Mismatch, key: &Obj<'_>) -> Mismatch {
-    if mismatch.is_passed_on() {
-        return mismatch;
-    }
-    match key.repr().or_error(key.py()).and_then(|repr| text_of(&repr)).unless_failed(key.py()) {
-        Ok(key) => mismatch.at(Segment(format!("[{}]", key.unwrap_or_default()))),
-        Err(interrupt) => interrupt.into(),
-    }
 }
 
 impl<'a> Source<'a> for PySource<'_, 'a> {
@@ -336,17 +213,7 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
         rank: Option<usize>,
         _: Unnameable,
     ) -> Option<(&'a TensorRef, &'a Scratch)> {
-        let argument = self.kept.get().filter(|_| self.is_argument);
-        if argument.is_none() && self.frame.scratch().is_lasting() {
-            return None;
-        }
-        let (tensor, class) =
-            fast_path::borrow_quickly(self.object, argument, self.frame, dtype, rank)?;
-        self.frame.note_lasting_tensor_class(class);
-        if self.size_matters {
-            self.frame.count(tensor);
-        }
-        Some((tensor, self.frame.scratch()))
+        self.borrow_quickly(dtype, rank)
     }
 
     #[inline]
@@ -403,43 +270,11 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
 
     #[inline]
     fn tensor_to_convert(&self) -> Read<Option<&'a TensorRef>> {
-        let (object, frame, route) = (self.object, self.frame, self.route()?);
-        let converted = match route.adapter() {
-            Some(adapter) => match self.tensor_to_read() {
-                Err(refusal) => {
-                    Some(array_likes::convert_refused(adapter, object, frame, refusal)?)
-                }
-                outcome => return outcome,
-            },
-            None => match self.native()? {
-                Some(reader) if !route.may_be_array_like() => return reader.tensor_ref(),
-                _ => {
-                    let converted = array_likes::convert(object, route, frame)?;
-                    match &converted {
-                        Some(tensor) => frame.count(tensor),
-                        // The caller makes a tensor of a sequence, perhaps in another library.
-                        None if !matches!(route, Route::Leaf(_)) => frame.lose_count(),
-                        None => {}
-                    }
-                    converted
-                }
-            },
-        };
-        Ok(converted.map(|tensor| self.keep_tensor(tensor)))
+        self.borrow_or_convert()
     }
 
     fn tensor(&self) -> Read<Option<Tensor>> {
-        match self.route()? {
-            route if route.may_be_array_like() => array_likes::share(self.object, self.frame),
-            _ if self.erased.get().is_some() => {
-                self.native()?.map_or(Ok(None), |reader| reader.tensor())
-            }
-            Route::Wrapper | Route::Moved => Ok(Tensor::take(self.convert()?).ok()),
-            route => route
-                .adapter()
-                .map(|adapter| tensor::import(adapter, self.object, self.frame))
-                .transpose(),
-        }
+        self.share_tensor()
     }
 
     fn function(&self) -> Read<Option<Function>> {
@@ -496,13 +331,7 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
 
     #[inline(always)]
     fn length(&self) -> Read<Option<usize>> {
-        if let Ok(list) = self.object.cast::<PyList>() {
-            return self.check_not_within_itself().map(|()| Some(list.len()));
-        }
-        if let Ok(tuple) = self.object.cast::<PyTuple>() {
-            return self.check_not_within_itself().map(|()| Some(tuple.len()));
-        }
-        self.native_length()
+        self.sequence_length()
     }
 
     #[inline(always)]
@@ -520,32 +349,13 @@ impl<'a> Source<'a> for PySource<'_, 'a> {
 
     fn entries<K: FromValue<'a>, V: FromValue<'a>>(
         &self,
-        mut visit: impl FnMut(K, V) -> Result<()>,
+        visit: impl FnMut(K, V) -> Result<()>,
     ) -> Read<bool> {
-        let Ok(dict) = self.object.cast::<PyDict>() else {
-            return self.native()?.map_or(Ok(false), |reader| reader.entries(visit));
-        };
-        let mut items = DictItems::new();
-        self.snapshot(dict, &mut items)?;
-        for (index, (key, value)) in items.iter().enumerate() {
-            memory::pace(index)?;
-            visit(
-                self.child(key).map_err(Mismatch::in_key)?,
-                self.child(value).map_err(|mismatch| at_key(mismatch, key))?,
-            )?;
-        }
-        Ok(true)
+        self.visit_entries(visit)
     }
 
     fn mapping_kind(&self) -> Read<MappingKind> {
-        if self.object.is_instance_of::<PyDict>() {
-            return self.check_not_within_itself().map(|()| MappingKind::Dict);
-        }
-        if let Some(reader) = self.native()? {
-            return reader.mapping_kind();
-        }
-        self.frame.anchor_all()?;
-        Ok(if is_mapping(self.object)? { MappingKind::Other } else { MappingKind::None })
+        self.kind_of_mapping()
     }
 
     fn entry<T: FromValue<'a>>(&self, name: &str) -> Read<Option<T>> {
